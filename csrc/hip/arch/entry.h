@@ -1,0 +1,42 @@
+// The one `__global__` function. A kernel body is a class template over <DType, KernelPath, size, variant>:
+//
+//   using Args = ...;                      // trivially copyable, and the same on every target
+//   static constexpr int kThreads;         // these two may differ between targets
+//   static constexpr int kBlocksPerUnit;   // blocks that should fit a compute unit's registers
+//   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds);
+#pragma once
+
+#include "hip/arch/target.h"
+
+namespace hipattn::kernels {
+
+// The second launch bound counts blocks for each multiprocessor in CUDA, and waves for each SIMD in HIP.
+template <class Body>
+constexpr int occupancy_bound() {
+  constexpr int kSimds = 4;
+  constexpr int kWaves = Body::kBlocksPerUnit * Body::kThreads / kWaveSize;
+  return HIPATTN_NVIDIA ? Body::kBlocksPerUnit : (kWaves + kSimds - 1) / kSimds;
+}
+
+template <class Body>
+inline constexpr int kOccupancyBound = occupancy_bound<Body>();
+
+#if HIPATTN_NVIDIA
+#define HIPATTN_KERNEL_ARGUMENT const __grid_constant__
+#define HIPATTN_DECLARE_LDS(name) extern __shared__ uint4 name[];
+#else
+#define HIPATTN_KERNEL_ARGUMENT const
+#define HIPATTN_DECLARE_LDS(name) HIP_DYNAMIC_SHARED(uint4, name)
+#endif
+
+// `first_block` is not 0 only when a queue slices a grid that is too large for one launch.
+template <class Body>
+__global__ void __launch_bounds__(Body::kThreads, kOccupancyBound<Body>)
+    entry(HIPATTN_KERNEL_ARGUMENT typename Body::Args args, unsigned first_block) {
+#if HIPATTN_DEVICE_PASS
+  HIPATTN_DECLARE_LDS(lds)
+  Body::run(args, first_block + blockIdx.x, reinterpret_cast<char*>(lds));
+#endif
+}
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,66 @@
+// Argument checks that the plans share. Messages are built only on failure.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <sstream>
+#include <string>
+
+#include "hipattn/error.h"
+#include "hipattn/tensor.h"
+
+namespace hipattn::host {
+
+// Lengths and block counts stay this far below 2^31, so that kernels can count in `int`.
+inline constexpr int64_t kMaxCount = (int64_t{1} << 31) - (int64_t{1} << 16);
+
+inline std::ostream& operator<<(std::ostream& stream, DType dtype) { return stream << name_of(dtype); }
+
+template <size_t Rank>
+std::ostream& operator<<(std::ostream& stream, const std::array<int64_t, Rank>& shape) {
+  for (size_t dim = 0; dim < Rank; ++dim) stream << (dim == 0 ? "[" : ", ") << shape[dim];
+  return stream << "]";
+}
+
+template <class... Parts>
+std::string join(const Parts&... parts) {
+  std::ostringstream stream;
+  (stream << ... << parts);
+  return stream.str();
+}
+
+template <class... Parts>
+void require(bool condition, const Parts&... message) {
+  if (!condition) throw InvalidArgument(join(message...));
+}
+
+constexpr bool is_float(DType dtype) {
+  return dtype == DType::f16 || dtype == DType::bf16 || dtype == DType::f32;
+}
+
+template <int Rank>
+void require_tensor(const char* name, const TensorView<Rank>& view, DType dtype,
+                    const decltype(TensorView<Rank>::size)& size) {
+  require(view.dtype == dtype, name, " must be ", dtype, ", but is ", view.dtype);
+  require(view.size == size, name, " must have shape ", size, ", but has ", view.size);
+}
+
+inline void require_count(const char* what, int64_t count) {
+  require(count <= kMaxCount, what, " is ", count, ", but at most ", kMaxCount, " is supported");
+}
+
+// Whether every run along `dim` is contiguous and starts on a 16-byte boundary.
+template <int Rank>
+bool has_aligned_runs(const TensorView<Rank>& view, int dim) {
+  constexpr int kAlignment = 16;
+  const int bytes = element_bytes(view.dtype);
+  if (reinterpret_cast<uintptr_t>(view.data) % kAlignment != 0) return false;
+  for (int other = 0; other < Rank; ++other) {
+    if (view.size[other] <= 1) continue;
+    if (other == dim ? view.stride[other] != 1 : view.stride[other] * bytes % kAlignment != 0) return false;
+  }
+  return true;
+}
+
+}  // namespace hipattn::host

@@ -1,0 +1,59 @@
+#include "hipattn/device.h"
+
+#include "hipattn/plan.h"
+#include "hipattn/tensor.h"
+
+namespace hipattn {
+namespace {
+
+struct ListedTarget {
+  std::string_view name;
+  Family family;
+};
+
+// The same list as hip/arch/target.h, which the compiler reads. A test holds the two together.
+constexpr ListedTarget kListedTargets[] = {
+    {"gfx90a", Family::cdna2},  {"gfx942", Family::cdna3},  {"gfx950", Family::cdna4},
+    {"gfx1100", Family::rdna3}, {"gfx1101", Family::rdna3}, {"gfx1102", Family::rdna3},
+    {"gfx1103", Family::rdna3}, {"gfx1150", Family::rdna3}, {"gfx1151", Family::rdna3},
+    {"gfx1152", Family::rdna3}, {"gfx1153", Family::rdna3}, {"gfx1200", Family::rdna4},
+    {"gfx1201", Family::rdna4},
+};
+
+Family family_of(std::string_view target, int lanes) {
+  if (target.substr(0, 3) == "sm_") return Family::nvidia;
+  for (const ListedTarget& listed : kListedTargets) {
+    if (listed.name == target) return listed.family;
+  }
+  return lanes == 64 ? Family::scalar64 : Family::scalar32;
+}
+
+}  // namespace
+
+Device describe_device(std::string_view name, int lanes, int compute_units) {
+  const std::string_view target = name.substr(0, name.find(':'));
+  return {std::string(target), family_of(target, lanes), compute_units};
+}
+
+const char* name_of(Family family) {
+  constexpr const char* kNames[] = {"cdna2", "cdna3",    "cdna4",    "rdna3",
+                                    "rdna4", "scalar32", "scalar64", "nvidia"};
+  return kNames[static_cast<int>(family)];
+}
+
+const char* name_of(KernelPath path) {
+  constexpr const char* kNames[] = {"auto", "matrix", "scalar", "rocwmma"};
+  return kNames[static_cast<int>(path)];
+}
+
+const char* name_of(DType dtype) {
+  constexpr const char* kNames[] = {"f16", "bf16", "f32", "boolean", "i32", "i64"};
+  return kNames[static_cast<int>(dtype)];
+}
+
+std::string name_of(const KernelId& kernel) {
+  return std::string(kernel.body) + "<" + name_of(kernel.dtype) + ", " + name_of(kernel.path) + ", " +
+         std::to_string(kernel.size) + ", " + std::to_string(kernel.variant) + ">";
+}
+
+}  // namespace hipattn

@@ -1,0 +1,28 @@
+// Chooses between an op's paths, and says why.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "hipattn/device.h"
+
+namespace hipattn::host {
+
+// Why an op can't take each path for one call on one device, or null where it can. Scalar always can.
+struct PathObstacles {
+  const char* matrix = nullptr;
+  const char* rocwmma = "only indexer_scores has a rocWMMA kernel";
+};
+
+// Why the device's matrix units can't multiply this type, or null.
+const char* matrix_obstacle(const Device& device, DType dtype);
+
+// Throws DeviceError if `requested` is forced and has an obstacle.
+KernelPath choose_path(const char* op, KernelPath requested, const PathObstacles& obstacles,
+                       const Device& device);
+
+std::vector<std::pair<KernelPath, std::string>> paths_passed_over(KernelPath requested, KernelPath chosen,
+                                                                  const PathObstacles& obstacles);
+
+}  // namespace hipattn::host

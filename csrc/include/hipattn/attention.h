@@ -1,0 +1,79 @@
+// Flash attention, forward.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "hipattn/plan.h"
+#include "hipattn/queue.h"
+#include "hipattn/tensor.h"
+
+namespace hipattn {
+
+inline constexpr int kMaxAttentionHeadSize = 512;
+
+// What is attended to, and how. Lengths, offsets and indices on the device are clamped into range.
+struct AttentionInputs {
+  TensorView<4> q;  // [B, Sq, H, D]
+  TensorView<4> k;  // [B, Sk, Hk, D]
+  TensorView<4> v;  // [B, Sk, Hk, Dv]
+  float scale = 1;
+
+  // Query i stands at p = i + Sk - Sq, or at p = i with `top_left`. It sees the keys from p - window_left to
+  // p + window_right, where a negative side has no limit. Causal attention is window_right = 0.
+  int64_t window_left = -1;
+  int64_t window_right = -1;
+  bool top_left = false;
+
+  std::optional<TensorView<4>> mask;  // [B, H, Sq, Sk]: bool, or an additive f16, bf16 or f32
+  float softcap = 0;                  // 0 is off
+  std::optional<TensorView<2>> alibi_slopes;  // f32 [B, H]
+  std::optional<TensorView<1>> sinks;         // [H], f16, bf16 or f32
+
+  float dropout = 0;
+  std::optional<TensorView<1>> dropout_seed;  // i64 [2] on the device: Philox's key and stream
+
+  // A padded batch: i32 [B].
+  std::optional<TensorView<1>> seqlens_q, seqlens_k;
+
+  // Packed sequences: both i32 [sequences + 1], with B = 1 in q, k, v and the outputs. The slopes then have a
+  // row for each sequence. Queries that lie in no sequence see no key.
+  std::optional<TensorView<1>> offsets_q, offsets_k;
+
+  // A key cache, whose first dimension need not be B. Its keys run from left_padding[b] up to
+  // seqlens_k[b] + appended_keys. With a block table, k and v are [pages, page size, Hk, D or Dv].
+  std::optional<TensorView<1>> cache_index, left_padding;  // i32 [B]
+  std::optional<TensorView<2>> block_table;                // i32 [B, pages of a sequence]
+  int64_t appended_keys = 0;
+};
+
+struct AttentionParams : AttentionInputs {
+  TensorView<4> out;  // [B, Sq, H, Dv], with a last stride of 1
+  TensorView<3> lse;  // f32 [B, H, Sq]
+  int key_splits = 0;  // 0 lets the plan choose
+
+  // For backward alone.
+  std::optional<TensorView<4>> out_residual;   // what rounding took from a 16-bit `out`, laid out like it
+  std::optional<TensorView<4>> softmax_state;  // f32 [B, H, Sq, 2], dense
+};
+
+struct AttentionPlan {
+  KernelPath path = KernelPath::scalar;
+  Launch forward;
+  Launch merge;  // has blocks only when the keys are split
+  int key_splits = 1;
+  int64_t workspace_bytes = 0;
+};
+
+// Reads shapes, types and options, never data or strides. Throws InvalidArgument for bad parameters, and
+// DeviceError for a forced path that can't be used.
+AttentionPlan plan_attention(const AttentionParams& params, const Device& device,
+                             KernelPath path = KernelPath::automatic);
+
+Explanation explain_attention(const AttentionParams& params, const Device& device,
+                              KernelPath path = KernelPath::automatic);
+
+// `workspace` holds plan.workspace_bytes, aligned to 16 bytes, with any contents.
+void launch_attention(const AttentionParams& params, const AttentionPlan& plan, void* workspace, Queue& queue);
+
+}  // namespace hipattn

@@ -1,0 +1,25 @@
+// What a plan needs to know of a device.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "hipattn/types.h"
+
+namespace hipattn {
+
+struct Device {
+  std::string target;  // "gfx942" or "sm_90", without feature suffixes
+  Family family = Family::scalar32;
+  int compute_units = 1;
+  bool has_rocwmma = false;  // this build holds the rocWMMA kernels for the target
+};
+
+// `name` may carry features, as in "gfx90a:sramecc+:xnack-". `lanes` is the wave size that the device
+// reports, which decides the family of a target that no family lists.
+Device describe_device(std::string_view name, int lanes, int compute_units);
+
+const char* name_of(Family family);
+const char* name_of(KernelPath path);
+
+}  // namespace hipattn

@@ -1,0 +1,43 @@
+// What the plans of all ops have in common.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "hipattn/types.h"
+
+namespace hipattn {
+
+// Names the kernel `hipattn::kernels::body<dtype, path, size, variant>`, which `header` defines.
+struct KernelId {
+  const char* header = "";  // relative to csrc
+  const char* body = "";
+  DType dtype = DType::f32;
+  KernelPath path = KernelPath::scalar;
+  int size = 0;  // each body says what `size` and `variant` mean to it
+  int variant = 0;
+};
+
+// For example "AttentionForward<bf16, matrix, 128, 0>".
+std::string name_of(const KernelId& kernel);
+
+// Grids have one dimension, of fewer than 2^31 blocks. A queue slices one that its device can't take whole.
+struct Launch {
+  KernelId kernel;
+  int64_t blocks = 0;
+  int threads = 0;
+  int lds_bytes = 0;
+};
+
+// A plan in words.
+struct Explanation {
+  KernelPath path = KernelPath::scalar;
+  std::vector<Launch> launches;  // none for an empty call
+  std::vector<std::pair<std::string, int64_t>> tiles;
+  int64_t workspace_bytes = 0;
+  std::vector<std::pair<KernelPath, std::string>> passed_over;  // each other path, with the reason
+};
+
+}  // namespace hipattn

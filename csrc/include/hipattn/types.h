@@ -1,0 +1,52 @@
+// Enumerations that host code and kernels share. Kernels include this file, so it stays light.
+#pragma once
+
+#include <cstdint>
+
+namespace hipattn {
+
+enum class DType : uint8_t { f16, bf16, f32, boolean, i32, i64 };
+
+constexpr int element_bytes(DType dtype) {
+  switch (dtype) {
+    case DType::boolean:
+      return 1;
+    case DType::f16:
+    case DType::bf16:
+      return 2;
+    case DType::f32:
+    case DType::i32:
+      return 4;
+    case DType::i64:
+      return 8;
+  }
+  return 0;
+}
+
+// Which units do the multiplying. A plan never holds `automatic`.
+enum class KernelPath : uint8_t { automatic, matrix, scalar, rocwmma };
+
+// Targets that share an instruction set. A target that no family lists is scalar, at its own wave size.
+enum class Family : uint8_t { cdna2, cdna3, cdna4, rdna3, rdna4, scalar32, scalar64, nvidia };
+
+constexpr bool is_cdna(Family family) {
+  return family == Family::cdna2 || family == Family::cdna3 || family == Family::cdna4;
+}
+
+constexpr bool is_rdna(Family family) { return family == Family::rdna3 || family == Family::rdna4; }
+
+constexpr int wave_size(Family family) { return is_cdna(family) || family == Family::scalar64 ? 64 : 32; }
+
+// The most LDS that a block may use on every member of the family.
+constexpr int lds_limit(Family family) {
+  if (family == Family::cdna4) return 160 * 1024;
+  return family == Family::nvidia ? 99 * 1024 : 64 * 1024;
+}
+
+// Whether the family has a matrix tile product for operands of this type.
+constexpr bool has_matrix_product(Family family, DType dtype) {
+  return family != Family::scalar32 && family != Family::scalar64 &&
+         (dtype == DType::f16 || dtype == DType::bf16);
+}
+
+}  // namespace hipattn
