@@ -1,0 +1,145 @@
+"""Describes hipattn._C to torch.utils.cpp_extension."""
+
+import os
+import shlex
+import shutil
+import sysconfig
+from pathlib import Path
+
+import torch
+from setuptools import Extension
+
+from build_support import BuildError, rocwmma, sources
+from build_support.selection import Backend, InstalledTorch, Selection, select
+from build_support.toolkits import Toolkit, find_cuda, find_rocm
+
+# Python's own flags, which come first, hold -g.
+HOST_FLAGS = ("-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
+
+# torch turns these off for its own headers' sake. Kernel files include none, and compile as under CMake.
+_HALF_GUARDS = ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS", "BFLOAT16_CONVERSIONS")
+_DEVICE_FLAGS = ("-O3", "-std=c++17")
+HIP_FLAGS = (
+    *_DEVICE_FLAGS,
+    "-fPIC",
+    "-fvisibility=hidden",
+    *(f"-U__HIP_NO_{name}__" for name in _HALF_GUARDS),
+)
+NVCC_FLAGS = (
+    *_DEVICE_FLAGS,
+    "--expt-relaxed-constexpr",
+    "-Xcompiler=-fvisibility=hidden",
+    *(f"-U__CUDA_NO_{name}__" for name in _HALF_GUARDS),
+)
+
+
+def installed_torch() -> InstalledTorch:
+    backend: Backend = "rocm" if torch.version.hip else "cuda" if torch.version.cuda else "cpu"
+
+    def list_gpus() -> list[str]:
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        gpus = [torch.cuda.get_device_properties(index) for index in range(count)]
+        return [gpu.gcnArchName if backend == "rocm" else f"sm_{gpu.major}{gpu.minor}" for gpu in gpus]
+
+    return InstalledTorch(str(torch.__version__), backend, list_gpus)
+
+
+def prepare_extension(name: str, csrc: Path, build_temp: Path) -> tuple[Extension, Path]:
+    """Generate the build's own sources. Returns the extension and the folder for its objects."""
+    selection = select(installed_torch(), os.environ)
+    toolkit = _find_toolkit(selection.backend)
+    # A folder for each torch: its headers keep their dates when it is upgraded, so ninja would not notice.
+    build_dir = build_temp / f"{selection.backend}-torch{torch.__version__}"
+    generated = build_temp.parent / "generated" / selection.backend
+    _require_ninja()
+    launcher = _use_ccache(build_dir, toolkit)
+
+    flags, rocwmma_targets = _device_options(selection, toolkit, launcher, build_dir)
+    sources.write_if_changed(
+        generated / sources.CONFIG_HEADER, sources.config_header(selection, rocwmma_targets)
+    )
+    include_dirs = [folder.absolute() for folder in (csrc, csrc / "include", generated)]
+    units = []
+    if toolkit:
+        suffix = ".hip" if selection.backend == "rocm" else ".cu"
+        for source in sources.device_sources(csrc, with_rocwmma=bool(rocwmma_targets)):
+            units.append(generated / source.relative_to(csrc).with_suffix(suffix))
+            sources.write_device_unit(source, csrc, include_dirs, units[-1])
+    print(f"hipattn: {_summary(selection, rocwmma_targets)}", flush=True)
+
+    extension = _empty_extension(name, selection.backend, toolkit)
+    # Longest first: kernels, then the files that read torch's headers.
+    host = [path for part in ("torch", "emulator", "host") for path in sources.host_sources(csrc, part)]
+    extension.sources = [str(path) for path in (*units, *host)]
+    extension.include_dirs[:0] = map(str, include_dirs)
+    extension.libraries += ["dl", "pthread"]
+    extension.extra_compile_args = {"cxx": list(HOST_FLAGS), "nvcc": flags}  # type: ignore[assignment]
+    return extension, build_dir
+
+
+def _find_toolkit(backend: Backend) -> Toolkit | None:
+    if backend == "cpu":
+        return None
+    toolkit = find_rocm(os.environ) if backend == "rocm" else find_cuda(os.environ)
+    os.environ["ROCM_HOME" if backend == "rocm" else "CUDA_HOME"] = str(toolkit.root)
+    return toolkit
+
+
+def _require_ninja() -> None:
+    # pip's ninja is not on PATH in a virtual environment that has not been activated.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+    if not shutil.which("ninja"):
+        raise BuildError("hipattn is built with ninja, which is not on PATH. Run: pip install ninja")
+
+
+def _use_ccache(build_dir: Path, toolkit: Toolkit | None) -> list[str]:
+    """Send torch's compiler calls through ccache, if there is one. Returns what to put before a command."""
+    ccache = shutil.which("ccache")
+    if not ccache:
+        return []
+    if toolkit:
+        os.environ.setdefault("PYTORCH_NVCC", shlex.join([ccache, str(toolkit.compiler)]))
+    # torch takes CXX as one word, so ccache stands in under the compiler's name.
+    compiler = os.environ.get("CXX", "c++")
+    if os.sep not in compiler and " " not in compiler:
+        link = build_dir.absolute() / "ccache" / compiler
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(ccache)
+        os.environ["PATH"] = os.pathsep.join([str(link.parent), os.environ["PATH"]])
+    return [ccache]
+
+
+def _device_options(
+    selection: Selection, toolkit: Toolkit | None, launcher: list[str], build_dir: Path
+) -> tuple[list[str], list[str]]:
+    """The GPU compiler's flags, and the targets that get the rocWMMA path."""
+    if toolkit is None:
+        return [], []
+    if selection.backend == "cuda":
+        return [*NVCC_FLAGS, *selection.target_flags], list(selection.targets)
+    flags = [*HIP_FLAGS, *toolkit.flags, *rocwmma.include_flags(os.environ)]
+    command = [*launcher, str(toolkit.compiler), *flags, f"-I{toolkit.root / 'include'}"]
+    supported = rocwmma.probe_targets(command, selection.targets, build_dir / "rocwmma_probe")
+    return [*flags, *selection.target_flags], supported
+
+
+def _empty_extension(name: str, backend: Backend, toolkit: Toolkit | None) -> Extension:
+    """With no sources yet, because on ROCm torch would rewrite them with hipify, inside the source tree."""
+    from torch.utils import cpp_extension
+
+    create = cpp_extension.CUDAExtension if toolkit else cpp_extension.CppExtension
+    extension: Extension = create(name, [])  # type: ignore[no-untyped-call]
+    if toolkit:
+        runtime = "amdhip64" if backend == "rocm" else "cudart"
+        extension.libraries[extension.libraries.index(runtime)] = toolkit.library(runtime)
+    return extension
+
+
+def _summary(selection: Selection, rocwmma_targets: list[str]) -> str:
+    if selection.backend == "cpu":
+        return f"building the CPU ops and the emulator, with no GPU code: {selection.cpu_reason}"
+    return (
+        f"building for {selection.backend} on {', '.join(selection.targets)}; "
+        f"the rocWMMA path on {', '.join(rocwmma_targets) or 'none'}"
+    )

@@ -1,0 +1,75 @@
+"""Chooses the back end and its targets from the torch, the environment and the GPUs present."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from build_support import BuildError
+from build_support.targets import (
+    OLDEST_SM,
+    NvidiaTarget,
+    parse_amd_targets,
+    parse_nvidia_targets,
+    split_list,
+    without_features,
+)
+
+Backend = Literal["rocm", "cuda", "cpu"]
+
+
+@dataclass(frozen=True)
+class InstalledTorch:
+    version: str
+    backend: Backend
+    # Names such as "gfx942:sramecc+:xnack-" or "sm_90". Asking wakes the driver, so it waits until needed.
+    list_gpus: Callable[[], list[str]]
+
+
+@dataclass(frozen=True)
+class Selection:
+    backend: Backend
+    targets: tuple[str, ...] = ()
+    target_flags: tuple[str, ...] = ()
+    cpu_reason: str = ""
+
+
+def select(torch: InstalledTorch, environ: Mapping[str, str]) -> Selection:
+    amd_list = environ.get("PYTORCH_ROCM_ARCH", "")
+    if torch.backend == "rocm":
+        return _select_rocm(torch, amd_list)
+    if split_list(amd_list):
+        raise BuildError(
+            f"PYTORCH_ROCM_ARCH is {amd_list!r}, but torch {torch.version} is a {torch.backend.upper()} "
+            "build, not a ROCm one. Install a ROCm torch, or unset PYTORCH_ROCM_ARCH."
+        )
+    if torch.backend == "cuda":
+        return _select_cuda(torch, environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    return Selection("cpu", cpu_reason=f"it was built against torch {torch.version}, which is CPU-only")
+
+
+def _select_rocm(torch: InstalledTorch, listed: str) -> Selection:
+    targets = parse_amd_targets(listed) or sorted({without_features(gpu) for gpu in torch.list_gpus()})
+    if not targets:
+        raise BuildError(
+            f"torch {torch.version} is a ROCm build, but it sees no GPU. Set PYTORCH_ROCM_ARCH to the "
+            'targets to build for, such as "gfx942" or "gfx1100;gfx1201".'
+        )
+    return Selection("rocm", tuple(targets), tuple(f"--offload-arch={target}" for target in targets))
+
+
+def _select_cuda(torch: InstalledTorch, listed: str) -> Selection:
+    targets = parse_nvidia_targets("" if listed.strip() == "native" else listed) or _nvidia_gpus(torch)
+    if not targets:
+        return Selection("cpu", cpu_reason="the build saw no GPU, and TORCH_CUDA_ARCH_LIST named no target")
+    flags = tuple(flag for target in targets for flag in target.flags())
+    return Selection("cuda", tuple(map(str, targets)), flags)
+
+
+def _nvidia_gpus(torch: InstalledTorch) -> list[NvidiaTarget]:
+    present = sorted({int(gpu.removeprefix("sm_")) for gpu in torch.list_gpus()})
+    if present and present[-1] < OLDEST_SM:
+        raise BuildError(
+            f"The newest GPU here is sm_{present[-1]}, but hipattn needs sm_{OLDEST_SM} or newer. "
+            'Set CUDA_VISIBLE_DEVICES="" to build only the CPU ops and the emulator.'
+        )
+    return [NvidiaTarget(sm) for sm in present if sm >= OLDEST_SM]
