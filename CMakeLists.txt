@@ -1,0 +1,56 @@
+# The C++ library, which needs no torch, and its tests. The Python package is built by setup.py.
+cmake_minimum_required(VERSION 3.21)
+project(hipattn LANGUAGES CXX)
+
+set(HIPATTN_BACKEND cpu CACHE STRING "Where kernels run: cpu (the lane emulator), rocm or cuda")
+set_property(CACHE HIPATTN_BACKEND PROPERTY STRINGS cpu rocm cuda)
+set(HIPATTN_TARGETS "" CACHE STRING "GPU targets, such as gfx942;gfx1201 or sm_80+PTX;sm_90")
+set(HIPATTN_ROCWMMA_INCLUDE "$ENV{HIPATTN_ROCWMMA_INCLUDE}" CACHE PATH "A folder that holds rocwmma/")
+option(HIPATTN_BUILD_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
+option(HIPATTN_WARNINGS_AS_ERRORS "Fail on a warning in host code" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra $<$<BOOL:${HIPATTN_WARNINGS_AS_ERRORS}>:-Werror>)
+
+find_program(HIPATTN_CCACHE ccache)
+if(HIPATTN_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${HIPATTN_CCACHE})
+endif()
+
+set(HIPATTN_CSRC ${PROJECT_SOURCE_DIR}/csrc)
+set(HIPATTN_INCLUDE_DIRS ${HIPATTN_CSRC} ${HIPATTN_CSRC}/include ${PROJECT_BINARY_DIR}/generated)
+include(cmake/Backend.cmake)
+
+# Plans and launches.
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/host/*.cpp)
+add_library(hipattn_host STATIC ${host_sources})
+target_include_directories(hipattn_host PUBLIC ${HIPATTN_INCLUDE_DIRS})
+target_compile_features(hipattn_host PUBLIC cxx_std_17)
+
+find_package(Threads REQUIRED)
+file(GLOB emulator_sources CONFIGURE_DEPENDS csrc/emulator/*.cpp)
+add_library(hipattn STATIC ${emulator_sources} csrc/host/device.cpp)
+add_library(hipattn::hipattn ALIAS hipattn)
+target_link_libraries(hipattn PUBLIC hipattn_host PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+if(HIPATTN_WITH_GPU)
+  file(GLOB runtime_sources CONFIGURE_DEPENDS csrc/hip/runtime/*.hip)
+  hipattn_add_device_library(hipattn_runtime ${runtime_sources})
+
+  file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS csrc/hip/*.hip)
+  list(REMOVE_ITEM kernel_sources ${runtime_sources})
+  hipattn_add_device_library(hipattn_kernels ${kernel_sources})
+  target_link_libraries(hipattn INTERFACE hipattn_kernels hipattn_runtime)
+endif()
+
+if(HIPATTN_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

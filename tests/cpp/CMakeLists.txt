@@ -1,0 +1,65 @@
+# host/      plans, which need no device
+# emulator/  the lane emulator itself
+# kernels/   *.cpp: the same tests for every back end. *.hip: the kernels they launch, for GPU builds.
+# support/   the harness
+
+find_path(HIPATTN_DOCTEST_INCLUDE doctest/doctest.h DOC "A folder that holds doctest/doctest.h")
+if(NOT HIPATTN_DOCTEST_INCLUDE)
+  message(FATAL_ERROR "The tests need doctest: install it, or set HIPATTN_DOCTEST_INCLUDE to a folder that "
+                      "holds doctest/doctest.h. HIPATTN_BUILD_TESTS=OFF builds the library alone.")
+endif()
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+# The tests are small, so compiling them takes longer than running them.
+add_compile_options($<$<CONFIG:Release>:-O1>)
+
+add_library(hipattn_test_support STATIC support/compare.cpp support/main.cpp support/values.cpp)
+target_include_directories(hipattn_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(hipattn_test_support SYSTEM PUBLIC ${HIPATTN_DOCTEST_INCLUDE})
+target_link_libraries(hipattn_test_support PUBLIC hipattn_host)
+
+add_library(hipattn_test_backend STATIC support/buffer.cpp)
+target_link_libraries(hipattn_test_backend PUBLIC hipattn_test_support)
+
+function(hipattn_add_test_program name folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_executable(${name} ${sources})
+  target_link_libraries(${name} PRIVATE ${ARGN})
+endfunction()
+
+hipattn_add_test_program(hipattn_host_tests host hipattn_test_support)
+add_test(NAME host COMMAND hipattn_host_tests)
+
+if(HIPATTN_WITH_GPU)
+  # Only the kernels that the tests launch, so that many targets compile in little time.
+  file(GLOB test_kernel_sources CONFIGURE_DEPENDS kernels/*.hip)
+  hipattn_add_device_library(hipattn_test_kernels ${test_kernel_sources}
+                             ${CMAKE_CURRENT_SOURCE_DIR}/support/gpu_backend.hip)
+  hipattn_add_test_program(hipattn_device_tests kernels hipattn_test_backend hipattn_test_kernels
+                           hipattn_runtime)
+  add_test(NAME kernels COMMAND hipattn_device_tests)
+  return()
+endif()
+
+target_sources(hipattn_test_backend PRIVATE support/emulator_backend.cpp)
+target_compile_definitions(hipattn_test_backend PRIVATE HIPATTN_PROJECT_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(hipattn_test_backend PUBLIC hipattn)
+
+file(GLOB emulator_test_sources CONFIGURE_DEPENDS emulator/*.cpp)
+if(emulator_test_sources)
+  hipattn_add_test_program(hipattn_emulator_tests emulator hipattn_test_backend)
+  add_test(NAME emulator COMMAND hipattn_emulator_tests)
+endif()
+
+hipattn_add_test_program(hipattn_kernel_tests kernels hipattn_test_backend)
+foreach(target gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1151 gfx1201)
+  add_test(NAME kernels.${target} COMMAND hipattn_kernel_tests)
+  set_tests_properties(kernels.${target} PROPERTIES ENVIRONMENT HIPATTN_TEST_TARGET=${target})
+endforeach()
+
+# Some hosts make `char` unsigned. Narrowing through it, or comparing it with -1, must not compile there.
+add_library(hipattn_unsigned_char OBJECT ${host_sources} ${emulator_sources})
+target_link_libraries(hipattn_unsigned_char PRIVATE hipattn_host)
+target_compile_options(hipattn_unsigned_char PRIVATE -O0 -funsigned-char -Werror=narrowing -Werror=type-limits)
+set_target_properties(hipattn_unsigned_char PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)
+add_test(NAME unsigned_char COMMAND ${CMAKE_COMMAND} --build ${PROJECT_BINARY_DIR} --target hipattn_unsigned_char)
