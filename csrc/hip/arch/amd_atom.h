@@ -1,0 +1,45 @@
+// What the MFMA and WMMA atoms share. Both compute the transposed product, so that a lane owns one of 16 rows:
+//
+//   lane l    row l % 16, and the 8 columns from 8 * (l / 16) of each span
+//
+// The right operand is the instruction's A. Its rows are permuted as they are read from LDS, which is what
+// makes a lane's columns consecutive. An accumulator's span then packs straight into a left fragment.
+#pragma once
+
+#include "hip/tile/elements.h"
+
+namespace hipattn::kernels {
+
+template <DType Type>
+struct AmdAtom {
+  static constexpr int kSpan = kWaveSize / 2;
+  static constexpr int kRowSlotsPerBlock = 1;
+  static constexpr int kSlotsPerSpan = 8;
+  static constexpr int kFirstRowPeer = 16;
+  static constexpr int kLanesPerRow = kWaveSize / 16;
+
+  static HIPATTN_DEVICE int row(int slot) { return lane_index() % 16 + 16 * slot; }
+  static HIPATTN_DEVICE int column(int slot) { return lane_index() / 16 * 8 + slot / 8 * kSpan + slot % 8; }
+
+  template <DType Out, class Tile, class Visit>
+  static HIPATTN_DEVICE void emit(const Tile& tile, const Visit& visit) {
+    constexpr int kLength = kChunkLength<Out>;
+    HIPATTN_UNROLL
+    for (int r = 0; r < Tile::kRowSlots; ++r) {
+      HIPATTN_UNROLL
+      for (int c = 0; c < Tile::kColumnSlots; c += kLength) {
+        visit(r, column(c), round_run<Out, kLength>(&tile.at[r][c]));
+      }
+    }
+  }
+
+ protected:
+  static HIPATTN_DEVICE Chunk<Type> pack_span(const float* values) {
+    Chunk<Type> chunk;
+    HIPATTN_UNROLL
+    for (int w = 0; w < 4; ++w) chunk.word[w] = pack_operand<Type>(values[2 * w], values[2 * w + 1]);
+    return chunk;
+  }
+};
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,98 @@
+// The names that lanes.h lists, for AMD. Include lanes.h, not this file.
+#pragma once
+
+#include "hip/arch/target.h"
+
+namespace hipattn::kernels {
+
+template <class Element, int Count>
+struct VectorOf {
+  using Type __attribute__((vector_size(sizeof(Element) * Count))) = Element;
+};
+template <class Element, int Count>
+using Vector = typename VectorOf<Element, Count>::Type;
+
+// Read from one lane, so that the compiler keeps it and what follows from it in scalar registers.
+HIPATTN_DEVICE int wave_index() {
+  return static_cast<int>(__builtin_amdgcn_readfirstlane(static_cast<int>(threadIdx.x / kWaveSize)));
+}
+
+// Orders one wave's LDS accesses.
+HIPATTN_DEVICE void wave_sync() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+// The value of the lane whose index differs by `Mask`, a power of two.
+template <int Mask>
+HIPATTN_DEVICE uint32_t exchange(uint32_t value) {
+  const int word = static_cast<int>(value);
+#if defined(HIPATTN_WMMA)
+  if constexpr (Mask == 16) return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, false);
+#endif
+  if constexpr (Mask < 32) {
+    return static_cast<uint32_t>(__builtin_amdgcn_ds_swizzle(word, Mask << 10 | 0x1f));
+  } else {
+    return static_cast<uint32_t>(__builtin_amdgcn_ds_bpermute((lane_index() ^ Mask) * 4, word));
+  }
+}
+
+HIPATTN_DEVICE bool any_lane(bool condition) {
+#if defined(__GFX7__) || defined(__GFX8__) || defined(__GFX9__)
+  return __builtin_amdgcn_ballot_w64(condition) != 0;
+#else
+  return __builtin_amdgcn_ballot_w32(condition) != 0;
+#endif
+}
+
+// One instruction. Results under 2^-126 become 0.
+HIPATTN_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+// For x of 2^-126 or more.
+HIPATTN_DEVICE float precise_log2(float x) { return __builtin_amdgcn_logf(x); }
+
+HIPATTN_DEVICE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+// Ignores a NaN on either side.
+HIPATTN_DEVICE float larger(float a, float b) { return __builtin_fmaxf(a, b); }
+
+HIPATTN_DEVICE uint32_t low_halves(uint32_t first, uint32_t second) {
+  return __builtin_amdgcn_perm(second, first, 0x05040100);
+}
+HIPATTN_DEVICE uint32_t high_halves(uint32_t first, uint32_t second) {
+  return __builtin_amdgcn_perm(second, first, 0x07060302);
+}
+
+HIPATTN_DEVICE float half_to_float(uint16_t bits) { return static_cast<float>(bit_cast<_Float16>(bits)); }
+
+HIPATTN_DEVICE uint32_t pack_halves(float first, float second) {
+  return bit_cast<uint32_t>(Vector<_Float16, 2>{static_cast<_Float16>(first), static_cast<_Float16>(second)});
+}
+
+#if defined(__gfx950__) && defined(__HIPCC__)
+HIPATTN_DEVICE uint32_t pack_bfloats(float first, float second) {
+  return bit_cast<uint32_t>(__builtin_convertvector(Vector<float, 2>{first, second}, Vector<__bf16, 2>));
+}
+#else
+HIPATTN_DEVICE uint32_t pack_bfloats(float first, float second) {
+  const auto to_nearest_even = [](float value) HIPATTN_LAMBDA {
+    const auto bits = bit_cast<uint32_t>(value);
+    return __builtin_isnan(value) ? 0x7fc00000U : bits + 0x7fffU + (bits >> 16 & 1U);
+  };
+  return high_halves(to_nearest_even(first), to_nearest_even(second));
+}
+#endif
+
+// For a product's operands. Where the target can't convert, ties go away from zero: 3 instructions, not 11.
+// The NaN that arithmetic makes stays one.
+HIPATTN_DEVICE uint32_t pack_bfloats_quickly(float first, float second) {
+  if constexpr (kFamily == Family::cdna4) return pack_bfloats(first, second);
+  return high_halves(bit_cast<uint32_t>(first) + 0x8000U, bit_cast<uint32_t>(second) + 0x8000U);
+}
+
+// Tiles pass through registers, so that the compiler places every wait count.
+inline constexpr bool kCopiesDirectly = false;
+template <class Element>
+HIPATTN_DEVICE void copy_chunk_async(Element* lds, const Element* global, bool present) = delete;
+HIPATTN_DEVICE void wait_for_copies() {}
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,36 @@
+// What a lane can do besides multiplying tiles. Each vendor's header gives the same names:
+//
+//   wave_index, wave_sync, exchange<Mask>, any_lane      lanes and waves
+//   fast_exp2, precise_log2                              math
+//   half_to_float, pack_halves, pack_bfloats, ...        conversions, all to nearest
+//   low_halves, high_halves                              16-bit shuffles within a lane
+//   kCopiesDirectly, copy_chunk_async, wait_for_copies   global memory to LDS without registers
+#pragma once
+
+#include "hip/arch/target.h"
+
+namespace hipattn::kernels {
+
+template <class To, class From>
+HIPATTN_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+#if HIPATTN_NVIDIA
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+#else
+  return __builtin_bit_cast(To, from);
+#endif
+}
+
+HIPATTN_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+HIPATTN_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWaveSize); }
+HIPATTN_DEVICE void block_sync() { __syncthreads(); }
+
+}  // namespace hipattn::kernels
+
+#if HIPATTN_NVIDIA
+#include "hip/arch/nvidia_lanes.h"
+#else
+#include "hip/arch/amd_lanes.h"
+#endif

@@ -1,0 +1,24 @@
+// The target's `MatrixAtom<Type>`, from which tile/matrix_product.h builds the tile product. An atom covers a
+// block of 16 rows, and a span of kSpan columns or of kSpan in depth. It gives:
+//
+//   row, column                 where a lane's accumulator slots lie
+//   Left, Right                 one block's and one span's share of each operand
+//   read_left, read_right       from LDS
+//   left_from                   from an accumulator
+//   multiply, emit              see tile/product.h
+#pragma once
+
+#include "hip/arch/target.h"
+
+#if HIPATTN_NVIDIA
+#include "hip/arch/nvidia_mma.h"
+#elif defined(HIPATTN_MFMA)
+#include "hip/arch/mfma.h"
+#elif defined(HIPATTN_WMMA)
+#include "hip/arch/wmma.h"
+#else
+namespace hipattn::kernels {
+template <DType Type>
+struct MatrixAtom;  // never used: has_matrix_product is false, so every product is the scalar one
+}  // namespace hipattn::kernels
+#endif

@@ -1,0 +1,70 @@
+// The names that lanes.h lists, for NVIDIA. Include lanes.h, not this file.
+#pragma once
+
+#include "hip/arch/target.h"
+
+namespace hipattn::kernels {
+
+inline constexpr unsigned kAllLanes = 0xffffffff;
+
+HIPATTN_DEVICE int wave_index() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWaveSize), 0); }
+HIPATTN_DEVICE void wave_sync() { __syncwarp(); }
+
+template <int Mask>
+HIPATTN_DEVICE uint32_t exchange(uint32_t value) {
+  return __shfl_xor_sync(kAllLanes, value, Mask);
+}
+
+HIPATTN_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
+
+HIPATTN_DEVICE float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+HIPATTN_DEVICE float precise_log2(float x) { return log2f(x); }
+
+HIPATTN_DEVICE float fused_multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+HIPATTN_DEVICE float larger(float a, float b) { return fmaxf(a, b); }
+
+HIPATTN_DEVICE uint32_t low_halves(uint32_t first, uint32_t second) { return __byte_perm(first, second, 0x5410); }
+HIPATTN_DEVICE uint32_t high_halves(uint32_t first, uint32_t second) { return __byte_perm(first, second, 0x7632); }
+
+HIPATTN_DEVICE float half_to_float(uint16_t bits) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(bits));
+  return result;
+}
+
+HIPATTN_DEVICE uint32_t pack_halves(float first, float second) {
+  uint32_t word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  return word;
+}
+
+HIPATTN_DEVICE uint32_t pack_bfloats(float first, float second) {
+  uint32_t word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  return word;
+}
+
+HIPATTN_DEVICE uint32_t pack_bfloats_quickly(float first, float second) { return pack_bfloats(first, second); }
+
+HIPATTN_DEVICE uint32_t lds_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+inline constexpr bool kCopiesDirectly = true;
+
+// Copies 16 aligned bytes. If they are not `present`, it reads nothing and writes zeros.
+template <class Element>
+HIPATTN_DEVICE void copy_chunk_async(Element* lds, const Element* global, bool present) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :
+               : "r"(lds_address(lds)), "l"(global), "r"(present ? 16 : 0)
+               : "memory");
+}
+
+HIPATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace hipattn::kernels

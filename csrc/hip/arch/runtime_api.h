@@ -1,0 +1,62 @@
+// The few runtime calls that the host needs, under one name for HIP and CUDA.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "hip/arch/target.h"
+
+#if HIPATTN_NVIDIA
+#define HIPATTN_RUNTIME(name) cuda##name
+#else
+#define HIPATTN_RUNTIME(name) hip##name
+#endif
+
+namespace hipattn::runtime {
+
+using Status = HIPATTN_RUNTIME(Error_t);
+inline constexpr Status kSuccess = HIPATTN_RUNTIME(Success);
+
+struct Properties {
+  std::string target;  // with any feature suffixes
+  int lanes = 0;
+  int compute_units = 0;
+};
+
+// Also clears the error, which would otherwise be blamed on the caller's next launch.
+inline std::string describe(Status status) {
+  static_cast<void>(HIPATTN_RUNTIME(GetLastError)());
+  return HIPATTN_RUNTIME(GetErrorString)(status);
+}
+
+inline Status query(int index, Properties& result) {
+#if HIPATTN_NVIDIA
+  cudaDeviceProp properties{};
+  const Status status = cudaGetDeviceProperties(&properties, index);
+  result.target = "sm_" + std::to_string(10 * properties.major + properties.minor);
+#else
+  hipDeviceProp_t properties{};
+  const Status status = hipGetDeviceProperties(&properties, index);
+  result.target = properties.gcnArchName;
+#endif
+  result.lanes = properties.warpSize;
+  result.compute_units = properties.multiProcessorCount;
+  return status;
+}
+
+// CUDA gives a kernel more than 48 KiB only on request, once for each device.
+inline Status allow_lds([[maybe_unused]] const void* kernel, [[maybe_unused]] int bytes) {
+#if HIPATTN_NVIDIA
+  return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+#else
+  return kSuccess;
+#endif
+}
+
+inline Status launch(const void* kernel, unsigned blocks, unsigned threads, void** arguments, size_t lds_bytes,
+                     void* stream) {
+  return HIPATTN_RUNTIME(LaunchKernel)(kernel, dim3(blocks), dim3(threads), arguments, lds_bytes,
+                                       static_cast<HIPATTN_RUNTIME(Stream_t)>(stream));
+}
+
+}  // namespace hipattn::runtime

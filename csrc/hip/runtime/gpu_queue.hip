@@ -1,0 +1,93 @@
+// Launches registered kernels on a HIP or CUDA stream.
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <string_view>
+#include <tuple>
+
+#include "hip/arch/runtime_api.h"
+#include "hip/runtime/kernel_set.h"
+#include "hipattn/error.h"
+#include "hipattn/queue.h"
+#include "hipattn_build_config.h"
+#include "host/built_targets.h"
+
+namespace hipattn {
+namespace {
+
+using KernelKey = std::tuple<int, int, DType, KernelPath, std::string_view>;
+
+struct Kernel {
+  const void* function = nullptr;
+  std::map<int, int> allowed_lds;  // by device index
+};
+
+// Filled while the library loads, and only read from then on.
+std::map<KernelKey, Kernel>& registry() {
+  static std::map<KernelKey, Kernel> kernels;
+  return kernels;
+}
+
+void check(runtime::Status status, const char* action, const KernelId& kernel) {
+  if (status == runtime::kSuccess) return;
+  throw DeviceError(std::string(action) + " " + name_of(kernel) + " failed: " + runtime::describe(status));
+}
+
+Device query_device(int index) {
+  runtime::Properties properties;
+  if (const runtime::Status status = runtime::query(index, properties); status != runtime::kSuccess) {
+    throw DeviceError("can't query GPU " + std::to_string(index) + ": " + runtime::describe(status));
+  }
+  host::require_code_for(built_targets(), properties.target);
+  Device device = describe_device(properties.target, properties.lanes, properties.compute_units);
+  device.has_rocwmma = host::runs_on(host::split_targets(HIPATTN_ROCWMMA_TARGETS), properties.target);
+  return device;
+}
+
+const Device& device_at(int index) {
+  static std::mutex mutex;
+  static std::map<int, Device> devices;
+  const std::lock_guard<std::mutex> lock(mutex);
+  const auto known = devices.find(index);
+  return known != devices.end() ? known->second : devices.emplace(index, query_device(index)).first->second;
+}
+
+void allow_lds(Kernel& kernel, int index, const Launch& launch) {
+  static std::mutex mutex;
+  const std::lock_guard<std::mutex> lock(mutex);
+  int& allowed = kernel.allowed_lds[index];
+  if (allowed >= launch.lds_bytes) return;
+  check(runtime::allow_lds(kernel.function, launch.lds_bytes), "reserving LDS for", launch.kernel);
+  allowed = launch.lds_bytes;
+}
+
+}  // namespace
+
+void kernels::register_kernel(const char* body, DType dtype, KernelPath path, int size, int variant,
+                              const void* function) noexcept {
+  registry()[{size, variant, dtype, path, body}].function = function;
+}
+
+std::vector<std::string> built_targets() { return host::split_targets(HIPATTN_TARGETS); }
+
+GpuQueue::GpuQueue(int index, void* stream) : index_(index), stream_(stream), device_(&device_at(index)) {}
+
+void GpuQueue::launch(const Launch& launch, const void* args) {
+  if (launch.blocks == 0) return;
+  const KernelId& id = launch.kernel;
+  const auto found = registry().find({id.size, id.variant, id.dtype, id.path, id.body});
+  if (found == registry().end()) throw DeviceError("this build lacks the kernel " + name_of(id));
+  allow_lds(found->second, index_, launch);
+
+  // HIP takes fewer than 2^32 threads in a launch.
+  const int64_t slice = ((int64_t{1} << 32) - 1) / launch.threads;
+  for (int64_t first = 0; first < launch.blocks; first += slice) {
+    auto first_block = static_cast<unsigned>(first);
+    void* arguments[] = {const_cast<void*>(args), &first_block};
+    const auto blocks = static_cast<unsigned>(std::min(slice, launch.blocks - first));
+    check(runtime::launch(found->second.function, blocks, launch.threads, arguments, launch.lds_bytes, stream_),
+          "launching", id);
+  }
+}
+
+}  // namespace hipattn

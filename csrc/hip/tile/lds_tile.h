@@ -1,0 +1,98 @@
+// A block of a matrix in LDS. Rows are padded (see layout.h). A product that can't read across rows gets a
+// transposed copy, which the loader writes.
+#pragma once
+
+#include "hip/tile/elements.h"
+
+namespace hipattn::kernels {
+
+// One side of a product: (index, depth), where depth is summed over.
+template <DType Type, int Depth, int Pitch, bool DepthIsMinor = true>
+struct LdsOperand {
+  static constexpr int kDepth = Depth;
+  static constexpr bool kDepthIsMinor = DepthIsMinor;
+  static constexpr bool kInRegisters = false;
+
+  const Element<Type>* data;
+
+  HIPATTN_DEVICE const Element<Type>* address(int index, int depth) const {
+    return data + (DepthIsMinor ? index * Pitch + depth : depth * Pitch + index);
+  }
+  HIPATTN_DEVICE Chunk<Type> chunk(int index, int depth) const {
+    static_assert(DepthIsMinor);
+    return Chunk<Type>::load(address(index, depth));
+  }
+};
+
+// Columns are the index that is usually contiguous in global memory.
+template <class Product, int Rows, int Columns, Sum Summed>
+class LdsTile {
+  static constexpr ProductKind kKind = Product::kKind;
+  static constexpr int kPitch = kKind.pitch(Columns);
+  static constexpr int kTransposedPitch = kKind.pitch(Rows);
+
+ public:
+  static constexpr DType kType = kKind.dtype;
+  static constexpr int kRows = Rows;
+  static constexpr int kColumns = Columns;
+  static constexpr int kBytes = kKind.tile_bytes(Rows, Columns, Summed);
+  static constexpr bool kUpright = kKind.stores_upright(Summed);
+  static constexpr bool kTransposed = kKind.stores_transposed(Summed);
+
+  HIPATTN_DEVICE explicit LdsTile(char* lds) : data_(reinterpret_cast<Element<kType>*>(lds)) {}
+
+  // The rows from `first_row`, a multiple of 16, as an operand whose depth is the columns.
+  HIPATTN_DEVICE auto rows_from(int first_row = 0) const {
+    static_assert(Summed != Sum::over_rows);
+    return LdsOperand<kType, Columns, kPitch>{upright(first_row, 0)};
+  }
+
+  // The columns from `first_column`, a multiple of 16, as an operand whose depth is the rows.
+  HIPATTN_DEVICE auto columns_from(int first_column = 0) const {
+    static_assert(Summed != Sum::over_columns);
+    if constexpr (kTransposed) {
+      return LdsOperand<kType, Rows, kTransposedPitch>{transposed(0, first_column)};
+    } else {
+      return LdsOperand<kType, Rows, kPitch, false>{upright(0, first_column)};
+    }
+  }
+
+  // For loaders: writes the chunks at one column of `Count` consecutive rows, from a multiple of `Count`.
+  template <int Count>
+  HIPATTN_DEVICE void store(int row, int column, const Chunk<kType> (&chunks)[Count]) const {
+    if constexpr (kUpright) {
+      HIPATTN_UNROLL
+      for (int r = 0; r < Count; ++r) chunks[r].store(upright(row + r, column));
+    }
+    if constexpr (kTransposed) {
+      HIPATTN_UNROLL
+      for (int c = 0; c < kChunkLength<kType>; ++c) column_of(chunks, c).store(transposed(row, column + c));
+    }
+  }
+
+  HIPATTN_DEVICE Element<kType>* upright(int row, int column) const { return data_ + row * kPitch + column; }
+  HIPATTN_DEVICE Element<kType>* transposed(int row, int column) const {
+    return data_ + (kUpright ? Rows * kPitch : 0) + column * kTransposedPitch + row;
+  }
+
+ private:
+  template <int Count>
+  static HIPATTN_DEVICE Run<kType, Count> column_of(const Chunk<kType> (&chunks)[Count], int c) {
+    Run<kType, Count> run;
+    HIPATTN_UNROLL
+    for (int w = 0; w < Run<kType, Count>::kWords; ++w) {
+      if constexpr (kType == DType::f32 || Count == 1) {
+        run.word[w] = chunks[w][c];
+      } else {
+        const uint32_t first = chunks[2 * w].word[c / 2];
+        const uint32_t second = chunks[2 * w + 1].word[c / 2];
+        run.word[w] = c % 2 == 0 ? low_halves(first, second) : high_halves(first, second);
+      }
+    }
+    return run;
+  }
+
+  Element<kType>* data_;
+};
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,123 @@
+// Fills an LdsTile with all of a block's threads, in two steps so that the loads overlap other work:
+//
+//   loader.begin(tile, source);   // nobody may still be reading the tile
+//   ...
+//   loader.finish(tile);
+//   block_sync();                 // now everybody may
+//
+// Chunks wait in registers in between, or go straight to LDS where the target can do that.
+#pragma once
+
+#include "hip/tile/lds_tile.h"
+#include "hip/tile/tile_source.h"
+
+namespace hipattn::kernels {
+
+template <class Tile, int Threads>
+class TileLoader {
+  static constexpr DType kType = Tile::kType;
+  static constexpr int kLength = kChunkLength<kType>;
+  static constexpr int kChunksInRow = Tile::kColumns / kLength;
+  static constexpr bool kDirect = kCopiesDirectly && !Tile::kTransposed;
+
+  // To transpose in registers, a thread takes the same chunk of a group of consecutive rows. Its neighbours then
+  // take other rows rather than other chunks, which would all store to one bank.
+  static constexpr int kGroup = !Tile::kTransposed ? 1 : Tile::kRows * kChunksInRow >= 4 * Threads ? 4 : 2;
+  static constexpr int kThreadsInRow = min_of(kChunksInRow & -kChunksInRow, Tile::kTransposed ? 2 : 8);
+  static constexpr int kPassRows = min_of(Tile::kRows, Threads / kThreadsInRow * kGroup);
+  static constexpr int kThreadsInStripe = kPassRows / kGroup * kThreadsInRow;
+  static constexpr int kPassColumns = Threads / kThreadsInStripe * kThreadsInRow * kLength;
+  static constexpr int kRowPasses = Tile::kRows / kPassRows;
+  static constexpr int kColumnPasses = ceil_div(Tile::kColumns, kPassColumns);
+  static_assert(Tile::kRows % kPassRows == 0 && Threads % kThreadsInStripe == 0);
+
+ public:
+  template <class Source>
+  HIPATTN_DEVICE void begin(const Tile& tile, const Source& source) {
+    staged_ = source.has_whole_chunks(Tile::kColumns);
+    if (!staged_) {
+      copy_elements(tile, source);
+      return;
+    }
+    HIPATTN_UNROLL
+    for (int pass = 0; pass < kRowPasses; ++pass) {
+      HIPATTN_UNROLL
+      for (int r = 0; r < kGroup; ++r) {
+        const int row = first_row() + pass * kPassRows + r;
+        const bool exists = row < source.rows;
+        fetch_row(tile, pass, r, exists ? source.row_address(row) : nullptr, exists ? source.columns : 0);
+      }
+    }
+  }
+
+  // For inner loops: every row exists, access is by chunks, and `columns` is a multiple of their length.
+  HIPATTN_DEVICE void begin_whole(const Tile& tile, const Element<kType>* first, int64_t row_stride, int columns) {
+    staged_ = true;
+    const Element<kType>* address = first + first_row() * row_stride;
+    HIPATTN_UNROLL
+    for (int pass = 0; pass < kRowPasses; ++pass, address += kPassRows * row_stride) {
+      HIPATTN_UNROLL
+      for (int r = 0; r < kGroup; ++r) fetch_row(tile, pass, r, address + r * row_stride, columns);
+    }
+  }
+
+  HIPATTN_DEVICE void finish(const Tile& tile) {
+    if constexpr (kDirect) {
+      wait_for_copies();
+    } else if (staged_) {
+      HIPATTN_UNROLL
+      for (int pass = 0; pass < kRowPasses; ++pass) {
+        HIPATTN_UNROLL
+        for (int c = 0; c < kColumnPasses; ++c) {
+          if (takes_part(c)) tile.store(first_row() + pass * kPassRows, column_in(c), chunks_[pass][c]);
+        }
+      }
+    }
+  }
+
+ private:
+  static HIPATTN_DEVICE int first_row() {
+    return static_cast<int>(static_cast<unsigned>(thread_index()) % kThreadsInStripe / kThreadsInRow) * kGroup;
+  }
+  static HIPATTN_DEVICE int column_in(int pass) {
+    const auto thread = static_cast<unsigned>(thread_index());
+    const unsigned stripe = kThreadsInStripe == Threads ? 0 : thread / kThreadsInStripe;
+    return static_cast<int>(stripe * kThreadsInRow + thread % kThreadsInRow) * kLength + pass * kPassColumns;
+  }
+  static HIPATTN_DEVICE bool takes_part(int pass) {
+    return (pass + 1) * kPassColumns <= Tile::kColumns || column_in(pass) < Tile::kColumns;
+  }
+
+  HIPATTN_DEVICE void fetch_row(const Tile& tile, int pass, int r, const Element<kType>* row, int columns) {
+    HIPATTN_UNROLL
+    for (int c = 0; c < kColumnPasses; ++c) {
+      const int column = column_in(c);
+      if constexpr (kDirect) {
+        if (!takes_part(c)) continue;
+        copy_chunk_async(tile.upright(first_row() + pass * kPassRows, column), row + column, column < columns);
+      } else {
+        Chunk<kType> chunk{};
+        if (takes_part(c) && column < columns) chunk = Chunk<kType>::load(row + column);
+        chunks_[pass][c][r] = chunk;
+      }
+    }
+  }
+
+  // Neighbouring lanes go the way that memory does.
+  template <class Source>
+  static HIPATTN_DEVICE void copy_elements(const Tile& tile, const Source& source) {
+    const bool down = source.access == Access::along_columns;
+    HIPATTN_NO_UNROLL
+    for (unsigned item = thread_index(); item < Tile::kRows * kChunksInRow; item += Threads) {
+      const auto row = static_cast<int>(down ? item % Tile::kRows : item / kChunksInRow);
+      const auto column = static_cast<int>(down ? item / Tile::kRows : item % kChunksInRow) * kLength;
+      const Chunk<kType> chunk[1] = {source.gather(row, column)};
+      tile.store(row, column, chunk);
+    }
+  }
+
+  Chunk<kType> chunks_[kRowPasses][kColumnPasses][kGroup];
+  bool staged_ = false;
+};
+
+}  // namespace hipattn::kernels
