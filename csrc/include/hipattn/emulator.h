@@ -1,6 +1,8 @@
 // The lane emulator: runs an AMD target's kernel source on the CPU, with a fiber for each lane.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +24,10 @@ struct EmulatorOptions {
   bool progress = true;
   // What plans see. 0 is the count of a typical GPU of the target.
   int compute_units = 0;
+  // The most CPU threads that a launch uses. 0: $OMP_NUM_THREADS, else one for each CPU, up to 16.
+  int threads = 0;
+  // Decides the order in which waves and lanes run. Unset: $HIPATTN_EMULATOR_SEED, else 0.
+  std::optional<uint64_t> seed;
 };
 
 // Cheap to make, and safe to share between threads. Device memory is the process's own.

@@ -1,0 +1,255 @@
+#include "emulator/block_runner.h"
+
+#include "emulator/matrix.h"
+#include "host/checks.h"
+
+namespace hipattn::emulator {
+namespace {
+
+using host::join;
+
+constexpr size_t kStackBytes = 512 << 10;
+constexpr size_t kStackGuardBytes = 256 << 10;
+constexpr size_t kStackStride = kStackGuardBytes + kStackBytes;
+constexpr int kMaxWaveSize = 64;
+
+thread_local BlockRunner* active_runner = nullptr;
+
+uint64_t mix(uint64_t state, uint64_t value) {
+  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
+  const uint64_t product = (state + value + 1) * kOdd;
+  return (product ^ product >> 32) * kOdd >> 16;
+}
+
+std::string describe(Site site) { return join(site.file, ":", site.line); }
+
+}  // namespace
+
+// The code that runs on the lanes' stacks. It holds nothing that needs destroying, and never throws.
+struct LaneCalls {
+  using Lane = BlockRunner::Lane;
+  using Stop = BlockRunner::Stop;
+
+  // Passes straight to the wave's next lane. Only the last one wakes the scheduler.
+  static void give_way(BlockRunner& runner, Stop stop, Site site) {
+    Lane& lane = *runner.current_;
+    lane.stop = stop;
+    lane.site = site;
+    const bool last = ++runner.turn_ == static_cast<unsigned>(runner.grid_->wave_size);
+    runner.current_ = last ? nullptr : &runner.wave_[runner.turn_ ^ runner.turn_mask_];
+    lane.fiber.switch_to(last ? runner.scheduler_ : runner.current_->fiber);
+  }
+
+  static void abandon(BlockRunner& runner, Stop stop, Site site) {
+    Lane& lane = *runner.current_;
+    lane.stop = stop;
+    lane.site = site;
+    runner.culprit_ = &lane;
+    runner.current_ = nullptr;
+    lane.fiber.switch_to(runner.scheduler_);
+  }
+
+  // Between blocks the runner may move to another thread, so this must not read a thread_local.
+  [[noreturn]] static void live(void* argument) {
+    BlockRunner& runner = *static_cast<BlockRunner*>(argument);
+    for (;;) {
+      runner.grid_->kernel->run_lane(runner.grid_->args);
+      give_way(runner, Stop::finished, {});
+    }
+  }
+
+  static const Position* position() { return &active_runner->current_->position; }
+
+  static void sync_block(Site site) { give_way(*active_runner, Stop::sync_block, site); }
+
+  static void sync_wave(Site site) { give_way(*active_runner, Stop::sync_wave, site); }
+
+  static uint32_t exchange(Site site, uint32_t value, unsigned source) {
+    BlockRunner& runner = *active_runner;
+    Lane& lane = *runner.current_;
+    lane.offered = value;
+    lane.source = source;
+    give_way(runner, Stop::exchange, site);
+    return static_cast<uint32_t>(lane.received);
+  }
+
+  static uint64_t ballot(Site site, bool vote) {
+    BlockRunner& runner = *active_runner;
+    Lane& lane = *runner.current_;
+    lane.offered = vote ? 1 : 0;
+    give_way(runner, Stop::ballot, site);
+    return lane.received;
+  }
+
+  static void multiply(Site site, const MatrixOperands* operands) {
+    BlockRunner& runner = *active_runner;
+    runner.current_->operands = operands;
+    give_way(runner, Stop::multiply, site);
+  }
+
+  static void fail(Site site, const char* problem) {
+    active_runner->problem_ = problem;
+    abandon(*active_runner, Stop::failed, site);
+  }
+
+  static void on_fault(const siginfo_t& fault) {
+    if (active_runner == nullptr || active_runner->current_ == nullptr) return;
+    active_runner->fault_ = fault;
+    abandon(*active_runner, Stop::faulted, {});
+  }
+};
+
+const Runtime kRuntime = {LaneCalls::position, LaneCalls::sync_block, LaneCalls::sync_wave,
+                          LaneCalls::exchange, LaneCalls::ballot,     LaneCalls::multiply,
+                          LaneCalls::fail};
+
+BlockRunner::BlockRunner()
+    : stacks_((kMaxBlockThreads + 1) * kStackStride),
+      fault_stack_(stacks_.open(kMaxBlockThreads * kStackStride + kStackGuardBytes, kStackBytes)),
+      lanes_(std::make_unique<Lane[]>(kMaxBlockThreads)) {}
+
+BlockRunner::~BlockRunner() {
+  if (active_runner == this) active_runner = nullptr;
+#ifdef HIPATTN_ADDRESS_SANITIZER
+  // Frames that never returned would leave their poison to the next user of these addresses.
+  ASAN_UNPOISON_MEMORY_REGION(fault_stack_, kStackBytes);
+  for (int index = 0; index < prepared_lanes_; ++index) {
+    ASAN_UNPOISON_MEMORY_REGION(fault_stack_ - (kMaxBlockThreads - index) * kStackStride, kStackBytes);
+  }
+#endif
+}
+
+FaultTrap BlockRunner::trap_faults() { return {LaneCalls::on_fault, fault_stack_, kStackBytes}; }
+
+void BlockRunner::add_lanes(int count) {
+  for (; prepared_lanes_ < count; ++prepared_lanes_) {
+    const size_t index = prepared_lanes_;
+    char* stack = stacks_.open(index * kStackStride + kStackGuardBytes, kStackBytes);
+    // Stacks whose tops were all equally aligned would fight over a few sets of the CPU's caches.
+    const size_t stagger = index % kMaxWaveSize * 17 * 64;
+    lanes_[index].fiber.prepare(stack, kStackBytes - stagger, LaneCalls::live, this);
+  }
+}
+
+// Blocks 2n and 2n + 1 get the same bits and use them in reverse, so two blocks try every pair both ways
+// round.
+uint64_t BlockRunner::shuffle_bits(uint64_t step) const {
+  return mix(mix(mix(grid_->seed, block_ / 2), phase_), step);
+}
+
+void BlockRunner::run(const Grid& grid, unsigned block) {
+  active_runner = this;
+  grid_ = &grid;
+  block_ = block;
+  const int threads = grid.kernel->threads;
+  const int waves = threads / grid.wave_size;
+  add_lanes(threads);
+  char* lds = lds_.reset(grid.lds_bytes, block % 2 == 0);
+  for (int thread = 0; thread < threads; ++thread) {
+    lanes_[thread].position = {static_cast<unsigned>(thread), static_cast<unsigned>(threads), block,
+                               grid.blocks, lds};
+  }
+
+  phase_ = 0;
+  do {
+    const uint64_t bits = shuffle_bits(0);
+    const bool backward = (bits + block) % 2 != 0;
+    for (int turn = 0; turn < waves; ++turn) {
+      run_wave(static_cast<int>((bits / 2 + (backward ? waves - 1 - turn : turn)) % waves));
+    }
+    for (int thread = grid.wave_size; thread < threads; thread += grid.wave_size) {
+      require_same_stop(lanes_[0], lanes_[thread], "divergent barrier");
+    }
+    ++phase_;
+  } while (lanes_[0].stop != Stop::finished);
+
+  if (const char* stray = lds_.stray_write()) raise(describe_lds_overrun("write", stray - lds));
+  active_runner = nullptr;
+}
+
+// Returns when the wave has finished or waits at a barrier.
+void BlockRunner::run_wave(int wave) {
+  const int size = grid_->wave_size;
+  wave_ = &lanes_[static_cast<size_t>(wave) * size];
+  for (uint64_t step = 1;; ++step) {
+    const uint64_t bits = shuffle_bits(step);
+    turn_ = 0;
+    turn_mask_ = (block_ % 2 == 0 ? bits : ~bits) & (size - 1);
+    current_ = &wave_[turn_mask_];
+    scheduler_.switch_to(current_->fiber);
+
+    if (culprit_ != nullptr) {
+      raise(join("thread ", culprit_->position.thread, ": ",
+                 culprit_->stop == Stop::faulted ? describe_fault()
+                                                 : join(problem_, " (", describe(culprit_->site), ")")));
+    }
+    for (int lane = 1; lane < size; ++lane) {
+      const bool barrier = wave_[0].stop == Stop::sync_block || wave_[lane].stop == Stop::sync_block;
+      require_same_stop(wave_[0], wave_[lane], barrier ? "divergent barrier" : "divergent wave operation");
+    }
+    if (wave_[0].stop == Stop::finished || wave_[0].stop == Stop::sync_block) return;
+    complete_wave_operation();
+  }
+}
+
+void BlockRunner::complete_wave_operation() {
+  const int size = grid_->wave_size;
+  if (wave_[0].stop == Stop::exchange) {
+    for (int lane = 0; lane < size; ++lane) wave_[lane].received = wave_[wave_[lane].source].offered;
+  } else if (wave_[0].stop == Stop::ballot) {
+    uint64_t votes = 0;
+    for (int lane = 0; lane < size; ++lane) votes |= uint64_t{wave_[lane].offered} << lane;
+    for (int lane = 0; lane < size; ++lane) wave_[lane].received = votes;
+  } else if (wave_[0].stop == Stop::multiply) {
+    complete_multiply();
+  }
+}
+
+void BlockRunner::complete_multiply() {
+  const int size = grid_->wave_size;
+  const MatrixOperands* operands[kMaxWaveSize] = {};
+  for (int lane = 0; lane < size; ++lane) operands[lane] = wave_[lane].operands;
+  if (const int lane = first_lane_with_bad_copy(operands, size); lane >= 0) {
+    const unsigned thread = wave_[lane].position.thread;
+    raise(join("WMMA operands differ between half-waves: thread ", thread,
+               " must hold the same A and B as thread ", thread - size / 2, " (", describe(wave_[lane].site),
+               ")"));
+  }
+  multiply_across_wave(operands, size);
+}
+
+inline void BlockRunner::require_same_stop(const Lane& first, const Lane& second, const char* problem) const {
+  if (first.stop == second.stop && first.site.line == second.site.line &&
+      first.site.file == second.site.file) {
+    return;
+  }
+  raise(join(problem, ": ", describe_stop(first), ", but ", describe_stop(second)));
+}
+
+std::string BlockRunner::describe_stop(const Lane& lane) {
+  constexpr const char* kNames[] = {"",       "barrier",           "wave barrier", "lane permute",
+                                    "ballot", "matrix instruction"};
+  if (lane.stop == Stop::finished) return join("thread ", lane.position.thread, " has finished");
+  return join("thread ", lane.position.thread, " waits at the ", kNames[static_cast<int>(lane.stop)], " in ",
+              describe(lane.site));
+}
+
+std::string BlockRunner::describe_fault() const {
+  if (fault_.si_signo == SIGFPE) return "integer division by zero, or one that overflows";
+  if (fault_.si_signo == SIGILL || fault_.si_signo == SIGTRAP) return "trap or illegal instruction";
+  if (fault_.si_code == SI_KERNEL) return "memory fault: a misaligned vector access, or a wild address";
+  if (const auto offset = lds_.offset_of(fault_.si_addr)) return describe_lds_overrun("access", *offset);
+  if (stacks_.contains(fault_.si_addr)) return "stack overflow, or an index far outside a local array";
+  return join("memory fault at address ", fault_.si_addr);
+}
+
+std::string BlockRunner::describe_lds_overrun(const char* access, ptrdiff_t offset) const {
+  return join("LDS ", access, " out of bounds at byte ", offset, ", where the launch has ", grid_->lds_bytes,
+              " bytes");
+}
+
+void BlockRunner::raise(const std::string& problem) const {
+  throw DeviceError(join("block ", block_, ": ", problem));
+}
+
+}  // namespace hipattn::emulator

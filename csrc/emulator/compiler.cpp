@@ -1,0 +1,113 @@
+#include "emulator/compiler.h"
+
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <map>
+#include <mutex>
+
+#include "emulator/process.h"
+#include "hipattn/tensor.h"
+#include "host/checks.h"
+
+namespace hipattn::emulator {
+namespace {
+
+using host::join;
+
+constexpr const char* kCompilerAdvice = "The emulator needs g++ 12 or newer: install it, or name it in CXX.";
+
+// A path may hold blanks, and CXX may hold a command such as "ccache g++".
+std::vector<std::string> command_of(const std::string& compiler) {
+  const std::vector<std::string> words = words_of(compiler);
+  return words.empty() || access(compiler.c_str(), X_OK) == 0 ? std::vector{compiler} : words;
+}
+
+// The compiler's version and the host's architecture. The program's name is left out: c++ is often g++.
+std::string ask_identity(const std::vector<std::string>& compiler) {
+  std::vector<std::string> command = compiler;
+  command.emplace_back("--version");
+  const ProcessResult version = run_process(command);
+  if (!version.succeeded) {
+    throw DeviceError(
+        join("can't run the compiler \"", compiler[0], "\": ", version.output, "\n", kCompilerAdvice));
+  }
+  const std::string first_line = version.output.substr(0, version.output.find('\n'));
+  utsname host{};
+  uname(&host);
+  std::string identity = join(first_line.substr(first_line.find(' ') + 1), " ", host.machine);
+  for (const std::string& word : compiler) identity += word[0] == '-' ? " " + word : "";
+  return identity;
+}
+
+std::string identity_of(const std::vector<std::string>& compiler) {
+  static std::mutex mutex;
+  static std::map<std::vector<std::string>, std::string> known;
+  const std::lock_guard lock(mutex);
+  const auto found = known.find(compiler);
+  return found != known.end() ? found->second : known[compiler] = ask_identity(compiler);
+}
+
+// Without these, each fused multiply-add and fp16 conversion is a call. The results are the same.
+const char* host_flags() {
+#ifdef __x86_64__
+  // Every CPU with AVX2 has F16C, which not every compiler can ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "-mavx2 -mfma -mf16c";
+#endif
+  return "";
+}
+
+std::vector<std::string> flags_for(const KernelId& kernel, const std::string& target) {
+  const std::string generation = target.substr(3, target.size() - 5);  // the last two digits are the model
+  std::vector<std::string> flags = words_of(
+      join("-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -fno-math-errno -fno-exceptions -fno-rtti ",
+           "-fPIC -fvisibility=hidden -shared -nostdlib -pipe -Wno-psabi -Werror=return-type ", host_flags(),
+           " -D__HIP_DEVICE_COMPILE__ -D__AMDGCN__ -D__", target, "__ -D__GFX", generation, "__"));
+  flags.push_back(join("-DHIPATTN_EMULATED_BODY=", kernel.body, "<DType::", name_of(kernel.dtype),
+                       ", static_cast<KernelPath>(", static_cast<int>(kernel.path), "), ", kernel.size, ", ",
+                       kernel.variant, ">"));
+  return flags;
+}
+
+}  // namespace
+
+std::vector<std::string> words_of(const std::string& text) {
+  std::istringstream stream(text);
+  std::vector<std::string> words;
+  for (std::string word; stream >> word;) words.push_back(word);
+  return words;
+}
+
+Compilation::Compilation(const KernelId& kernel, const std::string& target, const EmulatorOptions& options)
+    : sources_(options.source_roots),
+      headers_{sources_.find(kernel.header), sources_.find("emulator/device/export.h")},
+      compiler_(command_of(options.compiler)),
+      flags_(flags_for(kernel, target)) {
+  flags_.insert(flags_.end(), options.extra_flags.begin(), options.extra_flags.end());
+}
+
+std::string Compilation::key() const {
+  Digest digest;
+  digest.add(identity_of(compiler_));
+  for (const std::string& flag : flags_) digest.add(flag);
+  sources_.digest(headers_, digest);
+  return digest.hex();
+}
+
+void Compilation::run(const std::string& output_path) const {
+  constexpr size_t kMaxMessageBytes = 6000;
+  std::vector<std::string> command = compiler_;
+  for (const std::string& dir : sources_.include_dirs()) {
+    // Error messages name files from their root, so that a cached kernel suits any copy of the sources.
+    command.insert(command.end(), {"-I", dir, "-fmacro-prefix-map=" + dir + "/="});
+  }
+  for (const std::string& header : headers_) command.insert(command.end(), {"-include", header});
+  command.insert(command.end(), flags_.begin(), flags_.end());
+  command.insert(command.end(), {"-o", output_path, "-x", "c++", "/dev/null", "-lm", "-lc", "-lgcc"});
+  const ProcessResult result = run_process(command);
+  if (result.succeeded) return;
+  throw DeviceError(join(compiler_[0], " could not compile it:\n", result.output.substr(0, kMaxMessageBytes),
+                         result.output.size() > kMaxMessageBytes ? "\n[more is left out]" : ""));
+}
+
+}  // namespace hipattn::emulator

@@ -1,0 +1,48 @@
+// Stands in for HIP's header when a kernel is compiled for the emulator. It includes next to nothing, because
+// every kernel pays for it.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "emulator/device/lane.h"
+#include "emulator/device/lane_builtins.h"
+#include "emulator/device/math_builtins.h"
+#include "emulator/device/matrix_builtins.h"
+
+#define __global__
+#define __device__
+#define __host__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+
+#define __shared__ _Pragma("GCC error \"the emulator has dynamic LDS only: use HIP_DYNAMIC_SHARED\"")
+#define HIP_DYNAMIC_SHARED(type, name) \
+  type* const name = static_cast<type*>(::hipattn::emulator::position()->lds);
+
+struct dim3 {
+  unsigned x, y, z;
+};
+
+#define threadIdx (dim3{::hipattn::emulator::position()->thread, 0, 0})
+#define blockIdx (dim3{::hipattn::emulator::position()->block, 0, 0})
+#define blockDim (dim3{::hipattn::emulator::position()->threads, 1, 1})
+#define gridDim (dim3{::hipattn::emulator::position()->blocks, 1, 1})
+
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+struct alignas(8) float2 {
+  float x, y;
+};
+
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
+inline void __syncthreads(HIPATTN_CALL_SITE) { hipattn::emulator::runtime->sync_block(site); }

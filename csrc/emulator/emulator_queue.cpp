@@ -1,0 +1,110 @@
+#include <map>
+#include <mutex>
+
+#include "emulator/block_runner.h"
+#include "emulator/grid.h"
+#include "emulator/kernel_cache.h"
+#include "emulator/options.h"
+#include "hipattn/emulator.h"
+#include "host/checks.h"
+
+namespace hipattn {
+namespace {
+
+using host::join;
+
+struct EmulatedTarget {
+  const char* name;
+  int lanes;
+  int compute_units;  // as HIP reports them: on RDNA it counts pairs
+};
+
+constexpr EmulatedTarget kTargets[] = {
+    {"gfx90a", 64, 110},  // one die of an MI250X
+    {"gfx942", 64, 304},  // MI300X
+    {"gfx950", 64, 256},  // MI355X
+    {"gfx1030", 32, 40},  // RX 6900 XT
+    {"gfx1100", 32, 48},  // RX 7900 XTX
+    {"gfx1151", 32, 20},  // Radeon 8060S
+    {"gfx1201", 32, 32},  // RX 9070 XT
+};
+
+Device describe_target(std::string_view name, int compute_units) {
+  std::string known;
+  for (const EmulatedTarget& target : kTargets) {
+    if (name == target.name) {
+      return describe_device(name, target.lanes, compute_units > 0 ? compute_units : target.compute_units);
+    }
+    known += std::string(known.empty() ? "" : ", ") + target.name;
+  }
+  throw InvalidArgument(join("target must be one of ", known, ", but is \"", name, "\""));
+}
+
+void check_limits(const Launch& launch, Family family) {
+  constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
+  const int lanes = wave_size(family);
+  if (launch.blocks < 0 || launch.blocks > kMaxBlocks) {
+    throw DeviceError(join("the launch has ", launch.blocks, " blocks, but the limit is ", kMaxBlocks));
+  }
+  if (launch.threads < lanes || launch.threads > emulator::kMaxBlockThreads || launch.threads % lanes != 0) {
+    throw DeviceError(join("the launch has ", launch.threads, " threads, but a block must be whole waves of ",
+                           lanes, ", up to ", emulator::kMaxBlockThreads, " threads"));
+  }
+  if (launch.lds_bytes < 0 || launch.lds_bytes > lds_limit(family)) {
+    throw DeviceError(
+        join("the launch has ", launch.lds_bytes, " bytes of LDS, but the limit is ", lds_limit(family)));
+  }
+}
+
+// Like an imported module, a kernel stays loaded as it is until the process ends.
+const emulator::KernelExport& resident_kernel(const KernelId& kernel, const std::string& target,
+                                              const EmulatorOptions& options) {
+  static std::mutex mutex;
+  static auto& resident = *new std::map<std::string, emulator::LoadedKernel>;  // may be in use at exit
+
+  std::string key;
+  const auto add = [&](const std::string& part) { key.append(part).push_back('\0'); };
+  for (const auto& part : {name_of(kernel), {kernel.header}, target, options.cache_dir, options.compiler})
+    add(part);
+  for (const std::string& root : options.source_roots) add(root);
+  add("");
+  for (const std::string& flag : options.extra_flags) add(flag);
+
+  std::unique_lock lock(mutex);
+  if (const auto found = resident.find(key); found != resident.end()) return *found->second;
+  lock.unlock();
+  emulator::LoadedKernel loaded = emulator::load_kernel(kernel, target, options);
+  lock.lock();
+  return *resident.try_emplace(key, std::move(loaded)).first->second;
+}
+
+}  // namespace
+
+EmulatorQueue::EmulatorQueue(std::string_view target, EmulatorOptions options)
+    : device_(describe_target(target, options.compute_units)),
+      options_(emulator::with_defaults(std::move(options))) {}
+
+void EmulatorQueue::launch(const Launch& launch, const void* args) {
+  if (launch.blocks == 0) return;
+  try {
+    check_limits(launch, device_.family);
+    const emulator::KernelExport& kernel = resident_kernel(launch.kernel, device_.target, options_);
+    if (launch.threads != kernel.threads) {
+      throw DeviceError(join("the launch has ", launch.threads, " threads, but the kernel is written for ",
+                             kernel.threads));
+    }
+    emulator::run_grid({&kernel, args, static_cast<unsigned>(launch.blocks), wave_size(device_.family),
+                        launch.lds_bytes, options_.seed.value_or(0)},
+                       options_.threads);
+  } catch (const DeviceError& error) {
+    throw DeviceError(join(name_of(launch.kernel), " on the ", device_.target, " emulator: ", error.what()));
+  }
+}
+
+std::vector<std::string> emulated_targets() {
+  std::vector<std::string> names;
+  for (const EmulatedTarget& target : kTargets) names.emplace_back(target.name);
+  return names;
+}
+
+}  // namespace hipattn

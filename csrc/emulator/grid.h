@@ -1,0 +1,23 @@
+// Runs all the blocks of a launch.
+#pragma once
+
+#include <cstdint>
+
+#include "emulator/device/abi.h"
+
+namespace hipattn::emulator {
+
+struct Grid {
+  const KernelExport* kernel = nullptr;
+  const void* args = nullptr;
+  unsigned blocks = 0;
+  int wave_size = 0;
+  int lds_bytes = 0;
+  uint64_t seed = 0;  // of the order in which waves and lanes run
+};
+
+// Uses up to `max_threads` threads, the caller's among them. Throws the DeviceError of the first block to
+// have one, by index.
+void run_grid(const Grid& grid, int max_threads);
+
+}  // namespace hipattn::emulator

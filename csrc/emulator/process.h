@@ -1,0 +1,16 @@
+// Runs another program, with no shell in between.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace hipattn::emulator {
+
+struct ProcessResult {
+  bool succeeded = false;
+  std::string output;  // stdout and stderr, or why the program did not start or finish
+};
+
+ProcessResult run_process(std::vector<std::string> command);
+
+}  // namespace hipattn::emulator
