@@ -36,7 +36,7 @@ target_compile_features(hipattn_host PUBLIC cxx_std_17)
 
 find_package(Threads REQUIRED)
 file(GLOB emulator_sources CONFIGURE_DEPENDS csrc/emulator/*.cpp)
-add_library(hipattn STATIC ${emulator_sources} csrc/host/device.cpp)
+add_library(hipattn STATIC ${emulator_sources})
 add_library(hipattn::hipattn ALIAS hipattn)
 target_link_libraries(hipattn PUBLIC hipattn_host PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 

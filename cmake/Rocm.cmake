@@ -4,6 +4,8 @@ find_program(HIPATTN_HIPCC hipcc HINTS ENV ROCM_HOME ENV ROCM_PATH PATHS /opt/ro
 if(NOT HIPATTN_HIPCC)
   message(FATAL_ERROR "There is no hipcc. Install ROCm, or set ROCM_HOME to where it is.")
 endif()
+# hipcc knows where its runtime and that library's own dependencies are.
+string(REPLACE <CMAKE_CXX_COMPILER> "\"${HIPATTN_HIPCC}\"" CMAKE_CXX_LINK_EXECUTABLE "${CMAKE_CXX_LINK_EXECUTABLE}")
 file(REAL_PATH ${HIPATTN_HIPCC} rocm_root)
 cmake_path(GET rocm_root PARENT_PATH rocm_root)
 cmake_path(GET rocm_root PARENT_PATH rocm_root)

@@ -1,0 +1,100 @@
+# Every target does its own set-up, under .venv and build. docs/install.md lists them and the variables.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+AMD_TARGETS ?= gfx90a;gfx942;gfx950;gfx1030;gfx1100;gfx1151;gfx1201
+CUDA_TARGETS ?= sm_80+PTX;sm_90
+CLANG_FORMAT ?= clang-format-22
+CLANG_TIDY ?= clang-tidy-22
+
+VENV := $(CURDIR)/.venv
+VENV_PYTHON := $(VENV)/bin/python
+export PATH := $(PATH):$(VENV)/bin
+export MAX_JOBS ?= $(JOBS)
+export HIPATTN_CACHE_DIR ?= $(CURDIR)/build/emulator-cache
+
+# What the machine lacks is fetched. What it has is used, so the C++ targets also work with no network.
+DOCTEST_INCLUDE ?= $(if $(wildcard /usr/include/doctest/doctest.h),/usr/include,build/doctest/usr/include)
+FETCHED_ROCM := $(CURDIR)/build/hip-toolchain
+HIPCC ?= $(firstword $(wildcard $(addsuffix /bin/hipcc,$(ROCM_HOME) $(ROCM_PATH))) $(shell command -v hipcc) \
+                     $(wildcard /opt/rocm/bin/hipcc) $(FETCHED_ROCM)/bin/hipcc)
+CMAKE_TOOLS := $(DOCTEST_INCLUDE)/doctest/doctest.h \
+               $(shell command -v cmake >/dev/null && command -v ninja >/dev/null || echo $(VENV)/has-dev-tools)
+
+# $(call configure,BACKEND,TARGETS,OPTIONS)
+configure = cmake -S . -B build/$(1) -G Ninja -DHIPATTN_BACKEND=$(1) '-DHIPATTN_TARGETS=$(2)' \
+            -DHIPATTN_DOCTEST_INCLUDE=$(abspath $(DOCTEST_INCLUDE)) $(3) $(CMAKE_ARGS)
+
+.PHONY: demo install test python-tests cpp-tests device-tests cuda-tests lint lint-python lint-cpp lint-kernels \
+        format clean configure-cpu configure-rocm
+.NOTPARALLEL:
+
+demo: install
+	$(VENV_PYTHON) -m hipattn check
+
+install: $(VENV)/has-torch
+	@echo "Compiling hipattn. The first time takes a few minutes."
+	rm -rf build/lib.*
+	$(VENV_PYTHON) -m pip install --no-build-isolation --no-deps .
+
+test: python-tests cpp-tests
+
+python-tests: install $(VENV)/has-dev-tools
+	OMP_NUM_THREADS=1 $(VENV_PYTHON) -m pytest -n 2 $(PYTEST_ARGS)
+
+cpp-tests: configure-cpu
+	cmake --build build/cpu -j $(JOBS)
+	ctest --test-dir build/cpu -j $(JOBS) --output-on-failure --no-tests=error
+
+device-tests: configure-rocm
+	cmake --build build/rocm -j $(JOBS) --target hipattn_device_tests
+	cp build/rocm/hipattn_device_tests build/hipattn_device_tests
+
+cuda-tests: $(CMAKE_TOOLS)
+	$(call configure,cuda,$(CUDA_TARGETS))
+	cmake --build build/cuda -j $(JOBS) --target hipattn_device_tests
+	cp build/cuda/hipattn_device_tests build/hipattn_cuda_tests
+
+configure-cpu: $(CMAKE_TOOLS)
+	$(call configure,cpu)
+
+configure-rocm: $(CMAKE_TOOLS) $(HIPCC)
+	$(call configure,rocm,$(AMD_TARGETS),-DHIPATTN_HIPCC=$(HIPCC) -DHIPATTN_ROCWMMA_INCLUDE=$(HIPATTN_ROCWMMA_INCLUDE))
+
+CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.hip')
+
+lint: lint-python lint-cpp lint-kernels
+
+lint-python: $(VENV)/has-dev-tools
+	$(VENV_PYTHON) -m ruff check .
+	$(VENV_PYTHON) -m ruff format --check .
+	$(VENV_PYTHON) -m mypy
+
+lint-cpp: configure-cpu $(VENV)/has-torch
+	@$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
+	CLANG_TIDY=$(CLANG_TIDY) JOBS=$(JOBS) scripts/tidy.sh host $(VENV_PYTHON)
+
+lint-kernels: configure-rocm
+	CLANG_TIDY=$(CLANG_TIDY) JOBS=$(JOBS) scripts/tidy.sh kernels $(HIPCC)
+
+format: $(VENV)/has-dev-tools
+	$(VENV_PYTHON) -m ruff format .
+	@$(CLANG_FORMAT) -i $(CPP_FILES)
+
+clean:
+	rm -rf build dist python/*.egg-info python/hipattn/*.so
+
+$(VENV)/has-torch:
+	scripts/make_venv.sh $(PYTHON) $(VENV)
+	touch $@
+
+$(VENV)/has-dev-tools: requirements-dev.txt $(VENV)/has-torch
+	$(VENV_PYTHON) -m pip install --quiet -r requirements-dev.txt
+	touch $@
+
+build/doctest/usr/include/doctest/doctest.h:
+	@command -v apt-get >/dev/null || { echo "Install doctest, or set DOCTEST_INCLUDE to its include folder."; exit 1; }
+	scripts/unpack_debs.sh build/doctest doctest-dev
+
+$(FETCHED_ROCM)/bin/hipcc:
+	scripts/hip_toolchain.sh $(FETCHED_ROCM)
