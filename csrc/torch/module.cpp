@@ -1,0 +1,81 @@
+// hipattn._C: the build, devices, and the calling thread's switches. Importing it registers the ops.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+#include <utility>
+
+#include "hipattn/emulator.h"
+#include "hipattn_build_config.h"
+#include "torch/thread_state.h"
+
+namespace hipattn::ops {
+namespace {
+
+namespace py = pybind11;
+using py::literals::operator""_a;
+
+py::dict to_dict(const Device& device) {
+  return py::dict("target"_a = device.target, "family"_a = name_of(device.family),
+                  "wave_size"_a = wave_size(device.family), "compute_units"_a = device.compute_units,
+                  "has_rocwmma"_a = device.has_rocwmma);
+}
+
+py::dict to_dict(const ExplainedCall& call) {
+  const Explanation& plan = call.explanation;
+  py::list launches;
+  for (const Launch& launch : plan.launches) {
+    launches.append(py::make_tuple(name_of(launch.kernel), launch.blocks, launch.threads, launch.lds_bytes));
+  }
+  py::dict passed_over;
+  for (const auto& [path, reason] : plan.passed_over) passed_over[name_of(path)] = reason;
+  return py::dict("op"_a = call.op, "target"_a = call.device.target, "path"_a = name_of(plan.path),
+                  "launches"_a = launches, "tiles"_a = plan.tiles, "workspace_bytes"_a = plan.workspace_bytes,
+                  "passed_over"_a = passed_over);
+}
+
+py::dict gpu_device([[maybe_unused]] int index) {
+#if HIPATTN_WITH_GPU
+  return to_dict(GpuQueue(index, nullptr).device());
+#else
+  throw DeviceError("hipattn was built without GPU code: " HIPATTN_CPU_REASON);
+#endif
+}
+
+std::optional<py::dict> emulated_device() {
+  const auto& emulator = thread_state().emulator;
+  return emulator ? std::optional(to_dict(emulator->device())) : std::nullopt;
+}
+
+void set_emulator(const std::optional<std::string>& target, const std::string& source_root) {
+  EmulatorOptions options;
+  options.source_roots = {source_root};
+  thread_state().emulator = target ? std::make_shared<EmulatorQueue>(*target, std::move(options)) : nullptr;
+}
+
+py::list take_explained() {
+  py::list calls;
+  for (const ExplainedCall& call : std::exchange(thread_state().explained, {})) calls.append(to_dict(call));
+  return calls;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  module.attr("BACKEND") = HIPATTN_BACKEND;
+  module.attr("TARGETS") = HIPATTN_TARGETS;
+  module.attr("ROCWMMA_TARGETS") = HIPATTN_ROCWMMA_TARGETS;
+  module.attr("CPU_REASON") = HIPATTN_CPU_REASON;
+
+  module.def("gpu_device", &gpu_device);
+  module.def("emulated_device", &emulated_device);
+  module.def("emulated_targets", &emulated_targets);
+  module.def("set_emulator", &set_emulator);
+  module.def("exchange_path", [](const std::string& name) {
+    return name_of(std::exchange(thread_state().path, path_named(name)));
+  });
+  module.def("set_explaining", [](bool explaining) { thread_state().explaining = explaining; });
+  module.def("take_explained", &take_explained);
+}
+
+}  // namespace hipattn::ops

@@ -1,0 +1,42 @@
+// What `kernel_path`, `emulate` and `explain` set for the calling thread.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "hipattn/error.h"
+#include "hipattn/plan.h"
+#include "hipattn/queue.h"
+
+namespace hipattn::ops {
+
+struct ExplainedCall {
+  std::string op;
+  Device device;
+  Explanation explanation;
+};
+
+struct ThreadState {
+  KernelPath path = KernelPath::automatic;
+  std::shared_ptr<Queue> emulator;  // runs the kernels of CPU tensors
+  bool explaining = false;          // ops add to `explained` and launch nothing
+  std::vector<ExplainedCall> explained;
+};
+
+inline ThreadState& thread_state() {
+  static thread_local ThreadState state;
+  return state;
+}
+
+inline KernelPath path_named(std::string_view name) {
+  for (const KernelPath path :
+       {KernelPath::automatic, KernelPath::matrix, KernelPath::scalar, KernelPath::rocwmma}) {
+    if (name == name_of(path)) return path;
+  }
+  throw InvalidArgument("path must be 'auto', 'matrix', 'scalar' or 'rocwmma', but is '" + std::string(name) +
+                        "'");
+}
+
+}  // namespace hipattn::ops

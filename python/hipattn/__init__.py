@@ -1,0 +1,18 @@
+"""HIP kernels for PyTorch on AMD GPUs. Importing the package registers `torch.ops.hipattn`."""
+
+import torch  # noqa: F401  (loads the libraries that the extension links to)
+
+from hipattn import testing
+from hipattn._explain import Explanation, explain
+from hipattn._flash_api import flash_attn_func
+from hipattn._paths import kernel_path
+from hipattn._sdpa import scaled_dot_product_attention
+
+__all__ = [
+    "Explanation",
+    "explain",
+    "flash_attn_func",
+    "kernel_path",
+    "scaled_dot_product_attention",
+    "testing",
+]

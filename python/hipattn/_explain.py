@@ -1,0 +1,96 @@
+"""`explain`: the function runs, but each op records its plan in place of launching it."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from hipattn import _C
+
+
+class Launch(NamedTuple):
+    kernel: str
+    blocks: int
+    threads: int
+    lds_bytes: int
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How a call would run. Print it, or read its fields."""
+
+    op: str
+    target: str
+    """Such as "gfx942" or "sm_90", or "cpu" for plain CPU tensors."""
+    path: str
+    """One of "matrix", "scalar" and "rocwmma", or "aten" for plain CPU tensors."""
+    launches: tuple[Launch, ...] = ()
+    tiles: dict[str, int] = field(default_factory=dict)
+    workspace_bytes: int = 0
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """Each other path, with the reason that it was not taken."""
+    later_calls: tuple["Explanation", ...] = ()
+    """The other plans, each once, of a function that calls several ops."""
+
+    @property
+    def kernel(self) -> str | None:
+        """The first kernel launched, or None for an empty call or plain CPU tensors."""
+        return self.launches[0].kernel if self.launches else None
+
+    def __str__(self) -> str:
+        lines = [f"{self.op} on {self.target} takes the {self.path} path"]
+        lines += [
+            f"  kernel: {kernel}, {blocks} blocks of {threads} threads, {lds_bytes} bytes of LDS"
+            for kernel, blocks, threads, lds_bytes in self.launches
+        ] or ["  kernel: none"]
+        if self.tiles:
+            lines.append("  tiles: " + ", ".join(f"{name} {size}" for name, size in self.tiles.items()))
+        if self.launches:
+            lines.append(f"  workspace: {self.workspace_bytes} bytes")
+        lines += [f"  not {path}: {reason}" for path, reason in self.passed_over.items()]
+        return "\n".join([*lines, *map(str, self.later_calls)])
+
+
+class _Recording(threading.local):
+    calls: list[Explanation] | None = None
+
+
+_recording = _Recording()
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """The kernel and tiles that `function(*args, **kwargs)` would use, and why no other path.
+
+    The function is called, but hipattn's ops compute nothing and leave their outputs unwritten.
+    """
+    if is_explaining():
+        raise RuntimeError("hipattn.explain can't be called by a function that it is explaining")
+    calls: list[Explanation] = []
+    _recording.calls = calls
+    _C.set_explaining(True)
+    try:
+        function(*args, **kwargs)
+    finally:
+        _C.set_explaining(False)
+        record()
+        _recording.calls = None
+    if not calls:
+        raise ValueError(f"function must call one of hipattn's ops, but {function!r} called none")
+    return replace(calls[0], later_calls=tuple(calls[1:]))
+
+
+def is_explaining() -> bool:
+    return _recording.calls is not None
+
+
+def record(*explanations: Explanation) -> None:
+    """Adds the plans that C++ has recorded so far, and then `explanations`."""
+    assert _recording.calls is not None
+    for call in (*map(_from_fields, _C.take_explained()), *explanations):
+        if call not in _recording.calls:
+            _recording.calls.append(call)
+
+
+def _from_fields(fields: dict[str, Any]) -> Explanation:
+    launches = tuple(Launch(*launch) for launch in fields.pop("launches"))
+    return Explanation(launches=launches, tiles=dict(fields.pop("tiles")), **fields)

@@ -1,0 +1,66 @@
+"""`kernel_path`.
+
+An eager op reads the path from the C++ thread state. torch.compile can't see that: it would neither guard on
+it nor key its caches by it. So the context also holds a torch function mode, which writes the path into each
+call of a public op. Dynamo traces and guards such modes, and the path becomes a constant of the graph.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, ClassVar
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from hipattn import _C
+
+_public_ops: list[object] = []
+
+
+def obey_kernel_path(op: Any) -> None:
+    """Has `kernel_path` fill in the `_path` argument of a public op."""
+    _public_ops.extend((op, op.default))
+
+
+class _WritePath(TorchFunctionMode):
+    path: ClassVar[str]
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # The innermost context comes first, and wins.
+        if func in _public_ops and kwargs.get("_path") is None:
+            kwargs = {**kwargs, "_path": self.path}
+        return func(*args, **kwargs)
+
+
+# A class for each path, because dynamo's guard on the stack of modes compares types.
+_MODES = {
+    path: type(f"_Write{path.title()}", (_WritePath,), {"path": path})
+    for path in ("auto", "matrix", "scalar", "rocwmma")
+}
+
+
+def kernel_path(path: str) -> AbstractContextManager[Any]:
+    """Within the context, this thread's ops take `path`, or raise RuntimeError with the reason they can't.
+
+    `path` is "auto", "matrix", "scalar" or "rocwmma". Contexts nest, and may stand outside or inside a
+    function that torch.compile traces.
+    """
+    if path not in _MODES:
+        raise ValueError(f"path must be 'auto', 'matrix', 'scalar' or 'rocwmma', but is {path!r}")
+    if torch.compiler.is_dynamo_compiling():
+        mode: AbstractContextManager[Any] = _MODES[path]()
+        return mode
+    return _forced(path)
+
+
+@contextmanager
+def _forced(path: str) -> Iterator[None]:
+    previous = _C.exchange_path(path)
+    try:
+        with _MODES[path]():
+            yield
+    finally:
+        _C.exchange_path(previous)

@@ -1,0 +1,68 @@
+"""The Python half of an op. csrc/torch/dispatch.h describes the C++ half."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hipattn import _C, _explain
+from hipattn._paths import obey_kernel_path
+
+_KERNEL_KEY = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+_NO_KERNELS = "CPU tensors run plain torch ops, unless inside hipattn.testing.emulate"
+
+
+def register_op(name: str, *, fake: Callable[..., Any], cpu: Callable[..., Any]) -> None:
+    """Completes the public op `name` and its private op `_name`.
+
+    `fake` allocates the outputs, and `cpu` computes them with torch's ops. Both take the private op's
+    arguments without the last, `path`. The public op has checked them.
+    """
+    private = getattr(torch.ops.hipattn, f"_{name}").default
+
+    def cpu_kernel(*args: Any) -> Any:
+        if _C.emulated_device() is not None:
+            return private.redispatch(_KERNEL_KEY, *args)
+        *operands, path = args
+        if path != "auto":
+            raise RuntimeError(f'{name} can\'t take the forced path "{path}" on cpu: {_NO_KERNELS}')
+        if _explain.is_explaining():
+            passed_over = dict.fromkeys(("matrix", "scalar", "rocwmma"), _NO_KERNELS)
+            _explain.record(_explain.Explanation(name, "cpu", "aten", passed_over=passed_over))
+            return fake(*operands)
+        return cpu(*operands)
+
+    torch.library.register_kernel(private, "cpu", cpu_kernel)
+    torch.library.register_fake(private, lambda *args: fake(*args[:-1]))
+    if hasattr(torch.ops.hipattn, name):
+        obey_kernel_path(getattr(torch.ops.hipattn, name))
+
+
+def refuse_gradients(name: str, message: str) -> None:
+    """The private op `_name` takes tensors that require grad, but its backward raises `message`."""
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.layouts = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        given = [grad for grad in grads if grad is not None]
+        return tuple(
+            _refuse_gradient(given, *layout, message) if needed else None
+            for layout, needed in zip(ctx.layouts, ctx.needs_input_grad, strict=True)
+        )
+
+    torch.library.register_autograd(f"hipattn::_{name}", backward, setup_context=setup_context)
+
+
+# An op, because torch.compile traces backward along with forward, and only running it should raise.
+@torch.library.custom_op(
+    "hipattn::_refuse_gradient", mutates_args=(), tags=(torch.Tag.needs_fixed_stride_order,)
+)
+def _refuse_gradient(grads: list[Tensor], size: list[int], dtype: torch.dtype, message: str) -> Tensor:
+    raise NotImplementedError(message)
+
+
+@_refuse_gradient.register_fake
+def _(grads: list[Tensor], size: list[int], dtype: torch.dtype, message: str) -> Tensor:
+    return grads[0].new_empty(size, dtype=dtype)

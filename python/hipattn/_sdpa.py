@@ -1,0 +1,140 @@
+"""torch's `scaled_dot_product_attention`, as views around the `flash_attn` op."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hipattn._attention_op import flash_attn
+from hipattn._flash_api import require_no_dropout
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, for `[..., heads, length, head size]`.
+
+    Batch and head dimensions broadcast, and `is_causal` aligns top left. In memory, the output's dimensions
+    are in the order of the query's, with the head size innermost.
+    """
+    require_no_dropout(dropout_p)
+    q_size, k_size, v_size = query.shape, key.shape, value.shape
+    if (
+        len(q_size) == len(k_size) == len(v_size) == 4
+        and q_size[0] == k_size[0] == v_size[0]
+        and k_size[1] == v_size[1]
+        and (enable_gqa or k_size[1] == q_size[1])
+    ):
+        return _attend(query, key, value, attn_mask, is_causal, scale)
+
+    rank = max(len(q_size), len(k_size), len(v_size))
+    if attn_mask is not None and attn_mask.dim() > rank:
+        raise ValueError(
+            f"attn_mask may have at most {rank} dimensions, but has shape {list(attn_mask.shape)}"
+        )
+    query, key, value = _broadcast(query, key, value, max(rank, 4), enable_gqa)
+    if key.size(-3) == value.size(-3):
+        out = _attend(query, key, value, attn_mask, is_causal, scale)
+    else:
+        out = _attend_unequal_groups(query, key, value, attn_mask, is_causal, scale)
+    for _ in range(4 - rank):
+        out = out.squeeze(0)
+    return out
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+) -> Tensor:
+    order = _order_in_memory(query)
+    # The op has the length before the heads.
+    heads = len(order) - 2
+    order = [dim if dim < heads else 2 * heads + 1 - dim for dim in order]
+    q, k, v = query.transpose(-3, -2), key.transpose(-3, -2), value.transpose(-3, -2)
+    out: Tensor = flash_attn(q, k, v, mask, scale, causal, causal_top_left=True, _out_order=order)[0]
+    return out.transpose(-3, -2)
+
+
+def _order_in_memory(tensor: Tensor) -> list[int]:
+    """All dimensions but the last, by falling stride. One whose stride says nothing keeps its place."""
+    sizes, strides = tensor.shape, tensor.stride()
+    order = list(range(len(sizes) - 1))
+    places = [dim for dim in order if sizes[dim] > 1 and strides[dim] != 0]
+    # Sorted by hand, because torch.compile can't trace `sorted` over symbolic strides.
+    for index, outer in enumerate(places):
+        for inner in places[index + 1 :]:
+            if strides[order[outer]] < strides[order[inner]]:
+                order[outer], order[inner] = order[inner], order[outer]
+    return order
+
+
+def _broadcast(query: Tensor, key: Tensor, value: Tensor, rank: int, enable_gqa: bool) -> list[Tensor]:
+    """Views with one batch shape. The heads of key and value each divide the query's."""
+    given = (query, key, value)
+    if min(tensor.dim() for tensor in given) < 2:
+        raise _shape_error("must each have at least 2 dimensions", given)
+    tensors = [tensor[(None,) * (rank - tensor.dim())] for tensor in given]
+    leading = [_common_size([tensor.size(dim) for tensor in tensors]) for dim in range(rank - 2)]
+    heads = tensors[0].size(-3) if enable_gqa else leading[-1]
+    batch = [size for size in leading[:-1] if size is not None]
+    if len(batch) < rank - 3:
+        raise _shape_error("must have batch dimensions that broadcast", given)
+    if heads is None:
+        raise _shape_error("must have equal numbers of heads, or one, unless enable_gqa is set", given)
+    key_heads, value_heads = tensors[1].size(-3), tensors[2].size(-3)
+    if any(count != heads and (count == 0 or heads % count != 0) for count in (key_heads, value_heads)):
+        raise _shape_error("must have key and value heads that divide the query's", given)
+    counts = (
+        heads,
+        value_heads if key_heads == 1 else key_heads,
+        key_heads if value_heads == 1 else value_heads,
+    )
+    return [tensor.expand(*batch, count, -1, -1) for tensor, count in zip(tensors, counts, strict=True)]
+
+
+def _common_size(sizes: Sequence[int]) -> int | None:
+    common = 1
+    for size in sizes:
+        if common == 1:
+            common = size
+        elif size != 1 and size != common:
+            return None
+    return common
+
+
+def _shape_error(rule: str, tensors: Sequence[Tensor]) -> ValueError:
+    shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors)
+    return ValueError(f"query, key and value {rule}, but have the shapes {shapes}")
+
+
+def _attend_unequal_groups(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+) -> Tensor:
+    """Key and value differ in heads. Each run of query heads that shares both is a call of its own."""
+    heads = query.size(-3)
+    key_group, value_group = heads // key.size(-3), heads // value.size(-3)
+    step = math.gcd(key_group, value_group)
+    if mask is not None:
+        mask = mask.expand(*query.shape[:-1], key.size(-2))
+    order = (*_order_in_memory(query), query.dim() - 1)
+    for head in range(0, heads, step):
+        part = _attend(
+            query.narrow(-3, head, step),
+            key.narrow(-3, head // key_group, 1),
+            value.narrow(-3, head // value_group, 1),
+            None if mask is None else mask.narrow(-3, head, step),
+            causal,
+            scale,
+        )
+        if head == 0:
+            size = (*query.shape[:-1], value.size(-1))
+            out = torch.empty_permuted(size, order, dtype=part.dtype, device=part.device)
+        out[..., head : head + step, :, :] = part
+    return out

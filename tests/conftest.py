@@ -1,0 +1,96 @@
+"""Back ends as fixtures. Choose among them with `-m gpu`, `-m emulated`, `-m cpu` or `-k gfx942`.
+
+backend         plain CPU, each emulated target, and the GPU
+kernel_backend  the same without plain CPU
+one_of_each     plain CPU, one emulated target, and the GPU: for what does not depend on the target
+gpu             the GPU alone
+
+`@pytest.mark.parametrize("backend", ["gfx90a", "gpu"], indirect=True)` narrows a test to a few.
+"""
+
+import contextlib
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import hipattn
+
+TARGETS = hipattn.testing.emulated_targets()
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+
+    @property
+    def is_gpu(self):
+        return self.name == "gpu"
+
+    @property
+    def is_emulated(self):
+        return self.name in TARGETS
+
+    @property
+    def device(self):
+        return torch.device("cuda" if self.is_gpu else "cpu")
+
+    def randn(self, *size, dtype=torch.float32):
+        return torch.randn(size, device=self.device).to(dtype)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on the GPU")
+    config.addinivalue_line("markers", "emulated: runs on the lane emulator")
+    config.addinivalue_line("markers", "cpu: runs the plain CPU implementation")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        names = [params[name] for name in ("backend", "kernel_backend", "one_of_each") if name in params]
+        for name in names + ["gpu"] * ("gpu" in item.fixturenames):
+            item.add_marker("emulated" if name in TARGETS else name)
+
+
+def _entered(name):
+    backend = Backend(name)
+    if backend.is_gpu and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    with hipattn.testing.emulate(name) if backend.is_emulated else contextlib.nullcontext():
+        yield backend
+
+
+@pytest.fixture(params=["cpu", *TARGETS, "gpu"])
+def backend(request):
+    yield from _entered(request.param)
+
+
+@pytest.fixture(params=[*TARGETS, "gpu"])
+def kernel_backend(request):
+    yield from _entered(request.param)
+
+
+@pytest.fixture(params=["cpu", "gfx942", "gpu"])
+def one_of_each(request):
+    yield from _entered(request.param)
+
+
+@pytest.fixture
+def gpu():
+    yield from _entered("gpu")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_compiler():
+    """For tests of torch.compile. AOTAutograd's disk cache is off: its key does not cover our own code."""
+    torch.compiler.reset()
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+    torch.compiler.reset()
