@@ -24,7 +24,8 @@ int capability(std::string_view target) { return std::stoi(std::string(target.su
 // Machine code runs on later minor versions, and PTX on every later version.
 bool nvidia_code_runs(std::string_view built, std::string_view device) {
   const bool has_ptx = built.find("+PTX") != std::string_view::npos;
-  return capability(built) <= capability(device) && (has_ptx || capability(built) / 10 == capability(device) / 10);
+  return capability(built) <= capability(device) &&
+         (has_ptx || capability(built) / 10 == capability(device) / 10);
 }
 
 // A feature that the build leaves unset suits either setting.
@@ -54,7 +55,8 @@ std::vector<std::string> split_targets(std::string_view list) { return split(lis
 
 bool runs_on(const std::vector<std::string>& targets, std::string_view device) {
   return std::any_of(targets.begin(), targets.end(), [&](const std::string& built) {
-    return is_nvidia(built) && is_nvidia(device) ? nvidia_code_runs(built, device) : amd_code_runs(built, device);
+    return is_nvidia(built) && is_nvidia(device) ? nvidia_code_runs(built, device)
+                                                 : amd_code_runs(built, device);
   });
 }
 
@@ -66,8 +68,8 @@ void require_code_for(const std::vector<std::string>& targets, std::string_view 
   }
   std::string built;
   for (const std::string& target : targets) built += (built.empty() ? "" : ", ") + target;
-  throw DeviceError(join("this GPU is ", device, ", but hipattn was built for ", built, ". Reinstall it with ",
-                         rebuild_setting(targets, device)));
+  throw DeviceError(join("this GPU is ", device, ", but hipattn was built for ", built,
+                         ". Reinstall it with ", rebuild_setting(targets, device)));
 }
 
 }  // namespace hipattn::host

@@ -26,8 +26,8 @@ KernelPath choose_path(const char* op, KernelPath requested, const PathObstacles
     return obstacles.matrix == nullptr ? KernelPath::matrix : KernelPath::scalar;
   }
   if (const char* obstacle = obstacle_to(requested, obstacles)) {
-    throw DeviceError(
-        join(op, " can't take the forced path \"", name_of(requested), "\" on ", device.target, ": ", obstacle));
+    throw DeviceError(join(op, " can't take the forced path \"", name_of(requested), "\" on ", device.target,
+                           ": ", obstacle));
   }
   return requested;
 }

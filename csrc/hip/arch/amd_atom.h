@@ -1,4 +1,5 @@
-// What the MFMA and WMMA atoms share. Both compute the transposed product, so that a lane owns one of 16 rows:
+// What the MFMA and WMMA atoms share. Both compute the transposed product, so that a lane owns one of 16
+// rows:
 //
 //   lane l    row l % 16, and the 8 columns from 8 * (l / 16) of each span
 //

@@ -29,7 +29,8 @@ template <int Mask>
 HIPATTN_DEVICE uint32_t exchange(uint32_t value) {
   const int word = static_cast<int>(value);
 #if defined(HIPATTN_WMMA)
-  if constexpr (Mask == 16) return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, false);
+  if constexpr (Mask == 16)
+    return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, false);
 #endif
   if constexpr (Mask < 32) {
     return static_cast<uint32_t>(__builtin_amdgcn_ds_swizzle(word, Mask << 10 | 0x1f));
@@ -50,6 +51,7 @@ HIPATTN_DEVICE bool any_lane(bool condition) {
 HIPATTN_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 // For x of 2^-126 or more.
 HIPATTN_DEVICE float precise_log2(float x) { return __builtin_amdgcn_logf(x); }
+HIPATTN_DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
 HIPATTN_DEVICE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 // Ignores a NaN on either side.

@@ -1,6 +1,6 @@
 // CDNA's atom: 16 rows x 32 columns x 32 deep, as two 16x16 MFMA blocks. See amd_atom.h for the layout.
-// Before gfx950 an instruction is 16 deep, and takes the first or the last four of each lane's eight elements:
-// both operands permute the depth alike, so the sum is the same.
+// Before gfx950 an instruction is 16 deep, and takes the first or the last four of each lane's eight
+// elements: both operands permute the depth alike, so the sum is the same.
 #pragma once
 
 #include "hip/arch/amd_atom.h"
@@ -70,7 +70,8 @@ struct MatrixAtom : AmdAtom<Type> {
         sums = __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<Input>(x), bit_cast<Input>(y), sums, 0, 0, 0);
       } else {
         using Input = Vector<short, 4>;
-        sums = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Input>(x), bit_cast<Input>(y), sums, 0, 0, 0);
+        sums =
+            __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Input>(x), bit_cast<Input>(y), sums, 0, 0, 0);
       }
     }
     return sums;

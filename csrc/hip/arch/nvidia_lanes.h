@@ -7,7 +7,9 @@ namespace hipattn::kernels {
 
 inline constexpr unsigned kAllLanes = 0xffffffff;
 
-HIPATTN_DEVICE int wave_index() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWaveSize), 0); }
+HIPATTN_DEVICE int wave_index() {
+  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWaveSize), 0);
+}
 HIPATTN_DEVICE void wave_sync() { __syncwarp(); }
 
 template <int Mask>
@@ -23,12 +25,21 @@ HIPATTN_DEVICE float fast_exp2(float x) {
   return result;
 }
 HIPATTN_DEVICE float precise_log2(float x) { return log2f(x); }
+HIPATTN_DEVICE float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
 
 HIPATTN_DEVICE float fused_multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 HIPATTN_DEVICE float larger(float a, float b) { return fmaxf(a, b); }
 
-HIPATTN_DEVICE uint32_t low_halves(uint32_t first, uint32_t second) { return __byte_perm(first, second, 0x5410); }
-HIPATTN_DEVICE uint32_t high_halves(uint32_t first, uint32_t second) { return __byte_perm(first, second, 0x7632); }
+HIPATTN_DEVICE uint32_t low_halves(uint32_t first, uint32_t second) {
+  return __byte_perm(first, second, 0x5410);
+}
+HIPATTN_DEVICE uint32_t high_halves(uint32_t first, uint32_t second) {
+  return __byte_perm(first, second, 0x7632);
+}
 
 HIPATTN_DEVICE float half_to_float(uint16_t bits) {
   float result;
@@ -48,7 +59,9 @@ HIPATTN_DEVICE uint32_t pack_bfloats(float first, float second) {
   return word;
 }
 
-HIPATTN_DEVICE uint32_t pack_bfloats_quickly(float first, float second) { return pack_bfloats(first, second); }
+HIPATTN_DEVICE uint32_t pack_bfloats_quickly(float first, float second) {
+  return pack_bfloats(first, second);
+}
 
 HIPATTN_DEVICE uint32_t lds_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));

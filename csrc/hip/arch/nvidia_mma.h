@@ -61,7 +61,8 @@ struct MatrixAtom {
     for (int r = 0; r < Tile::kRowSlots; ++r) {
       if constexpr (Out == DType::f32) {
         HIPATTN_UNROLL
-        for (int c = 0; c < Tile::kColumnSlots; c += 2) visit(r, column(c), round_run<Out, 2>(&tile.at[r][c]));
+        for (int c = 0; c < Tile::kColumnSlots; c += 2)
+          visit(r, column(c), round_run<Out, 2>(&tile.at[r][c]));
       } else {
         HIPATTN_UNROLL
         for (int c = 0; c < Tile::kColumnSlots; c += 8) {
@@ -90,10 +91,10 @@ struct MatrixAtom {
   }
 
   static HIPATTN_DEVICE void mma(float* top, float* bottom, const Left& a, const uint32_t* b) {
-#define HIPATTN_MMA(type)                                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                   \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
-      : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])                           \
+#define HIPATTN_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])         \
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b[0]), "r"(b[1]))
     if constexpr (Type == DType::f16) {
       HIPATTN_MMA("f16");

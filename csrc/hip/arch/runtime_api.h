@@ -53,8 +53,8 @@ inline Status allow_lds([[maybe_unused]] const void* kernel, [[maybe_unused]] in
 #endif
 }
 
-inline Status launch(const void* kernel, unsigned blocks, unsigned threads, void** arguments, size_t lds_bytes,
-                     void* stream) {
+inline Status launch(const void* kernel, unsigned blocks, unsigned threads, void** arguments,
+                     size_t lds_bytes, void* stream) {
   return HIPATTN_RUNTIME(LaunchKernel)(kernel, dim3(blocks), dim3(threads), arguments, lds_bytes,
                                        static_cast<HIPATTN_RUNTIME(Stream_t)>(stream));
 }

@@ -83,7 +83,8 @@ struct MatrixAtom : AmdAtom<Type> {
     if constexpr (Type == DType::f16) {
       return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(bit_cast<Halves>(a), bit_cast<Halves>(b), sums);
     } else {
-      return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(bit_cast<Shorts>(a), bit_cast<Shorts>(b), sums);
+      return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(bit_cast<Shorts>(a), bit_cast<Shorts>(b),
+                                                               sums);
     }
 #endif
   }

@@ -85,8 +85,9 @@ void GpuQueue::launch(const Launch& launch, const void* args) {
     auto first_block = static_cast<unsigned>(first);
     void* arguments[] = {const_cast<void*>(args), &first_block};
     const auto blocks = static_cast<unsigned>(std::min(slice, launch.blocks - first));
-    check(runtime::launch(found->second.function, blocks, launch.threads, arguments, launch.lds_bytes, stream_),
-          "launching", id);
+    check(
+        runtime::launch(found->second.function, blocks, launch.threads, arguments, launch.lds_bytes, stream_),
+        "launching", id);
   }
 }
 

@@ -20,7 +20,8 @@ template <bool Condition, class IfTrue, class IfFalse>
 using Choose = typename Choice<Condition, IfTrue, IfFalse>::Type;
 
 template <DType Type>
-using Element = Choose<element_bytes(Type) == 4, uint32_t, Choose<element_bytes(Type) == 2, uint16_t, uint8_t>>;
+using Element =
+    Choose<element_bytes(Type) == 4, uint32_t, Choose<element_bytes(Type) == 2, uint16_t, uint8_t>>;
 
 template <DType Type>
 HIPATTN_DEVICE float to_float(Element<Type> bits) {
@@ -70,7 +71,9 @@ struct alignas(max_of(4, Length* element_bytes(Type))) Run {
     word[index / kPerWord] |= uint32_t{bits} << (index % kPerWord * kBits);
   }
 
-  static HIPATTN_DEVICE Run load(const Element<Type>* aligned) { return *reinterpret_cast<const Run*>(aligned); }
+  static HIPATTN_DEVICE Run load(const Element<Type>* aligned) {
+    return *reinterpret_cast<const Run*>(aligned);
+  }
   HIPATTN_DEVICE void store(Element<Type>* aligned) const {
     if constexpr (Length == 1) {
       *aligned = (*this)[0];

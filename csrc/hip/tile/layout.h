@@ -48,7 +48,9 @@ struct ProductKind {
   constexpr int pitch(int columns) const {
     return columns + (is_matrix() && is_cdna(family) ? 2 : 1) * kChunkBytes / element_bytes(dtype);
   }
-  constexpr int padded_bytes(int rows, int columns) const { return rows * pitch(columns) * element_bytes(dtype); }
+  constexpr int padded_bytes(int rows, int columns) const {
+    return rows * pitch(columns) * element_bytes(dtype);
+  }
 
   constexpr bool stores_upright(Sum sum) const { return sum != Sum::over_rows || reads_across_rows(); }
   constexpr bool stores_transposed(Sum sum) const { return sum != Sum::over_columns && !reads_across_rows(); }
@@ -63,7 +65,9 @@ struct ProductKind {
     return keeps_resident_in_registers() ? 0 : padded_bytes(rows, depth);
   }
   // Of the scratch that `as_operand` needs for this many rows.
-  constexpr int scratch_bytes(int rows, int depth) const { return is_matrix() ? 0 : padded_bytes(rows, depth); }
+  constexpr int scratch_bytes(int rows, int depth) const {
+    return is_matrix() ? 0 : padded_bytes(rows, depth);
+  }
 };
 
 }  // namespace hipattn::kernels

@@ -43,8 +43,9 @@ struct MatrixProduct {
 
   template <int Rows, class Operand>
   static HIPATTN_DEVICE auto hold(const Operand& operand) {
-    return Registers<Rows, Operand::kDepth>::of(
-        [&](int block, int span) HIPATTN_LAMBDA { return Atom::read_left(operand, 16 * block, kSpan * span); });
+    return Registers<Rows, Operand::kDepth>::of([&](int block, int span) HIPATTN_LAMBDA {
+      return Atom::read_left(operand, 16 * block, kSpan * span);
+    });
   }
 
   template <class Tile>
@@ -72,7 +73,8 @@ struct MatrixProduct {
       for (int span = 0; span < Tile::kColumns / kSpan; ++span) {
         const auto fragment = Atom::read_right(right, kSpan * span, kSpan * step);
         HIPATTN_UNROLL
-        for (int block = 0; block < kBlocks; ++block) Atom::multiply(tile, block, span, lefts[block], fragment);
+        for (int block = 0; block < kBlocks; ++block)
+          Atom::multiply(tile, block, span, lefts[block], fragment);
       }
     }
   }

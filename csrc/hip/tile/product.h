@@ -1,4 +1,5 @@
-// The tile product, which is all that a kernel body knows of matrix units. A wave owns some rows of the result:
+// The tile product, which is all that a kernel body knows of matrix units. A wave owns some rows of the
+// result:
 //
 //   using Product = TileProduct<Type, Path>;
 //   Accumulator<Product, Rows, Columns> sums{};
@@ -20,6 +21,7 @@
 namespace hipattn::kernels {
 
 template <DType Type, KernelPath Path>
-using TileProduct = Choose<ProductKind{kFamily, Path, Type}.is_matrix(), MatrixProduct<Type>, ScalarProduct<Type>>;
+using TileProduct =
+    Choose<ProductKind{kFamily, Path, Type}.is_matrix(), MatrixProduct<Type>, ScalarProduct<Type>>;
 
 }  // namespace hipattn::kernels

@@ -1,7 +1,8 @@
 // A left operand that a block loads from global memory and keeps, each wave its own rows. Use it like a
 // TileLoader: begin(source), finish(), block_sync(), and then operand().
 //
-// AMD's matrix families read it straight into registers, because their LDS is small. The others keep it in LDS.
+// AMD's matrix families read it straight into registers, because their LDS is small. The others keep it in
+// LDS.
 #pragma once
 
 #include "hip/tile/product.h"

@@ -36,7 +36,8 @@ struct ScalarProduct {
     constexpr int kPitch = kKind.pitch(Tile::kColumns);
     auto* rows = reinterpret_cast<Element<Type>*>(scratch) + wave_index() * Tile::kRows * kPitch;
     wave_sync();  // the wave has read the last operand that lay here
-    emit<Type>(tile, [&](int r, int c, const auto& run) HIPATTN_LAMBDA { run.store(rows + row(r) * kPitch + c); });
+    emit<Type>(tile,
+               [&](int r, int c, const auto& run) HIPATTN_LAMBDA { run.store(rows + row(r) * kPitch + c); });
     wave_sync();
     return LdsOperand<Type, Tile::kColumns, kPitch>{rows};
   }
@@ -53,7 +54,8 @@ struct ScalarProduct {
       for (int c = 0; c < Tile::kColumnSlots; ++c) {
         const Floats rights = widen(right.chunk(column(c), depth));
         HIPATTN_UNROLL
-        for (int r = 0; r < Tile::kRowSlots; ++r) tile.at[r][c] = add_products(tile.at[r][c], lefts[r], rights);
+        for (int r = 0; r < Tile::kRowSlots; ++r)
+          tile.at[r][c] = add_products(tile.at[r][c], lefts[r], rights);
       }
     }
   }

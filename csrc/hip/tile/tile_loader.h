@@ -20,8 +20,8 @@ class TileLoader {
   static constexpr int kChunksInRow = Tile::kColumns / kLength;
   static constexpr bool kDirect = kCopiesDirectly && !Tile::kTransposed;
 
-  // To transpose in registers, a thread takes the same chunk of a group of consecutive rows. Its neighbours then
-  // take other rows rather than other chunks, which would all store to one bank.
+  // To transpose in registers, a thread takes the same chunk of a group of consecutive rows. Its neighbours
+  // then take other rows rather than other chunks, which would all store to one bank.
   static constexpr int kGroup = !Tile::kTransposed ? 1 : Tile::kRows * kChunksInRow >= 4 * Threads ? 4 : 2;
   static constexpr int kThreadsInRow = min_of(kChunksInRow & -kChunksInRow, Tile::kTransposed ? 2 : 8);
   static constexpr int kPassRows = min_of(Tile::kRows, Threads / kThreadsInRow * kGroup);
@@ -51,7 +51,8 @@ class TileLoader {
   }
 
   // For inner loops: every row exists, access is by chunks, and `columns` is a multiple of their length.
-  HIPATTN_DEVICE void begin_whole(const Tile& tile, const Element<kType>* first, int64_t row_stride, int columns) {
+  HIPATTN_DEVICE void begin_whole(const Tile& tile, const Element<kType>* first, int64_t row_stride,
+                                  int columns) {
     staged_ = true;
     const Element<kType>* address = first + first_row() * row_stride;
     HIPATTN_UNROLL
@@ -77,7 +78,8 @@ class TileLoader {
 
  private:
   static HIPATTN_DEVICE int first_row() {
-    return static_cast<int>(static_cast<unsigned>(thread_index()) % kThreadsInStripe / kThreadsInRow) * kGroup;
+    return static_cast<int>(static_cast<unsigned>(thread_index()) % kThreadsInStripe / kThreadsInRow) *
+           kGroup;
   }
   static HIPATTN_DEVICE int column_in(int pass) {
     const auto thread = static_cast<unsigned>(thread_index());
@@ -94,7 +96,8 @@ class TileLoader {
       const int column = column_in(c);
       if constexpr (kDirect) {
         if (!takes_part(c)) continue;
-        copy_chunk_async(tile.upright(first_row() + pass * kPassRows, column), row + column, column < columns);
+        copy_chunk_async(tile.upright(first_row() + pass * kPassRows, column), row + column,
+                         column < columns);
       } else {
         Chunk<kType> chunk{};
         if (takes_part(c) && column < columns) chunk = Chunk<kType>::load(row + column);

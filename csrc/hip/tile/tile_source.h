@@ -1,4 +1,5 @@
-// A block of a matrix in global memory, with any strides. What lies outside it reads as 0 and is never touched.
+// A block of a matrix in global memory, with any strides. What lies outside it reads as 0 and is never
+// touched.
 #pragma once
 
 #include "hip/tile/elements.h"

@@ -25,8 +25,8 @@ struct AttentionInputs {
   int64_t window_right = -1;
   bool top_left = false;
 
-  std::optional<TensorView<4>> mask;  // [B, H, Sq, Sk]: bool, or an additive f16, bf16 or f32
-  float softcap = 0;                  // 0 is off
+  std::optional<TensorView<4>> mask;          // [B, H, Sq, Sk]: bool, or an additive f16, bf16 or f32
+  float softcap = 0;                          // 0 is off
   std::optional<TensorView<2>> alibi_slopes;  // f32 [B, H]
   std::optional<TensorView<1>> sinks;         // [H], f16, bf16 or f32
 
@@ -48,8 +48,8 @@ struct AttentionInputs {
 };
 
 struct AttentionParams : AttentionInputs {
-  TensorView<4> out;  // [B, Sq, H, Dv], with a last stride of 1
-  TensorView<3> lse;  // f32 [B, H, Sq]
+  TensorView<4> out;   // [B, Sq, H, Dv], with a last stride of 1
+  TensorView<3> lse;   // f32 [B, H, Sq]
   int key_splits = 0;  // 0 lets the plan choose
 
   // For backward alone.
@@ -74,6 +74,7 @@ Explanation explain_attention(const AttentionParams& params, const Device& devic
                               KernelPath path = KernelPath::automatic);
 
 // `workspace` holds plan.workspace_bytes, aligned to 16 bytes, with any contents.
-void launch_attention(const AttentionParams& params, const AttentionPlan& plan, void* workspace, Queue& queue);
+void launch_attention(const AttentionParams& params, const AttentionPlan& plan, void* workspace,
+                      Queue& queue);
 
 }  // namespace hipattn

@@ -1,0 +1,105 @@
+// What the host passes to the attention kernels. hipattn/attention.h says what the options mean.
+#pragma once
+
+#include "hip/tile/divisor.h"
+#include "hip/tile/layout.h"
+
+namespace hipattn::kernels {
+
+inline constexpr float kLog2OfE = 1.4426950408889634F;
+inline constexpr float kLogOf2 = 0.6931471805599453F;
+
+// [batch, position, head, column]. The data of an absent tensor is null.
+struct HeadsView {
+  void* data;
+  int64_t batch_stride, position_stride, head_stride, column_stride;
+  Access access;
+  DType dtype;
+
+  constexpr int64_t offset(int batch, int position, int head) const {
+    return batch * batch_stride + position * position_stride + head * head_stride;
+  }
+};
+
+template <class Value>
+struct TableView {
+  const Value* data;
+  int64_t row_stride, column_stride;
+
+  constexpr Value at(int row, int column = 0) const {
+    return data[row * row_stride + column * column_stride];
+  }
+};
+
+// Where each sequence's queries and keys lie.
+struct BatchArgs {
+  int sequences;
+  int query_capacity;  // the positions that q has
+  int key_capacity;    // the positions that k has, or that a row of the block table covers
+  int key_batches;     // k's first size
+  int appended_keys;
+  Divisor page_size;
+  TableView<int32_t> seqlens_q, seqlens_k, offsets_q, offsets_k, cache_index, left_padding, block_table;
+};
+
+struct DropoutArgs {
+  TableView<int64_t> seed;  // null without dropout
+  uint32_t threshold;       // a score is kept if its 16 random bits reach this
+  float keep_scale;
+};
+
+struct AttentionArgs {
+  HeadsView q, k, v;
+  BatchArgs batch;
+  int heads;
+  Divisor group;  // query heads for each key head
+  int head_size, value_size;
+
+  int64_t window_left, window_right;  // a side without a limit is wider than any sequence
+  bool top_left;
+
+  // Scores usually stay unscaled, and the exponent takes the scale. With `scales_first` they become logits
+  // first.
+  bool scales_first;
+  float scale;
+  float softcap;
+  HeadsView mask;  // its columns are keys
+  TableView<float> alibi_slopes;
+  HeadsView sinks;  // only the head stride counts
+  DropoutArgs dropout;
+
+  // K and V can be read in whole chunks, and nothing but the window changes a score.
+  bool has_interior_tiles;
+
+  constexpr float logit_unit() const { return scales_first ? 1.0F : scale; }
+};
+
+// A row's softmax so far: its weights are 2^((score - max) * logit unit * log2(e) + boost), and add up to
+// `sum`. The two stay apart because at logits of 1e9 one float can't hold both.
+struct alignas(8) RowSums {
+  float max;
+  float sum;
+};
+
+// What backward needs of a row: its probabilities are 2^((score - max) * logit unit * log2(e) - log2_sum).
+struct alignas(8) SoftmaxState {
+  float max;
+  float log2_sum;
+};
+
+struct ForwardArgs {
+  AttentionArgs inputs;
+  HeadsView out, lse;
+  void* out_residual;
+  SoftmaxState* softmax_state;
+
+  // The digits of a block's index, fastest first. What is left is the sequence.
+  Divisor row_tiles, value_tiles, key_splits, key_heads;
+
+  // With split keys, for each of `partial_rows` rows in the order [batch, position, head]:
+  float* partial_out;     // [split, row, partial_pitch], not yet divided by the sum
+  RowSums* partial_sums;  // [split, row]
+  int partial_rows, partial_pitch;
+};
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,171 @@
+// Flash attention, forward. `Size` bounds the head sizes, and `Variant` is a ForwardVariant.
+//
+// A block takes `rows` packed query rows, one split of the keys and `values` columns of V (forward_tiles.h).
+// Each wave owns `wave_rows` of the rows, and keeps their output and softmax in registers.
+//
+//   LDS    Q [rows, depth]      unless the family keeps it in registers
+//          K [keys, depth]
+//          V [keys, values]     transposed where the family needs that
+//          P [rows, keys]       on the scalar path only
+//          dropout's keep bits
+//
+// V loads while Q K^T is computed, and the next K while P V is, so one copy of each is enough. Tiles that
+// every row sees whole take an inner loop without masks or bounds. Heads wider than `depth` pass through in
+// pieces.
+#pragma once
+
+#include "hip/attention/dropout.h"
+#include "hip/attention/forward_output.h"
+#include "hip/attention/forward_tiles.h"
+#include "hip/attention/key_rows.h"
+#include "hip/attention/score_rules.h"
+#include "hip/attention/tile_walk.h"
+#include "hip/tile/resident_operand.h"
+
+namespace hipattn::kernels {
+
+template <DType Type, KernelPath Path, int Size, int Variant>
+class AttentionForward {
+  using Product = TileProduct<Type, Path>;
+  static constexpr ForwardTiles kTiles = forward_tiles(Product::kKind, Size, Variant);
+  static constexpr int kRows = kTiles.rows();
+  static constexpr int kWaveRows = kTiles.wave_rows;
+  static constexpr int kKeys = kTiles.keys;
+  static constexpr int kDepth = kTiles.depth;
+  static constexpr int kValues = kTiles.values;
+  static constexpr int kKeyTile = kTiles.key_tile();
+  static constexpr int kValueTile = kTiles.value_tile();
+  static constexpr int kScratch = kTiles.scratch();
+  static constexpr int kKeepBits = kTiles.keep_bits();
+  static constexpr bool kGeneral = Variant == kGeneralForward;
+  static constexpr bool kInPieces = kDepth < Size;
+  static_assert(kTiles.lds_bytes(Variant) <= lds_limit(kFamily));
+
+  using Scores = Accumulator<Product, kWaveRows, kKeys>;
+  using KeyTile = LdsTile<Product, kKeys, kDepth, Sum::over_columns>;
+  using ValueTile = LdsTile<Product, kKeys, kValues, Sum::over_rows>;
+
+ public:
+  using Args = ForwardArgs;
+  static constexpr int kThreads = kTiles.threads();
+  static constexpr int kBlocksPerUnit = kTiles.blocks_per_unit;
+
+  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+    auto index = static_cast<int>(block);
+    // Under a causal mask the last rows have the most keys, so they start first.
+    const int row_tile = args.row_tiles.value - 1 - args.row_tiles.take_from(index);
+    const int first_value = args.value_tiles.take_from(index) * kValues;
+    const int split = args.key_splits.take_from(index);
+    const int key_head = args.key_heads.take_from(index);
+    const QueryTile<kRows> queries(args.inputs, index, key_head, row_tile);
+    if (queries.written_rows() <= 0) return;
+
+    AttentionForward body(args.inputs, queries, first_value, lds);
+    body.attend(TileWalk<kKeys>(queries.keys_seen_by_any(0, kRows), queries.keys_seen_by_all(0, kRows),
+                                args.inputs.has_interior_tiles, queries.sequence().keys.length)
+                    .share(split, args.key_splits));
+    if (body.first_row_ >= queries.written_rows()) return;
+    if (kGeneral && args.key_splits.value > 1) {
+      store_partial(args, queries, body.first_row_, first_value, split, body.softmax_, body.out_);
+    } else {
+      store_finished<Type>(args, queries, body.first_row_, first_value, body.softmax_, body.out_);
+    }
+  }
+
+ private:
+  HIPATTN_DEVICE AttentionForward(const AttentionArgs& args, const QueryTile<kRows>& queries, int first_value,
+                                  char* lds)
+      : args_(args),
+        queries_(queries),
+        lds_(lds),
+        first_row_(wave_index() * kWaveRows),
+        keys_(args.batch, args.k, queries.sequence(), queries.key_head(), 0, args.head_size),
+        values_(args.batch, args.v, queries.sequence(), queries.key_head(), first_value, args.value_size),
+        q_(lds),
+        key_tile_(lds + kKeyTile),
+        value_tile_(lds + kValueTile),
+        softmax_(args) {}
+
+  HIPATTN_DEVICE void attend(const TileWalk<kKeys>& walk) {
+    if (walk.is_empty()) return;
+    if constexpr (!kInPieces) load_piece(walk.first(), 0);
+    walk.for_each_tile([&](auto interior, int first_key, bool is_last)
+                           HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });
+  }
+
+  HIPATTN_DEVICE void load_piece(int first_key, int first_column) {
+    TileLoader<KeyTile, kThreads> loader;
+    loader.begin(key_tile_, keys_.source(first_key, first_column));
+    q_.begin(queries_.template source<Type>(args_.q, first_column, args_.head_size));
+    loader.finish(key_tile_);
+    q_.finish();
+    block_sync();
+  }
+
+  template <bool Interior>
+  HIPATTN_DEVICE void step(int first_key, bool is_last) {
+    // A wave that sees none of these keys only helps to load. In decode that is most waves.
+    const bool computes = Interior ? !kGeneral || first_row_ < queries_.real_rows()
+                                   : queries_.keys_seen_by_any(first_row_, kWaveRows).meets(first_key, kKeys);
+    TileLoader<ValueTile, kThreads> value_loader;
+    values_.template begin_load<Interior>(value_loader, value_tile_, first_key);
+    Scores scores{};
+    if constexpr (kInPieces) {
+      HIPATTN_NO_UNROLL
+      for (int column = 0; column < args_.head_size; column += kDepth) {
+        if (column > 0) block_sync();
+        load_piece(first_key, column);
+        if (computes) Product::multiply(scores, q_.operand(), key_tile_.rows_from());
+      }
+    } else if (computes) {
+      Product::multiply(scores, q_.operand(), key_tile_.rows_from());
+    }
+    value_loader.finish(value_tile_);
+    block_sync();
+
+    TileLoader<KeyTile, kThreads> key_loader;
+    const bool prefetches = !kInPieces && !is_last;
+    if (prefetches) keys_.template begin_load<Interior>(key_loader, key_tile_, first_key + kKeys);
+    if (computes) {
+      if constexpr (!Interior) apply_rules(scores, first_key);
+      softmax_.absorb(scores, out_);
+      if constexpr (!Interior && kGeneral) drop_out(scores, first_key);
+      Product::multiply(out_, Product::as_operand(scores, lds_ + kScratch), value_tile_.columns_from());
+    }
+    if (prefetches) key_loader.finish(key_tile_);
+    if (!is_last) block_sync();
+  }
+
+  HIPATTN_DEVICE void apply_rules(Scores& scores, int first_key) const {
+    const QueriesByKeys<Scores> place(args_, queries_, first_row_, first_key);
+    if constexpr (kGeneral) {
+      scale_and_cap(args_, scores);
+      add_biases(args_, queries_.sequence(), place, scores);
+    }
+    if (!queries_.keys_seen_by_all(first_row_, kWaveRows).covers(first_key, kKeys))
+      hide_unseen(place, scores);
+  }
+
+  HIPATTN_DEVICE void drop_out(Scores& weights, int first_key) const {
+    if (args_.dropout.seed.data == nullptr) return;
+    const KeepBits<kWaveRows, kKeys> bits(args_, lds_ + kKeepBits, queries_.sequence().index, first_key,
+                                          [&](int row)
+                                              HIPATTN_LAMBDA { return queries_.at(first_row_ + row); });
+    weights.for_each([&](float& weight, int r, int c) HIPATTN_LAMBDA {
+      weight = bits.keeps(Scores::row(r), Scores::column(c)) ? weight : 0;
+    });
+  }
+
+  const AttentionArgs& args_;
+  const QueryTile<kRows>& queries_;
+  char* lds_;
+  int first_row_;
+  KeyRows<Type, kGeneral> keys_, values_;
+  ResidentOperand<Product, kTiles.waves, kWaveRows, kDepth> q_;
+  KeyTile key_tile_;
+  ValueTile value_tile_;
+  OnlineSoftmax<Type, Scores> softmax_;
+  Accumulator<Product, kWaveRows, kValues> out_{};
+};
+
+}  // namespace hipattn::kernels

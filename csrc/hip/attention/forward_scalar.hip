@@ -1,0 +1,20 @@
+#include "hip/attention/forward.h"
+#include "hip/attention/merge.h"
+#include "hip/runtime/kernel_set.h"
+
+namespace hipattn::kernels {
+namespace {
+
+template <DType Type>
+struct Kernels {
+  KernelSet<AttentionForward, Type, KernelPath::scalar, Ints<32, 64, 128, kAnyHeadSize>> forward{
+      "AttentionForward"};
+  KernelSet<AttentionMerge, Type, KernelPath::scalar, Ints<0>> merge{"AttentionMerge"};
+};
+
+const Kernels<DType::f16> f16;
+const Kernels<DType::bf16> bf16;
+const Kernels<DType::f32> f32;
+
+}  // namespace
+}  // namespace hipattn::kernels

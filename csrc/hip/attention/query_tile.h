@@ -1,0 +1,77 @@
+// A block's query rows. The query heads that share a key head are packed as rows, head fastest, so that they
+// read each key tile once, and a single query still fills a tile.
+#pragma once
+
+#include "hip/attention/sequence.h"
+#include "hip/tile/tile_source.h"
+
+namespace hipattn::kernels {
+
+struct QueryRow {
+  int position, head;
+};
+
+template <int Rows>
+class QueryTile {
+ public:
+  // `tile` counts through one sequence, or through all of a packed batch.
+  HIPATTN_DEVICE QueryTile(const AttentionArgs& args, int sequence, int key_head, int tile)
+      : args_(args), key_head_(key_head) {
+    const BatchArgs& batch = args.batch;
+    TileOfSequence place{sequence, tile};
+    if (batch.offsets_q.data != nullptr) {
+      place = find_packed_tile<Rows>(batch.offsets_q, batch.sequences, batch.query_capacity, args.group.value,
+                                     tile);
+    }
+    sequence_ = sequence_at(args, place.sequence);
+    first_row_ = place.tile * Rows;
+  }
+
+  HIPATTN_DEVICE const Sequence& sequence() const { return sequence_; }
+  HIPATTN_DEVICE int key_head() const { return key_head_; }
+
+  // From the tile's first row on: the rows that are queries, and those that have an output, padding included.
+  HIPATTN_DEVICE int real_rows() const { return sequence_.queries.length * args_.group.value - first_row_; }
+  HIPATTN_DEVICE int written_rows() const { return sequence_.queries.span * args_.group.value - first_row_; }
+
+  HIPATTN_DEVICE QueryRow at(int row) const {
+    int position = first_row_ + row;
+    const int member = args_.group.take_from(position);
+    return {position, key_head_ * args_.group.value + member};
+  }
+
+  HIPATTN_DEVICE int64_t offset_in(const HeadsView& view, int row) const {
+    const QueryRow query = at(row);
+    return view.offset(sequence_.queries.batch, sequence_.queries.first + query.position, query.head);
+  }
+
+  template <DType Type>
+  HIPATTN_DEVICE auto source(const HeadsView& view, int first_column, int columns) const {
+    const auto* data = static_cast<const Element<Type>*>(view.data) + first_column * view.column_stride;
+    return tile_source<Type>([this, &view, data](int row)
+                                 HIPATTN_LAMBDA { return data + offset_in(view, row); },
+                             real_rows(), columns - first_column, view.column_stride, view.access);
+  }
+
+  // The keys that any, or that each, of `count` rows from `first` sees.
+  HIPATTN_DEVICE Range keys_seen_by_any(int first, int count) const {
+    if (first >= real_rows()) return {0, 0};
+    return keys_seen_by(args_, sequence_, at(first).position, last_position(first, count));
+  }
+  HIPATTN_DEVICE Range keys_seen_by_all(int first, int count) const {
+    if (first >= real_rows()) return {0, 0};
+    return keys_seen_by(args_, sequence_, last_position(first, count), at(first).position);
+  }
+
+ private:
+  HIPATTN_DEVICE int last_position(int first, int count) const {
+    return at(min_of(first + count, real_rows()) - 1).position;
+  }
+
+  const AttentionArgs& args_;
+  Sequence sequence_{};
+  int key_head_;
+  int first_row_;
+};
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,53 @@
+// The tiles that a block streams past its own rows, and which of them can skip masks and bounds.
+#pragma once
+
+#include "hip/attention/sequence.h"
+
+namespace hipattn::kernels {
+
+template <bool Value>
+struct Flag {
+  static constexpr bool kValue = Value;
+};
+
+template <int Size>
+class TileWalk {
+ public:
+  // Of the `length` positions, some row needs those in `any`, and every row those in `all`. An interior tile
+  // lies within `all`, and is followed by a whole tile, which it loads.
+  HIPATTN_DEVICE TileWalk(Range any, Range all, bool has_interior, int length)
+      : tiles_{any.begin / Size, any.size() > 0 ? ceil_div(any.end, Size) : any.begin / Size},
+        interior_{ceil_div(all.begin, Size), has_interior ? min_of(all.end / Size, length / Size - 1) : 0} {}
+
+  // One of `parts` nearly equal shares.
+  HIPATTN_DEVICE TileWalk share(int part, const Divisor& parts) const {
+    int each = tiles_.size();
+    const int longer = parts.take_from(each);
+    TileWalk walk = *this;
+    walk.tiles_.begin += part * each + min_of(part, longer);
+    walk.tiles_.end = walk.tiles_.begin + each + (part < longer ? 1 : 0);
+    return walk;
+  }
+
+  HIPATTN_DEVICE bool is_empty() const { return tiles_.size() == 0; }
+  HIPATTN_DEVICE int first() const { return tiles_.begin * Size; }
+
+  // Calls `step(Flag<is interior>, first position, is last)` in order. Each form is compiled once.
+  template <class Step>
+  HIPATTN_DEVICE void for_each_tile(const Step& step) const {
+    const int interior_end = min_of(interior_.end, tiles_.end - 1);
+    HIPATTN_NO_UNROLL
+    for (int tile = tiles_.begin; tile < tiles_.end; ++tile) {
+      if (tile >= interior_.begin) {
+        HIPATTN_NO_UNROLL
+        for (; tile < interior_end; ++tile) step(Flag<true>{}, tile * Size, false);
+      }
+      step(Flag<false>{}, tile * Size, tile + 1 == tiles_.end);
+    }
+  }
+
+ private:
+  Range tiles_, interior_;
+};
+
+}  // namespace hipattn::kernels

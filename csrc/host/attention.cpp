@@ -1,0 +1,195 @@
+// Plans and launches attention's forward pass.
+#include "hipattn/attention.h"
+
+#include <algorithm>
+
+#include "hip/attention/forward_tiles.h"
+#include "host/attention_inputs.h"
+#include "host/checks.h"
+#include "host/path_choice.h"
+
+namespace hipattn {
+namespace {
+
+using host::require;
+using host::require_tensor;
+using kernels::ceil_div;
+using kernels::Divisor;
+using kernels::ForwardTiles;
+
+constexpr int kMaxKeySplits = 128;
+
+void check_outputs(const AttentionParams& params) {
+  const auto& [batch, queries, heads, head_size] = params.q.size;
+  const std::array<int64_t, 4> out_size{batch, queries, heads, params.v.size[3]};
+  require_tensor("out", params.out, params.q.dtype, out_size);
+  require_tensor("lse", params.lse, DType::f32, {batch, heads, queries});
+  require(params.key_splits >= 0 && params.key_splits <= kMaxKeySplits, "key_splits must be from 0 to ",
+          kMaxKeySplits, ", but is ", params.key_splits);
+  if (params.out_residual) {
+    require(params.q.dtype != DType::f32, "out_residual is for f16 and bf16 alone");
+    require_tensor("out_residual", *params.out_residual, params.q.dtype, out_size);
+  }
+  if (params.softmax_state) {
+    require_tensor("softmax_state", *params.softmax_state, DType::f32, {batch, heads, queries, 2});
+  }
+}
+
+void check_output_strides(const AttentionParams& params) {
+  if (params.out.numel() == 0) return;
+  require(params.out.size[3] == 1 || params.out.stride[3] == 1, "the last stride of out must be 1, but is ",
+          params.out.stride[3]);
+  require(!params.out_residual || params.out_residual->stride == params.out.stride,
+          "out_residual must have the strides of out");
+}
+
+host::PathObstacles obstacles_to(const AttentionParams& params, const Device& device) {
+  return {host::matrix_obstacle(device, params.q.dtype)};
+}
+
+// How a launch of the forward kernel divides the work, before any split of the keys.
+struct Grid {
+  ForwardTiles tiles;
+  int64_t row_tiles, value_tiles, blocks;
+};
+
+Grid grid_for(const AttentionParams& params, const Device& device, const KernelId& kernel) {
+  const ForwardTiles tiles =
+      kernels::forward_tiles({device.family, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
+  const int64_t row_tiles =
+      host::tiles_for(params, params.q.size[1] * host::group_size(params), tiles.rows());
+  const int64_t value_tiles = std::max<int64_t>(1, ceil_div<int64_t>(params.v.size[3], tiles.values));
+  const int64_t groups = params.lse.numel() == 0 ? 0 : params.q.size[0] * params.k.size[2];
+  return {tiles, row_tiles, value_tiles, groups * row_tiles * value_tiles};
+}
+
+// The taller tiles pay when they keep the device busy and are not mostly empty.
+bool suits_plain_kernel(const AttentionParams& params, const Device& device, KernelId kernel) {
+  if (kernel.path != KernelPath::matrix || kernel.size == kernels::kAnyHeadSize || params.key_splits > 1 ||
+      host::needs_general_kernel(params)) {
+    return false;
+  }
+  kernel.variant = kernels::kPlainForward;
+  const Grid plain = grid_for(params, device, kernel);
+  const int64_t rows = params.q.size[0] * params.q.size[1] * host::group_size(params);
+  const int64_t room = params.q.size[0] * plain.row_tiles * plain.tiles.rows();
+  return plain.blocks >= device.compute_units && 4 * rows >= 3 * room;
+}
+
+// Splits fill an idle device once, and no more: a second, part-filled round of blocks costs more than it
+// gives.
+int choose_key_splits(const AttentionParams& params, const Device& device, const Grid& grid) {
+  if (grid.blocks == 0) return 1;
+  if (params.key_splits > 0) return params.key_splits;
+  constexpr int kFewestTilesInSplit = 2;
+  int64_t keys = host::key_capacity(params);
+  if (params.window_left >= 0 && params.window_right >= 0) {
+    keys = std::min(
+        keys, std::min(params.window_left, keys) + std::min(params.window_right, keys) + params.q.size[1]);
+  }
+  const int64_t room = int64_t{device.compute_units} * std::max(2, grid.tiles.blocks_per_unit);
+  const int64_t splits = std::min(room / grid.blocks, keys / grid.tiles.keys / kFewestTilesInSplit);
+  return static_cast<int>(std::clamp<int64_t>(splits, 1, kMaxKeySplits));
+}
+
+int64_t partial_pitch(const AttentionParams& params) {
+  constexpr int64_t kFloatsInChunk = kernels::kChunkBytes / sizeof(float);
+  return ceil_div(params.v.size[3], kFloatsInChunk) * kFloatsInChunk;
+}
+
+int64_t partial_out_bytes(const AttentionParams& params, int splits) {
+  return splits * params.lse.numel() * partial_pitch(params) * element_bytes(DType::f32);
+}
+
+Launch merge_launch(const AttentionParams& params, const Device& device) {
+  const int64_t waves =
+      params.lse.numel() * std::max<int64_t>(1, ceil_div<int64_t>(params.v.size[3], kernels::kMergeColumns));
+  host::require_count("the number of row pieces to merge", waves);
+  return {{"hip/attention/merge.h", "AttentionMerge", params.q.dtype, KernelPath::scalar, 0, 0},
+          ceil_div<int64_t>(waves, kernels::kMergeThreads / wave_size(device.family)),
+          kernels::kMergeThreads,
+          0};
+}
+
+}  // namespace
+
+AttentionPlan plan_attention(const AttentionParams& params, const Device& device, KernelPath path) {
+  host::check_attention_inputs(params);
+  check_outputs(params);
+  AttentionPlan plan;
+  plan.path = host::choose_path("flash_attn", path, obstacles_to(params, device), device);
+
+  KernelId kernel{"hip/attention/forward.h",
+                  "AttentionForward",
+                  params.q.dtype,
+                  plan.path,
+                  host::head_size_bucket(params, plan.path),
+                  kernels::kGeneralForward};
+  if (suits_plain_kernel(params, device, kernel)) kernel.variant = kernels::kPlainForward;
+  const Grid grid = grid_for(params, device, kernel);
+  if (kernel.variant == kernels::kGeneralForward) plan.key_splits = choose_key_splits(params, device, grid);
+  plan.forward = {kernel, grid.blocks * plan.key_splits, grid.tiles.threads(),
+                  grid.tiles.lds_bytes(kernel.variant)};
+  host::require_count("the number of blocks", plan.forward.blocks);
+
+  if (plan.key_splits > 1) {
+    plan.merge = merge_launch(params, device);
+    plan.workspace_bytes = partial_out_bytes(params, plan.key_splits) +
+                           plan.key_splits * params.lse.numel() * int64_t{sizeof(kernels::RowSums)};
+  }
+  return plan;
+}
+
+Explanation explain_attention(const AttentionParams& params, const Device& device, KernelPath path) {
+  const AttentionPlan plan = plan_attention(params, device, path);
+  const ForwardTiles tiles = grid_for(params, device, plan.forward.kernel).tiles;
+  Explanation explanation{plan.path,
+                          {},
+                          {{"query_rows", tiles.rows()},
+                           {"keys", tiles.keys},
+                           {"depth", tiles.depth},
+                           {"value_columns", tiles.values},
+                           {"packed_heads", host::group_size(params)},
+                           {"key_splits", plan.key_splits}},
+                          plan.workspace_bytes,
+                          host::paths_passed_over(path, plan.path, obstacles_to(params, device))};
+  for (const Launch& launch : {plan.forward, plan.merge}) {
+    if (launch.blocks > 0) explanation.launches.push_back(launch);
+  }
+  return explanation;
+}
+
+void launch_attention(const AttentionParams& params, const AttentionPlan& plan, void* workspace,
+                      Queue& queue) {
+  if (plan.forward.blocks == 0) return;
+  check_output_strides(params);
+  require(plan.workspace_bytes == 0 || workspace != nullptr, "this plan needs ", plan.workspace_bytes,
+          " bytes of workspace");
+  const Grid grid = grid_for(params, queue.device(), plan.forward.kernel);
+
+  kernels::ForwardArgs args{};
+  args.inputs = host::attention_args(params);
+  args.out = host::heads_view(params.out);
+  args.lse = host::heads_first_view(params.lse);
+  if (params.out_residual) {
+    args.out_residual = params.out_residual->data;
+    if (!host::has_aligned_runs(*params.out_residual, 3)) args.out.access = kernels::Access::along_rows;
+  }
+  if (params.softmax_state)
+    args.softmax_state = static_cast<kernels::SoftmaxState*>(params.softmax_state->data);
+  args.row_tiles = Divisor::of(static_cast<int>(grid.row_tiles));
+  args.value_tiles = Divisor::of(static_cast<int>(grid.value_tiles));
+  args.key_splits = Divisor::of(plan.key_splits);
+  args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
+  if (plan.key_splits > 1) {
+    args.partial_out = static_cast<float*>(workspace);
+    args.partial_sums = reinterpret_cast<kernels::RowSums*>(static_cast<char*>(workspace) +
+                                                            partial_out_bytes(params, plan.key_splits));
+    args.partial_rows = static_cast<int>(params.lse.numel());
+    args.partial_pitch = static_cast<int>(partial_pitch(params));
+  }
+  queue.launch(plan.forward, &args);
+  if (plan.key_splits > 1) queue.launch(plan.merge, &args);
+}
+
+}  // namespace hipattn
