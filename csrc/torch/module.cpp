@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "emulator/options.h"
 #include "hipattn/emulator.h"
 #include "hipattn_build_config.h"
 #include "torch/thread_state.h"
@@ -70,6 +71,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("gpu_device", &gpu_device);
   module.def("emulated_device", &emulated_device);
   module.def("emulated_targets", &emulated_targets);
+  module.def("emulator_settings", [] {
+    const EmulatorOptions options = emulator::with_defaults({});
+    return std::pair(options.compiler, options.cache_dir);
+  });
   module.def("set_emulator", &set_emulator);
   module.def("exchange_path", [](const std::string& name) {
     return name_of(std::exchange(thread_state().path, path_named(name)));
