@@ -82,8 +82,9 @@ inline void check_sinks(const at::Tensor& sinks, const at::Tensor& q) {
 inline void check_attention_numbers(std::optional<double> scale, double softcap, int64_t window_left,
                                     int64_t window_right) {
   using host::require;
-  require(std::isfinite(scale.value_or(1)), "scale must be finite, but is ", scale.value_or(1));
-  require(std::isfinite(softcap) && softcap >= 0,
+  require(std::isfinite(static_cast<float>(scale.value_or(1))), "scale must be finite in float32, but is ",
+          scale.value_or(1));
+  require(std::isfinite(static_cast<float>(softcap)) && softcap >= 0,
           "softcap must be finite and positive, or 0 for none, but is ", softcap);
   require(window_left >= -1 && window_right >= -1,
           "each side of the window must be a number of keys, or -1 for no limit, but they are (", window_left,
