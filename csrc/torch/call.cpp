@@ -2,8 +2,6 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
-#include <c10/core/Allocator.h>
-#include <c10/core/CPUAllocator.h>
 
 #include <cstring>
 
@@ -73,12 +71,10 @@ at::Tensor Call::poisoned(at::Tensor output) const {
   return output;
 }
 
-// Freeing it right after the launch is safe: torch's allocator reuses it in the order of the stream.
-c10::DataPtr Call::workspace(int64_t bytes) const {
+Workspace Call::workspace(int64_t bytes) const {
   if (bytes == 0) return {};
-  if (gpu_queue_) return c10::GetAllocator(c10::kCUDA)->allocate(bytes);
-  c10::DataPtr memory = c10::GetCPUAllocator()->allocate(bytes);
-  std::memset(memory.get(), kNanByte, bytes);
+  Workspace memory{at::empty({bytes}, first_.options().dtype(at::kByte))};
+  if (!gpu_queue_) std::memset(memory.get(), kNanByte, bytes);
   return memory;
 }
 

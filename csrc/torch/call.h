@@ -27,6 +27,12 @@ std::ostream& operator<<(std::ostream& stream, TypeName name);
 void require_same_device(const char* name, const at::Tensor& tensor, const char* first_name,
                          const at::Tensor& first);
 
+// It may be freed right after the launch: torch's allocator reuses memory in the order of the stream.
+struct Workspace {
+  at::Tensor bytes;
+  void* get() const { return bytes.defined() ? bytes.mutable_data_ptr() : nullptr; }
+};
+
 // Holds the tensors' device, and the queue for it: torch's current stream, or this thread's emulator.
 class Call {
  public:
@@ -65,7 +71,7 @@ class Call {
   // Under the emulator, outputs and workspace start as NaN, so that an element left unwritten shows.
   at::Tensor output(at::IntArrayRef size, at::ScalarType type) const;
   at::Tensor output(at::IntArrayRef size, at::IntArrayRef stride, at::ScalarType type) const;
-  c10::DataPtr workspace(int64_t bytes) const;
+  Workspace workspace(int64_t bytes) const;
 
   // Inside `hipattn.explain`, an op records its plan and returns its outputs unwritten.
   static bool explaining() { return thread_state().explaining; }

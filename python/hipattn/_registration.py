@@ -10,6 +10,7 @@ from hipattn import _C, _explain
 from hipattn._paths import obey_kernel_path
 
 _KERNEL_KEY = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+_REFUSE_GRADIENT = "hipattn::_refuse_gradient"
 _NO_KERNELS = "CPU tensors run plain torch ops, unless inside hipattn.testing.emulate"
 
 
@@ -48,21 +49,24 @@ def refuse_gradients(name: str, message: str) -> None:
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         given = [grad for grad in grads if grad is not None]
         return tuple(
-            _refuse_gradient(given, *layout, message) if needed else None
+            torch.ops.hipattn._refuse_gradient(given, *layout, message) if needed else None
             for layout, needed in zip(ctx.layouts, ctx.needs_input_grad, strict=True)
         )
 
     torch.library.register_autograd(f"hipattn::_{name}", backward, setup_context=setup_context)
 
 
-# An op, because torch.compile traces backward along with forward, and only running it should raise.
-@torch.library.custom_op(
-    "hipattn::_refuse_gradient", mutates_args=(), tags=(torch.Tag.needs_fixed_stride_order,)
-)
-def _refuse_gradient(grads: list[Tensor], size: list[int], dtype: torch.dtype, message: str) -> Tensor:
+def _raise(grads: list[Tensor], size: list[int], dtype: torch.dtype, message: str) -> Tensor:
     raise NotImplementedError(message)
 
 
-@_refuse_gradient.register_fake
-def _(grads: list[Tensor], size: list[int], dtype: torch.dtype, message: str) -> Tensor:
-    return grads[0].new_empty(size, dtype=dtype)
+# An op, because torch.compile traces backward along with forward, and only running it should raise.
+torch.library.define(
+    _REFUSE_GRADIENT,
+    "(Tensor[] grads, SymInt[] size, ScalarType dtype, str message) -> Tensor",
+    tags=(torch.Tag.needs_fixed_stride_order,),
+)
+torch.library.register_kernel(_REFUSE_GRADIENT, None, _raise)
+torch.library.register_fake(
+    _REFUSE_GRADIENT, lambda grads, size, dtype, _: grads[0].new_empty(size, dtype=dtype)
+)
