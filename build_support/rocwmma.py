@@ -26,7 +26,7 @@ def probe_targets(compile_command: Sequence[str], targets: Sequence[str], log_di
     log_dir.mkdir(parents=True, exist_ok=True)
 
     def compiles(target: str) -> bool:
-        command = [*compile_command, f"--offload-arch={target}", "-c", PROBE, "-o", log_dir / "probe.o"]
+        command = [*compile_command, f"--offload-arch={target}", "-c", str(PROBE), "-o", f"{log_dir}/probe.o"]
         with (log_dir / f"{target}.log").open("w") as log:
             return subprocess.run(command, stdout=log, stderr=log, check=False).returncode == 0
 

@@ -10,7 +10,6 @@ from build_support.targets import (
     NvidiaTarget,
     parse_amd_targets,
     parse_nvidia_targets,
-    split_list,
     without_features,
 )
 
@@ -37,7 +36,7 @@ def select(torch: InstalledTorch, environ: Mapping[str, str]) -> Selection:
     amd_list = environ.get("PYTORCH_ROCM_ARCH", "")
     if torch.backend == "rocm":
         return _select_rocm(torch, amd_list)
-    if split_list(amd_list):
+    if amd_list.strip():
         raise BuildError(
             f"PYTORCH_ROCM_ARCH is {amd_list!r}, but torch {torch.version} is a {torch.backend.upper()} "
             "build, not a ROCm one. Install a ROCm torch, or unset PYTORCH_ROCM_ARCH."
@@ -58,7 +57,7 @@ def _select_rocm(torch: InstalledTorch, listed: str) -> Selection:
 
 
 def _select_cuda(torch: InstalledTorch, listed: str) -> Selection:
-    targets = parse_nvidia_targets("" if listed.strip() == "native" else listed) or _nvidia_gpus(torch)
+    targets = parse_nvidia_targets(listed) or _nvidia_gpus(torch)
     if not targets:
         return Selection("cpu", cpu_reason="the build saw no GPU, and TORCH_CUDA_ARCH_LIST named no target")
     flags = tuple(flag for target in targets for flag in target.flags())

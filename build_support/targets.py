@@ -7,7 +7,7 @@ from build_support import BuildError
 
 OLDEST_SM = 80
 
-_AMD_TARGET = re.compile(r"gfx\d{1,2}[0-9a-f]{2}(:(xnack|sramecc)[+-]){0,2}")
+_AMD_TARGET = re.compile(r"gfx\d{1,2}\d[0-9a-f](:(xnack|sramecc)[+-]){0,2}")
 _NVIDIA_TARGET = re.compile(r"(?:(\d+)\.(\d)|sm_(\d+)(\d))[af]?(\+PTX)?")
 _NVIDIA_NAMES = {
     "Ampere": "8.0 8.6+PTX",
@@ -18,8 +18,12 @@ _NVIDIA_NAMES = {
 
 
 def split_list(text: str) -> list[str]:
-    """The distinct entries, in order. Semicolons, commas and spaces all separate."""
-    return list(dict.fromkeys(re.findall(r"[^;,\s]+", text)))
+    """The distinct entries, in order. Semicolons, commas and spaces all separate.
+
+    "native" asks for the GPUs present, as an empty list does.
+    """
+    entries = list(dict.fromkeys(re.findall(r"[^;,\s]+", text)))
+    return [] if entries == ["native"] else entries
 
 
 def without_features(target: str) -> str:

@@ -3,6 +3,7 @@
 # Usage: tidy.sh host PYTHON     the host code; PYTHON's torch supplies its headers
 #        tidy.sh kernels HIPCC   the GPU runtime, and the kernels that the C++ tests launch, for one target
 set -euo pipefail
+shopt -s nullglob
 
 tidy() { # FLAG..., with the files on stdin
   xargs -P "${JOBS:-1}" -I FILE "${CLANG_TIDY:-clang-tidy}" --quiet FILE -- -Icsrc -Icsrc/include -Itests/cpp "$@"

@@ -41,7 +41,7 @@ Floats widen_f16(Words bits, bool flush) {
   return reinterpret_cast<Floats>(widened | ((bits > 0x7fff) & kSign));
 }
 
-std::array<float, 256> fp8_values(Element format) {
+std::array<float, 256> fp8_values(Element format) noexcept {
   const bool fnuz = format == Element::e4m3fnuz;
   std::array<float, 256> values{};
   for (int byte = 0; byte < 256; ++byte) {

@@ -1,0 +1,35 @@
+#!/bin/bash
+# Builds the whole extension through torch's ROCm branch on a machine with no rocWMMA, and imports it.
+# Usage: ROCM_HOME=... check_rocm_build.sh PYTHON TARGET, from the project's root.
+set -euo pipefail
+
+python=${1:?usage: check_rocm_build.sh PYTHON TARGET}
+export PYTORCH_ROCM_ARCH=${2:?usage: check_rocm_build.sh PYTHON TARGET}
+work=$PWD/build/rocm-check
+rm -rf "$work"
+# An empty cache keeps the first build's time honest, and makes the second one short.
+export CCACHE_DIR=$work/ccache
+
+build_and_import() { # WHAT
+  local start=$SECONDS
+  if ! "$python" scripts/as_rocm.py build --build-base "$work" --build-lib "$work/lib" >"$work/log" 2>&1; then
+    cat "$work/log"
+    return 1
+  fi
+  echo "Built for $PYTORCH_ROCM_ARCH with $1 in $((SECONDS - start)) s"
+  PYTHONPATH=$work/lib "$python" - <<'EOF'
+import os
+from hipattn import _C
+
+assert _C.__file__.startswith(os.environ["PYTHONPATH"]), _C.__file__
+built = _C.BACKEND, _C.TARGETS, _C.ROCWMMA_TARGETS
+assert built == ("rocm", os.environ["PYTORCH_ROCM_ARCH"], ""), built
+EOF
+  grep -q "amdgcn-amd-amdhsa--$PYTORCH_ROCM_ARCH" "$work"/lib/hipattn/_C.*.so
+}
+
+mkdir -p "$work/include/rocwmma"
+HIPATTN_ROCWMMA_INCLUDE='' build_and_import "no rocWMMA"
+
+echo '#define ROCWMMA_VERSION_MAJOR 2' >"$work/include/rocwmma/rocwmma-version.hpp"
+HIPATTN_ROCWMMA_INCLUDE=$work/include build_and_import "only rocWMMA's version header"

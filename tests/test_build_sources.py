@@ -1,0 +1,105 @@
+"""The files that a build compiles, generates and ships."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from build_support import sources
+from build_support.selection import Selection
+
+PROJECT = Path(__file__).parent.parent
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+def macros(header):
+    lines = [line.split(maxsplit=2) for line in header.splitlines() if line.startswith("#define")]
+    return {name.removeprefix("HIPATTN_"): value for _, name, value in lines}
+
+
+def run_setup(*arguments, **environ):
+    command = [sys.executable, "setup.py", *arguments]
+    return subprocess.run(command, cwd=PROJECT, env=os.environ | environ, capture_output=True, text=True)
+
+
+def test_the_header_of_a_rocm_build():
+    selection = Selection("rocm", ("gfx90a:xnack-", "gfx90a:xnack+", "gfx1151"))
+    assert macros(sources.config_header(selection, selection.targets[:2])) == {
+        "WITH_GPU": "1",
+        "BACKEND": '"rocm"',
+        "TARGETS": '"gfx90a:xnack-;gfx90a:xnack+;gfx1151"',
+        "CPU_REASON": '""',
+        "WITH_ROCWMMA": "1",
+        "ROCWMMA_TARGETS": '"gfx90a:xnack-;gfx90a:xnack+"',
+        "ROCWMMA_gfx90a": "1",
+    }
+
+
+def test_the_header_of_a_cuda_build_has_no_macro_for_each_target():
+    defined = macros(sources.config_header(Selection("cuda", ("sm_80+PTX",)), ["sm_80+PTX"]))
+    assert {name: value for name, value in defined.items() if "ROCWMMA" in name} == {
+        "WITH_ROCWMMA": "1",
+        "ROCWMMA_TARGETS": '"sm_80+PTX"',
+    }
+
+
+def test_the_header_of_a_cpu_build_quotes_its_reason():
+    defined = macros(sources.config_header(Selection("cpu", cpu_reason='no "GPU"'), []))
+    assert (defined["WITH_GPU"], defined["WITH_ROCWMMA"]) == ("0", "0")
+    assert defined["CPU_REASON"] == r'"no \"GPU\""'
+
+
+def test_rocwmma_files_are_compiled_only_with_rocwmma(tmp_path):
+    csrc = tmp_path / "rocwmma-checkout"
+    write(csrc, {"hip/op/matrix.hip": "", "hip/op/op_rocwmma_f16.hip": ""})
+    assert [path.name for path in sources.device_sources(csrc, with_rocwmma=False)] == ["matrix.hip"]
+    assert len(sources.device_sources(csrc, with_rocwmma=True)) == 2
+
+
+def test_a_device_unit_changes_with_the_headers_it_may_read_and_no_others(tmp_path):
+    write(
+        tmp_path,
+        {
+            "hip/op.hip": '#include "hip/body.h"\n#include <cstdint>\n',
+            "hip/body.h": '#ifdef __gfx942__\n#  include "mfma.h"\n#endif\n',
+            "hip/mfma.h": '#include "hip/body.h"\n',
+        },
+    )
+    unit = tmp_path / "generated/op.hip"
+
+    def is_rewritten_after(edits):
+        write(tmp_path, edits)
+        sources.write_device_unit(tmp_path / "hip/op.hip", tmp_path, [tmp_path], unit)
+        rewritten = unit.stat().st_mtime != 0
+        os.utime(unit, (0, 0))
+        return rewritten
+
+    assert is_rewritten_after({})
+    assert not is_rewritten_after({"hip/other.h": "int other;"})
+    assert is_rewritten_after({"hip/mfma.h": "int edited;"})
+
+
+def test_the_package_ships_the_emulators_headers_and_its_type_marker(tmp_path):
+    result = run_setup("build_py", "--build-lib", str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    package = tmp_path / "hipattn"
+    for name in ("py.typed", "_csrc/hip/arch/entry.h", "_csrc/emulator/device/hip/hip_runtime.h"):
+        assert (package / name).is_file()
+    assert not (package / "_csrc/torch").exists()
+
+
+@pytest.mark.skipif(torch.version.hip is not None, reason="needs a torch that is not a ROCm build")
+def test_setup_reports_a_mistake_in_one_line_and_builds_nothing(tmp_path):
+    folders = ("--build-lib", str(tmp_path / "lib"), "--build-temp", str(tmp_path / "temp"))
+    result = run_setup("build_ext", *folders, PYTORCH_ROCM_ARCH="gfx942")
+    assert result.returncode != 0
+    assert result.stderr.splitlines()[-1].startswith("error: PYTORCH_ROCM_ARCH is 'gfx942'")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,92 @@
+"""Finding ROCm, CUDA and rocWMMA, on made-up installations."""
+
+import sys
+
+import pytest
+
+from build_support import BuildError, rocwmma, toolkits
+
+ROCM_FILES = ("bin/hipcc", "include/hip/hip_runtime.h")
+CUDA_FILES = ("bin/nvcc", "include/cuda_runtime.h")
+
+
+def install(root, *files):
+    for file in files:
+        (root / file).parent.mkdir(parents=True, exist_ok=True)
+        (root / file).touch(mode=0o755)
+    return root
+
+
+@pytest.fixture(autouse=True)
+def bare_machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(toolkits, "SYSTEM_ROCM", tmp_path / "system")
+    monkeypatch.setattr(toolkits, "SYSTEM_CUDA", tmp_path / "system")
+    # A ROCm torch has imported the real SDK, which the import system would find first.
+    monkeypatch.setattr(toolkits, "_PIP_SDK_PACKAGES", ("made_up_sdk_devel", "made_up_sdk_core"))
+    (tmp_path / "site").mkdir()
+    monkeypatch.syspath_prepend(tmp_path / "site")
+
+
+def test_rocm_is_taken_from_the_variables_then_pip_then_path_then_the_system(tmp_path):
+    environ = {"PATH": str(tmp_path / "on_path/bin")}
+    for folder in ("system", "on_path", "site/made_up_sdk_core", "site/made_up_sdk_devel"):
+        root = install(tmp_path / folder, *ROCM_FILES)
+        sys.path_importer_cache.pop(str(tmp_path / "site"), None)
+        assert toolkits.find_rocm(environ).compiler == root / "bin/hipcc"
+    for variable in ("ROCM_PATH", "ROCM_HOME"):
+        environ[variable] = str(install(tmp_path / variable, *ROCM_FILES))
+        assert toolkits.find_rocm(environ).root == tmp_path / variable
+
+
+def test_a_pip_sdk_with_only_the_runtime_gives_way_to_the_system(tmp_path):
+    install(tmp_path / "site/made_up_sdk_core", "lib/libamdhip64.so.7")
+    system = install(tmp_path / "system", *ROCM_FILES, "lib/libamdhip64.so", "lib/libamdhip64.so.6")
+    toolkit = toolkits.find_rocm({})
+    assert (toolkit.root, toolkit.flags, toolkit.library("amdhip64")) == (system, (), "amdhip64")
+
+
+def test_the_pip_sdks_layout_is_passed_to_the_compiler_and_linker(tmp_path):
+    files = ("lib/libamdhip64.so.7", "lib/llvm/amdgcn/bitcode/ocml.bc")
+    root = install(tmp_path / "site/made_up_sdk_core", *ROCM_FILES, *files)
+    toolkit = toolkits.find_rocm({})
+    assert toolkit.flags == (f"--rocm-device-lib-path={root}/lib/llvm/amdgcn/bitcode",)
+    assert toolkit.library("amdhip64") == ":libamdhip64.so.7"
+
+
+def test_no_hip_compiler_is_an_error():
+    with pytest.raises(BuildError, match=r"no HIP compiler.*ROCM_HOME"):
+        toolkits.find_rocm({})
+
+
+def test_a_wrong_rocm_home_is_reported_not_passed_over(tmp_path):
+    install(tmp_path / "system", *ROCM_FILES)
+    with pytest.raises(BuildError, match="mistyped"):
+        toolkits.find_rocm({"ROCM_HOME": str(tmp_path / "mistyped")})
+
+
+def test_a_wrapper_for_nvcc_does_not_hide_the_toolkit(tmp_path):
+    environ = {"PATH": str(install(tmp_path / "local", "bin/nvcc") / "bin")}
+    assert toolkits.find_cuda(environ).root == tmp_path / "local"
+    system = install(tmp_path / "system", *CUDA_FILES)
+    assert toolkits.find_cuda(environ).root == system
+
+
+def test_no_nvcc_is_an_error():
+    with pytest.raises(BuildError, match=r"bin/nvcc is not in.*CUDA_HOME"):
+        toolkits.find_cuda({})
+
+
+def test_rocwmma_is_kept_for_the_targets_that_compile_the_probe(tmp_path):
+    compiler = ["sh", "-c", 'case $1 in *gfx1151) echo unsupported; exit 1;; esac; test -f "$3"', "hipcc"]
+    targets = ["gfx90a:xnack-", "gfx1151", "gfx1201"]
+    assert rocwmma.probe_targets(compiler, targets, tmp_path) == ["gfx90a:xnack-", "gfx1201"]
+    assert (tmp_path / "gfx1151.log").read_text() == "unsupported\n"
+
+
+def test_the_rocwmma_variable_must_name_an_include_folder(tmp_path):
+    environ = {"HIPATTN_ROCWMMA_INCLUDE": str(tmp_path)}
+    assert rocwmma.include_flags({}) == []
+    with pytest.raises(BuildError, match="HIPATTN_ROCWMMA_INCLUDE"):
+        rocwmma.include_flags(environ)
+    install(tmp_path, "rocwmma/rocwmma-version.hpp")
+    assert rocwmma.include_flags(environ) == [f"-I{tmp_path}"]
