@@ -37,8 +37,7 @@ void check_outputs(const AttentionParams& params) {
 
 void check_output_strides(const AttentionParams& params) {
   if (params.out.numel() == 0) return;
-  require(params.out.size[3] == 1 || params.out.stride[3] == 1, "the last stride of out must be 1, but is ",
-          params.out.stride[3]);
+  host::require_contiguous_rows("out", params.out);
   require(!params.out_residual || params.out_residual->stride == params.out.stride,
           "out_residual must have the strides of out");
 }
@@ -92,6 +91,12 @@ int choose_key_splits(const AttentionParams& params, const Device& device, const
   return static_cast<int>(std::clamp<int64_t>(splits, 1, kMaxKeySplits));
 }
 
+kernels::BlockOrder block_order(const AttentionParams& params, const Device& device, const Grid& grid,
+                                int splits) {
+  return host::block_order(params, grid.blocks == 0 ? 0 : grid.blocks / grid.row_tiles * splits,
+                           grid.row_tiles, int64_t{device.compute_units} * grid.tiles.blocks_per_unit);
+}
+
 int64_t partial_pitch(const AttentionParams& params) {
   constexpr int64_t kFloatsInChunk = kernels::kChunkBytes / sizeof(float);
   return ceil_div(params.v.size[3], kFloatsInChunk) * kFloatsInChunk;
@@ -123,14 +128,15 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
                   "AttentionForward",
                   params.q.dtype,
                   plan.path,
-                  host::head_size_bucket(params, plan.path),
+                  plan.path == KernelPath::matrix
+                      ? host::head_size_bucket(params, {32, 64, 96, 128, 192, 256})
+                      : host::head_size_bucket(params, {32, 64, 128}),
                   kernels::kGeneralForward};
   if (suits_plain_kernel(params, device, kernel)) kernel.variant = kernels::kPlainForward;
   const Grid grid = grid_for(params, device, kernel);
   if (kernel.variant == kernels::kGeneralForward) plan.key_splits = choose_key_splits(params, device, grid);
-  plan.forward = {kernel, grid.blocks * plan.key_splits, grid.tiles.threads(),
+  plan.forward = {kernel, block_order(params, device, grid, plan.key_splits).blocks(), grid.tiles.threads(),
                   grid.tiles.lds_bytes(kernel.variant)};
-  host::require_count("the number of blocks", plan.forward.blocks);
 
   if (plan.key_splits > 1) {
     plan.merge = merge_launch(params, device);
@@ -177,7 +183,8 @@ void launch_attention(const AttentionParams& params, const AttentionPlan& plan, 
   }
   if (params.softmax_state)
     args.softmax_state = static_cast<kernels::SoftmaxState*>(params.softmax_state->data);
-  args.row_tiles = Divisor::of(static_cast<int>(grid.row_tiles));
+  args.order = block_order(params, queue.device(), grid, plan.key_splits);
+  args.has_interior_tiles = host::has_interior_tiles(params, params.k, params.v);
   args.value_tiles = Divisor::of(static_cast<int>(grid.value_tiles));
   args.key_splits = Divisor::of(plan.key_splits);
   args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));

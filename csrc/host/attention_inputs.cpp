@@ -98,7 +98,7 @@ bool has_whole_chunks(const TensorView<4>& view) {
 kernels::BatchArgs batch_args(const AttentionInputs& inputs) {
   return {
       static_cast<int>(sequence_count(inputs)),
-      static_cast<int>(inputs.q.size[1]),
+      inputs.q.size[2] == 0 ? 0 : static_cast<int>(inputs.q.size[1]),  // no heads, no queries
       static_cast<int>(key_capacity(inputs)),
       static_cast<int>(inputs.k.size[0]),
       static_cast<int>(inputs.appended_keys),
@@ -155,11 +155,24 @@ bool needs_general_kernel(const AttentionInputs& inputs) {
   return scales_first(inputs) || inputs.mask || inputs.dropout > 0 || inputs.block_table;
 }
 
-int head_size_bucket(const AttentionInputs& inputs, KernelPath path) {
+bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& first,
+                        const TensorView<4>& second) {
+  return !needs_general_kernel(inputs) && has_whole_chunks(first) && has_whole_chunks(second);
+}
+
+kernels::BlockOrder block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
+                                int64_t resident_blocks) {
+  require_count("the number of blocks", 2 * heads * tiles);  // an order rounds the heads up
+  if (heads == 0 || tiles == 0) return {};
+  // A causal tile has up to twice the mean work, so a section needs a few rounds of blocks to even out.
+  const bool is_uneven = (inputs.window_left >= 0) != (inputs.window_right >= 0);
+  return kernels::BlockOrder::of(heads, tiles, is_uneven ? 3 * resident_blocks : 1);
+}
+
+int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> sizes) {
   const int64_t widest = std::max(inputs.q.size[3], inputs.v.size[3]);
-  for (const int size : {32, 64, 96, 128, 192, 256}) {
-    const bool is_built = path == KernelPath::matrix || (size != 96 && size <= 128);
-    if (is_built && widest <= size) return size;
+  for (const int size : sizes) {
+    if (widest <= size) return size;
   }
   return kernels::kAnyHeadSize;
 }
@@ -186,6 +199,15 @@ kernels::HeadsView heads_first_view(const TensorView<3>& view) {
           view.dtype};
 }
 
+kernels::HeadsView heads_first_view(const TensorView<1>& view) {
+  return {view.data, 0, 0, view.stride[0], 0, kernels::Access::along_rows, view.dtype};
+}
+
+void require_contiguous_rows(const char* name, const TensorView<4>& view) {
+  require(view.numel() == 0 || view.size[3] == 1 || view.stride[3] == 1, "the last stride of ", name,
+          " must be 1, but is ", view.stride[3]);
+}
+
 kernels::AttentionArgs attention_args(const AttentionInputs& inputs) {
   kernels::AttentionArgs args{};
   args.q = heads_view(inputs.q);
@@ -204,12 +226,9 @@ kernels::AttentionArgs attention_args(const AttentionInputs& inputs) {
   args.softcap = inputs.softcap;
   if (inputs.mask) args.mask = heads_first_view(*inputs.mask);
   args.alibi_slopes = table_view<float>(inputs.alibi_slopes);
-  if (const auto& sinks = inputs.sinks) {
-    args.sinks = {sinks->data, 0, 0, sinks->stride[0], 0, kernels::Access::along_rows, sinks->dtype};
-  }
+  if (inputs.sinks) args.sinks = heads_first_view(*inputs.sinks);
   args.dropout = dropout_args(inputs);
-  args.has_interior_tiles =
-      !needs_general_kernel(inputs) && has_whole_chunks(inputs.k) && has_whole_chunks(inputs.v);
+
   return args;
 }
 

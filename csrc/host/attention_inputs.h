@@ -19,13 +19,25 @@ int64_t tiles_for(const AttentionInputs& inputs, int64_t rows, int tile_rows);
 // Whether anything but the window changes a score, or keys come in pages.
 bool needs_general_kernel(const AttentionInputs& inputs);
 
-// The smallest kernel size on this path that takes both head sizes.
-int head_size_bucket(const AttentionInputs& inputs, KernelPath path);
+// Whether a kernel that streams these two tensors can use its inner loop.
+bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& first,
+                        const TensorView<4>& second);
+
+// `resident_blocks` run on the device at a time.
+kernels::BlockOrder block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
+                                int64_t resident_blocks);
+
+// The first of `sizes` that takes both head sizes, or else kAnyHeadSize.
+int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> sizes);
+
+// Throws InvalidArgument unless kernels can store runs in the tensor's rows.
+void require_contiguous_rows(const char* name, const TensorView<4>& view);
 
 kernels::HeadsView heads_view(const TensorView<4>& view);
 // For a tensor whose heads come before its positions.
 kernels::HeadsView heads_first_view(const TensorView<4>& view);
 kernels::HeadsView heads_first_view(const TensorView<3>& view);
+kernels::HeadsView heads_first_view(const TensorView<1>& view);
 
 template <class Value, int Rank>
 kernels::TableView<Value> table_view(const std::optional<TensorView<Rank>>& view) {

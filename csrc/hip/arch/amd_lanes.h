@@ -13,6 +13,7 @@ template <class Element, int Count>
 using Vector = typename VectorOf<Element, Count>::Type;
 
 // Read from one lane, so that the compiler keeps it and what follows from it in scalar registers.
+// The whole wave must call it.
 HIPATTN_DEVICE int wave_index() {
   return static_cast<int>(__builtin_amdgcn_readfirstlane(static_cast<int>(threadIdx.x / kWaveSize)));
 }
@@ -54,6 +55,7 @@ HIPATTN_DEVICE float precise_log2(float x) { return __builtin_amdgcn_logf(x); }
 HIPATTN_DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
 HIPATTN_DEVICE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+HIPATTN_DEVICE float magnitude(float x) { return __builtin_fabsf(x); }
 // Ignores a NaN on either side.
 HIPATTN_DEVICE float larger(float a, float b) { return __builtin_fmaxf(a, b); }
 

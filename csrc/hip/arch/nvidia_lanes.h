@@ -32,6 +32,7 @@ HIPATTN_DEVICE float fast_reciprocal(float x) {
 }
 
 HIPATTN_DEVICE float fused_multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+HIPATTN_DEVICE float magnitude(float x) { return fabsf(x); }
 HIPATTN_DEVICE float larger(float a, float b) { return fmaxf(a, b); }
 
 HIPATTN_DEVICE uint32_t low_halves(uint32_t first, uint32_t second) {

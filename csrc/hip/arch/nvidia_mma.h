@@ -64,6 +64,7 @@ struct MatrixAtom {
         for (int c = 0; c < Tile::kColumnSlots; c += 2)
           visit(r, column(c), round_run<Out, 2>(&tile.at[r][c]));
       } else {
+        static_assert(Tile::kColumns % 32 == 0);
         HIPATTN_UNROLL
         for (int c = 0; c < Tile::kColumnSlots; c += 8) {
           visit(r, 4 * c + lane_index() % 4 * 8, transpose_in_quad(round_run<Out, 8>(&tile.at[r][c])));

@@ -1,6 +1,7 @@
 // What the host passes to the attention kernels. hipattn/attention.h says what the options mean.
 #pragma once
 
+#include "hip/attention/block_order.h"
 #include "hip/tile/divisor.h"
 #include "hip/tile/layout.h"
 
@@ -68,10 +69,12 @@ struct AttentionArgs {
   HeadsView sinks;  // only the head stride counts
   DropoutArgs dropout;
 
-  // K and V can be read in whole chunks, and nothing but the window changes a score.
-  bool has_interior_tiles;
-
   constexpr float logit_unit() const { return scales_first ? 1.0F : scale; }
+
+  // In the softmax state and the row terms.
+  constexpr int64_t row_index(int first_index, int position, int head) const {
+    return (int64_t{first_index} * heads + head) * batch.query_capacity + position;
+  }
 };
 
 // A row's softmax so far: its weights are 2^((score - max) * logit unit * log2(e) + boost), and add up to
@@ -93,8 +96,11 @@ struct ForwardArgs {
   void* out_residual;
   SoftmaxState* softmax_state;
 
-  // The digits of a block's index, fastest first. What is left is the sequence.
-  Divisor row_tiles, value_tiles, key_splits, key_heads;
+  // A block's head, in `order`, has these digits, fastest first. What is left is the sequence.
+  BlockOrder order;
+  Divisor value_tiles, key_splits, key_heads;
+  // The streamed tensors can be read in whole chunks, and nothing but the window changes a score.
+  bool has_interior_tiles;
 
   // With split keys, for each of `partial_rows` rows in the order [batch, position, head]:
   float* partial_out;     // [split, row, partial_pitch], not yet divided by the sum

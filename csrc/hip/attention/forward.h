@@ -17,9 +17,9 @@
 #include "hip/attention/dropout.h"
 #include "hip/attention/forward_output.h"
 #include "hip/attention/forward_tiles.h"
-#include "hip/attention/key_rows.h"
 #include "hip/attention/score_rules.h"
 #include "hip/attention/tile_walk.h"
+#include "hip/attention/token_rows.h"
 #include "hip/tile/resident_operand.h"
 
 namespace hipattn::kernels {
@@ -42,8 +42,8 @@ class AttentionForward {
   static_assert(kTiles.lds_bytes(Variant) <= lds_limit(kFamily));
 
   using Scores = Accumulator<Product, kWaveRows, kKeys>;
-  using KeyTile = LdsTile<Product, kKeys, kDepth, Sum::over_columns>;
-  using ValueTile = LdsTile<Product, kKeys, kValues, Sum::over_rows>;
+  using KeysTile = LdsTile<Product, kKeys, kDepth, Sum::over_columns>;
+  using ValuesTile = LdsTile<Product, kKeys, kValues, Sum::over_rows>;
 
  public:
   using Args = ForwardArgs;
@@ -51,9 +51,11 @@ class AttentionForward {
   static constexpr int kBlocksPerUnit = kTiles.blocks_per_unit;
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
-    auto index = static_cast<int>(block);
+    const BlockOrder::Place place = args.order.place_of(block);
+    if (place.head >= args.order.heads) return;
+    int index = place.head;
     // Under a causal mask the last rows have the most keys, so they start first.
-    const int row_tile = args.row_tiles.value - 1 - args.row_tiles.take_from(index);
+    const int row_tile = args.order.tiles.value - 1 - place.tile;
     const int first_value = args.value_tiles.take_from(index) * kValues;
     const int split = args.key_splits.take_from(index);
     const int key_head = args.key_heads.take_from(index);
@@ -61,8 +63,8 @@ class AttentionForward {
     if (queries.written_rows() <= 0) return;
 
     AttentionForward body(args.inputs, queries, first_value, lds);
-    body.attend(TileWalk<kKeys>(queries.keys_seen_by_any(0, kRows), queries.keys_seen_by_all(0, kRows),
-                                args.inputs.has_interior_tiles, queries.sequence().keys.length)
+    body.attend(TileWalk<kKeys>(queries.reach_of_any(0, kRows), queries.reach_of_all(0, kRows),
+                                args.has_interior_tiles, queries.sequence().keys.length)
                     .share(split, args.key_splits));
     if (body.first_row_ >= queries.written_rows()) return;
     if (kGeneral && args.key_splits.value > 1) {
@@ -79,8 +81,9 @@ class AttentionForward {
         queries_(queries),
         lds_(lds),
         first_row_(wave_index() * kWaveRows),
-        keys_(args.batch, args.k, queries.sequence(), queries.key_head(), 0, args.head_size),
-        values_(args.batch, args.v, queries.sequence(), queries.key_head(), first_value, args.value_size),
+        keys_(args.batch, args.k, queries.sequence().keys, queries.key_head(), 0, args.head_size),
+        values_(args.batch, args.v, queries.sequence().keys, queries.key_head(), first_value,
+                args.value_size),
         q_(lds),
         key_tile_(lds + kKeyTile),
         value_tile_(lds + kValueTile),
@@ -94,7 +97,7 @@ class AttentionForward {
   }
 
   HIPATTN_DEVICE void load_piece(int first_key, int first_column) {
-    TileLoader<KeyTile, kThreads> loader;
+    TileLoader<KeysTile, kThreads> loader;
     loader.begin(key_tile_, keys_.source(first_key, first_column));
     q_.begin(queries_.template source<Type>(args_.q, first_column, args_.head_size));
     loader.finish(key_tile_);
@@ -106,8 +109,8 @@ class AttentionForward {
   HIPATTN_DEVICE void step(int first_key, bool is_last) {
     // A wave that sees none of these keys only helps to load. In decode that is most waves.
     const bool computes = Interior ? !kGeneral || first_row_ < queries_.real_rows()
-                                   : queries_.keys_seen_by_any(first_row_, kWaveRows).meets(first_key, kKeys);
-    TileLoader<ValueTile, kThreads> value_loader;
+                                   : queries_.reach_of_any(first_row_, kWaveRows).meets(first_key, kKeys);
+    TileLoader<ValuesTile, kThreads> value_loader;
     values_.template begin_load<Interior>(value_loader, value_tile_, first_key);
     Scores scores{};
     if constexpr (kInPieces) {
@@ -123,7 +126,7 @@ class AttentionForward {
     value_loader.finish(value_tile_);
     block_sync();
 
-    TileLoader<KeyTile, kThreads> key_loader;
+    TileLoader<KeysTile, kThreads> key_loader;
     const bool prefetches = !kInPieces && !is_last;
     if (prefetches) keys_.template begin_load<Interior>(key_loader, key_tile_, first_key + kKeys);
     if (computes) {
@@ -142,8 +145,7 @@ class AttentionForward {
       scale_and_cap(args_, scores);
       add_biases(args_, queries_.sequence(), place, scores);
     }
-    if (!queries_.keys_seen_by_all(first_row_, kWaveRows).covers(first_key, kKeys))
-      hide_unseen(place, scores);
+    if (!queries_.reach_of_all(first_row_, kWaveRows).covers(first_key, kKeys)) hide_unseen(place, scores);
   }
 
   HIPATTN_DEVICE void drop_out(Scores& weights, int first_key) const {
@@ -160,10 +162,10 @@ class AttentionForward {
   const QueryTile<kRows>& queries_;
   char* lds_;
   int first_row_;
-  KeyRows<Type, kGeneral> keys_, values_;
+  TokenRows<Type, kGeneral> keys_, values_;
   ResidentOperand<Product, kTiles.waves, kWaveRows, kDepth> q_;
-  KeyTile key_tile_;
-  ValueTile value_tile_;
+  KeysTile key_tile_;
+  ValuesTile value_tile_;
   OnlineSoftmax<Type, Scores> softmax_;
   Accumulator<Product, kWaveRows, kValues> out_{};
 };

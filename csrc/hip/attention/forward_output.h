@@ -4,21 +4,9 @@
 
 #include "hip/attention/query_tile.h"
 #include "hip/attention/row_result.h"
+#include "hip/tile/store_rows.h"
 
 namespace hipattn::kernels {
-
-// Stores the first `rows` rows and `columns` columns. `offset_of(row)` leads to a row's first element.
-template <DType Type, class Sums, class OffsetOf>
-HIPATTN_DEVICE void store_rows(const Sums& sums, void* data, int rows, int columns, bool aligned,
-                               const OffsetOf& offset_of) {
-  Element<Type>* addresses[Sums::kRowSlots];
-  HIPATTN_UNROLL
-  for (int r = 0; r < Sums::kRowSlots; ++r)
-    addresses[r] = static_cast<Element<Type>*>(data) + offset_of(Sums::row(r));
-  sums.template emit<Type>([&](int r, int column, const auto& run) HIPATTN_LAMBDA {
-    if (Sums::row(r) < rows && column < columns) run.store_in_row(addresses[r], column, columns, aligned);
-  });
-}
 
 template <DType Type, class Queries, class Softmax, class Out>
 HIPATTN_DEVICE void store_finished(const ForwardArgs& args, const Queries& queries, int first_row,

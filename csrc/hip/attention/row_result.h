@@ -13,7 +13,6 @@ struct RowResult {
 
 template <DType Type>
 HIPATTN_DEVICE RowResult finish_row(const AttentionArgs& args, RowSums sums, int head) {
-  constexpr float kUnboost = 1.0F / (1 << kWeightBoost<Type>);
   const float sink = args.sinks.data != nullptr
                          ? load_float(args.sinks.data, args.sinks.dtype, head * args.sinks.head_stride)
                          : -kInfinity;
@@ -23,22 +22,19 @@ HIPATTN_DEVICE RowResult finish_row(const AttentionArgs& args, RowSums sums, int
   const float logit = sums.max * args.logit_unit();
   const float lead = sink == -kInfinity ? sink : (sink - logit) * kLog2OfE;
   const float key_share = lead > 0 ? fast_exp2(-lead) : 1;
-  const float total = fused_multiply_add(sums.sum * kUnboost, key_share, lead > 0 ? 1 : fast_exp2(lead));
+  const float total =
+      fused_multiply_add(sums.sum * kWeightUnboost<Type>, key_share, lead > 0 ? 1 : fast_exp2(lead));
   const float log2_total = precise_log2(total);
-  return {key_share * kUnboost / total * args.dropout.keep_scale,
+  return {key_share * kWeightUnboost<Type> / total * args.dropout.keep_scale,
           fused_multiply_add(log2_total, kLogOf2, lead > 0 ? sink : logit),
           {sums.max, log2_total + larger(lead, 0)}};
-}
-
-HIPATTN_DEVICE int64_t state_index(const AttentionArgs& args, int batch, int position, int head) {
-  return (int64_t{batch} * args.heads + head) * args.batch.query_capacity + position;
 }
 
 HIPATTN_DEVICE void store_row_result(const ForwardArgs& args, int batch, int position, int head,
                                      const RowResult& result) {
   static_cast<float*>(args.lse.data)[args.lse.offset(batch, position, head)] = result.lse;
   if (args.softmax_state != nullptr) {
-    args.softmax_state[state_index(args.inputs, batch, position, head)] = result.state;
+    args.softmax_state[args.inputs.row_index(batch, position, head)] = result.state;
   }
 }
 

@@ -36,7 +36,7 @@ class QueriesByKeys {
 
 // Accurate to a few ulp. Near 0 the exponential form cancels, so a Pade approximant stands in for it.
 HIPATTN_DEVICE float hyperbolic_tangent(float x) {
-  const float size = larger(x, -x);
+  const float size = magnitude(x);
   const float square = x * x;
   const bool is_small = size < 0.7F;
   const float numerator = is_small ? size * square * fused_multiply_add(square, 14, 315) : 2;
@@ -76,8 +76,7 @@ HIPATTN_DEVICE void add_biases(const AttentionArgs& args, const Sequence& sequen
   if (args.alibi_slopes.data != nullptr) {
     scores.for_each([&](float& s, int r, int c) HIPATTN_LAMBDA {
       const auto distance = static_cast<float>(place.query(r, c) + sequence.diagonal - place.key(r, c));
-      s = fused_multiply_add(args.alibi_slopes.at(sequence.index, place.head(r, c)),
-                             -larger(distance, -distance), s);
+      s = fused_multiply_add(args.alibi_slopes.at(sequence.index, place.head(r, c)), -magnitude(distance), s);
     });
   }
   const HeadsView& mask = args.mask;

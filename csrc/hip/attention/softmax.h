@@ -13,6 +13,8 @@ namespace hipattn::kernels {
 // fp16 weights use the top of their range, because gfx90a's matrix units flush those under 2^-14 to zero.
 template <DType Type>
 inline constexpr int kWeightBoost = Type == DType::f16 ? 15 : 0;
+template <DType Type>
+inline constexpr float kWeightUnboost = 1.0F / (1 << kWeightBoost<Type>);
 
 // The max of a row that has seen nothing. It is finite, so that subtracting it from -inf gives no NaN.
 inline constexpr float kLowest = -3.4028234663852886e38F;

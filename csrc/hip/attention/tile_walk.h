@@ -46,6 +46,13 @@ class TileWalk {
     }
   }
 
+  // For a kernel that has no inner loop.
+  template <class Step>
+  HIPATTN_DEVICE void for_each_edge_tile(const Step& step) const {
+    HIPATTN_NO_UNROLL
+    for (int tile = tiles_.begin; tile < tiles_.end; ++tile) step(tile * Size);
+  }
+
  private:
   Range tiles_, interior_;
 };

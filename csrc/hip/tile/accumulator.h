@@ -12,7 +12,7 @@ struct Accumulator {
   static constexpr int kColumns = Columns;
   static constexpr int kRowSlots = Rows * Product::kLanesPerRow / kWaveSize;
   static constexpr int kColumnSlots = Columns / Product::kLanesPerRow;
-  static_assert(Rows % 16 == 0 && Columns % 32 == 0);
+  static_assert(Rows % 16 == 0 && Columns % 16 == 0);
 
   float at[kRowSlots][kColumnSlots];
 

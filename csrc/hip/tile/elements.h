@@ -53,6 +53,15 @@ HIPATTN_DEVICE Element<Type> from_float(float value) {
   return static_cast<Element<Type>>(pack<Type>(value, 0));
 }
 
+HIPATTN_DEVICE void store_float(void* data, DType dtype, int64_t index, float value) {
+  if (dtype == DType::f32) {
+    static_cast<float*>(data)[index] = value;
+  } else {
+    static_cast<uint16_t*>(data)[index] =
+        dtype == DType::f16 ? from_float<DType::f16>(value) : from_float<DType::bf16>(value);
+  }
+}
+
 // Consecutive elements, which one instruction can load or store.
 template <DType Type, int Length>
 struct alignas(max_of(4, Length* element_bytes(Type))) Run {

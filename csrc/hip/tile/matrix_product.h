@@ -56,7 +56,7 @@ struct MatrixProduct {
 
   template <class Tile, class Left, class Right>
   static HIPATTN_DEVICE void multiply(Tile& tile, const Left& left, const Right& right) {
-    static_assert(Left::kDepth == Right::kDepth && Left::kDepth % kSpan == 0);
+    static_assert(Left::kDepth == Right::kDepth && Left::kDepth % kSpan == 0 && Tile::kColumns % kSpan == 0);
     constexpr int kBlocks = Tile::kRows / 16;
     HIPATTN_UNROLL
     for (int step = 0; step < Left::kDepth / kSpan; ++step) {

@@ -1,0 +1,179 @@
+// Flash attention, backward. `Size` bounds the head sizes, and `Variant` is a BackwardSide.
+//
+// A block owns `rows` queries and sums dQ over the keys, or owns `rows` keys and sums dK and dV over the
+// queries of all their heads (backward_tiles.h). Each side recomputes the scores, so no sum crosses blocks:
+// there are no atomics, and every run gives the same bits. backward_sides.h names the operands.
+//
+//   LDS    two owned tiles [rows, width]           unless they fit in registers
+//          two streamed tiles [streamed, width]    upright and transposed where the family needs both
+//          dS or P [rows, streamed]                on the scalar path only
+//          the streamed queries' RowTerms          on the key side
+//          dropout's keep bits
+//
+// Each streamed tile loads during a product that reads the other. Heads wider than `width` pass through in
+// pieces, with a block for each piece of the gradients.
+#pragma once
+
+#include "hip/attention/lift.h"
+#include "hip/attention/score_gradients.h"
+#include "hip/attention/tile_walk.h"
+#include "hip/tile/store_rows.h"
+
+namespace hipattn::kernels {
+
+template <DType Type, KernelPath Path, int Size, int Variant>
+class AttentionBackward {
+  using Product = TileProduct<Type, Path>;
+  struct Layout {
+    static constexpr BackwardTiles kTiles = backward_tiles(Product::kKind, Size, Variant);
+  };
+  using Gradients = ScoreGradients<Product, Layout>;
+  using Scores = typename Gradients::Scores;
+  using Owned = typename Gradients::Owned;
+  static constexpr int kRows = Layout::kTiles.rows();
+  static constexpr int kWidth = Gradients::kWidth;
+  static constexpr int kStreamed = Gradients::kStreamed;
+  static constexpr int kScratch = Layout::kTiles.scratch();
+  static constexpr bool kOwnsKeys = Gradients::kOwnsKeys;
+  static constexpr bool kInPieces = kWidth < Size;
+  using Sums = Accumulator<Product, Gradients::kWaveRows, kWidth>;
+
+ public:
+  using Args = BackwardArgs;
+  static constexpr int kThreads = Gradients::kThreads;
+  static constexpr int kBlocksPerUnit = Layout::kTiles.blocks_per_unit;
+
+  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+    const BlockOrder::Place place = args.order.place_of(block);
+    if (place.head >= args.order.heads) return;
+    int index = place.head;
+    const int column = args.pieces.take_from(index) * kWidth;
+    const int key_head = args.key_heads.take_from(index);
+    // Under a causal mask the first keys and the last queries have the most work, so they start first.
+    const Owned owned(args.inputs, index, key_head,
+                      kOwnsKeys ? place.tile : args.order.tiles.value - 1 - place.tile);
+    if (owned.written_rows() <= 0) return;
+
+    AttentionBackward body(args, owned, kInPieces ? column : 0, lds);
+    body.sum_gradients();
+    body.store();
+  }
+
+ private:
+  HIPATTN_DEVICE AttentionBackward(const Args& args, const Owned& owned, int column, char* lds)
+      : args_(args), owned_(owned), column_(column), lds_(lds), operands_(lds) {}
+
+  HIPATTN_DEVICE void sum_gradients() {
+    const TileWalk<kStreamed> walk(owned_.reach_of_any(0, kRows), owned_.reach_of_all(0, kRows),
+                                   args_.has_interior_tiles,
+                                   Gradients::Side::streamed_tokens(owned_.sequence()).length);
+    if (walk.is_empty()) return;
+    if constexpr (!kInPieces) operands_.load(args_, owned_, 0);
+    const int heads = kOwnsKeys ? args_.inputs.group.value : 1;
+    HIPATTN_NO_UNROLL
+    for (int member = 0; member < heads; ++member) {
+      Gradients tile(args_, owned_, owned_.key_head() * heads + member, lds_);
+      if constexpr (kInPieces) {
+        walk.for_each_edge_tile([&](int first) HIPATTN_LAMBDA { step_in_pieces(tile, first); });
+      } else {
+        TileLoader<typename Gradients::SecondTile, kThreads> loader;
+        tile.second_rows.template begin_load<false>(loader, tile.second_tile, walk.first());
+        loader.finish(tile.second_tile);
+        walk.for_each_tile([&](auto interior, int first, bool is_last)
+                               HIPATTN_LAMBDA { step<decltype(interior)::kValue>(tile, first, is_last); });
+      }
+    }
+  }
+
+  // Starts with the second streamed tile written.
+  template <bool Interior>
+  HIPATTN_DEVICE void step(Gradients& tile, int first, bool is_last) {
+    const bool computes = Interior || tile.wave_reaches(first);
+    block_sync();
+    TileLoader<typename Gradients::FirstTile, kThreads> first_loader;
+    tile.first_rows.template begin_load<Interior>(first_loader, tile.first_tile, first);
+    tile.side.begin_terms(first);
+    Scores grads{};
+    if (computes) Product::multiply(grads, operands_.second.operand(), tile.second_tile.rows_from());
+    tile.side.finish_terms();
+    first_loader.finish(tile.first_tile);
+    block_sync();
+
+    TileLoader<typename Gradients::SecondTile, kThreads> second_loader;
+    const auto prefetch = [&]() HIPATTN_LAMBDA {
+      if (!is_last)
+        tile.second_rows.template begin_load<Interior>(second_loader, tile.second_tile, first + kStreamed);
+    };
+    if constexpr (!kOwnsKeys) prefetch();
+    if (computes) {
+      Scores scores{};
+      Product::multiply(scores, operands_.first.operand(), tile.first_tile.rows_from());
+      tile.template differentiate<Interior>(scores, grads, first);
+      add_to_second(tile, scores);
+    }
+    if constexpr (kOwnsKeys) {
+      block_sync();
+      prefetch();
+    }
+    if (computes) add_to_first(tile, grads);
+    if (!is_last) second_loader.finish(tile.second_tile);
+  }
+
+  HIPATTN_DEVICE void step_in_pieces(Gradients& tile, int first) {
+    Scores scores{};
+    Scores grads{};
+    tile.multiply_in_pieces(operands_, first, column_, scores, grads);
+    if (!tile.wave_reaches(first)) return;
+    tile.template differentiate<false>(scores, grads, first);
+    add_to_second(tile, scores);
+    add_to_first(tile, grads);
+  }
+
+  // dQ or dK.
+  HIPATTN_DEVICE void add_to_first(const Gradients& tile, Scores& grads) {
+    first_lifts_.apply(grads, first_sums_);
+    Product::multiply(first_sums_, Product::as_operand(grads, lds_ + kScratch),
+                      tile.first_tile.columns_from());
+  }
+
+  // dV.
+  HIPATTN_DEVICE void add_to_second([[maybe_unused]] const Gradients& tile,
+                                    [[maybe_unused]] Scores& weights) {
+    if constexpr (kOwnsKeys) {
+      second_lifts_.apply(weights, second_sums_);
+      Product::multiply(second_sums_, Product::as_operand(weights, lds_ + kScratch),
+                        tile.second_tile.columns_from());
+    }
+  }
+
+  HIPATTN_DEVICE void store() {
+    const AttentionArgs& inputs = args_.inputs;
+    store(first_sums_, first_lifts_, inputs.scale, kOwnsKeys ? args_.grad_k : args_.grad_q, inputs.head_size);
+    if constexpr (kOwnsKeys)
+      store(second_sums_, second_lifts_, inputs.dropout.keep_scale, args_.grad_v, inputs.value_size);
+  }
+
+  template <class Lifts>
+  HIPATTN_DEVICE void store(Sums& sums, const Lifts& lifts, float factor, const HeadsView& view,
+                            int columns) const {
+    const int first_row = wave_index() * Sums::kRows;
+    sums.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA {
+      const bool is_real = first_row + Sums::row(r) < owned_.real_rows();
+      sum = is_real ? sum * (lifts.undo(r) * kWeightUnboost<Type> * factor) : 0;
+    });
+    store_rows<Type>(
+        sums, view.data, owned_.written_rows() - first_row, columns - column_, view.access == Access::chunks,
+        [&](int row) HIPATTN_LAMBDA { return owned_.offset_in(view, first_row + row) + column_; });
+  }
+
+  const Args& args_;
+  const Owned& owned_;
+  int column_;
+  char* lds_;
+  typename Gradients::Operands operands_;
+  Sums first_sums_{}, second_sums_{};
+  RowLifts<Scores, Type == DType::f16> first_lifts_;
+  RowLifts<Scores, Gradients::kLifted> second_lifts_;
+};
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,41 @@
+// What the host passes to attention's backward kernels.
+#pragma once
+
+#include "hip/attention/args.h"
+
+namespace hipattn::kernels {
+
+// All that the gradient of a score needs to know of its query row.
+struct alignas(16) RowTerms {
+  float max, log2_sum;  // the SoftmaxState
+  float delta;          // rowsum(dO * O) - dLSE
+  float unlift;         // undoes the power of two on a lifted dO
+};
+
+// gfx90a's matrix units read a subnormal fp16 as 0, and incoming gradients are often that small. There the
+// row terms' kernel writes dO again, with each row lifted by a power of two.
+constexpr bool lifts_grad_out(ProductKind kind) {
+  return kind.family == Family::cdna2 && kind.dtype == DType::f16 && kind.is_matrix();
+}
+
+struct BackwardArgs {
+  AttentionArgs inputs;
+  HeadsView out, out_residual, grad_out, grad_lse;
+  const SoftmaxState* softmax_state;
+  int rows;                    // of `softmax_state` and `row_terms`, in the order [batch, head, position]
+  RowTerms* row_terms;         // in the workspace
+  HeadsView operand_grad_out;  // what the products read: `grad_out`, or its lifted copy
+
+  HeadsView grad_q, grad_k, grad_v, grad_mask, grad_sinks;
+
+  // A block's head, in `order`, has these digits, fastest first. What is left is the sequence.
+  BlockOrder order;
+  Divisor pieces, key_heads;
+  bool has_interior_tiles;
+
+  // For the mask's gradient, which takes query heads one by one, with `inputs.group` at 1.
+  Divisor heads_in_group;
+  int mask_batches, mask_heads, mask_queries, mask_keys;  // the gradient's sizes
+};
+
+}  // namespace hipattn::kernels

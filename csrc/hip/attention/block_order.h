@@ -1,0 +1,40 @@
+// The order of a launch's blocks, each of which takes one tile of one head.
+//
+// Blocks of a head run together, to share its tensors in L2. Under a causal mask tiles differ in work, and
+// the longest must start early, so a section of several heads then takes its tiles in step.
+#pragma once
+
+#include "hip/tile/divisor.h"
+#include "hip/tile/layout.h"
+
+namespace hipattn::kernels {
+
+struct BlockOrder {
+  Divisor section, tiles;
+  int heads;  // counted over the batch, and over whatever else a kernel spreads across blocks
+
+  struct Place {
+    int head;  // `heads` or more in a few blocks of the last section, which have nothing to do
+    int tile;
+  };
+
+  // A section has about `section_blocks` blocks or more.
+  static constexpr BlockOrder of(int64_t heads, int64_t tiles, int64_t section_blocks) {
+    const int64_t sections = clamp_to<int64_t>(heads * tiles / section_blocks, 1, heads);
+    return {Divisor::of(static_cast<int>(ceil_div(heads, sections))), Divisor::of(static_cast<int>(tiles)),
+            static_cast<int>(heads)};
+  }
+
+  constexpr int64_t blocks() const {
+    return ceil_div<int64_t>(heads, section.value) * section.value * tiles.value;
+  }
+
+  constexpr Place place_of(unsigned block) const {
+    auto index = static_cast<int>(block);
+    const int member = section.take_from(index);
+    const int tile = tiles.take_from(index);
+    return {index * section.value + member, tile};
+  }
+};
+
+}  // namespace hipattn::kernels

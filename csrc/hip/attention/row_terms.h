@@ -1,0 +1,91 @@
+// The first backward kernel: each query row's RowTerms. `Variant` is 1 where it also lifts dO
+// (backward_args.h).
+//
+// 8 lanes take a row, a chunk each at a time. It uses no LDS.
+#pragma once
+
+#include "hip/attention/backward_tiles.h"
+#include "hip/attention/lift.h"
+#include "hip/tile/tile_source.h"
+
+namespace hipattn::kernels {
+
+template <DType Type, KernelPath, int, int Variant>
+struct AttentionRowTerms {
+  using Args = BackwardArgs;
+  static constexpr int kThreads = kRowTermThreads;
+  static constexpr int kBlocksPerUnit = 1;
+
+  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* /*lds*/) {
+    const int wanted =
+        static_cast<int>(block) * (kThreads / kLanesInRowTerm) + thread_index() / kLanesInRowTerm;
+    const int row = min_of(wanted, args.rows - 1);  // spare lanes still take part in the reductions
+    const int positions = args.inputs.batch.query_capacity;
+    const Row place{row / positions / args.inputs.heads, row % positions,
+                    row / positions % args.inputs.heads};
+    const SoftmaxState state = args.softmax_state[row];
+    // A row that saw no key has no gradient, whatever dO and dLSE hold there.
+    const bool is_live = state.log2_sum != kInfinity;
+
+    float delta = 0;
+    float largest = 0;
+    for (int column = first_column(); is_live && column < args.inputs.value_size; column += kStep) {
+      const Chunk<Type> grad = read(args, args.grad_out, place, column);
+      const Chunk<Type> out = read(args, args.out, place, column);
+      const Chunk<Type> residual =
+          Type == DType::f32 ? Chunk<Type>{} : read(args, args.out_residual, place, column);
+      HIPATTN_UNROLL
+      for (int e = 0; e < kLength; ++e) {
+        const float value = to_float<Type>(grad[e]);
+        delta = fused_multiply_add(value, to_float<Type>(out[e]) + to_float<Type>(residual[e]), delta);
+        largest = larger(largest, magnitude(value));
+      }
+    }
+    delta = reduce_lanes<1, kLanesInRowTerm>(delta, Plus{});
+    if (is_live && args.grad_lse.data != nullptr) {
+      delta -= static_cast<const float*>(args.grad_lse.data)[place.in(args.grad_lse)];
+    }
+    Lift lift{};
+    if constexpr (Variant == 1) lift = Lift::for_size(reduce_lanes<1, kLanesInRowTerm>(largest, Larger{}));
+    if (wanted != row) return;
+    if (first_column() == 0) {
+      args.row_terms[row] = {state.max, state.log2_sum, delta, lift.down()};
+    }
+    if constexpr (Variant == 1) write_lifted(args, place, is_live, lift.up());
+  }
+
+ private:
+  static constexpr int kLength = kChunkLength<Type>;
+  static constexpr int kStep = kLanesInRowTerm * kLength;
+
+  struct Row {
+    int batch, position, head;
+    HIPATTN_DEVICE int64_t in(const HeadsView& view) const { return view.offset(batch, position, head); }
+  };
+
+  static HIPATTN_DEVICE int first_column() { return thread_index() % kLanesInRowTerm * kLength; }
+
+  static HIPATTN_DEVICE Chunk<Type> read(const Args& args, const HeadsView& view, const Row& row,
+                                         int column) {
+    const auto* address = static_cast<const Element<Type>*>(view.data) + row.in(view);
+    const int columns = args.inputs.value_size;
+    if (view.access == Access::chunks && column + kLength <= columns)
+      return Chunk<Type>::load(address + column);
+    return tile_source<Type>([address](int) HIPATTN_LAMBDA { return address; }, 1, columns,
+                             view.column_stride, view.access)
+        .gather(0, column);
+  }
+
+  static HIPATTN_DEVICE void write_lifted(const Args& args, const Row& row, bool is_live, float factor) {
+    auto* address = static_cast<Element<Type>*>(args.operand_grad_out.data) + row.in(args.operand_grad_out);
+    for (int column = first_column(); column < args.inputs.value_size; column += kStep) {
+      const Chunk<Type> grad = is_live ? read(args, args.grad_out, row, column) : Chunk<Type>{};
+      float values[kLength];
+      HIPATTN_UNROLL
+      for (int e = 0; e < kLength; ++e) values[e] = to_float<Type>(grad[e]) * factor;
+      round_run<Type, kLength>(values).store(address + column);
+    }
+  }
+};
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,160 @@
+// Recomputes a tile's probabilities, and the gradients of its scores, from the tiles that it keeps in LDS.
+// See backward_sides.h for "first" and "second". `Layout::kTiles` is a BackwardTiles.
+#pragma once
+
+#include "hip/attention/backward_sides.h"
+#include "hip/attention/softmax.h"
+#include "hip/tile/resident_operand.h"
+
+namespace hipattn::kernels {
+
+template <class Product, class Layout>
+struct ScoreGradients {
+  static constexpr BackwardTiles kTiles = Layout::kTiles;
+  static constexpr DType kType = Product::kKind.dtype;
+  static constexpr int kThreads = kTiles.threads();
+  static constexpr int kWaveRows = kTiles.wave_rows;
+  static constexpr int kStreamed = kTiles.streamed;
+  static constexpr int kWidth = kTiles.width;
+  static constexpr bool kOwnsKeys = kTiles.side == kKeySide;
+  static constexpr bool kLifted = lifts_grad_out(Product::kKind);
+  static constexpr int kSecondOwned = kTiles.second_owned();
+  static constexpr int kFirstStreamed = kTiles.first_streamed();
+  static constexpr int kSecondStreamed = kTiles.second_streamed();
+  static constexpr int kRowTerms = kTiles.row_terms();
+  static constexpr int kKeepBits = kTiles.keep_bits();
+  static_assert(kTiles.lds_bytes() <= lds_limit(kFamily));
+
+  using Scores = Accumulator<Product, kWaveRows, kStreamed>;
+  using Side =
+      Choose<kOwnsKeys, KeySide<Scores, kTiles.rows(), kThreads>, QuerySide<Scores, kTiles.rows(), kThreads>>;
+  using Owned = typename Side::Owned;
+  using OwnedOperand = Choose<kTiles.owned_in_lds, ResidentInLds<Product, kTiles.waves, kWaveRows, kWidth>,
+                              ResidentInRegisters<Product, kTiles.waves, kWaveRows, kWidth>>;
+  using FirstTile = LdsTile<Product, kStreamed, kWidth, Sum::over_either>;
+  using SecondTile = LdsTile<Product, kStreamed, kWidth, kTiles.second_sum()>;
+
+  // What a block keeps while it streams all the heads.
+  struct Operands {
+    OwnedOperand first, second;
+
+    HIPATTN_DEVICE explicit Operands(char* lds) : first(lds), second(lds + kSecondOwned) {}
+
+    // Needs a barrier after it.
+    HIPATTN_DEVICE void load(const BackwardArgs& args, const Owned& owned, int column) {
+      first.begin(owned.template source<kType>(Side::owned_view(args, false), column, args.inputs.head_size));
+      second.begin(
+          owned.template source<kType>(Side::owned_view(args, true), column, args.inputs.value_size));
+      first.finish();
+      second.finish();
+    }
+  };
+
+  const BackwardArgs& args;
+  const Owned& owned;
+  char* lds;
+  int first_row;
+  Side side;
+  TokenRows<kType> first_rows, second_rows;
+  FirstTile first_tile;
+  SecondTile second_tile;
+
+  HIPATTN_DEVICE ScoreGradients(const BackwardArgs& all, const Owned& rows, int streamed_head,
+                                char* block_lds)
+      : args(all),
+        owned(rows),
+        lds(block_lds),
+        first_row(wave_index() * kWaveRows),
+        side(args, owned, streamed_head, lds + kRowTerms),
+        first_rows(args.inputs.batch, Side::streamed_view(args, false),
+                   Side::streamed_tokens(owned.sequence()), streamed_head, 0, args.inputs.head_size),
+        second_rows(args.inputs.batch, Side::streamed_view(args, true),
+                    Side::streamed_tokens(owned.sequence()), streamed_head, 0, args.inputs.value_size),
+        first_tile(lds + kFirstStreamed),
+        second_tile(lds + kSecondStreamed) {}
+
+  HIPATTN_DEVICE bool wave_reaches(int first) const {
+    return owned.reach_of_any(first_row, kWaveRows).meets(first, kStreamed);
+  }
+
+  // For heads wider than the tiles. The pieces go in the forward's order, so the scores have the same bits.
+  // It leaves the streamed tiles holding the columns from `kept_column`, or any if that is negative.
+  HIPATTN_DEVICE void multiply_in_pieces(Operands& operands, int first, int kept_column, Scores& scores,
+                                         Scores& grads) {
+    const int widest = max_of(1, max_of(args.inputs.head_size, args.inputs.value_size));
+    const bool reloads = kept_column >= 0 && kept_column + kWidth < widest;
+    HIPATTN_NO_UNROLL
+    for (int next = 0; next < widest + (reloads ? kWidth : 0); next += kWidth) {
+      const bool multiplies = next < widest;
+      const int column = multiplies ? next : kept_column;
+      TileLoader<FirstTile, kThreads> first_loader;
+      TileLoader<SecondTile, kThreads> second_loader;
+      block_sync();
+      side.begin_terms(first);
+      first_loader.begin(first_tile, first_rows.source(first, column));
+      second_loader.begin(second_tile, second_rows.source(first, column));
+      side.finish_terms();
+      first_loader.finish(first_tile);
+      second_loader.finish(second_tile);
+      if (multiplies) operands.load(args, owned, column);
+      block_sync();
+      if (!multiplies || !wave_reaches(first)) continue;
+      if (column < args.inputs.head_size)
+        Product::multiply(scores, operands.first.operand(), first_tile.rows_from());
+      if (column < args.inputs.value_size)
+        Product::multiply(grads, operands.second.operand(), second_tile.rows_from());
+    }
+  }
+
+  // Turns `scores` into the probabilities that dropout kept, and `grads` from dP into the gradients of the
+  // scaled scores, or of the logits after any softcap if `through_cap` is false. Both carry kWeightBoost.
+  template <bool Interior>
+  HIPATTN_DEVICE void differentiate(Scores& scores, Scores& grads, int first, bool through_cap = true) const {
+    const AttentionArgs& inputs = args.inputs;
+    const bool drops = !Interior && inputs.dropout.seed.data != nullptr;
+    uint32_t kept = 0;
+    if (drops) {
+      const auto keeps = side.draw_dropout(lds + kKeepBits, first);
+      grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
+        kept |= keeps(r, c) ? bit_of(r, c) : 0;
+        grad = keeps(r, c) ? grad * inputs.dropout.keep_scale : 0;
+      });
+    }
+    grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
+      const RowTerms terms = side.terms(r, c);
+      grad = kLifted ? fused_multiply_add(grad, terms.unlift, -terms.delta) : grad - terms.delta;
+    });
+    if constexpr (!Interior) apply_rules(scores, grads, first, through_cap);
+
+    const float unit = inputs.logit_unit() * kLog2OfE;
+    scores.for_each([&](float& score, int r, int c) HIPATTN_LAMBDA {
+      const RowTerms terms = side.terms(r, c);
+      score = fast_exp2(fused_multiply_add(score - terms.max, unit, kWeightBoost<kType> - terms.log2_sum));
+      grads.at[r][c] *= score;
+      if constexpr (kLifted) score *= terms.unlift;
+    });
+    if (drops)
+      scores.for_each([&](float& p, int r, int c) HIPATTN_LAMBDA { p = (kept & bit_of(r, c)) != 0 ? p : 0; });
+  }
+
+ private:
+  static_assert(Scores::kRowSlots * Scores::kColumnSlots <= 32);
+  static HIPATTN_DEVICE uint32_t bit_of(int r, int c) { return 1U << (r * Scores::kColumnSlots + c); }
+
+  HIPATTN_DEVICE void apply_rules(Scores& scores, Scores& grads, int first, bool through_cap) const {
+    const AttentionArgs& inputs = args.inputs;
+    scale_and_cap(inputs, scores);
+    if (through_cap && inputs.softcap > 0) {
+      const float inverse = 1 / inputs.softcap;
+      grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
+        const float tangent = scores.at[r][c] * inverse;
+        grad *= fused_multiply_add(-tangent, tangent, 1);
+      });
+    }
+    const auto place = side.place(first);
+    add_biases(inputs, owned.sequence(), place, scores);
+    if (!owned.reach_of_all(first_row, kWaveRows).covers(first, kStreamed)) hide_unseen(place, scores);
+  }
+};
+
+}  // namespace hipattn::kernels

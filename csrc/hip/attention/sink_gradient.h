@@ -1,0 +1,54 @@
+// The gradient of the sinks. Its template arguments mean nothing to it.
+//
+// A block takes one head, and sums over its rows in a fixed order.
+//
+//   LDS    one float for each wave
+#pragma once
+
+#include "hip/attention/backward_tiles.h"
+#include "hip/tile/elements.h"
+
+namespace hipattn::kernels {
+
+template <DType, KernelPath, int, int>
+struct AttentionSinkGradient {
+  using Args = BackwardArgs;
+  static constexpr int kThreads = kSinkThreads;
+  static constexpr int kBlocksPerUnit = 1;
+
+  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+    const AttentionArgs& inputs = args.inputs;
+    const auto head = static_cast<int>(block);
+    const int positions = inputs.batch.query_capacity;
+    const float sink = load_float(inputs.sinks.data, inputs.sinks.dtype, head * inputs.sinks.head_stride);
+    float sum = 0;
+    for (int token = thread_index(); token < args.rows / inputs.heads && sink != -kInfinity;
+         token += kThreads) {
+      sum += from_row(args, sink, token / positions, token % positions, head);
+    }
+
+    auto* wave_sums = reinterpret_cast<float*>(lds);
+    sum = reduce_lanes<1, kWaveSize>(sum, Plus{});
+    if (lane_index() == 0) wave_sums[thread_index() / kWaveSize] = sum;
+    block_sync();
+    if (thread_index() != 0) return;
+    for (int wave = 1; wave < kThreads / kWaveSize; ++wave) sum += wave_sums[wave];
+    store_float(args.grad_sinks.data, args.grad_sinks.dtype, head * args.grad_sinks.head_stride, sum);
+  }
+
+ private:
+  static HIPATTN_DEVICE float from_row(const Args& args, float sink, int batch, int position, int head) {
+    const RowTerms terms = args.row_terms[args.inputs.row_index(batch, position, head)];
+    if (terms.log2_sum != kInfinity) {
+      const float lead = (sink - terms.max * args.inputs.logit_unit()) * kLog2OfE;
+      return -terms.delta * fast_exp2(min_of(0.0F, lead - terms.log2_sum));
+    }
+    // With no key, the log-sum-exp is the sink itself.
+    const HeadsView& grad_lse = args.grad_lse;
+    return grad_lse.data == nullptr
+               ? 0
+               : static_cast<const float*>(grad_lse.data)[grad_lse.offset(batch, position, head)];
+  }
+};
+
+}  // namespace hipattn::kernels

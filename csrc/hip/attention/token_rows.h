@@ -1,0 +1,58 @@
+// One head of one sequence in q, k, v or a gradient, from a first column on: strided, or in the pages of a
+// cache.
+#pragma once
+
+#include "hip/attention/sequence.h"
+#include "hip/tile/tile_source.h"
+
+namespace hipattn::kernels {
+
+template <DType Type, bool MayBePaged = false>
+class TokenRows {
+ public:
+  HIPATTN_DEVICE TokenRows(const BatchArgs& batch, const HeadsView& view, const Tokens& tokens, int head,
+                           int first_column, int columns)
+      : batch_(batch), view_(view), tokens_(tokens), columns_(columns - first_column) {
+    const int64_t offset =
+        is_paged() ? view.offset(0, 0, head) : view.offset(tokens.batch, tokens.first, head);
+    data_ = static_cast<const Element<Type>*>(view.data) + offset + first_column * view.column_stride;
+  }
+
+  // The tokens from `first`, less `skipped` more columns.
+  HIPATTN_DEVICE auto source(int first, int skipped = 0) const {
+    const auto row_address = [*this, first, skipped](int row) HIPATTN_LAMBDA {
+      return data_ + offset_of(first + row) + skipped * view_.column_stride;
+    };
+    return tile_source<Type>(row_address, tokens_.length - first, columns_ - skipped, view_.column_stride,
+                             view_.access);
+  }
+
+  // `Interior` promises a whole tile of tokens, in whole chunks.
+  template <bool Interior, class Loader, class Tile>
+  HIPATTN_DEVICE void begin_load(Loader& loader, const Tile& tile, int first) const {
+    if constexpr (Interior) {
+      loader.begin_whole(tile, data_ + first * view_.position_stride, view_.position_stride, columns_);
+    } else {
+      loader.begin(tile, source(first));
+    }
+  }
+
+ private:
+  HIPATTN_DEVICE bool is_paged() const { return MayBePaged && batch_.block_table.data != nullptr; }
+
+  HIPATTN_DEVICE int64_t offset_of(int token) const {
+    if (!is_paged()) return token * view_.position_stride;
+    int entry = tokens_.first + token;
+    const int slot = batch_.page_size.take_from(entry);
+    const int page = clamp_to(batch_.block_table.at(tokens_.batch, entry), 0, batch_.key_batches - 1);
+    return view_.offset(page, slot, 0);
+  }
+
+  const BatchArgs& batch_;
+  const HeadsView& view_;
+  Tokens tokens_;
+  const Element<Type>* data_;
+  int columns_;
+};
+
+}  // namespace hipattn::kernels

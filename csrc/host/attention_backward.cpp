@@ -1,0 +1,211 @@
+// Plans and launches attention's backward pass.
+#include "hipattn/attention_backward.h"
+
+#include <algorithm>
+
+#include "hip/attention/backward_tiles.h"
+#include "host/attention_inputs.h"
+#include "host/checks.h"
+#include "host/path_choice.h"
+
+namespace hipattn {
+namespace {
+
+using host::require;
+using host::require_tensor;
+using kernels::BackwardTiles;
+using kernels::ceil_div;
+using kernels::Divisor;
+using Params = AttentionBackwardParams;
+
+void check_mask_gradient(const Params& params, const TensorView<4>& grad) {
+  require(params.mask && params.mask->dtype != DType::boolean, "grad_mask needs an additive mask");
+  require(host::is_float(grad.dtype), "grad_mask must be f16, bf16 or f32, but is ", grad.dtype);
+  for (size_t dim = 0; dim < grad.size.size(); ++dim) {
+    require(grad.size[dim] == 1 || grad.size[dim] == params.mask->size[dim], "grad_mask must broadcast to ",
+            params.mask->size, ", but has shape ", grad.size);
+  }
+}
+
+void check_params(const Params& params) {
+  host::check_attention_inputs(params);
+  require(!params.cache_index && !params.left_padding && !params.block_table && params.appended_keys == 0,
+          "attention to a key cache has no backward");
+  const auto& [batch, queries, heads, head_size] = params.q.size;
+  const DType dtype = params.q.dtype;
+  host::require_count("the number of query rows", batch * queries * heads);
+  require_tensor("out", params.out, dtype, {batch, queries, heads, params.v.size[3]});
+  require_tensor("grad_out", params.grad_out, dtype, params.out.size);
+  require(params.out_residual.has_value() == (dtype != DType::f32),
+          "out_residual goes with f16 and bf16, and them alone");
+  if (params.out_residual) require_tensor("out_residual", *params.out_residual, dtype, params.out.size);
+  require_tensor("softmax_state", params.softmax_state, DType::f32, {batch, heads, queries, 2});
+  if (params.grad_lse) require_tensor("grad_lse", *params.grad_lse, DType::f32, {batch, heads, queries});
+  if (params.grad_q) require_tensor("grad_q", *params.grad_q, dtype, params.q.size);
+  require(params.grad_k.has_value() == params.grad_v.has_value(), "grad_k and grad_v go together");
+  if (params.grad_k && params.grad_v) {
+    require_tensor("grad_k", *params.grad_k, dtype, params.k.size);
+    require_tensor("grad_v", *params.grad_v, dtype, params.v.size);
+  }
+  if (params.grad_mask) check_mask_gradient(params, *params.grad_mask);
+  if (const auto& grad = params.grad_sinks) {
+    require(params.sinks.has_value(), "grad_sinks needs sinks");
+    require(host::is_float(grad->dtype), "grad_sinks must be f16, bf16 or f32, but is ", grad->dtype);
+    require_tensor("grad_sinks", *grad, grad->dtype, {heads});
+  }
+}
+
+int64_t query_rows(const Params& params) { return params.softmax_state.numel() / 2; }
+int64_t row_terms_bytes(const Params& params) {
+  return query_rows(params) * int64_t{sizeof(kernels::RowTerms)};
+}
+
+// The lifted dO, whose rows are padded to whole chunks.
+TensorView<4> lifted_view(const Params& params, void* data) {
+  constexpr int64_t kLength = kernels::kChunkBytes / element_bytes(DType::f16);
+  std::array<int64_t, 4> size = params.out.size;
+  size[3] = ceil_div(size[3], kLength) * kLength;
+  TensorView<4> view = dense_view<4>(data, DType::f16, size);
+  view.size = params.out.size;
+  return view;
+}
+
+struct SideGrid {
+  BackwardTiles tiles;
+  int pieces;
+  kernels::BlockOrder order;
+};
+
+SideGrid side_grid(const Params& params, const Device& device, const KernelId& kernel) {
+  const BackwardTiles tiles =
+      kernels::backward_tiles({device.family, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
+  const bool owns_keys = kernel.variant == kernels::kKeySide;
+  const int64_t columns = std::max(params.q.size[3], owns_keys ? params.v.size[3] : 0);
+  const int64_t rows = owns_keys                 ? params.k.size[1]
+                       : query_rows(params) == 0 ? 0
+                                                 : params.q.size[1] * host::group_size(params);
+  const int64_t pieces = ceil_div<int64_t>(columns, tiles.width);
+  return {tiles, static_cast<int>(pieces),
+          host::block_order(params, params.q.size[0] * params.k.size[2] * pieces,
+                            host::tiles_for(params, rows, tiles.rows()),
+                            int64_t{device.compute_units} * tiles.blocks_per_unit)};
+}
+
+Launch side_launch(const Params& params, const Device& device, KernelPath path, kernels::BackwardSide side) {
+  const KernelId kernel{"hip/attention/backward.h",
+                        "AttentionBackward",
+                        params.q.dtype,
+                        path,
+                        host::head_size_bucket(params, {32, 64, 128}),
+                        side};
+  const SideGrid grid = side_grid(params, device, kernel);
+  return {kernel, grid.order.blocks(), grid.tiles.threads(), grid.tiles.lds_bytes()};
+}
+
+Launch mask_launch(const TensorView<4>& grad, kernels::ProductKind kind) {
+  const BackwardTiles tiles = kernels::mask_gradient_tiles(kind);
+  const auto& [batches, heads, queries, keys] = grad.size;
+  const int64_t blocks =
+      batches * heads * ceil_div<int64_t>(queries, tiles.rows()) * ceil_div<int64_t>(keys, tiles.streamed);
+  host::require_count("the number of blocks", blocks);
+  return {{"hip/attention/mask_gradient.h", "AttentionMaskGradient", kind.dtype, kind.path, 0, 0},
+          blocks,
+          tiles.threads(),
+          kernels::mask_gradient_lds(tiles)};
+}
+
+kernels::BackwardArgs shared_args(const Params& params, const TensorView<4>& operand_grad_out,
+                                  void* workspace) {
+  kernels::BackwardArgs args{};
+  args.inputs = host::attention_args(params);
+  args.out = host::heads_view(params.out);
+  if (params.out_residual) args.out_residual = host::heads_view(*params.out_residual);
+  args.grad_out = host::heads_view(params.grad_out);
+  if (params.grad_lse) args.grad_lse = host::heads_first_view(*params.grad_lse);
+  args.softmax_state = static_cast<const kernels::SoftmaxState*>(params.softmax_state.data);
+  args.rows = static_cast<int>(query_rows(params));
+  args.row_terms = static_cast<kernels::RowTerms*>(workspace);
+  args.operand_grad_out = host::heads_view(operand_grad_out);
+  const auto gradient_view = [](const char* name, const std::optional<TensorView<4>>& grad) {
+    if (!grad) return kernels::HeadsView{};
+    host::require_contiguous_rows(name, *grad);
+    return host::heads_view(*grad);
+  };
+  args.grad_q = gradient_view("grad_q", params.grad_q);
+  args.grad_k = gradient_view("grad_k", params.grad_k);
+  args.grad_v = gradient_view("grad_v", params.grad_v);
+  if (params.grad_sinks) args.grad_sinks = host::heads_first_view(*params.grad_sinks);
+  return args;
+}
+
+void launch_side(const Params& params, const Launch& launch, kernels::BackwardArgs args,
+                 bool has_interior_tiles, Queue& queue) {
+  if (launch.blocks == 0) return;
+  const SideGrid grid = side_grid(params, queue.device(), launch.kernel);
+  args.order = grid.order;
+  args.pieces = Divisor::of(grid.pieces);
+  args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
+  args.has_interior_tiles = has_interior_tiles;
+  queue.launch(launch, &args);
+}
+
+void launch_mask(const TensorView<4>& grad, const Launch& launch, kernels::BackwardArgs args, Queue& queue) {
+  args.grad_mask = host::heads_first_view(grad);
+  args.heads_in_group = args.inputs.group;
+  args.inputs.group = Divisor::of(1);
+  args.mask_batches = static_cast<int>(grad.size[0]);
+  args.mask_heads = static_cast<int>(grad.size[1]);
+  args.mask_queries = static_cast<int>(grad.size[2]);
+  args.mask_keys = static_cast<int>(grad.size[3]);
+  queue.launch(launch, &args);
+}
+
+}  // namespace
+
+AttentionBackwardPlan plan_attention_backward(const Params& params, const Device& device, KernelPath path) {
+  check_params(params);
+  const DType dtype = params.q.dtype;
+  AttentionBackwardPlan plan;
+  plan.path =
+      host::choose_path("flash_attn's backward", path, {host::matrix_obstacle(device, dtype)}, device);
+  const kernels::ProductKind kind{device.family, plan.path, dtype};
+  const bool lifts = kernels::lifts_grad_out(kind);
+
+  plan.row_terms = {
+      {"hip/attention/row_terms.h", "AttentionRowTerms", dtype, KernelPath::scalar, 0, lifts ? 1 : 0},
+      ceil_div<int64_t>(query_rows(params), kernels::kRowTermThreads / kernels::kLanesInRowTerm),
+      kernels::kRowTermThreads,
+      0};
+  if (params.grad_q) plan.queries = side_launch(params, device, plan.path, kernels::kQuerySide);
+  if (params.grad_k) plan.keys = side_launch(params, device, plan.path, kernels::kKeySide);
+  if (params.grad_mask) plan.mask = mask_launch(*params.grad_mask, kind);
+  if (params.grad_sinks) {
+    plan.sinks = {
+        {"hip/attention/sink_gradient.h", "AttentionSinkGradient", DType::f32, KernelPath::scalar, 0, 0},
+        params.q.size[2],
+        kernels::kSinkThreads,
+        kernels::kSinkThreads / wave_size(device.family) * element_bytes(DType::f32)};
+  }
+  plan.workspace_bytes = row_terms_bytes(params);
+  if (lifts)
+    plan.workspace_bytes += params.q.size[0] * lifted_view(params, nullptr).stride[0] * element_bytes(dtype);
+  return plan;
+}
+
+void launch_attention_backward(const Params& params, const AttentionBackwardPlan& plan, void* workspace,
+                               Queue& queue) {
+  require(plan.workspace_bytes == 0 || workspace != nullptr, "this plan needs ", plan.workspace_bytes,
+          " bytes of workspace");
+  const TensorView<4> grad_out =
+      plan.row_terms.kernel.variant == 1
+          ? lifted_view(params, static_cast<char*>(workspace) + row_terms_bytes(params))
+          : params.grad_out;
+  const kernels::BackwardArgs args = shared_args(params, grad_out, workspace);
+  queue.launch(plan.row_terms, &args);
+  launch_side(params, plan.keys, args, host::has_interior_tiles(params, params.q, grad_out), queue);
+  launch_side(params, plan.queries, args, host::has_interior_tiles(params, params.k, params.v), queue);
+  if (params.grad_mask) launch_mask(*params.grad_mask, plan.mask, args, queue);
+  queue.launch(plan.sinks, &args);
+}
+
+}  // namespace hipattn

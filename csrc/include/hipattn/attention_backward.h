@@ -1,0 +1,41 @@
+// Flash attention, backward. It is deterministic, and its workspace is linear in the lengths.
+#pragma once
+
+#include "hipattn/attention.h"
+
+namespace hipattn {
+
+// The inputs are the forward's, and may not be a key cache. Every element of each gradient is written.
+struct AttentionBackwardParams : AttentionInputs {
+  // From the forward. A 16-bit `out` needs its residual.
+  TensorView<4> out;
+  std::optional<TensorView<4>> out_residual;
+  TensorView<4> softmax_state;
+
+  // With any strides.
+  TensorView<4> grad_out;
+  std::optional<TensorView<3>> grad_lse;
+
+  // Shaped like q, k and v, with a last stride of 1. grad_k and grad_v go together.
+  std::optional<TensorView<4>> grad_q, grad_k, grad_v;
+  // Of any float type. It is summed over each dimension in which its size is 1.
+  std::optional<TensorView<4>> grad_mask;
+  std::optional<TensorView<1>> grad_sinks;  // of any float type
+};
+
+// A launch that is not needed has no blocks.
+struct AttentionBackwardPlan {
+  KernelPath path = KernelPath::scalar;
+  Launch row_terms, queries, keys, mask, sinks;
+  int64_t workspace_bytes = 0;
+};
+
+// `path` must be the one that the forward's plan took: only then are the recomputed scores the same.
+AttentionBackwardPlan plan_attention_backward(const AttentionBackwardParams& params, const Device& device,
+                                              KernelPath path = KernelPath::automatic);
+
+// `workspace` holds plan.workspace_bytes, aligned to 16 bytes, with any contents.
+void launch_attention_backward(const AttentionBackwardParams& params, const AttentionBackwardPlan& plan,
+                               void* workspace, Queue& queue);
+
+}  // namespace hipattn

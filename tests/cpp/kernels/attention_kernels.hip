@@ -1,0 +1,44 @@
+#include "hip/attention/backward.h"
+#include "hip/attention/forward.h"
+#include "hip/attention/mask_gradient.h"
+#include "hip/attention/merge.h"
+#include "hip/attention/row_terms.h"
+#include "hip/attention/sink_gradient.h"
+#include "hip/runtime/kernel_set.h"
+
+namespace hipattn::kernels {
+namespace {
+
+template <DType Type, KernelPath Path, int Size>
+struct Kernels {
+  KernelSet<AttentionForward, Type, Path, Ints<Size>> forward{"AttentionForward"};
+  KernelSet<AttentionBackward, Type, Path, Ints<Size>, Ints<kQuerySide, kKeySide>> backward{
+      "AttentionBackward"};
+};
+
+// A target without matrix units takes the scalar path for 16-bit types too.
+template <DType Type, int Size>
+struct BothPaths : Kernels<Type, KernelPath::matrix, Size>, Kernels<Type, KernelPath::scalar, Size> {};
+
+const BothPaths<DType::bf16, 128> bf16;
+const BothPaths<DType::bf16, kAnyHeadSize> bf16_in_pieces;
+const BothPaths<DType::f16, 64> f16;
+const Kernels<DType::f32, KernelPath::scalar, 64> f32;
+const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<128>, Ints<kPlainForward>> plain(
+    "AttentionForward");
+const KernelSet<AttentionMerge, DType::bf16, KernelPath::scalar, Ints<0>> merge("AttentionMerge");
+
+const KernelSet<AttentionRowTerms, DType::f16, KernelPath::scalar, Ints<0>, Ints<0, 1>> terms_f16(
+    "AttentionRowTerms");
+const KernelSet<AttentionRowTerms, DType::bf16, KernelPath::scalar, Ints<0>> terms_bf16("AttentionRowTerms");
+const KernelSet<AttentionRowTerms, DType::f32, KernelPath::scalar, Ints<0>> terms_f32("AttentionRowTerms");
+const KernelSet<AttentionMaskGradient, DType::f16, KernelPath::matrix, Ints<0>> mask("AttentionMaskGradient");
+const KernelSet<AttentionMaskGradient, DType::f16, KernelPath::scalar, Ints<0>> mask_f16(
+    "AttentionMaskGradient");
+const KernelSet<AttentionMaskGradient, DType::f32, KernelPath::scalar, Ints<0>> mask_f32(
+    "AttentionMaskGradient");
+const KernelSet<AttentionSinkGradient, DType::f32, KernelPath::scalar, Ints<0>> sinks(
+    "AttentionSinkGradient");
+
+}  // namespace
+}  // namespace hipattn::kernels

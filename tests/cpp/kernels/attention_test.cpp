@@ -1,0 +1,184 @@
+// Attention against the double reference. attention_kernels.hip lists the kernels that these shapes reach.
+#include "hipattn/attention_backward.h"
+#include "kernels/attention_reference.h"
+#include "support/support.h"
+
+namespace hipattn::test {
+namespace {
+
+// 16-bit results are rounded once, and so is each term of their sums. fp32 also sees the sums' own error.
+Tolerance tolerance_for(DType dtype, const Values& expected) {
+  return {(dtype == DType::f32 ? 16 : 1) * epsilon(dtype) * largest_magnitude(expected), 0};
+}
+
+class AttentionRun {
+ public:
+  // Plans for a device of one compute unit, so that the kernels chosen are the same on every device.
+  explicit AttentionRun(const AttentionCase& shape)
+      : shape_(shape),
+        values_(random_attention_values(shape)),
+        expected_(reference_attention(shape, values_)) {
+    device_.compute_units = 1;
+    const int64_t batch = shape.batch;
+    inputs_.q = filled<4>(shape.dtype, {batch, shape.queries, shape.heads, shape.head_size}, values_.q);
+    inputs_.k = filled<4>(shape.dtype, {batch, shape.keys, shape.key_heads, shape.head_size}, values_.k);
+    inputs_.v = filled<4>(shape.dtype, {batch, shape.keys, shape.key_heads, shape.value_size}, values_.v);
+    inputs_.scale = static_cast<float>(shape.scale);
+    inputs_.window_left = shape.window_left;
+    inputs_.window_right = shape.window_right;
+    inputs_.softcap = static_cast<float>(shape.softcap);
+    if (!shape.key_lengths.empty()) {
+      inputs_.seqlens_k =
+          filled<1>(DType::i32, {batch}, Values(shape.key_lengths.begin(), shape.key_lengths.end()));
+    }
+    if (!shape.bias.empty()) {
+      inputs_.mask =
+          over_batch(filled<4>(DType::f32, {1, shape.heads, shape.queries, shape.keys}, shape.bias));
+    }
+    if (!shape.slopes.empty())
+      inputs_.alibi_slopes = over_batch(filled<2>(DType::f32, {1, shape.heads}, shape.slopes));
+    if (!shape.sinks.empty()) inputs_.sinks = filled<1>(DType::f32, {shape.heads}, shape.sinks);
+  }
+
+  AttentionPlan check_forward(int key_splits = 1) {
+    static_cast<AttentionInputs&>(forward_) = inputs_;
+    forward_.key_splits = key_splits;
+    forward_.out =
+        unwritten<4>(shape_.dtype, {shape_.batch, shape_.queries, shape_.heads, shape_.value_size});
+    forward_.lse = unwritten<3>(DType::f32, {shape_.batch, shape_.heads, shape_.queries});
+    forward_.softmax_state = unwritten<4>(DType::f32, {shape_.batch, shape_.heads, shape_.queries, 2});
+    if (shape_.dtype != DType::f32) forward_.out_residual = unwritten<4>(shape_.dtype, forward_.out.size);
+    const AttentionPlan plan = plan_attention(forward_, device_);
+    launch_attention(forward_, plan, Buffer::workspace(plan.workspace_bytes).data(), test_queue());
+    CHECK_CLOSE(download(forward_.out.data), expected_.out, tolerance_for(shape_.dtype, expected_.out));
+    CHECK_CLOSE(download(forward_.lse.data), expected_.lse, tolerance_for(DType::f32, expected_.lse));
+    return plan;
+  }
+
+  // After check_forward.
+  void check_backward() {
+    AttentionBackwardParams params;
+    static_cast<AttentionInputs&>(params) = inputs_;
+    params.out = forward_.out;
+    params.out_residual = forward_.out_residual;
+    params.softmax_state = forward_.softmax_state.value_or(TensorView<4>{});
+    params.grad_out = filled<4>(shape_.dtype, forward_.out.size, values_.grad_out);
+    params.grad_lse = filled<3>(DType::f32, forward_.lse.size, values_.grad_lse);
+    std::vector<std::pair<const void*, const Values*>> gradients;
+    const auto expect = [&](const auto& view, const Values& expected) {
+      gradients.emplace_back(view.data, &expected);
+      return view;
+    };
+    params.grad_q = expect(unwritten<4>(shape_.dtype, inputs_.q.size), expected_.grad_q);
+    params.grad_k = expect(unwritten<4>(shape_.dtype, inputs_.k.size), expected_.grad_k);
+    params.grad_v = expect(unwritten<4>(shape_.dtype, inputs_.v.size), expected_.grad_v);
+    if (inputs_.mask)
+      params.grad_mask = expect(unwritten<4>(DType::f32, {1, shape_.heads, shape_.queries, shape_.keys}),
+                                expected_.grad_bias);
+    if (inputs_.sinks)
+      params.grad_sinks = expect(unwritten<1>(DType::f32, {shape_.heads}), expected_.grad_sinks);
+
+    const AttentionBackwardPlan plan = plan_attention_backward(params, device_);
+    launch_attention_backward(params, plan, Buffer::workspace(plan.workspace_bytes).data(), test_queue());
+    for (const auto& gradient : gradients) {
+      CHECK_CLOSE(download(gradient.first), *gradient.second, tolerance_for(shape_.dtype, *gradient.second));
+    }
+  }
+
+ private:
+  template <int Rank>
+  TensorView<Rank> unwritten(DType dtype, const std::array<int64_t, Rank>& size) {
+    return buffers_.emplace_back(dtype, dense_view<Rank>(nullptr, dtype, size).numel())
+        .template view<Rank>(size);
+  }
+
+  template <int Rank>
+  TensorView<Rank> filled(DType dtype, const std::array<int64_t, Rank>& size, const Values& values) {
+    return buffers_.emplace_back(dtype, values).template view<Rank>(size);
+  }
+
+  template <int Rank>
+  TensorView<Rank> over_batch(TensorView<Rank> view) const {
+    view.size[0] = shape_.batch;
+    view.stride[0] = 0;
+    return view;
+  }
+
+  Values download(const void* data) const {
+    for (const Buffer& buffer : buffers_) {
+      if (buffer.data() == data) return buffer.download();
+    }
+    return {};
+  }
+
+  AttentionCase shape_;
+  AttentionValues values_;
+  AttentionResults expected_;
+  Device device_ = test_queue().device();
+  std::vector<Buffer> buffers_;
+  AttentionInputs inputs_;
+  AttentionParams forward_;
+};
+
+AttentionCase shaped(DType dtype, int batch, int heads, int key_heads, int queries, int keys, int head_size,
+                     int value_size) {
+  AttentionCase shape;
+  shape.dtype = dtype;
+  shape.batch = batch;
+  shape.heads = heads;
+  shape.key_heads = key_heads;
+  shape.queries = queries;
+  shape.keys = keys;
+  shape.head_size = head_size;
+  shape.value_size = value_size;
+  return shape;
+}
+
+TEST_CASE("attention: tall causal tiles with packed heads, through the inner loop") {
+  AttentionCase shape = shaped(DType::bf16, 1, 2, 1, 125, 270, 128, 128);
+  shape.window_right = 0;
+  AttentionRun run(shape);
+  const AttentionPlan plan = run.check_forward();
+  CHECK(plan.forward.kernel.variant == (plan.path == KernelPath::matrix ? 1 : 0));
+  run.check_backward();
+}
+
+TEST_CASE("attention: a single query with split keys and a padded batch") {
+  AttentionCase shape = shaped(DType::bf16, 2, 8, 2, 1, 200, 128, 128);
+  shape.key_lengths = {200, 3};
+  CHECK(AttentionRun(shape).check_forward(3).merge.blocks > 0);
+}
+
+TEST_CASE("attention: odd head sizes, and rows that see no key") {
+  AttentionCase shape = shaped(DType::f16, 1, 1, 1, 41, 35, 59, 37);
+  shape.window_right = 0;
+  AttentionRun run(shape);
+  run.check_forward();
+  run.check_backward();
+}
+
+TEST_CASE("attention: every option at once") {
+  for (const DType dtype : {DType::f16, DType::f32}) {
+    AttentionCase shape = shaped(dtype, 2, 2, 1, 9, 70, 40, 40);
+    shape.window_left = 50;
+    shape.window_right = 2;
+    shape.softcap = 1.5;
+    shape.bias = random_values(DType::f32, int64_t{2} * 9 * 70, 6);
+    shape.slopes = {0.0625, 0.25};
+    shape.sinks = {-1, 3};
+    AttentionRun run(shape);
+    run.check_forward();
+    run.check_backward();
+  }
+}
+
+TEST_CASE("attention: heads that pass through in pieces") {
+  AttentionCase shape = shaped(DType::bf16, 1, 1, 1, 7, 40, 264, 272);
+  shape.scale = 0.0625;
+  AttentionRun run(shape);
+  run.check_forward();
+  run.check_backward();
+}
+
+}  // namespace
+}  // namespace hipattn::test
