@@ -92,7 +92,8 @@ bool scales_first(const AttentionInputs& inputs) {
 }
 
 bool has_whole_chunks(const TensorView<4>& view) {
-  return has_aligned_runs(view, 3) && view.size[3] * element_bytes(view.dtype) % kernels::kChunkBytes == 0;
+  return has_aligned_runs(view, 3) && view.size[3] * element_bytes(view.dtype) % kernels::kChunkBytes == 0 &&
+         view.stride[1] >= 0 && view.stride[1] <= kernels::kMaxWholeRowStride;
 }
 
 kernels::BatchArgs batch_args(const AttentionInputs& inputs) {

@@ -93,6 +93,20 @@ HIPATTN_DEVICE uint32_t pack_bfloats_quickly(float first, float second) {
   return high_halves(bit_cast<uint32_t>(first) + 0x8000U, bit_cast<uint32_t>(second) + 0x8000U);
 }
 
+// Hides where `value` came from. What rare code computes from it is then not hoisted into registers that the
+// inner loop needs.
+HIPATTN_DEVICE int recomputed(int value) {
+#if defined(__HIPCC__)
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
+template <class Element>
+HIPATTN_DEVICE const Element* add_bytes(const Element* uniform, uint32_t offset) {
+  return reinterpret_cast<const Element*>(reinterpret_cast<const char*>(uniform) + offset);
+}
+
 // Tiles pass through registers, so that the compiler places every wait count.
 inline constexpr bool kCopiesDirectly = false;
 template <class Element>

@@ -64,6 +64,18 @@ HIPATTN_DEVICE uint32_t pack_bfloats_quickly(float first, float second) {
   return pack_bfloats(first, second);
 }
 
+HIPATTN_DEVICE int recomputed(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Left to itself, the compiler regroups the sum into several 64-bit additions in every lane.
+template <class Element>
+HIPATTN_DEVICE const Element* add_bytes(const Element* uniform, uint32_t offset) {
+  asm("" : "+l"(uniform));
+  return reinterpret_cast<const Element*>(reinterpret_cast<const char*>(uniform) + offset);
+}
+
 HIPATTN_DEVICE uint32_t lds_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

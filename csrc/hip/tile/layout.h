@@ -7,6 +7,9 @@ namespace hipattn::kernels {
 
 inline constexpr int kChunkBytes = 16;  // the widest load
 
+// In elements. Within it, a tile's rows lie less than 2^32 bytes apart.
+inline constexpr int64_t kMaxWholeRowStride = int64_t{1} << 22;
+
 template <class Number>
 constexpr Number ceil_div(Number count, Number step) {
   return (count + step - 1) / step;

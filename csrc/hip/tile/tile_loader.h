@@ -34,6 +34,7 @@ class TileLoader {
  public:
   template <class Source>
   HIPATTN_DEVICE void begin(const Tile& tile, const Source& source) {
+    thread_ = recomputed(thread_index());
     staged_ = source.has_whole_chunks(Tile::kColumns);
     if (!staged_) {
       copy_elements(tile, source);
@@ -45,20 +46,25 @@ class TileLoader {
       for (int r = 0; r < kGroup; ++r) {
         const int row = first_row() + pass * kPassRows + r;
         const bool exists = row < source.rows;
-        fetch_row(tile, pass, r, exists ? source.row_address(row) : nullptr, exists ? source.columns : 0);
+        fetch_row(tile, pass, r, exists ? source.row_address(row) + column_in(0) : nullptr,
+                  exists ? source.columns : 0);
       }
     }
   }
 
-  // For inner loops: every row exists, access is by chunks, and `columns` is a multiple of their length.
+  // For inner loops: every row exists, access is by chunks, `columns` is a multiple of their length, and
+  // `row_stride` is from 0 to kMaxWholeRowStride. An address is then a uniform base plus a 32-bit offset.
   HIPATTN_DEVICE void begin_whole(const Tile& tile, const Element<kType>* first, int64_t row_stride,
                                   int columns) {
+    thread_ = thread_index();
     staged_ = true;
-    const Element<kType>* address = first + first_row() * row_stride;
+    const uint32_t offset = (first_row() * static_cast<uint32_t>(row_stride) + column_in(0)) * sizeof(*first);
     HIPATTN_UNROLL
-    for (int pass = 0; pass < kRowPasses; ++pass, address += kPassRows * row_stride) {
+    for (int pass = 0; pass < kRowPasses; ++pass) {
       HIPATTN_UNROLL
-      for (int r = 0; r < kGroup; ++r) fetch_row(tile, pass, r, address + r * row_stride, columns);
+      for (int r = 0; r < kGroup; ++r) {
+        fetch_row(tile, pass, r, add_bytes(first + (pass * kPassRows + r) * row_stride, offset), columns);
+      }
     }
   }
 
@@ -77,30 +83,29 @@ class TileLoader {
   }
 
  private:
-  static HIPATTN_DEVICE int first_row() {
-    return static_cast<int>(static_cast<unsigned>(thread_index()) % kThreadsInStripe / kThreadsInRow) *
-           kGroup;
+  HIPATTN_DEVICE int first_row() const {
+    return static_cast<int>(thread_ % kThreadsInStripe / kThreadsInRow) * kGroup;
   }
-  static HIPATTN_DEVICE int column_in(int pass) {
-    const auto thread = static_cast<unsigned>(thread_index());
-    const unsigned stripe = kThreadsInStripe == Threads ? 0 : thread / kThreadsInStripe;
-    return static_cast<int>(stripe * kThreadsInRow + thread % kThreadsInRow) * kLength + pass * kPassColumns;
+  HIPATTN_DEVICE int column_in(int pass) const {
+    const unsigned stripe = kThreadsInStripe == Threads ? 0 : thread_ / kThreadsInStripe;
+    return static_cast<int>(stripe * kThreadsInRow + thread_ % kThreadsInRow) * kLength + pass * kPassColumns;
   }
-  static HIPATTN_DEVICE bool takes_part(int pass) {
+  HIPATTN_DEVICE bool takes_part(int pass) const {
     return (pass + 1) * kPassColumns <= Tile::kColumns || column_in(pass) < Tile::kColumns;
   }
 
-  HIPATTN_DEVICE void fetch_row(const Tile& tile, int pass, int r, const Element<kType>* row, int columns) {
+  // `start` is the thread's first chunk in the row.
+  HIPATTN_DEVICE void fetch_row(const Tile& tile, int pass, int r, const Element<kType>* start, int columns) {
     HIPATTN_UNROLL
     for (int c = 0; c < kColumnPasses; ++c) {
       const int column = column_in(c);
       if constexpr (kDirect) {
         if (!takes_part(c)) continue;
-        copy_chunk_async(tile.upright(first_row() + pass * kPassRows, column), row + column,
+        copy_chunk_async(tile.upright(first_row() + pass * kPassRows, column), start + c * kPassColumns,
                          column < columns);
       } else {
         Chunk<kType> chunk{};
-        if (takes_part(c) && column < columns) chunk = Chunk<kType>::load(row + column);
+        if (takes_part(c) && column < columns) chunk = Chunk<kType>::load(start + c * kPassColumns);
         chunks_[pass][c][r] = chunk;
       }
     }
@@ -108,10 +113,10 @@ class TileLoader {
 
   // Neighbouring lanes go the way that memory does.
   template <class Source>
-  static HIPATTN_DEVICE void copy_elements(const Tile& tile, const Source& source) {
+  HIPATTN_DEVICE void copy_elements(const Tile& tile, const Source& source) const {
     const bool down = source.access == Access::along_columns;
     HIPATTN_NO_UNROLL
-    for (unsigned item = thread_index(); item < Tile::kRows * kChunksInRow; item += Threads) {
+    for (unsigned item = thread_; item < Tile::kRows * kChunksInRow; item += Threads) {
       const auto row = static_cast<int>(down ? item % Tile::kRows : item / kChunksInRow);
       const auto column = static_cast<int>(down ? item / Tile::kRows : item % kChunksInRow) * kLength;
       const Chunk<kType> chunk[1] = {source.gather(row, column)};
@@ -120,6 +125,7 @@ class TileLoader {
   }
 
   Chunk<kType> chunks_[kRowPasses][kColumnPasses][kGroup];
+  unsigned thread_ = 0;
   bool staged_ = false;
 };
 
