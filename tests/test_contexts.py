@@ -1,11 +1,13 @@
 """`kernel_path`, `explain` and `emulate`."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
 from attention_helpers import assert_same_bits, flash_attn, make_qkv, run_and_check
 from torch._dynamo.utils import counters
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import hipattn
 from hipattn import explain, kernel_path
@@ -104,9 +106,7 @@ def test_a_forced_path_reaches_calls_that_torch_function_modes_miss():
 def test_the_private_op_keeps_its_path_after_the_context_ends(backend):
     qkv = make_qkv(backend)
     with kernel_path("scalar"):
-        traced = torch.fx.experimental.proxy_tensor.make_fx(lambda *x: flash_attn(*x), tracing_mode="fake")(
-            *qkv
-        )
+        traced = make_fx(lambda *x: flash_attn(*x), tracing_mode="fake")(*qkv)
     with kernel_path("matrix"):
         assert path_of(traced, *qkv) == "scalar"
 
@@ -121,9 +121,9 @@ def call_the_op(q, k, v):
 def test_a_compiled_function_follows_the_context_around_it(backend, function):
     qkv = make_qkv(backend, 9, 9)
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
-    for forced, expected in [("scalar", "scalar"), ("matrix", "matrix"), ("scalar", "scalar")]:
+    for forced in ("scalar", "matrix", "scalar"):
         with kernel_path(forced):
-            assert path_of(compiled, *qkv) == expected
+            assert path_of(compiled, *qkv) == forced
         assert path_of(compiled, *qkv) == "matrix"
 
 
@@ -165,7 +165,7 @@ def test_the_disk_caches_never_serve_another_path(tmp_path, monkeypatch):
     with emulate("gfx942"), torch._functorch.config.patch(enable_autograd_cache=True):
         for forced, expected in [("scalar", "scalar"), (None, "matrix")] * 2:
             torch.compiler.reset()
-            with kernel_path(forced) if forced else torch.enable_grad():
+            with kernel_path(forced) if forced else nullcontext():
                 assert path_of(torch.compile(call_the_op, fullgraph=True), *small()) == expected
     assert counters["aot_autograd"]["autograd_cache_hit"] == 2
 

@@ -92,16 +92,37 @@ Outputs flash_attn_kernel(const Tensor& q, const Tensor& k, const Tensor& v, con
   return {std::move(out), std::move(lse)};
 }
 
-// `out_order` serves scaled_dot_product_attention. Its length also admits more than one batch dimension.
-Outputs flash_attn(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+// The order in memory of all dimensions of `query` [..., H, S, D] but the last, outermost first, as they are
+// numbered in [..., S, H, D]. A dimension whose stride says nothing keeps its place.
+at::DimVector order_like(const Tensor& query) {
+  const c10::SymIntArrayRef sizes = query.sym_sizes(), strides = query.sym_strides();
+  at::DimVector order, places;
+  for (int64_t dim = 0; dim < query.dim() - 1; ++dim) {
+    order.push_back(dim);
+    if (sizes[dim] > 1 && strides[dim] != 0) places.push_back(dim);
+  }
+  for (auto outer = places.begin(); outer != places.end(); ++outer) {
+    for (auto inner = outer + 1; inner != places.end(); ++inner) {
+      if (strides[order[*outer]] < strides[order[*inner]]) std::swap(order[*outer], order[*inner]);
+    }
+  }
+  const int64_t heads = query.dim() - 3;
+  for (int64_t& dim : order) dim = dim < heads ? dim : 2 * heads + 1 - dim;
+  return order;
+}
+
+// `heads_first` serves scaled_dot_product_attention, whose views cost less here than in Python. Tensors are
+// then
+// [..., H, S, D], with one batch dimension or more, and `out` is laid out like the query.
+Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
                    std::optional<double> scale, bool causal, bool causal_top_left,
                    const OptionalTensor& seqlens_q, const OptionalTensor& seqlens_k, int64_t window_left,
                    int64_t window_right, double softcap, const OptionalTensor& alibi_slopes,
-                   const OptionalTensor& sinks, at::OptionalIntArrayRef out_order, OptionalPath path) {
-  static constexpr int64_t kContiguous[] = {0, 1, 2};
-  const at::IntArrayRef order = out_order.value_or(at::IntArrayRef(kContiguous));
+                   const OptionalTensor& sinks, bool heads_first, OptionalPath path) {
+  const auto swapped = [&](const Tensor& tensor) { return heads_first ? tensor.transpose(-3, -2) : tensor; };
+  const Tensor q = swapped(query), k = swapped(key), v = swapped(value);
 
-  check_attention_operands(q, k, v, std::max<int64_t>(static_cast<int64_t>(order.size()) + 1, 4));
+  check_attention_operands(q, k, v, heads_first ? std::max<int64_t>(q.dim(), 4) : 4);
   if (mask) check_attention_mask(*mask, q, k);
   if (seqlens_q) check_lengths("seqlens_q", *seqlens_q, q);
   if (seqlens_k) check_lengths("seqlens_k", *seqlens_k, q);
@@ -110,8 +131,10 @@ Outputs flash_attn(const Tensor& q, const Tensor& k, const Tensor& v, const Opti
   check_attention_numbers(scale, softcap, window_left, window_right);
 
   static const auto op = find_op<decltype(flash_attn_kernel)>("hipattn::_flash_attn");
-  return op.call(q, k, v, mask, seqlens_q, seqlens_k, alibi_slopes, sinks, scale, window_left,
-                 causal ? 0 : window_right, causal_top_left, softcap, order, resolve_path(path));
+  const at::DimVector order = heads_first ? order_like(query) : at::DimVector{0, 1, 2};
+  auto [out, lse] = op.call(q, k, v, mask, seqlens_q, seqlens_k, alibi_slopes, sinks, scale, window_left,
+                            causal ? 0 : window_right, causal_top_left, softcap, order, resolve_path(path));
+  return {swapped(out), std::move(lse)};
 }
 
 }  // namespace
@@ -121,7 +144,7 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
       "flash_attn(Tensor q, Tensor k, Tensor v, Tensor? mask=None, float? scale=None, bool causal=False, *, "
       "bool causal_top_left=False, Tensor? seqlens_q=None, Tensor? seqlens_k=None, int window_left=-1, "
       "int window_right=-1, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? sinks=None, "
-      "int[]? _out_order=None, str? _path=None) -> (Tensor out, Tensor lse)",
+      "bool _heads_first=False, str? _path=None) -> (Tensor out, Tensor lse)",
       {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag});
   library.impl("flash_attn", c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(flash_attn));
   register_autocast(library, "flash_attn", 4);

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from hipattn._attention_op import flash_attn
@@ -53,26 +52,10 @@ def scaled_dot_product_attention(
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None
 ) -> Tensor:
-    order = _order_in_memory(query)
-    # The op has the length before the heads.
-    heads = len(order) - 2
-    order = [dim if dim < heads else 2 * heads + 1 - dim for dim in order]
-    q, k, v = query.transpose(-3, -2), key.transpose(-3, -2), value.transpose(-3, -2)
-    out: Tensor = flash_attn(q, k, v, mask, scale, causal, causal_top_left=True, _out_order=order)[0]
-    return out.transpose(-3, -2)
-
-
-def _order_in_memory(tensor: Tensor) -> list[int]:
-    """All dimensions but the last, by falling stride. One whose stride says nothing keeps its place."""
-    sizes, strides = tensor.shape, tensor.stride()
-    order = list(range(len(sizes) - 1))
-    places = [dim for dim in order if sizes[dim] > 1 and strides[dim] != 0]
-    # Sorted by hand, because torch.compile can't trace `sorted` over symbolic strides.
-    for index, outer in enumerate(places):
-        for inner in places[index + 1 :]:
-            if strides[order[outer]] < strides[order[inner]]:
-                order[outer], order[inner] = order[inner], order[outer]
-    return order
+    out: Tensor = flash_attn(query, key, value, mask, scale, causal, causal_top_left=True, _heads_first=True)[
+        0
+    ]
+    return out
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, rank: int, enable_gqa: bool) -> list[Tensor]:
@@ -123,9 +106,10 @@ def _attend_unequal_groups(
     step = math.gcd(key_group, value_group)
     if mask is not None:
         mask = mask.expand(*query.shape[:-1], key.size(-2))
-    order = (*_order_in_memory(query), query.dim() - 1)
+    # A call with no keys gives zeros of the right type and layout.
+    out = _attend(query, key[..., :1, :0, :], value[..., :1, :0, :], None, False, scale)
     for head in range(0, heads, step):
-        part = _attend(
+        out[..., head : head + step, :, :] = _attend(
             query.narrow(-3, head, step),
             key.narrow(-3, head // key_group, 1),
             value.narrow(-3, head // value_group, 1),
@@ -133,8 +117,4 @@ def _attend_unequal_groups(
             causal,
             scale,
         )
-        if head == 0:
-            size = (*query.shape[:-1], value.size(-1))
-            out = torch.empty_permuted(size, order, dtype=part.dtype, device=part.device)
-        out[..., head : head + step, :, :] = part
     return out
