@@ -51,6 +51,24 @@ inline unsigned dpp_source(unsigned self, unsigned control, Site site) {
   return kLanes;
 }
 
+template <class Old, class Word>
+Word update_dpp(Old old, Word value, unsigned control, unsigned row_mask, unsigned bank_mask,
+                bool zero_out_of_row, HIPATTN_CALL_SITE) {
+  static_assert(sizeof(Old) == 4 && sizeof(Word) == 4, "DPP is emulated for 32-bit values");
+  const unsigned source = dpp_source(lane(), control, site);
+  const uint32_t received = runtime->exchange(site, __builtin_bit_cast(uint32_t, value), source % kLanes);
+  const bool enabled = (row_mask >> lane() / 16 & bank_mask >> lane() / 4 % 4 & 1) != 0;
+  if (enabled && source != kLanes) return __builtin_bit_cast(Word, received);
+  return enabled && zero_out_of_row ? Word{} : __builtin_bit_cast(Word, old);
+}
+
+// A lane that is not written holds anything on a GPU, and all ones (a NaN) here.
+template <class Word>
+Word mov_dpp(Word value, unsigned control, unsigned row_mask, unsigned bank_mask, bool zero_out_of_row,
+             HIPATTN_CALL_SITE) {
+  return update_dpp(~0u, value, control, row_mask, bank_mask, zero_out_of_row, site);
+}
+
 // Swaps the groups of `width` lanes that are odd in `first` with those that are even in `second`.
 inline Uint2 swap_groups(unsigned width, unsigned first, unsigned second, Site site) {
   const bool odd = (lane() & width) != 0;
@@ -68,24 +86,9 @@ inline int __builtin_amdgcn_ds_swizzle(int value, unsigned pattern, HIPATTN_CALL
                            pattern >= 0x8000 ? quad_source(lane(), pattern) : (lane() & 32) | (masked & 31));
 }
 
-template <class Old, class Word>
-Word __builtin_amdgcn_update_dpp(Old old, Word value, unsigned control, unsigned row_mask, unsigned bank_mask,
-                                 bool zero_out_of_row, HIPATTN_CALL_SITE) {
-  using namespace hipattn::emulator;
-  static_assert(sizeof(Old) == 4 && sizeof(Word) == 4, "DPP is emulated for 32-bit values");
-  const unsigned source = dpp_source(lane(), control, site);
-  const uint32_t received = runtime->exchange(site, __builtin_bit_cast(uint32_t, value), source % kLanes);
-  const bool enabled = (row_mask >> lane() / 16 & bank_mask >> lane() / 4 % 4 & 1) != 0;
-  if (enabled && source != kLanes) return __builtin_bit_cast(Word, received);
-  return enabled && zero_out_of_row ? Word{} : __builtin_bit_cast(Word, old);
-}
-
-// A lane that is not written holds anything on a GPU, and all ones (a NaN) here.
-template <class Word>
-Word __builtin_amdgcn_mov_dpp(Word value, unsigned control, unsigned row_mask, unsigned bank_mask,
-                              bool zero_out_of_row, HIPATTN_CALL_SITE) {
-  return __builtin_amdgcn_update_dpp(~0u, value, control, row_mask, bank_mask, zero_out_of_row, site);
-}
+// g++ does not mangle a name that starts with __builtin_, so a template needs another.
+#define __builtin_amdgcn_update_dpp ::hipattn::emulator::update_dpp
+#define __builtin_amdgcn_mov_dpp ::hipattn::emulator::mov_dpp
 
 // In the permlane builtins, `old` and the two flags matter only beside inactive lanes, and there are none.
 #ifndef __GFX9__

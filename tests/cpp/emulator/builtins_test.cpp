@@ -1,0 +1,124 @@
+#include <cfenv>
+#include <cmath>
+#include <functional>
+
+#include "emulator/probe.h"
+
+namespace hipattn::test {
+namespace {
+
+using probes::Math;
+using probes::Permute;
+using Expected = std::function<uint64_t(int lane)>;
+
+void check_permute(Queue& queue, Permute permute, const Expected& expected) {
+  const int lanes = lanes_of(queue), threads = 2 * lanes;
+  std::vector<uint64_t> results(threads);
+  const probes::PermuteArgs args = {permute, results.data()};
+  queue.launch({{"emulator/probes/builtins.h", "PermuteProbe"}, 1, threads, 0}, &args);
+  for (int thread = 0; thread < threads; ++thread) {
+    INFO("permute ", static_cast<int>(permute), " on ", queue.device().target, ", thread ", thread);
+    REQUIRE(results[thread] == expected(thread % lanes));
+  }
+}
+
+// Each group of as many lanes as there are `sources` reads those of its own lanes.
+Expected repeating(const std::vector<int>& sources) {
+  const int group = static_cast<int>(sources.size());
+  return [=](int lane) { return lane / group * group + sources[lane % group]; };
+}
+
+TEST_CASE("lane permutes") {
+  for (const std::string& target : emulated_targets()) {
+    EmulatorQueue queue(target, emulator_options());
+    const int lanes = lanes_of(queue);
+    const uint64_t every_third = lanes == 64 ? 0x9249249249249249 : 0x49249249;
+    check_permute(queue, Permute::readfirstlane, [](int) { return 100; });
+    check_permute(queue, Permute::ballot_w64, [&](int) { return every_third; });
+    check_permute(queue, Permute::bpermute_reversed, [&](int lane) { return lanes - 1 - lane; });
+    check_permute(queue, Permute::bpermute_past_the_wave, [&](int lane) { return (lane + 1) % lanes; });
+    check_permute(queue, Permute::swizzle_xor_5, repeating({5, 4, 7, 6, 1, 0, 3, 2}));
+    check_permute(queue, Permute::swizzle_and_or, repeating({2, 3, 2, 3, 2, 3, 2, 3}));
+    check_permute(queue, Permute::swizzle_quad, repeating({2, 0, 0, 3}));
+    check_permute(queue, Permute::dpp_quad, repeating({1, 2, 3, 0}));
+    check_permute(queue, Permute::dpp_row_shl_1,
+                  repeating({1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 115}));
+    check_permute(queue, Permute::dpp_row_shr_2_zeroing,
+                  [](int lane) { return lane % 16 < 2 ? 0 : lane - 2; });
+    check_permute(queue, Permute::dpp_row_ror_3,
+                  repeating({13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}));
+    check_permute(queue, Permute::dpp_half_mirror, repeating({7, 6, 5, 4, 3, 2, 1, 0}));
+    const Expected outer_banks =
+        repeating({15, 14, 13, 12, 104, 105, 106, 107, 108, 109, 110, 111, 3, 2, 1, 0});
+    check_permute(queue, Permute::dpp_masked_mirror,
+                  [&](int lane) { return lane >= 16 && lane < 48 ? outer_banks(lane) : 100 + lane; });
+    if (lanes == 64) continue;
+    check_permute(queue, Permute::ballot_w32, [&](int) { return every_third; });
+    check_permute(queue, Permute::dpp_row_xmask_6, repeating({6, 7, 4, 5, 2, 3, 0, 1}));
+    check_permute(queue, Permute::permlanex16_reversed, [](int lane) { return 31 - lane; });
+  }
+}
+
+TEST_CASE("gfx950's swaps") {
+  // The value in the first lane of each row of 16.
+  const auto rows = [](const std::vector<uint64_t>& first, const std::vector<uint64_t>& second) {
+    return [=](int lane) { return (second[lane / 16] + lane % 16) << 32 | (first[lane / 16] + lane % 16); };
+  };
+  EmulatorQueue queue("gfx950", emulator_options());
+  check_permute(queue, Permute::permlane16_swap, rows({0, 100, 32, 132}, {16, 116, 48, 148}));
+  check_permute(queue, Permute::permlane32_swap, rows({0, 16, 100, 116}, {32, 48, 132, 148}));
+}
+
+uint32_t evaluate_bits(Math math, uint32_t x, uint32_t y, uint32_t z) {
+  EmulatorQueue queue("gfx1030", emulator_options());
+  uint32_t result = 0;
+  const probes::MathArgs args = {math, x, y, z, &result};
+  queue.launch({{"emulator/probes/builtins.h", "MathProbe"}, 1, 32, 0}, &args);
+  return result;
+}
+
+float evaluate(Math math, float x, float y = 0, float z = 0) {
+  return same_bits<float>(
+      evaluate_bits(math, same_bits<uint32_t>(x), same_bits<uint32_t>(y), same_bits<uint32_t>(z)));
+}
+
+TEST_CASE("transcendentals take and give no subnormals") {
+  CHECK(evaluate(Math::exp2, 3) == 8);
+  CHECK(evaluate(Math::exp2, -126) == 0x1p-126F);
+  CHECK(evaluate(Math::exp2, -126.5F) == 0);
+  CHECK(evaluate(Math::exp2, -INFINITY) == 0);
+  CHECK(std::isnan(evaluate(Math::exp2, NAN)));
+  CHECK(evaluate(Math::log2, 8) == 3);
+  CHECK(evaluate(Math::log2, 0x1p-127F) == -INFINITY);
+  CHECK(evaluate(Math::rcp, -4) == -0.25F);
+  CHECK(evaluate(Math::rcp, -0x1p-127F) == -INFINITY);
+  CHECK(evaluate(Math::rcp, 0x1p127F) == 0);
+}
+
+TEST_CASE("byte permutes and dot products") {
+  CHECK(evaluate_bits(Math::perm, 0x77665544, 0x33221100, 0x05040100) == 0x55441100);
+  CHECK(evaluate_bits(Math::perm, 0x77665544, 0x33221100, 0x00070302) == 0x00773322);
+  CHECK(evaluate_bits(Math::perm, 0x77665544, 0x33221100, 0x0c0dff06) == 0x00ffff66);
+  CHECK(evaluate_bits(Math::perm, 0x00008000, 0x80000000, 0x0b0a0908) == 0x00ffff00);
+  // (1, 2) . (3, -0.5) + 10
+  CHECK(same_bits<float>(evaluate_bits(Math::dot2, 0x40003c00, 0xb8004200, same_bits<uint32_t>(10.0F))) ==
+        12);
+}
+
+TEST_CASE("only an explicit multiply-add is fused") {
+  constexpr float kAbove = 1 + 0x1p-13F, kBelow = 1 - 0x1p-13F;
+  CHECK(evaluate(Math::fused, kAbove, kBelow, -1) == -0x1p-26F);
+  CHECK(evaluate(Math::unfused, kAbove, kBelow, -1) == 0);
+}
+
+TEST_CASE("the caller's floating-point mode neither reaches a kernel nor changes") {
+  std::fesetround(FE_UPWARD);
+  const float sum = evaluate(Math::unfused, 1, 1, 0x1p-30F);
+  const int mode = std::fegetround();
+  std::fesetround(FE_TONEAREST);
+  CHECK(sum == 1);
+  CHECK(mode == FE_UPWARD);
+}
+
+}  // namespace
+}  // namespace hipattn::test

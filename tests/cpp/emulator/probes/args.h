@@ -1,0 +1,84 @@
+// The arguments of the kernels that probe the emulator. Tests and kernels both include this.
+#pragma once
+
+#include <cstdint>
+
+namespace hipattn::probes {
+
+struct MatrixLane {
+  unsigned char a[32], b[32];
+  float accumulator[16];
+};
+
+struct MatrixArgs {
+  const char* builtin;
+  MatrixLane* lanes;  // a wave for each block
+  bool* found;        // set if the target has the builtin
+};
+
+// Lane l gives l, and 100 + l as a second or old value.
+enum class Permute {
+  readfirstlane,
+  ballot_w32,
+  ballot_w64,
+  bpermute_reversed,
+  bpermute_past_the_wave,
+  swizzle_xor_5,
+  swizzle_and_or,
+  swizzle_quad,
+  dpp_quad,
+  dpp_row_shl_1,
+  dpp_row_shr_2_zeroing,
+  dpp_row_ror_3,
+  dpp_masked_mirror,
+  dpp_half_mirror,
+  dpp_row_xmask_6,
+  permlanex16_reversed,
+  permlane16_swap,
+  permlane32_swap,
+};
+
+struct PermuteArgs {
+  Permute permute;
+  uint64_t* results;  // one for each thread. A swap's second result is the high word.
+};
+
+enum class Math { exp2, log2, rcp, dot2, perm, fused, unfused };
+
+struct MathArgs {
+  Math math;
+  uint32_t x, y, z;
+  uint32_t* result;
+};
+
+enum class Scenario {
+  report_position,
+  pass_between_waves,
+  pass_between_waves_without_barrier,
+  pass_between_lanes,
+  pass_between_lanes_without_barrier,
+  record_order,
+  read_lds,
+  write_lds,
+  wave_skips_barrier,
+  lane_skips_barrier,
+  waves_at_different_barriers,
+  lane_skips_permute,
+  lanes_at_different_permutes,
+  unknown_dpp_control,
+  read_through_null,
+  read_misaligned_vector,
+  divide_by_zero,
+  overflow_stack,
+  fail_from_block,
+};
+
+inline constexpr int kScenarioThreads = 128;
+
+struct ScenarioArgs {
+  Scenario scenario;
+  int parameter;
+  int* results;  // one for each thread of each block
+};
+
+}  // namespace hipattn::probes

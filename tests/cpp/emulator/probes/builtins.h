@@ -1,0 +1,104 @@
+// Calls one lane permute, or one builtin within a lane.
+#pragma once
+
+#include "emulator/probes/args.h"
+#include "hip/arch/lanes.h"
+
+namespace hipattn::kernels {
+
+template <DType, KernelPath, int, int>
+struct PermuteProbe {
+  using Args = probes::PermuteArgs;
+  static constexpr int kThreads = 2 * kWaveSize;
+  static constexpr int kBlocksPerUnit = 1;
+
+  static HIPATTN_DEVICE uint64_t permute(probes::Permute which, int own, int other) {
+    using probes::Permute;
+    switch (which) {
+      case Permute::readfirstlane:
+        return __builtin_amdgcn_readfirstlane(other);
+      case Permute::ballot_w64:
+        return __builtin_amdgcn_ballot_w64(own % 3 == 0);
+      case Permute::bpermute_reversed:
+        return __builtin_amdgcn_ds_bpermute(4 * (kWaveSize - 1 - own), own);
+      case Permute::bpermute_past_the_wave:
+        return __builtin_amdgcn_ds_bpermute(4 * (own + 1), own);
+      case Permute::swizzle_xor_5:
+        return __builtin_amdgcn_ds_swizzle(own, 5 << 10 | 0x1f);
+      case Permute::swizzle_and_or:
+        return __builtin_amdgcn_ds_swizzle(own, 2 << 5 | 0x19);
+      case Permute::swizzle_quad:
+        return __builtin_amdgcn_ds_swizzle(own, 0x8000 | 0b11'00'00'10);
+      case Permute::dpp_quad:
+        return __builtin_amdgcn_mov_dpp(own, 0b00'11'10'01, 0xf, 0xf, false);
+      case Permute::dpp_row_shl_1:
+        return __builtin_amdgcn_update_dpp(other, own, 0x101, 0xf, 0xf, false);
+      case Permute::dpp_row_shr_2_zeroing:
+        return __builtin_amdgcn_update_dpp(other, own, 0x112, 0xf, 0xf, true);
+      case Permute::dpp_row_ror_3:
+        return __builtin_amdgcn_update_dpp(other, own, 0x123, 0xf, 0xf, false);
+      case Permute::dpp_masked_mirror:
+        return __builtin_amdgcn_update_dpp(other, own, 0x140, 0b0110, 0b1001, false);
+      case Permute::dpp_half_mirror:
+        return __builtin_amdgcn_mov_dpp(own, 0x141, 0xf, 0xf, false);
+#ifndef __GFX9__
+      case Permute::ballot_w32:
+        return __builtin_amdgcn_ballot_w32(own % 3 == 0);
+      case Permute::dpp_row_xmask_6:
+        return __builtin_amdgcn_mov_dpp(own, 0x166, 0xf, 0xf, false);
+      case Permute::permlanex16_reversed:
+        return __builtin_amdgcn_permlanex16(other, own, 0x89abcdef, 0x01234567, false, false);
+#endif
+#ifdef __gfx950__
+      case Permute::permlane16_swap:
+        return bit_cast<uint64_t>(__builtin_amdgcn_permlane16_swap(own, other, false, false));
+      case Permute::permlane32_swap:
+        return bit_cast<uint64_t>(__builtin_amdgcn_permlane32_swap(own, other, false, false));
+#endif
+      default:
+        return ~uint64_t{0};
+    }
+  }
+
+  static HIPATTN_DEVICE void run(const Args& args, unsigned /*block*/, char* /*lds*/) {
+    __builtin_amdgcn_s_setprio(1);
+    __builtin_amdgcn_sched_barrier(0);
+    __builtin_amdgcn_sched_group_barrier(8, 1, 0);
+    args.results[threadIdx.x] = permute(args.permute, lane_index(), 100 + lane_index());
+  }
+};
+
+template <DType, KernelPath, int, int>
+struct MathProbe {
+  using Args = probes::MathArgs;
+  static constexpr int kThreads = kWaveSize;
+  static constexpr int kBlocksPerUnit = 1;
+
+  static HIPATTN_DEVICE float evaluate(const Args& args) {
+    using probes::Math;
+    using Halves = Vector<_Float16, 2>;
+    const auto x = bit_cast<float>(args.x), y = bit_cast<float>(args.y), z = bit_cast<float>(args.z);
+    switch (args.math) {
+      case Math::exp2:
+        return __builtin_amdgcn_exp2f(x);
+      case Math::log2:
+        return __builtin_amdgcn_logf(x);
+      case Math::rcp:
+        return __builtin_amdgcn_rcpf(x);
+      case Math::dot2:
+        return __builtin_amdgcn_fdot2(bit_cast<Halves>(args.x), bit_cast<Halves>(args.y), z, false);
+      case Math::perm:
+        return bit_cast<float>(__builtin_amdgcn_perm(args.x, args.y, args.z));
+      case Math::fused:
+        return __builtin_fmaf(x, y, z);
+      default:
+        return x * y + z;
+    }
+  }
+
+  static HIPATTN_DEVICE void run(const Args& args, unsigned /*block*/, char* /*lds*/) {
+    *args.result = bit_cast<uint32_t>(evaluate(args));
+  }
+};
+
+}  // namespace hipattn::kernels
