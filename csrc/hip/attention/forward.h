@@ -131,7 +131,9 @@ class AttentionForward {
     if (prefetches) keys_.template begin_load<Interior>(key_loader, key_tile_, first_key + kKeys);
     if (computes) {
       if constexpr (!Interior) apply_rules(scores, first_key);
-      softmax_.absorb(scores, out_);
+      const auto factors = softmax_.raise_maxima(scores);
+      factors.apply_to(out_);
+      softmax_.weigh(scores, factors);
       if constexpr (!Interior && kGeneral) drop_out(scores, first_key);
       Product::multiply(out_, Product::as_operand(scores, lds_ + kScratch), value_tile_.columns_from());
     }

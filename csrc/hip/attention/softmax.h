@@ -29,39 +29,39 @@ class OnlineSoftmax {
     for (int r = 0; r < kRows; ++r) rows_[r] = {kLowest, 0};
   }
 
-  // Turns scores into weights, and rescales `out` to the new maxima.
-  template <class Out>
-  HIPATTN_DEVICE void absorb(Scores& scores, Out& out) {
-    float max[kRows];
-    bool rises = false;
+  // What the sums of the earlier tiles shrink by.
+  struct Factors {
+    float of_row[kRows];
+    bool any_rose;  // in the whole wave
+
+    template <class Out>
+    HIPATTN_DEVICE void apply_to(Out& out) const {
+      if (any_rose) out.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA { sum *= of_row[r]; });
+    }
+  };
+
+  HIPATTN_DEVICE Factors raise_maxima(const Scores& scores) {
+    Factors factors;
+    bool rose = false;
     HIPATTN_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      max[r] = rows_[r].max;
-      HIPATTN_UNROLL
-      for (int c = 0; c < Scores::kColumnSlots; ++c) max[r] = larger(max[r], scores.at[r][c]);
-      max[r] = Scores::reduce_row(max[r], Larger{});
-      rises |= max[r] > rows_[r].max;
+      const float max = larger(rows_[r].max, Scores::reduce_row(fold(scores.at[r], Larger{}), Larger{}));
+      rose |= max > rows_[r].max;
+      factors.of_row[r] = fast_exp2((rows_[r].max - max) * unit_);
+      rows_[r].max = max;
     }
-    if (any_lane(rises)) {
-      HIPATTN_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const float factor = fast_exp2((rows_[r].max - max[r]) * unit_);
-        rows_[r] = {max[r], rows_[r].sum * factor};
-        HIPATTN_UNROLL
-        for (int c = 0; c < Out::kColumnSlots; ++c) out.at[r][c] *= factor;
-      }
-    }
+    factors.any_rose = any_lane(rose);
+    return factors;
+  }
+
+  // Turns scores into weights, after raise_maxima.
+  HIPATTN_DEVICE void weigh(Scores& scores, const Factors& factors) {
+    scores.for_each([&](float& score, int r, int) HIPATTN_LAMBDA {
+      score = fast_exp2(fused_multiply_add(score - rows_[r].max, unit_, kWeightBoost<Type>));
+    });
     HIPATTN_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      float sum = 0;
-      HIPATTN_UNROLL
-      for (int c = 0; c < Scores::kColumnSlots; ++c) {
-        float& score = scores.at[r][c];
-        score = fast_exp2(fused_multiply_add(score - max[r], unit_, kWeightBoost<Type>));
-        sum = c == 0 ? score : sum + score;
-      }
-      rows_[r].sum += sum;
-    }
+    for (int r = 0; r < kRows; ++r)
+      rows_[r].sum = fused_multiply_add(rows_[r].sum, factors.of_row[r], fold(scores.at[r], Plus{}));
   }
 
   // Each lane has summed its own columns so far. The whole wave must call this.
@@ -70,6 +70,17 @@ class OnlineSoftmax {
   }
 
  private:
+  // A long row goes in two chains, so that each step need not wait for the last.
+  template <int Count, class Combine>
+  static HIPATTN_DEVICE float fold(const float (&values)[Count], const Combine& combine) {
+    constexpr int kChains = Count > 16 ? 2 : 1;
+    float chains[kChains];
+    HIPATTN_UNROLL
+    for (int c = 0; c < Count; ++c)
+      chains[c % kChains] = c < kChains ? values[c] : combine(chains[c % kChains], values[c]);
+    return kChains == 1 ? chains[0] : combine(chains[0], chains[kChains - 1]);
+  }
+
   RowSums rows_[kRows];
   float unit_;
 };

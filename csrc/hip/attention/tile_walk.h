@@ -29,8 +29,18 @@ class TileWalk {
     return walk;
   }
 
+  HIPATTN_DEVICE TileWalk after_first() const {
+    TileWalk walk = *this;
+    ++walk.tiles_.begin;
+    return walk;
+  }
+
+  HIPATTN_DEVICE bool starts_in_interior() const {
+    return interior_.begin <= tiles_.begin && tiles_.begin < interior_.end;
+  }
   HIPATTN_DEVICE bool is_empty() const { return tiles_.size() == 0; }
   HIPATTN_DEVICE int first() const { return tiles_.begin * Size; }
+  HIPATTN_DEVICE int end() const { return tiles_.end * Size; }
 
   // Calls `step(Flag<is interior>, first position, is last)` in order. Each form is compiled once.
   template <class Step>
