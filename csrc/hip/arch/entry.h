@@ -29,13 +29,24 @@ inline constexpr int kOccupancyBound = occupancy_bound<Body>();
 #define HIPATTN_DECLARE_LDS(name) HIP_DYNAMIC_SHARED(uint4, name)
 #endif
 
+// Clang copies a by-value argument that has many uses: it then holds every field in a register from the
+// start, and forgets that its pointers are global.
+template <class Args>
+HIPATTN_DEVICE const Args& arguments_in_place([[maybe_unused]] const Args& first_argument) {
+#if defined(__HIPCC__) && HIPATTN_DEVICE_PASS
+  return *(const Args*)__builtin_amdgcn_kernarg_segment_ptr();  // only this cast changes an address space
+#else
+  return first_argument;
+#endif
+}
+
 // `first_block` is not 0 only when a queue slices a grid that is too large for one launch.
 template <class Body>
 __global__ void __launch_bounds__(Body::kThreads, kOccupancyBound<Body>)
     entry(HIPATTN_KERNEL_ARGUMENT typename Body::Args args, unsigned first_block) {
 #if HIPATTN_DEVICE_PASS
   HIPATTN_DECLARE_LDS(lds)
-  Body::run(args, first_block + blockIdx.x, reinterpret_cast<char*>(lds));
+  Body::run(arguments_in_place(args), first_block + blockIdx.x, reinterpret_cast<char*>(lds));
 #endif
 }
 
