@@ -1,0 +1,43 @@
+// Copies from global memory to LDS that stay in flight for several steps of a loop, where kCopiesDirectly.
+// Each thread closes its copies into groups, and waits for the older groups.
+#pragma once
+
+#include "hip/arch/lanes.h"
+
+namespace hipattn::kernels {
+
+#if HIPATTN_NVIDIA
+
+// Copies 8 or 16 aligned bytes. If they are not `present`, it reads nothing and writes zeros.
+template <int Bytes>
+HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present) {
+  const uint32_t to = lds_address(lds);
+  const int bytes = present ? Bytes : 0;
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(to), "l"(global), "r"(bytes)
+                 : "memory");
+  }
+}
+
+HIPATTN_DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until no more than the latest `Pending` groups are in flight.
+template <int Pending>
+HIPATTN_DEVICE void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+#else
+
+template <int Bytes>
+HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present) = delete;
+HIPATTN_DEVICE void close_copy_group() {}
+template <int Pending>
+HIPATTN_DEVICE void wait_for_copy_groups() {}
+
+#endif
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,19 @@
+// Hints to the compiler. None changes a result.
+#pragma once
+
+#include "hip/arch/target.h"
+
+// Moves the branch's code out of the way of a hot loop.
+#define HIPATTN_RARELY(condition) __builtin_expect(condition, 0)
+
+namespace hipattn::kernels {
+
+// Makes this the first use of a word that was loaded earlier. AMD's compiler then waits for the load here,
+// and neither repacks the word as soon as it is loaded nor waits again on paths that it can't rule out.
+HIPATTN_DEVICE void await_load([[maybe_unused]] uint32_t& word) {
+#if defined(__HIPCC__) && HIPATTN_DEVICE_PASS
+  asm volatile("" : "+v"(word));
+#endif
+}
+
+}  // namespace hipattn::kernels

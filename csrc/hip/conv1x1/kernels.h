@@ -1,0 +1,24 @@
+// The kernels that host/conv1x1_gemm.cpp chooses from.
+#pragma once
+
+#include "hip/conv1x1/gemm.h"
+#include "hip/conv1x1/merge.h"
+#include "hip/runtime/kernel_set.h"
+
+namespace hipattn::kernels {
+
+template <DType Type>
+struct Conv1x1MatrixKernels {
+  template <class Sizes, class Variants>
+  using Set = KernelSet<Conv1x1, Type, KernelPath::matrix, Sizes, Variants>;
+
+  Set<Ints<kSmallTile, kLargeTile>, Ints<0, kGathersRight>> usual{"Conv1x1"};
+  Set<Ints<kLargeTile>, Ints<kGathersBoth>> any_strides{"Conv1x1"};
+};
+
+template <DType Type, class Sizes>
+struct Conv1x1ScalarKernels {
+  KernelSet<Conv1x1, Type, KernelPath::scalar, Sizes, Ints<0, kGathersBoth>> all{"Conv1x1"};
+};
+
+}  // namespace hipattn::kernels

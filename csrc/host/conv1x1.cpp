@@ -1,0 +1,37 @@
+#include "hipattn/conv1x1.h"
+
+#include "host/conv1x1_gemm.h"
+#include "host/conv1x1_inputs.h"
+
+namespace hipattn {
+namespace {
+
+host::Gemm forward_gemm(const Conv1x1Params& params) {
+  return host::gemm_over_channels(host::visited_pixels(params.x, params.stride),
+                                  host::weight_matrix(params.weight), params.bias, params.out);
+}
+
+}  // namespace
+
+Conv1x1Plan plan_conv1x1(const Conv1x1Params& params, const Device& device, KernelPath path) {
+  const std::array<int64_t, 4> size = host::check_conv1x1_inputs(params);
+  if (params.bias) host::require_tensor("bias", *params.bias, params.x.dtype, {size[1]});
+  host::require_output("out", params.out, params.x.dtype, size);
+
+  Conv1x1Plan plan;
+  plan.path = host::choose_conv1x1_path(params, device, path);
+  plan.product = host::plan_gemm(forward_gemm(params), device, plan.path);
+  return plan;
+}
+
+Explanation explain_conv1x1(const Conv1x1Params& params, const Device& device, KernelPath path) {
+  const Conv1x1Plan plan = plan_conv1x1(params, device, path);
+  return host::explain_conv1x1_launches({plan.product}, plan.product.kernel, device, path);
+}
+
+void launch_conv1x1(const Conv1x1Params& params, const Conv1x1Plan& plan, void* /*workspace*/, Queue& queue) {
+  const kernels::GemmArgs args = host::gemm_args(forward_gemm(params), plan.product, queue.device());
+  queue.launch(plan.product, &args);
+}
+
+}  // namespace hipattn

@@ -1,0 +1,120 @@
+#include "host/conv1x1_gemm.h"
+
+#include <algorithm>
+
+#include "host/checks.h"
+
+namespace hipattn::host {
+namespace {
+
+using kernels::ceil_div;
+using kernels::GemmTiles;
+using kernels::Index;
+
+int gathers_needed(const Gemm& gemm, const kernels::ProductKind& kind) {
+  const int narrowest = kind.reads_across_rows() ? kernels::kChunkBytes / 2 : kernels::kChunkBytes;
+  return (gemm.left.piece_bytes() < narrowest ? kernels::kGathersLeft : 0) |
+         (gemm.right.piece_bytes() < narrowest ? kernels::kGathersRight : 0);
+}
+
+// Where one image runs along H in memory and the other along W, a tile should cover a patch, not a line.
+int64_t pixel_run(const TensorView<4>& a, const TensorView<4>& b) {
+  const auto runs_down = [](const TensorView<4>& image) {
+    return image.size[2] > 1 && image.stride[2] > 0 && image.stride[2] < image.stride[3] &&
+           image.stride[2] < image.stride[1];
+  };
+  if (runs_down(a) == runs_down(b)) return 1;
+  for (const int64_t run : {16, 8, 4}) {
+    if (a.size[3] % run == 0) return run;
+  }
+  return 1;
+}
+
+}  // namespace
+
+Gemm gemm_over_channels(const TensorView<4>& in, const Matrix& weight,
+                        const std::optional<TensorView<1>>& bias, const TensorView<4>& out) {
+  const int64_t run = pixel_run(in, out);
+  const Matrix result = pixel_matrix(out, run);
+  if (result.minor() == Index::inner) {
+    return {pixel_matrix(in, run), weight, result, bias, bias ? Index::inner : Index::neither};
+  }
+  return {weight, pixel_matrix(in, run), result.transposed(), bias, bias ? Index::outer : Index::neither};
+}
+
+GemmTiles tiles_of(const KernelId& kernel, const Device& device) {
+  return kernels::gemm_tiles({device.family, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
+}
+
+int64_t tile_count(const Gemm& gemm, const GemmTiles& tiles) {
+  const int64_t columns = std::max<int64_t>(gemm.columns(), gemm.writes_partials ? 1 : 0);
+  return ceil_div<int64_t>(gemm.rows(), tiles.rows) * ceil_div<int64_t>(columns, tiles.columns);
+}
+
+// Chooses among the kernels that hip/conv1x1/*.hip list.
+KernelId choose_gemm_kernel(const Gemm& gemm, const Device& device, KernelPath path) {
+  const DType dtype = gemm.left.dtype;
+  const int gathers = gathers_needed(gemm, {device.family, path, dtype});
+  KernelId kernel{"hip/conv1x1/gemm.h", "Conv1x1", dtype, path, kernels::kLargeTile, gathers};
+  const auto leaves_units_idle = [&] {
+    return !gemm.writes_partials && tile_count(gemm, tiles_of(kernel, device)) < device.compute_units;
+  };
+  if (path != KernelPath::matrix) {
+    kernel.variant = gathers == 0 ? 0 : kernels::kGathersBoth;
+    kernel.size = kernels::kSmallTile;
+    if (dtype == DType::f32 && (gemm.rows() <= kernels::kTinyTile || leaves_units_idle())) {
+      kernel.size = kernels::kTinyTile;
+    }
+  } else if ((gathers & kernels::kGathersLeft) != 0) {
+    kernel.variant = kernels::kGathersBoth;
+  } else if (gemm.rows() <= kernels::kSmallTile || leaves_units_idle()) {
+    kernel.size = kernels::kSmallTile;
+  }
+  return kernel;
+}
+
+Launch gemm_launch(const Gemm& gemm, const KernelId& kernel, const Device& device, int splits) {
+  const GemmTiles tiles = tiles_of(kernel, device);
+  const Launch launch{kernel, tile_count(gemm, tiles) * splits, tiles.threads, tiles.lds_bytes()};
+  require_count("the number of blocks", launch.blocks);
+  return launch;
+}
+
+Launch plan_gemm(const Gemm& gemm, const Device& device, KernelPath path) {
+  return gemm_launch(gemm, choose_gemm_kernel(gemm, device, path), device);
+}
+
+kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device& device, int splits) {
+  const GemmTiles tiles = tiles_of(launch.kernel, device);
+  require(launch.kernel.dtype == gemm.left.dtype && launch.blocks == tile_count(gemm, tiles) * splits &&
+              (gathers_needed(gemm, tiles.kind) & ~tiles.variant) == 0,
+          "the plan was made for other types, shapes, strides or alignments");
+  kernels::GemmArgs args{};
+  if (launch.blocks == 0) return args;
+  args.left = gemm.left.for_kernel();
+  // In place of what does not exist, a loader reads its operand's first element: there must be one.
+  args.right = (gemm.columns() > 0 ? gemm.right : gemm.left).for_kernel();
+  args.out = gemm.out.for_kernel();
+  // The kernel has its pieces run along the columns. Only a single column can make the rows look minor.
+  if (args.out.minor != Index::inner) args.out.piece_bytes = element_bytes(gemm.out.dtype);
+  args.rows = static_cast<int>(gemm.rows());
+  args.columns = static_cast<int>(gemm.columns());
+  args.depth = static_cast<int>(gemm.depth());
+  args.bias_index = gemm.bias_index;
+  if (gemm.bias) {
+    args.bias = gemm.bias->data;
+    args.bias_stride = gemm.bias->stride[0];
+  }
+
+  // Blocks that run together share the tiles of the longer side, which then comes from memory once.
+  const int row_tiles = ceil_div(args.rows, tiles.rows);
+  const int column_tiles = std::max(ceil_div(args.columns, tiles.columns), 1);
+  args.rows_are_fast = args.rows < args.columns;
+  args.fast_tiles = kernels::Divisor::of(args.rows_are_fast ? row_tiles : column_tiles);
+  args.slow_tiles = kernels::Divisor::of(args.rows_are_fast ? column_tiles : row_tiles);
+  args.split_depth = ceil_div(ceil_div(args.depth, tiles.depth), splits) * tiles.depth;
+  args.row_sum_column = -1;
+  return args;
+}
+
+}  // namespace hipattn::host

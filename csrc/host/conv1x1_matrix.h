@@ -1,0 +1,55 @@
+// Sees a convolution's tensors as matrices, and finds the widest way to read or write each.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "hip/conv1x1/args.h"
+#include "hipattn/tensor.h"
+
+namespace hipattn::host {
+
+// An index that runs through several dimensions, the fastest first. None has the size 1, and none merely
+// continues the one before it.
+class Axis {
+ public:
+  struct Digit {
+    int64_t size = 1;
+    int64_t stride = 0;
+  };
+
+  Axis() = default;
+  Axis(int64_t size, int64_t stride) { append(size, stride); }
+  void append(int64_t size, int64_t stride);
+
+  int64_t count() const { return count_; }
+  int digits() const { return digits_; }
+  const Digit& operator[](int index) const { return digit_[index]; }
+
+ private:
+  std::array<Digit, kernels::kJumps + 1> digit_{};
+  int digits_ = 0;
+  int64_t count_ = 1;
+};
+
+// At most one of the axes has several digits.
+struct Matrix {
+  void* data = nullptr;
+  DType dtype = DType::f32;
+  Axis outer, inner;
+
+  Matrix transposed() const { return {data, dtype, inner, outer}; }
+  // The index that memory follows most closely.
+  kernels::Index minor() const;
+  // The size of the aligned pieces that it runs in: 16, 8, or one element.
+  int piece_bytes() const;
+  kernels::StridedMatrix for_kernel() const;
+};
+
+// Pixels x channels. Pixels are counted along W, then H, then N. With `run`, a divisor of W, they are counted
+// down each strip of that many columns in turn.
+Matrix pixel_matrix(const TensorView<4>& image, int64_t run = 1);
+
+Matrix weight_matrix(const TensorView<2>& weight);
+
+}  // namespace hipattn::host

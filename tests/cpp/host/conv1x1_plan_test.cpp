@@ -1,0 +1,140 @@
+#include <doctest/doctest.h>
+
+#include "hip/conv1x1/tiles.h"
+#include "hipattn/conv1x1.h"
+#include "hipattn/error.h"
+#include "host/conv1x1_matrix.h"
+
+namespace hipattn {
+namespace {
+
+using doctest::Contains;
+using Shape = std::array<int64_t, 4>;
+
+const Device kMi300 = describe_device("gfx942", 64, 304);
+
+class CountingQueue final : public Queue {
+ public:
+  const Device& device() const override { return kMi300; }
+  void launch(const Launch& launch, const void* /*args*/) override { launches += launch.blocks > 0 ? 1 : 0; }
+  int launches = 0;
+};
+
+Conv1x1Params dense_params(const Shape& x, int64_t channels_out, DType dtype = DType::bf16) {
+  return {{dense_view<4>(nullptr, dtype, x), dense_view<2>(nullptr, dtype, {channels_out, x[1]})},
+          std::nullopt,
+          dense_view<4>(nullptr, dtype, {x[0], channels_out, x[2], x[3]})};
+}
+
+Conv1x1BackwardParams all_gradients(const Conv1x1Params& forward) {
+  return {forward, forward.out, forward.x, forward.weight,
+          dense_view<1>(nullptr, forward.x.dtype, {forward.weight.size[0]})};
+}
+
+TEST_CASE("conv1x1 plan: the pixels of the whole batch fill the tiles") {
+  const Launch launch = plan_conv1x1(dense_params({128, 512, 7, 7}, 2048), kMi300).product;
+  CHECK(launch.blocks == (128 * 49 / 128) * (2048 / 128));
+}
+
+TEST_CASE("conv1x1 plan: gathers only what can't be read in pieces") {
+  const auto variant = [](const Conv1x1Params& params) {
+    return plan_conv1x1(params, kMi300).product.kernel.variant;
+  };
+  Conv1x1Params params = dense_params({8, 64, 16, 16}, 64);
+  CHECK(variant(params) == 0);
+  params.x.stride[0] *= 3;
+  CHECK(variant(params) == 0);
+  alignas(16) char memory[4];
+  params.x.data = &memory[2];
+  CHECK(variant(params) == kernels::kGathersRight);
+  CHECK(variant(dense_params({8, 64, 7, 7}, 64)) == kernels::kGathersRight);
+  CHECK(variant(dense_params({8, 63, 7, 7}, 64)) == kernels::kGathersBoth);
+}
+
+TEST_CASE("conv1x1 plan: every launch fits LDS on every family") {
+  for (const char* target :
+       {"gfx90a", "gfx942", "gfx950", "gfx908", "gfx1030", "gfx1100", "gfx1201", "sm_80"}) {
+    const Device device = describe_device(target, target[3] == '9' ? 64 : 32, 60);
+    for (const DType dtype : {DType::f16, DType::f32}) {
+      for (const int64_t size : {7, 8, 255, 256}) {
+        for (const int64_t channels : {63, 64}) {
+          const Launch launch =
+              plan_conv1x1(dense_params({64, channels, size, size}, size, dtype), device).product;
+          CHECK(launch.lds_bytes <= lds_limit(device.family));
+          CHECK(launch.threads % wave_size(device.family) == 0);
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("conv1x1 plan: a matrix's offsets are the tensor's, in either order of the pixels") {
+  const TensorView<4> image{nullptr, DType::f16, {2, 3, 5, 8}, {int64_t{1} << 33, 1000, 3, 40}};
+  for (const int run : {1, 4}) {
+    const kernels::StridedMatrix matrix = host::pixel_matrix(image, run).for_kernel();
+    const int strip = run == 1 ? 8 : run;
+    for (int pixel = 0; pixel < 80; ++pixel) {
+      const int h = pixel / strip % 5;
+      const int w = pixel % 40 / (5 * strip) * strip + pixel % strip;
+      CHECK(matrix.offset(pixel, 2) == 2 * (pixel / 40 * image.stride[0] + 2000 + 3 * h + 40 * w));
+    }
+  }
+}
+
+TEST_CASE("conv1x1 plan: an empty output has no launch") {
+  CHECK(explain_conv1x1(dense_params({0, 8, 4, 4}, 8), kMi300).launches.empty());
+  CHECK(explain_conv1x1(dense_params({2, 8, 4, 4}, 0), kMi300).launches.empty());
+}
+
+TEST_CASE("conv1x1 plan: a forced path is taken, or refused with the reason") {
+  CHECK(plan_conv1x1(dense_params({1, 8, 4, 4}, 8), kMi300).path == KernelPath::matrix);
+  CHECK(plan_conv1x1(dense_params({1, 8, 4, 4}, 8), kMi300, KernelPath::scalar).path == KernelPath::scalar);
+  CHECK_THROWS_WITH_AS(plan_conv1x1(dense_params({1, 8, 4, 4}, 8), kMi300, KernelPath::rocwmma),
+                       Contains("only indexer_scores"), DeviceError);
+}
+
+TEST_CASE("conv1x1 plan: bad parameters are named") {
+  const auto check_refused = [](const auto& change, const char* message) {
+    Conv1x1Params params = dense_params({2, 8, 4, 4}, 6);
+    change(params);
+    CHECK_THROWS_WITH_AS(plan_conv1x1(params, kMi300), Contains(message), InvalidArgument);
+  };
+  check_refused([](auto& p) { p.x.dtype = DType::i32; }, "x must be f16, bf16 or f32");
+  check_refused([](auto& p) { p.weight.size[1] = 7; }, "weight must have shape [6, 8]");
+  check_refused([](auto& p) { p.bias = dense_view<1>(nullptr, DType::f32, {6}); }, "bias must be bf16");
+  check_refused([](auto& p) { p.stride = {1, 0}; }, "stride must be positive");
+  check_refused([](auto& p) { p.stride = {2, 3}; }, "out must have shape [2, 6, 2, 2]");
+  check_refused([](auto& p) { p.out.stride[2] = 0; }, "out must not have the stride 0");
+  check_refused([](auto& p) { p.x.size[0] = int64_t{1} << 27; }, "x's number of pixels");
+}
+
+TEST_CASE("conv1x1 launch: refuses a plan for another alignment, and a missing workspace") {
+  CountingQueue queue;
+  Conv1x1Params params = dense_params({2, 8, 4, 4}, 8);
+  const Conv1x1BackwardParams backward = all_gradients(params);
+  CHECK_THROWS_WITH_AS(
+      launch_conv1x1_backward(backward, plan_conv1x1_backward(backward, kMi300), nullptr, queue),
+      Contains("bytes of workspace"), InvalidArgument);
+  const Conv1x1Plan plan = plan_conv1x1(params, kMi300);
+  params.x.stride[1] += 1;
+  CHECK_THROWS_WITH_AS(launch_conv1x1(params, plan, nullptr, queue), Contains("the plan was made for other"),
+                       InvalidArgument);
+  CHECK(queue.launches == 0);
+}
+
+TEST_CASE("conv1x1 backward plan: launches only what the gradients asked for need") {
+  Conv1x1BackwardParams params = all_gradients(dense_params({64, 256, 56, 56}, 64));
+  const Conv1x1BackwardPlan plan = plan_conv1x1_backward(params, kMi300);
+  CHECK(plan.clear_grad_x.blocks == 0);
+  CHECK(plan.grad_weight.blocks >= kMi300.compute_units);
+  CHECK(plan.grad_weight.blocks <= 4 * kMi300.compute_units);
+
+  params.grad_weight.reset();
+  params.grad_bias.reset();
+  const Explanation input_only = explain_conv1x1_backward(params, kMi300);
+  CHECK(input_only.launches.size() == 1);
+  CHECK(input_only.workspace_bytes == 0);
+}
+
+}  // namespace
+}  // namespace hipattn
