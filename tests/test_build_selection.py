@@ -7,8 +7,8 @@ from build_support.backend import torch_requirement
 from build_support.selection import InstalledTorch, select
 
 
-def torch_with(backend, *gpus):
-    return InstalledTorch("2.13.0", backend, lambda: list(gpus))
+def torch_with(kind, *gpus):
+    return InstalledTorch("2.13.0", kind, lambda: list(gpus))
 
 
 @pytest.mark.parametrize(
@@ -44,10 +44,10 @@ def test_a_malformed_amd_target_is_named(entry):
         select(torch_with("rocm"), {"PYTORCH_ROCM_ARCH": f"gfx942;{entry}"})
 
 
-@pytest.mark.parametrize("backend", ["cpu", "cuda"])
-def test_amd_targets_with_another_torch_are_an_error(backend):
-    with pytest.raises(BuildError, match=f"PYTORCH_ROCM_ARCH is 'gfx942'.* {backend.upper()} build"):
-        select(torch_with(backend, "sm_90"), {"PYTORCH_ROCM_ARCH": "gfx942"})
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_amd_targets_with_another_torch_are_an_error(kind):
+    with pytest.raises(BuildError, match=f"PYTORCH_ROCM_ARCH is 'gfx942'.* {kind.upper()} build"):
+        select(torch_with(kind, "sm_90"), {"PYTORCH_ROCM_ARCH": "gfx942"})
 
 
 @pytest.mark.parametrize(
@@ -86,15 +86,15 @@ def test_only_old_nvidia_gpus_are_an_error():
 
 
 @pytest.mark.parametrize(
-    ("backend", "environ", "reason"),
+    ("kind", "environ", "reason"),
     [
         ("cpu", {}, "CPU-only"),
         ("cpu", {"PYTORCH_ROCM_ARCH": "", "TORCH_CUDA_ARCH_LIST": "9.0"}, "CPU-only"),
         ("cuda", {}, "no GPU, and TORCH_CUDA_ARCH_LIST"),
     ],
 )
-def test_a_build_with_no_gpu_code_says_why(backend, environ, reason):
-    selection = select(torch_with(backend), environ)
+def test_a_build_with_no_gpu_code_says_why(kind, environ, reason):
+    selection = select(torch_with(kind), environ)
     assert (selection.backend, selection.targets) == ("cpu", ())
     assert reason in selection.cpu_reason
 
