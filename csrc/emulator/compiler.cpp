@@ -63,6 +63,8 @@ std::vector<std::string> flags_for(const KernelId& kernel, const std::string& ta
       join("-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -fno-math-errno -fno-exceptions -fno-rtti ",
            "-fPIC -fvisibility=hidden -shared -nostdlib -pipe -Wno-psabi -Werror=return-type ", host_flags(),
            " -D__HIP_DEVICE_COMPILE__ -D__AMDGCN__ -D__", target, "__ -D__GFX", generation, "__"));
+  // A scalar kernel does its own arithmetic, so unrolling repays the longer compilation.
+  if (kernel.path == KernelPath::scalar) flags.emplace_back("-fpeel-loops");
   flags.push_back(join("-DHIPATTN_EMULATED_BODY=", kernel.body, "<DType::", name_of(kernel.dtype),
                        ", static_cast<KernelPath>(", static_cast<int>(kernel.path), "), ", kernel.size, ", ",
                        kernel.variant, ">"));
