@@ -1,6 +1,7 @@
 #include <csignal>
 #include <thread>
 
+#include "emulator/fault_trap.h"
 #include "emulator/probe.h"
 
 namespace hipattn::test {
@@ -151,6 +152,21 @@ TEST_CASE("a kernel's fault ends the launch, not the process") {
   CHECK(all_equal(play(queue, Scenario::read_misaligned_vector, 4), kUnwritten));
   sigaction(SIGSEGV, nullptr, &after);
   CHECK((after.sa_handler == before.sa_handler));
+}
+
+volatile std::sig_atomic_t signals_handled = 0;
+
+TEST_CASE("a signal that is no kernel's fault reaches the handler that was there before") {
+  std::vector<char> stack(1 << 18);
+  const auto before = std::signal(SIGTRAP, [](int) { signals_handled = signals_handled + 1; });
+  {
+    const emulator::FaultTrap trap([](const siginfo_t&) { signals_handled = -100; }, stack.data(),
+                                   stack.size());
+    std::raise(SIGTRAP);
+  }
+  std::raise(SIGTRAP);
+  std::signal(SIGTRAP, before);
+  CHECK(signals_handled == 2);
 }
 
 TEST_CASE("the error is that of the first block to fail, however many CPU threads run") {
