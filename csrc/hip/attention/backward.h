@@ -14,10 +14,9 @@
 // pieces, with a block for each piece of the gradients.
 #pragma once
 
-#include "hip/attention/lift.h"
+#include "hip/attention/gradient_sums.h"
 #include "hip/attention/score_gradients.h"
 #include "hip/attention/tile_walk.h"
-#include "hip/tile/store_rows.h"
 
 namespace hipattn::kernels {
 
@@ -56,7 +55,7 @@ class AttentionBackward {
 
     AttentionBackward body(args, owned, kInPieces ? column : 0, lds);
     body.sum_gradients();
-    body.store();
+    body.sums_.store(args, owned, wave_index() * Sums::kRows, body.column_);
   }
 
  private:
@@ -131,8 +130,8 @@ class AttentionBackward {
 
   // dQ or dK.
   HIPATTN_DEVICE void add_to_first(const Gradients& tile, Scores& grads) {
-    first_lifts_.apply(grads, first_sums_);
-    Product::multiply(first_sums_, Product::as_operand(grads, lds_ + kScratch),
+    sums_.first_lifts.apply(grads, sums_.first);
+    Product::multiply(sums_.first, Product::as_operand(grads, lds_ + kScratch),
                       tile.first_tile.columns_from());
   }
 
@@ -140,30 +139,10 @@ class AttentionBackward {
   HIPATTN_DEVICE void add_to_second([[maybe_unused]] const Gradients& tile,
                                     [[maybe_unused]] Scores& weights) {
     if constexpr (kOwnsKeys) {
-      second_lifts_.apply(weights, second_sums_);
-      Product::multiply(second_sums_, Product::as_operand(weights, lds_ + kScratch),
+      sums_.second_lifts.apply(weights, sums_.second);
+      Product::multiply(sums_.second, Product::as_operand(weights, lds_ + kScratch),
                         tile.second_tile.columns_from());
     }
-  }
-
-  HIPATTN_DEVICE void store() {
-    const AttentionArgs& inputs = args_.inputs;
-    store(first_sums_, first_lifts_, inputs.scale, kOwnsKeys ? args_.grad_k : args_.grad_q, inputs.head_size);
-    if constexpr (kOwnsKeys)
-      store(second_sums_, second_lifts_, inputs.dropout.keep_scale, args_.grad_v, inputs.value_size);
-  }
-
-  template <class Lifts>
-  HIPATTN_DEVICE void store(Sums& sums, const Lifts& lifts, float factor, const HeadsView& view,
-                            int columns) const {
-    const int first_row = wave_index() * Sums::kRows;
-    sums.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA {
-      const bool is_real = first_row + Sums::row(r) < owned_.real_rows();
-      sum = is_real ? sum * (lifts.undo(r) * kWeightUnboost<Type> * factor) : 0;
-    });
-    store_rows<Type>(
-        sums, view.data, owned_.written_rows() - first_row, columns - column_, view.access == Access::chunks,
-        [&](int row) HIPATTN_LAMBDA { return owned_.offset_in(view, first_row + row) + column_; });
   }
 
   const Args& args_;
@@ -171,9 +150,7 @@ class AttentionBackward {
   int column_;
   char* lds_;
   typename Gradients::Operands operands_;
-  Sums first_sums_{}, second_sums_{};
-  RowLifts<Scores, Type == DType::f16> first_lifts_;
-  RowLifts<Scores, Gradients::kLifted> second_lifts_;
+  GradientSums<Type, Scores, Sums, kOwnsKeys, Gradients::kLifted> sums_;
 };
 
 }  // namespace hipattn::kernels

@@ -23,9 +23,9 @@ class QuerySide {
   using Owned = QueryTile<Rows>;
 
   // `streamed_head` is the head of K and V.
-  HIPATTN_DEVICE QuerySide(const BackwardArgs& args, const Owned& owned, int /*streamed_head*/,
+  HIPATTN_DEVICE QuerySide(const BackwardArgs& args, const Owned& owned, int first_row, int /*streamed_head*/,
                            char* /*terms_lds*/)
-      : args_(args), owned_(owned), first_row_(wave_index() * Scores::kRows) {
+      : args_(args), owned_(owned), first_row_(first_row) {
     const Tokens& tokens = owned.sequence().queries;
     HIPATTN_UNROLL
     for (int r = 0; r < Scores::kRowSlots; ++r) {
@@ -78,10 +78,11 @@ class KeySide {
   using Owned = KeyTile<Rows>;
 
   // `streamed_head` is the head of Q and dO.
-  HIPATTN_DEVICE KeySide(const BackwardArgs& args, const Owned& owned, int streamed_head, char* terms_lds)
+  HIPATTN_DEVICE KeySide(const BackwardArgs& args, const Owned& owned, int first_row, int streamed_head,
+                         char* terms_lds)
       : args_(args),
         owned_(owned),
-        first_row_(wave_index() * Scores::kRows),
+        first_row_(first_row),
         head_(streamed_head),
         lds_(reinterpret_cast<RowTerms*>(terms_lds)) {}
 
@@ -105,6 +106,8 @@ class KeySide {
   HIPATTN_DEVICE void finish_terms() {
     if (thread_index() < Scores::kColumns) lds_[thread_index()] = staged_;
   }
+  // For a kernel that brings them to LDS itself.
+  HIPATTN_DEVICE void read_terms_from(char* lds) { lds_ = reinterpret_cast<RowTerms*>(lds); }
   HIPATTN_DEVICE RowTerms terms(int /*r*/, int c) const { return lds_[Scores::column(c)]; }
 
   HIPATTN_DEVICE auto place(int first) const {

@@ -8,6 +8,12 @@
 
 namespace hipattn::kernels {
 
+// `unit` is the logit unit times log2(e).
+template <DType Type>
+HIPATTN_DEVICE float boosted_probability(float score, const RowTerms& terms, float unit) {
+  return fast_exp2(fused_multiply_add(score - terms.max, unit, kWeightBoost<Type> - terms.log2_sum));
+}
+
 template <class Product, class Layout>
 struct ScoreGradients {
   static constexpr BackwardTiles kTiles = Layout::kTiles;
@@ -65,7 +71,7 @@ struct ScoreGradients {
         owned(rows),
         lds(block_lds),
         first_row(wave_index() * kWaveRows),
-        side(args, owned, streamed_head, lds + kRowTerms),
+        side(args, owned, first_row, streamed_head, lds + kRowTerms),
         first_rows(args.inputs.batch, Side::streamed_view(args, false),
                    Side::streamed_tokens(owned.sequence()), streamed_head, 0, args.inputs.head_size),
         second_rows(args.inputs.batch, Side::streamed_view(args, true),
@@ -129,7 +135,7 @@ struct ScoreGradients {
     const float unit = inputs.logit_unit() * kLog2OfE;
     scores.for_each([&](float& score, int r, int c) HIPATTN_LAMBDA {
       const RowTerms terms = side.terms(r, c);
-      score = fast_exp2(fused_multiply_add(score - terms.max, unit, kWeightBoost<kType> - terms.log2_sum));
+      score = boosted_probability<kType>(score, terms, unit);
       grads.at[r][c] *= score;
       if constexpr (kLifted) score *= terms.unlift;
     });
