@@ -1,0 +1,134 @@
+// Attention's plans, which need no device.
+#include <doctest/doctest.h>
+
+#include <set>
+
+#include "hip/attention/block_order.h"
+#include "hipattn/attention_backward.h"
+#include "hipattn/error.h"
+
+namespace hipattn::test {
+namespace {
+
+AttentionParams params_for(DType dtype, int64_t batch, int64_t heads, int64_t key_heads, int64_t queries,
+                           int64_t keys, int64_t head_size) {
+  AttentionParams params;
+  params.q = params.out = dense_view<4>(nullptr, dtype, {batch, queries, heads, head_size});
+  params.k = params.v = dense_view<4>(nullptr, dtype, {batch, keys, key_heads, head_size});
+  params.lse = dense_view<3>(nullptr, DType::f32, {batch, heads, queries});
+  return params;
+}
+
+AttentionBackwardParams backward_of(const AttentionParams& forward) {
+  AttentionBackwardParams params;
+  static_cast<AttentionInputs&>(params) = forward;
+  params.out = params.grad_out = forward.out;
+  if (forward.q.dtype != DType::f32) params.out_residual = forward.out;
+  const auto& [batch, heads, queries] = forward.lse.size;
+  params.softmax_state = dense_view<4>(nullptr, DType::f32, {batch, heads, queries, 2});
+  params.grad_q = forward.q;
+  params.grad_k = params.grad_v = forward.k;
+  return params;
+}
+
+Device mi300() { return describe_device("gfx942", 64, 304); }
+
+TEST_CASE("attention plan: every launch fits its device, in whole waves") {
+  for (const auto& [name, lanes] : {std::pair{"gfx90a", 64},
+                                    {"gfx942", 64},
+                                    {"gfx950", 64},
+                                    {"gfx908", 64},
+                                    {"gfx1030", 32},
+                                    {"gfx1151", 32},
+                                    {"gfx1201", 32},
+                                    {"sm_86", 32}}) {
+    const Device device = describe_device(name, lanes, 40);
+    for (const DType dtype : {DType::f16, DType::bf16, DType::f32}) {
+      for (int64_t head_size = 8; head_size <= kMaxAttentionHeadSize; head_size += 8) {
+        for (const int64_t queries : {1, 4096}) {
+          const AttentionParams params = params_for(dtype, 1, 8, 2, queries, 4096, head_size);
+          const AttentionBackwardPlan backward = plan_attention_backward(backward_of(params), device);
+          for (const Launch& launch :
+               {plan_attention(params, device).forward, backward.queries, backward.keys}) {
+            INFO(device.target, " ", name_of(launch.kernel));
+            REQUIRE((launch.blocks > 0 && launch.threads % lanes == 0 &&
+                     launch.lds_bytes <= lds_limit(device.family)));
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE(
+    "attention plan: the path follows the type and the target, and a forced one is refused with its reason") {
+  const AttentionParams half = params_for(DType::f16, 1, 1, 1, 8, 8, 64);
+  const Device gfx1030 = describe_device("gfx1030", 32, 40);
+  CHECK(plan_attention(half, mi300()).path == KernelPath::matrix);
+  CHECK(plan_attention(half, mi300(), KernelPath::scalar).path == KernelPath::scalar);
+  CHECK(plan_attention(half, gfx1030).path == KernelPath::scalar);
+  CHECK(plan_attention(params_for(DType::f32, 1, 1, 1, 8, 8, 64), describe_device("gfx1100", 32, 48)).path ==
+        KernelPath::scalar);
+  CHECK_THROWS_WITH_AS(plan_attention(half, gfx1030, KernelPath::matrix),
+                       doctest::Contains("no matrix units"), DeviceError);
+  CHECK_THROWS_WITH_AS(plan_attention(half, mi300(), KernelPath::rocwmma),
+                       doctest::Contains("only indexer_scores"), DeviceError);
+}
+
+TEST_CASE(
+    "attention plan: keys are split only when the device would idle, and only then is there workspace") {
+  const AttentionPlan decode = plan_attention(params_for(DType::bf16, 1, 32, 8, 1, 32768, 128), mi300());
+  CHECK(decode.forward.blocks >= mi300().compute_units);
+  CHECK(decode.workspace_bytes == int64_t{decode.key_splits} * 32 * (128 + 2) * 4);
+  const AttentionPlan prefill = plan_attention(params_for(DType::bf16, 2, 32, 8, 4096, 4096, 128), mi300());
+  CHECK(prefill.key_splits == 1);
+  CHECK(prefill.workspace_bytes == 0);
+}
+
+TEST_CASE("attention plan: backward's workspace is linear in the queries") {
+  const AttentionParams params = params_for(DType::bf16, 1, 4, 4, 32768, 32768, 128);
+  CHECK(plan_attention_backward(backward_of(params), mi300()).workspace_bytes == 16 * 4 * 32768);
+}
+
+TEST_CASE("attention plan: no queries, no launch") {
+  CHECK(explain_attention(params_for(DType::f16, 0, 2, 2, 5, 5, 64), mi300()).launches.empty());
+  CHECK(explain_attention(params_for(DType::f16, 2, 2, 2, 0, 5, 64), mi300()).launches.empty());
+}
+
+TEST_CASE("attention plan: bad parameters are named") {
+  const auto plan = [](const AttentionParams& params) { return plan_attention(params, mi300()); };
+  CHECK_THROWS_WITH_AS(plan(params_for(DType::f16, 1, 6, 4, 8, 8, 64)),
+                       doctest::Contains("must divide the 6 heads"), InvalidArgument);
+  CHECK_THROWS_WITH_AS(plan(params_for(DType::f16, 1, 1, 1, 8, 8, 513)), doctest::Contains("at most 512"),
+                       InvalidArgument);
+  CHECK_THROWS_WITH_AS(plan(params_for(DType::f16, 1, 1, 1, 8, int64_t{1} << 31, 8)),
+                       doctest::Contains("the key length"), InvalidArgument);
+  AttentionParams params = params_for(DType::f16, 1, 1, 1, 8, 8, 64);
+  params.v.dtype = DType::bf16;
+  CHECK_THROWS_WITH_AS(plan(params), "v must be f16, but is bf16", InvalidArgument);
+}
+
+TEST_CASE("block order: each tile of each head comes once") {
+  for (const int64_t section_blocks : {1, 20, 1000}) {
+    const auto order = kernels::BlockOrder::of(11, 7, section_blocks);
+    std::multiset<int> places;
+    for (unsigned block = 0; block < order.blocks(); ++block) {
+      const auto place = order.place_of(block);
+      if (place.head < order.heads) places.insert(place.head * 7 + place.tile);
+    }
+    CHECK(places.size() == 77);
+    CHECK(std::set<int>(places.begin(), places.end()).size() == 77);
+    CHECK(*places.rbegin() == 76);
+  }
+}
+
+TEST_CASE("divisor: exact up to 2^31 - 1") {
+  for (const int value : {1, 2, 3, 7, 48, 641, 65537, INT32_MAX}) {
+    for (const int number : {0, 1, value - 1, value, INT32_MAX / value * value - 1, INT32_MAX}) {
+      CHECK(kernels::Divisor::of(value).quotient(number) == number / value);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace hipattn::test

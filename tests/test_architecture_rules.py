@@ -1,0 +1,24 @@
+"""What keeps one kernel body right for every target."""
+
+import re
+from pathlib import Path
+
+CSRC = Path(__file__).parents[1] / "csrc"
+
+
+def test_the_host_and_the_compiler_list_the_same_families():
+    by_name = dict(re.findall(r'\{"(gfx\w+)", Family::(\w+)\}', (CSRC / "host/device.cpp").read_text()))
+    branches = re.findall(
+        r"#elif ([^#]*)#define HIPATTN_FAMILY (\w+)", (CSRC / "hip/arch/target.h").read_text()
+    )
+    by_macro = {
+        name: family for condition, family in branches for name in re.findall(r"__(gfx\w+?)__", condition)
+    }
+    assert by_name["gfx1151"] == "rdna3"
+    assert by_macro == by_name
+
+
+def test_architecture_macros_and_builtins_stay_in_the_architecture_layer():
+    pattern = re.compile(r"__gfx\d|__GFX\d|__CUDA_ARCH|__builtin_amdgcn|\basm\b")
+    users = {path.parent for path in (CSRC / "hip").rglob("*.*") if pattern.search(path.read_text())}
+    assert users == {CSRC / "hip/arch"}
