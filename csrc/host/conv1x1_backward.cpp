@@ -24,8 +24,10 @@ Gemm clearing_gemm(const TensorView<4>& grad_x) {
 }
 
 Gemm grad_x_gemm(const Params& params, const TensorView<4>& grad_x) {
-  return host::gemm_over_channels(params.grad_out, host::weight_matrix(params.weight).transposed(),
-                                  std::nullopt, host::visited_pixels(grad_x, params.stride));
+  Gemm gemm = host::gemm_over_channels(params.grad_out, host::weight_matrix(params.weight).transposed(),
+                                       std::nullopt, host::visited_pixels(grad_x, params.stride));
+  gemm.is_of_gradient = true;
+  return gemm;
 }
 
 Gemm grad_weight_gemm(const Params& params) {
@@ -34,6 +36,7 @@ Gemm grad_weight_gemm(const Params& params) {
   Gemm gemm;
   gemm.left = host::pixel_matrix(params.grad_out).transposed();
   gemm.right = host::pixel_matrix(x).transposed();
+  gemm.is_of_gradient = true;
   gemm.writes_partials = true;
   return gemm;
 }
@@ -130,7 +133,7 @@ kernels::GemmArgs grad_weight_args(const Params& params, const Conv1x1BackwardPl
 }  // namespace
 
 Conv1x1BackwardPlan plan_conv1x1_backward(const Params& params, const Device& device, KernelPath path) {
-  const std::array<int64_t, 4> size = host::check_conv1x1_inputs(params);
+  const std::array<int64_t, 4> size = conv1x1_output_size(params);
   const DType dtype = params.x.dtype;
   host::require_tensor("grad_out", params.grad_out, dtype, size);
   if (params.grad_x) host::require_output("grad_x", *params.grad_x, dtype, params.x.size);

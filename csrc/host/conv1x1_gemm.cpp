@@ -13,8 +13,8 @@ using kernels::Index;
 
 int gathers_needed(const Gemm& gemm, const kernels::ProductKind& kind) {
   const int narrowest = kind.reads_across_rows() ? kernels::kChunkBytes / 2 : kernels::kChunkBytes;
-  return (gemm.left.piece_bytes() < narrowest ? kernels::kGathersLeft : 0) |
-         (gemm.right.piece_bytes() < narrowest ? kernels::kGathersRight : 0);
+  return (gemm.left.piece_bytes() < narrowest ? kernels::kLeft : 0) |
+         (gemm.right.piece_bytes() < narrowest ? kernels::kRight : 0);
 }
 
 // Where one image runs along H in memory and the other along W, a tile should cover a patch, not a line.
@@ -39,7 +39,9 @@ Gemm gemm_over_channels(const TensorView<4>& in, const Matrix& weight,
   if (result.minor() == Index::inner) {
     return {pixel_matrix(in, run), weight, result, bias, bias ? Index::inner : Index::neither};
   }
-  return {weight, pixel_matrix(in, run), result.transposed(), bias, bias ? Index::outer : Index::neither};
+  return {
+      weight,         pixel_matrix(in, run), result.transposed(), bias, bias ? Index::outer : Index::neither,
+      kernels::kRight};
 }
 
 GemmTiles tiles_of(const KernelId& kernel, const Device& device) {
@@ -60,13 +62,13 @@ KernelId choose_gemm_kernel(const Gemm& gemm, const Device& device, KernelPath p
     return !gemm.writes_partials && tile_count(gemm, tiles_of(kernel, device)) < device.compute_units;
   };
   if (path != KernelPath::matrix) {
-    kernel.variant = gathers == 0 ? 0 : kernels::kGathersBoth;
+    kernel.variant = gathers == 0 ? 0 : kernels::kBothSides;
     kernel.size = kernels::kSmallTile;
     if (dtype == DType::f32 && (gemm.rows() <= kernels::kTinyTile || leaves_units_idle())) {
       kernel.size = kernels::kTinyTile;
     }
-  } else if ((gathers & kernels::kGathersLeft) != 0) {
-    kernel.variant = kernels::kGathersBoth;
+  } else if ((gathers & kernels::kLeft) != 0) {
+    kernel.variant = kernels::kBothSides;
   } else if (gemm.rows() <= kernels::kSmallTile || leaves_units_idle()) {
     kernel.size = kernels::kSmallTile;
   }
@@ -100,6 +102,7 @@ kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device
   args.rows = static_cast<int>(gemm.rows());
   args.columns = static_cast<int>(gemm.columns());
   args.depth = static_cast<int>(gemm.depth());
+  args.gradient_side = gemm.is_of_gradient ? gemm.pixel_side : 0;
   args.bias_index = gemm.bias_index;
   if (gemm.bias) {
     args.bias = gemm.bias->data;

@@ -4,9 +4,10 @@
 
 #include "host/conv1x1_gemm.h"
 
-namespace hipattn::host {
+namespace hipattn {
 
-std::array<int64_t, 4> check_conv1x1_inputs(const Conv1x1Inputs& inputs) {
+std::array<int64_t, 4> conv1x1_output_size(const Conv1x1Inputs& inputs) {
+  using namespace host;
   const TensorView<4>& x = inputs.x;
   require(is_float(x.dtype), "x must be f16, bf16 or f32, but is ", x.dtype);
   require(*std::min_element(x.size.begin(), x.size.end()) >= 0, "x has a negative size: ", x.size);
@@ -24,6 +25,8 @@ std::array<int64_t, 4> check_conv1x1_inputs(const Conv1x1Inputs& inputs) {
   size[1] = inputs.weight.size[0];
   return size;
 }
+
+namespace host {
 
 TensorView<4> visited_pixels(TensorView<4> image, const std::array<int64_t, 2>& stride) {
   for (const int dim : {2, 3}) {
@@ -45,7 +48,7 @@ Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, con
   explanation.path = product.path;
   std::copy_if(launches.begin(), launches.end(), std::back_inserter(explanation.launches),
                [](const Launch& launch) { return launch.blocks > 0; });
-  const int gathered = tiles.gathers(kernels::kGathersLeft) + tiles.gathers(kernels::kGathersRight);
+  const int gathered = tiles.gathers(kernels::kLeft) + tiles.gathers(kernels::kRight);
   explanation.tiles = {{"rows", tiles.rows},
                        {"columns", tiles.columns},
                        {"depth", tiles.depth},
@@ -56,4 +59,5 @@ Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, con
   return explanation;
 }
 
-}  // namespace hipattn::host
+}  // namespace host
+}  // namespace hipattn

@@ -10,9 +10,6 @@
 
 namespace hipattn::host {
 
-// Checks the inputs, and returns the shape of the output.
-std::array<int64_t, 4> check_conv1x1_inputs(const Conv1x1Inputs& inputs);
-
 template <int Rank>
 void require_output(const char* name, const TensorView<Rank>& view, DType dtype,
                     const decltype(TensorView<Rank>::size)& size) {

@@ -9,11 +9,6 @@
 
 namespace hipattn::ops {
 
-inline bool is_float_type(const at::Tensor& tensor) {
-  const at::ScalarType type = tensor.scalar_type();
-  return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble;
-}
-
 inline void check_attention_operands(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                                      int64_t rank) {
   using host::require;

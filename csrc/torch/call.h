@@ -23,6 +23,11 @@ struct TypeName {
 };
 std::ostream& operator<<(std::ostream& stream, TypeName name);
 
+inline bool is_float_type(const at::Tensor& tensor) {
+  const at::ScalarType type = tensor.scalar_type();
+  return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble;
+}
+
 // Throws InvalidArgument unless `tensor` is on the device of the op's first tensor.
 void require_same_device(const char* name, const at::Tensor& tensor, const char* first_name,
                          const at::Tensor& first);

@@ -3,6 +3,7 @@
 import torch  # noqa: F401  (loads the libraries that the extension links to)
 
 from hipattn import testing
+from hipattn._conv1x1 import conv1x1
 from hipattn._explain import Explanation, explain
 from hipattn._flash_api import flash_attn_func
 from hipattn._paths import kernel_path
@@ -10,6 +11,7 @@ from hipattn._sdpa import scaled_dot_product_attention
 
 __all__ = [
     "Explanation",
+    "conv1x1",
     "explain",
     "flash_attn_func",
     "kernel_path",

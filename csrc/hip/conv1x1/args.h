@@ -55,6 +55,7 @@ struct StridedMatrix {
 struct GemmArgs {
   StridedMatrix left, right, out;
   int rows, columns, depth;
+  int gradient_side;  // the operand that is a gradient (see tiles.h), or 0
 
   const void* bias;  // may be null
   int64_t bias_stride;

@@ -8,7 +8,7 @@
 
 #include "hip/conv1x1/operand_loader.h"
 #include "hip/conv1x1/output.h"
-#include "hip/tile/product.h"
+#include "hip/conv1x1/wave_sums.h"
 
 namespace hipattn::kernels {
 
@@ -24,13 +24,12 @@ class TiledGemm {
   static constexpr int kWavesAcross = kTiles.waves_across();
   static constexpr int kStages = kTiles.stages;
   static constexpr int kLeftOffset = kTiles.bias_bytes();
-  static constexpr int kRightOffset = kLeftOffset + kTiles.operand_bytes(kGathersLeft);
+  static constexpr int kRightOffset = kLeftOffset + kTiles.operand_bytes(kLeft);
   static_assert(kTiles.lds_bytes() <= lds_limit(kFamily) && max_of(kRows, kColumns) <= kTiles.threads);
 
-  using Product = TileProduct<kType, kTiles.kind.path>;
-  using Sums = Accumulator<Product, kWaveRows, kWaveColumns>;
-  using Left = OperandLoader<Tiling, kGathersLeft>;
-  using Right = OperandLoader<Tiling, kGathersRight>;
+  using Sums = WaveSums<TileProduct<kType, kTiles.kind.path>, kWaveRows, kWaveColumns>;
+  using Left = OperandLoader<Tiling, kLeft>;
+  using Right = OperandLoader<Tiling, kRight>;
   static constexpr int kStepsAhead = max_of(Left::kStepsAhead, Right::kStepsAhead);
 
  public:
@@ -66,7 +65,7 @@ class TiledGemm {
     float* column_bias = row_bias + kRows;
     stage_bias(args, row, column, row_bias, column_bias);
 
-    Sums sums{};
+    Sums wave_sums;
     float row_sum = 0;
     HIPATTN_NO_UNROLL
     for (int step = 0; step < steps; ++step) {
@@ -78,8 +77,9 @@ class TiledGemm {
       fetch(step);
       if (wave_has_output) {
         left.read(slot_of<Left>(step), wave_row, [&](const auto& rows) HIPATTN_LAMBDA {
-          right.read(slot_of<Right>(step), wave_column,
-                     [&](const auto& columns) HIPATTN_LAMBDA { Product::multiply(sums, rows, columns); });
+          right.read(slot_of<Right>(step), wave_column, [&](const auto& columns) HIPATTN_LAMBDA {
+            wave_sums.add_step(step, rows, columns, args.gradient_side);
+          });
         });
       }
       if (sums_row) {
@@ -88,6 +88,7 @@ class TiledGemm {
       }
     }
 
+    const auto& sums = wave_sums.finish();
     const GemmOutput<Tiling> output(args, row + wave_row, column + wave_column);
     if (args.partials != nullptr) {
       float* partials = args.partials + int64_t{split} * args.rows * args.partial_pitch;

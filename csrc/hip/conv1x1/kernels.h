@@ -12,13 +12,13 @@ struct Conv1x1MatrixKernels {
   template <class Sizes, class Variants>
   using Set = KernelSet<Conv1x1, Type, KernelPath::matrix, Sizes, Variants>;
 
-  Set<Ints<kSmallTile, kLargeTile>, Ints<0, kGathersRight>> usual{"Conv1x1"};
-  Set<Ints<kLargeTile>, Ints<kGathersBoth>> any_strides{"Conv1x1"};
+  Set<Ints<kSmallTile, kLargeTile>, Ints<0, kRight>> usual{"Conv1x1"};
+  Set<Ints<kLargeTile>, Ints<kBothSides>> any_strides{"Conv1x1"};
 };
 
 template <DType Type, class Sizes>
 struct Conv1x1ScalarKernels {
-  KernelSet<Conv1x1, Type, KernelPath::scalar, Sizes, Ints<0, kGathersBoth>> all{"Conv1x1"};
+  KernelSet<Conv1x1, Type, KernelPath::scalar, Sizes, Ints<0, kBothSides>> all{"Conv1x1"};
 };
 
 }  // namespace hipattn::kernels

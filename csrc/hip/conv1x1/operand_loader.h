@@ -18,7 +18,7 @@
 
 namespace hipattn::kernels {
 
-// `Side` is kGathersLeft or kGathersRight.
+// `Side` is kLeft or kRight.
 template <class Tiling, int Side>
 class OperandLoader {
   static constexpr GemmTiles kTiles = Tiling::kTiles;

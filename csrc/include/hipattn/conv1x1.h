@@ -47,6 +47,9 @@ struct Conv1x1BackwardPlan {
   int64_t workspace_bytes = 0;
 };
 
+// The shape of `out`. Throws InvalidArgument for bad inputs.
+std::array<int64_t, 4> conv1x1_output_size(const Conv1x1Inputs& inputs);
+
 // A plan reads shapes, strides and the alignment of addresses, and serves any call in which those are the
 // same. Throws InvalidArgument for bad parameters, and DeviceError for a forced path that can't be used.
 Conv1x1Plan plan_conv1x1(const Conv1x1Params& params, const Device& device,

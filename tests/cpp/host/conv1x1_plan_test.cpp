@@ -46,9 +46,9 @@ TEST_CASE("conv1x1 plan: gathers only what can't be read in pieces") {
   CHECK(variant(params) == 0);
   alignas(16) char memory[4];
   params.x.data = &memory[2];
-  CHECK(variant(params) == kernels::kGathersRight);
-  CHECK(variant(dense_params({8, 64, 7, 7}, 64)) == kernels::kGathersRight);
-  CHECK(variant(dense_params({8, 63, 7, 7}, 64)) == kernels::kGathersBoth);
+  CHECK(variant(params) == kernels::kRight);
+  CHECK(variant(dense_params({8, 64, 7, 7}, 64)) == kernels::kRight);
+  CHECK(variant(dense_params({8, 63, 7, 7}, 64)) == kernels::kBothSides);
 }
 
 TEST_CASE("conv1x1 plan: every launch fits LDS on every family") {

@@ -1,0 +1,116 @@
+"""`conv1x1`, and the fake, CPU and autograd implementations of its private ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hipattn import _plain_conv1x1 as plain
+from hipattn._registration import register_op
+
+_Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+def conv1x1(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int | Sequence[int] = 1) -> Tensor:
+    """`F.conv2d(x, weight, bias, stride)` for a weight `[K, C, 1, 1]` or `[K, C]`, with no copy of any input.
+
+    The output is channels-last when x's channels have the stride 1 and there are several, else contiguous.
+    """
+    out: Tensor = _public(x, weight, bias, stride if isinstance(stride, Sequence) else (stride, stride))
+    return out
+
+
+def _image_like(x: Tensor, size: Sequence[int]) -> Tensor:
+    order = (0, 2, 3, 1) if x.stride(1) == 1 and x.size(1) > 1 else (0, 1, 2, 3)
+    return torch.empty_permuted(size, order, dtype=x.dtype, device=x.device)
+
+
+def _visited(image: Tensor, stride: Sequence[int]) -> Tensor:
+    rows, columns = (min(step, max(size, 1)) for step, size in zip(stride, image.shape[2:], strict=True))
+    return image[:, :, ::rows, ::columns]
+
+
+def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int]) -> Tensor:
+    height, width = ((size - 1) // step + 1 for size, step in zip(x.shape[2:], stride, strict=True))
+    return _image_like(x, (x.size(0), weight.size(0), height, width))
+
+
+def _compute(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int]) -> Tensor:
+    out = _allocate(x, weight, bias, stride)
+    plain.mix_channels(_visited(x, stride), weight.flatten(1), bias, out)
+    return out
+
+
+def _allocate_gradients(
+    grad_out: Tensor, x: Tensor, weight: Tensor, stride: Sequence[int], needed: Sequence[bool]
+) -> _Gradients:
+    return (
+        _image_like(x, x.shape) if needed[0] else x.new_empty(0),
+        x.new_empty(weight.shape if needed[1] else (0,)),
+        x.new_empty(weight.size(0) if needed[2] else 0),
+    )
+
+
+def _compute_gradients(
+    grad_out: Tensor, x: Tensor, weight: Tensor, stride: Sequence[int], needed: Sequence[bool]
+) -> _Gradients:
+    grad_x, grad_weight, grad_bias = _allocate_gradients(grad_out, x, weight, stride, needed)
+    if needed[0]:
+        plain.mix_channels(grad_out, weight.flatten(1).t(), None, _visited(grad_x.zero_(), stride))
+    if needed[1]:
+        grad_weight.flatten(1).copy_(plain.weight_gradient(grad_out, _visited(x, stride)))
+    if needed[2]:
+        grad_bias.copy_(plain.bias_gradient(grad_out))
+    return grad_x, grad_weight, grad_bias
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _, ctx.stride, ctx.path = inputs
+    ctx.save_for_backward(x, weight)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    needed = ctx.needs_input_grad[:3]
+    grads = _backward(grad_out, *ctx.saved_tensors, ctx.stride, needed, ctx.path)
+    return *(grad if wanted else None for grad, wanted in zip(grads, needed, strict=True)), None, None
+
+
+def _save_again(ctx: Any, inputs: tuple[Any, ...], output: _Gradients) -> None:
+    *tensors, ctx.stride, ctx.computed, ctx.path = inputs
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate_again(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    """The gradients are linear in each input, so the same two ops give their derivatives."""
+    grad_out, x, weight = ctx.saved_tensors
+    by_x, by_weight, by_bias = (
+        grad if computed else None for grad, computed in zip(grads, ctx.computed, strict=True)
+    )
+    out_terms, to_x, to_weight = [], None, None
+    if by_x is not None:
+        if ctx.needs_input_grad[0]:
+            out_terms.append(_forward(by_x, weight, None, ctx.stride, ctx.path))
+        if ctx.needs_input_grad[2]:
+            to_weight = _backward(grad_out, by_x, weight, ctx.stride, (False, True, False), ctx.path)[1]
+    if by_weight is not None:
+        if ctx.needs_input_grad[0]:
+            out_terms.append(_forward(x, by_weight, None, ctx.stride, ctx.path))
+        if ctx.needs_input_grad[1]:
+            to_x = _backward(grad_out, x, by_weight, ctx.stride, (True, False, False), ctx.path)[0]
+    if by_bias is not None and ctx.needs_input_grad[0]:
+        out_terms.append(by_bias[:, None, None].expand_as(grad_out))
+    to_grad_out = sum(out_terms[1:], out_terms[0]) if out_terms else None
+    return to_grad_out, to_x, to_weight, None, None, None
+
+
+register_op("conv1x1", fake=_allocate, cpu=_compute)
+register_op("conv1x1_backward", fake=_allocate_gradients, cpu=_compute_gradients)
+
+_public = torch.ops.hipattn.conv1x1.default
+_forward = torch.ops.hipattn._conv1x1.default
+_backward = torch.ops.hipattn._conv1x1_backward.default
+
+torch.library.register_autograd(_forward, _differentiate, setup_context=_save)
+torch.library.register_autograd(_backward, _differentiate_again, setup_context=_save_again)
