@@ -15,7 +15,8 @@ host)
   python=$("$2" -c 'import sysconfig; print(sysconfig.get_path("include"))')
   status=0
   printf '%s\n' csrc/host/*.cpp csrc/emulator/*.cpp | tidy -std=c++17 || status=$?
-  printf '%s\n' csrc/torch/*.cpp | tidy -std=c++20 -Ibuild/cpu/generated -DTORCH_EXTENSION_NAME=_C \
+  # The unsigned_char test covers the other host files. These need torch, so they are covered here.
+  printf '%s\n' csrc/torch/*.cpp | tidy -std=c++20 -funsigned-char -Ibuild/cpu/generated \
     -isystem "$torch/include" -isystem "$torch/include/torch/csrc/api/include" -isystem "$python" || status=$?
   exit $status
   ;;

@@ -45,11 +45,8 @@ target_sources(hipattn_test_backend PRIVATE support/emulator_backend.cpp)
 target_compile_definitions(hipattn_test_backend PRIVATE HIPATTN_PROJECT_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(hipattn_test_backend PUBLIC hipattn)
 
-file(GLOB emulator_test_sources CONFIGURE_DEPENDS emulator/*.cpp)
-if(emulator_test_sources)
-  hipattn_add_test_program(hipattn_emulator_tests emulator hipattn_test_backend)
-  add_test(NAME emulator COMMAND hipattn_emulator_tests)
-endif()
+hipattn_add_test_program(hipattn_emulator_tests emulator hipattn_test_backend)
+add_test(NAME emulator COMMAND hipattn_emulator_tests)
 
 hipattn_add_test_program(hipattn_kernel_tests kernels hipattn_test_backend)
 foreach(target gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1151 gfx1201)
