@@ -17,8 +17,6 @@ using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::ForwardTiles;
 
-constexpr int kMaxKeySplits = 128;
-
 void check_outputs(const AttentionParams& params) {
   const auto& [batch, queries, heads, head_size] = params.q.size;
   const std::array<int64_t, 4> out_size{batch, queries, heads, params.v.size[3]};

@@ -6,6 +6,7 @@ from hipattn import testing
 from hipattn._conv1x1 import conv1x1
 from hipattn._explain import Explanation, explain
 from hipattn._flash_api import flash_attn_func
+from hipattn._kv_cache import flash_attn_with_kvcache
 from hipattn._paths import kernel_path
 from hipattn._sdpa import scaled_dot_product_attention
 
@@ -14,6 +15,7 @@ __all__ = [
     "conv1x1",
     "explain",
     "flash_attn_func",
+    "flash_attn_with_kvcache",
     "kernel_path",
     "scaled_dot_product_attention",
     "testing",

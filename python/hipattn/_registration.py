@@ -14,23 +14,25 @@ _REFUSE_GRADIENT = "hipattn::_refuse_gradient"
 _NO_KERNELS = "CPU tensors run plain torch ops, unless inside hipattn.testing.emulate"
 
 
-def register_op(name: str, *, fake: Callable[..., Any], cpu: Callable[..., Any]) -> None:
+def register_op(name: str, *, fake: Callable[..., Any], cpu: Callable[..., Any], known_as: str = "") -> None:
     """Completes the public op `name` and its private op `_name`.
 
     `fake` allocates the outputs, and `cpu` computes them with torch's ops. Both take the private op's
-    arguments without the last, `path`. The public op has checked them.
+    arguments without the last, `path`. The public op has checked them. Messages call the op `known_as`, if
+    that is given.
     """
     private = getattr(torch.ops.hipattn, f"_{name}").default
+    shown = known_as or name
 
     def cpu_kernel(*args: Any) -> Any:
         if _C.emulated_device() is not None:
             return private.redispatch(_KERNEL_KEY, *args)
         *operands, path = args
         if path != "auto":
-            raise RuntimeError(f'{name} can\'t take the forced path "{path}" on cpu: {_NO_KERNELS}')
+            raise RuntimeError(f'{shown} can\'t take the forced path "{path}" on cpu: {_NO_KERNELS}')
         if _explain.is_explaining():
             passed_over = dict.fromkeys(("matrix", "scalar", "rocwmma"), _NO_KERNELS)
-            _explain.record(_explain.Explanation(name, "cpu", "aten", passed_over=passed_over))
+            _explain.record(_explain.Explanation(shown, "cpu", "aten", passed_over=passed_over))
             return fake(*operands)
         return cpu(*operands)
 
@@ -53,7 +55,19 @@ def refuse_gradients(name: str, message: str) -> None:
             for layout, needed in zip(ctx.layouts, ctx.needs_input_grad, strict=True)
         )
 
-    torch.library.register_autograd(f"hipattn::_{name}", backward, setup_context=setup_context)
+    private = getattr(torch.ops.hipattn, f"_{name}").default
+    if not private._schema.is_mutable:
+        torch.library.register_autograd(private, backward, setup_context=setup_context)
+        return
+
+    # register_autograd takes no op that writes to its arguments.
+    def forward(*args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return private(*args)
+
+    methods = {method.__name__: staticmethod(method) for method in (forward, setup_context, backward)}
+    function: Any = type("RefusedGradient", (torch.autograd.Function,), methods)
+    torch.library.impl(private.name(), "Autograd", function.apply)
 
 
 def _raise(grads: list[Tensor], size: list[int], dtype: torch.dtype, message: str) -> Tensor:

@@ -11,6 +11,7 @@
 namespace hipattn {
 
 inline constexpr int kMaxAttentionHeadSize = 512;
+inline constexpr int kMaxKeySplits = 128;
 
 // What is attended to, and how. Lengths, offsets and indices on the device are clamped into range.
 struct AttentionInputs {

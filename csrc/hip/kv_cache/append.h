@@ -1,0 +1,91 @@
+// Writes new keys and values into a cache, and rotated queries into a temporary. Path, size and variant mean
+// nothing to it.
+//
+// A block takes whole rows of one of the three tensors, and a thread 16 bytes of a row. It uses no LDS.
+#pragma once
+
+#include "hip/attention/sequence.h"
+#include "hip/kv_cache/rotary.h"
+
+namespace hipattn::kernels {
+
+template <DType Type, KernelPath, int, int>
+class CacheAppend {
+  static constexpr int kLength = kChunkLength<Type>;
+
+ public:
+  using Args = AppendArgs;
+  static constexpr int kThreads = kAppendThreads;
+  static constexpr int kBlocksPerUnit = 1;
+
+  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* /*lds*/) {
+    const RowCopy& copy =
+        args.copies[(block >= args.copies[1].first_block) + (block >= args.copies[2].first_block)];
+    int index = static_cast<int>(block - copy.first_block) * copy.rows_in_block() +
+                (thread_index() >> copy.row_shift);
+    const int column = (thread_index() & ((1 << copy.row_shift) - 1)) * kLength;
+    if (index >= copy.rows || column >= copy.columns) return;
+    const int head = copy.heads.take_from(index);
+    const int token = copy.tokens.take_from(index);
+    const int sequence = index;
+
+    const auto* row =
+        static_cast<const Element<Type>*>(copy.from.data) + copy.from.offset(sequence, token, head);
+    Chunk<Type> chunk = load(copy, row, column);
+    const int length = args.batch.seqlens_k.at(sequence);
+    const int64_t position = int64_t{max_of(0, length)} + token * copy.position_step;
+    Place place{sequence, token};
+    if (copy.into_cache && (length < 0 || !find_in_cache(args.batch, sequence, position, place))) return;
+
+    if (column < copy.rotated_columns) {
+      const auto angle_row = static_cast<int>(min_of<int64_t>(position, args.rotary.positions - 1));
+      chunk = ChunkRotation<Type>(args.rotary, copy, row, column, angle_row).of(chunk);
+    }
+    store(copy, static_cast<Element<Type>*>(copy.to.data) + copy.to.offset(place.batch, place.position, head),
+          column, chunk);
+  }
+
+ private:
+  struct Place {
+    int batch, position;
+  };
+
+  // Reading clamps a wild index or page. A write can't, as it would land among another sequence's keys.
+  static HIPATTN_DEVICE bool find_in_cache(const BatchArgs& batch, int sequence, int64_t position,
+                                           Place& place) {
+    if (position >= batch.key_capacity) return false;
+    place = {sequence, static_cast<int>(position)};
+    if (batch.block_table.data != nullptr) {
+      int entry = place.position;
+      place.position = batch.page_size.take_from(entry);
+      place.batch = batch.block_table.at(sequence, entry);
+    } else if (batch.cache_index.data != nullptr) {
+      place.batch = batch.cache_index.at(sequence);
+    }
+    return Range{0, batch.key_batches}.contains(place.batch);
+  }
+
+  static HIPATTN_DEVICE Chunk<Type> load(const RowCopy& copy, const Element<Type>* row, int column) {
+    if (copy.from.access == Access::chunks && column + kLength <= copy.columns) {
+      return Chunk<Type>::load(row + column);
+    }
+    Chunk<Type> chunk{};
+    HIPATTN_UNROLL
+    for (int e = 0; e < kLength; ++e) {
+      chunk.insert(e, row[min_of(column + e, copy.columns - 1) * copy.from.column_stride]);
+    }
+    return chunk;
+  }
+
+  static HIPATTN_DEVICE void store(const RowCopy& copy, Element<Type>* row, int column,
+                                   const Chunk<Type>& chunk) {
+    if (copy.to.access == Access::chunks && column + kLength <= copy.columns)
+      return chunk.store(row + column);
+    HIPATTN_UNROLL
+    for (int e = 0; e < kLength; ++e) {
+      if (column + e < copy.columns) row[(column + e) * copy.to.column_stride] = chunk[e];
+    }
+  }
+};
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,45 @@
+// What the host passes to the append kernel. hipattn/kv_cache.h says what the options mean.
+#pragma once
+
+#include "hip/attention/args.h"
+
+namespace hipattn::kernels {
+
+inline constexpr int kAppendThreads = 256;
+
+// [position, pair of columns]
+struct AngleTable {
+  const void* data;
+  int64_t position_stride, pair_stride;
+};
+
+struct RotaryArgs {
+  AngleTable cos, sin;
+  DType dtype;
+  int positions;
+  bool interleaved;
+  bool is_aligned;  // the tables' rows are contiguous and start on 16-byte boundaries
+};
+
+// Copies one tensor's rows, which are counted in the order [sequence, token, head].
+struct RowCopy {
+  HeadsView from, to;
+  Divisor heads, tokens;
+  int rows, columns;
+  int rotated_columns;
+  int position_step;  // from one token to the next: 1, or 0 for queries that share a position
+  int row_shift;      // a row takes 2^row_shift threads
+  bool into_cache;
+  unsigned first_block;
+
+  constexpr int rows_in_block() const { return kAppendThreads >> row_shift; }
+  constexpr int blocks() const { return ceil_div(rows, rows_in_block()); }
+};
+
+struct AppendArgs {
+  RowCopy copies[3];  // q, k and v, in the order of their blocks
+  BatchArgs batch;
+  RotaryArgs rotary;
+};
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,39 @@
+// A step of decoding: appends new keys and values to a cache, and then attends to it.
+#pragma once
+
+#include "hipattn/attention.h"
+
+namespace hipattn {
+
+inline constexpr int kPageSizeMultiple = 16;
+
+// `k` and `v` are the cache, and `seqlens_k` counts the positions that are in use before the call.
+// `appended_keys` stays 0: new_k gives it.
+struct KvCacheParams : AttentionParams {
+  // [B, new keys, Hk, D or Dv]. Token i goes to position seqlens_k[b] + i. It is dropped if the length is
+  // negative, or if its position, cache index or page is out of range.
+  std::optional<TensorView<4>> new_k, new_v;
+
+  // [positions, rotated columns / 2], in q's type or f32, with a row for each position of the cache. They
+  // rotate new key i by row seqlens_k[b] + i. So too query i where the window has a limit, and otherwise
+  // every query by row seqlens_k[b]. Rows are clamped into range, and q itself is left as it is.
+  std::optional<TensorView<2>> rotary_cos, rotary_sin;
+  bool rotary_interleaved = true;  // pairs are neighbours, and not half of the rotated columns apart
+};
+
+struct KvCachePlan {
+  Launch append;  // has no blocks when there is nothing to append or rotate
+  AttentionPlan attention;
+  int64_t workspace_bytes = 0;  // the rotated queries, and then attention's workspace
+};
+
+// These three act as attention's do. Every check of the arguments comes before the cache is written.
+KvCachePlan plan_kv_cache(const KvCacheParams& params, const Device& device,
+                          KernelPath path = KernelPath::automatic);
+
+Explanation explain_kv_cache(const KvCacheParams& params, const Device& device,
+                             KernelPath path = KernelPath::automatic);
+
+void launch_kv_cache(const KvCacheParams& params, const KvCachePlan& plan, void* workspace, Queue& queue);
+
+}  // namespace hipattn
