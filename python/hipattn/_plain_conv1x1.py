@@ -1,4 +1,4 @@
-"""The 1x1 convolution and its gradients in torch's ops, for CPU tensors. Each call widens one patch at a time."""
+"""The 1x1 convolution and its gradients in torch's ops, for CPU tensors, one patch at a time."""
 
 import itertools
 from collections.abc import Iterator

@@ -99,8 +99,8 @@ class TiledGemm {
       return;
     }
     block_sync();
-    if (wave_has_output)
-      output.store(sums, row_bias + wave_row, column_bias + wave_column, lds + kLeftOffset);
+    if (!wave_has_output) return;
+    output.store(sums, row_bias + wave_row, column_bias + wave_column, lds + kLeftOffset);
   }
 
  private:

@@ -16,6 +16,10 @@ inline constexpr int kLargeTile = 128;
 inline constexpr int kSmallTile = 64;
 inline constexpr int kTinyTile = 32;
 
+constexpr bool flushes_subnormals(ProductKind kind) {
+  return kind.is_matrix() && kind.family == Family::cdna2 && kind.dtype == DType::f16;
+}
+
 struct GemmTiles {
   ProductKind kind;
   int variant;
@@ -62,6 +66,8 @@ constexpr GemmTiles gemm_tiles(ProductKind kind, int size, int variant) {
     if (size == kLargeTile) return tiles(128, 32, variant == kBothSides ? 128 : 256, 64, 4, 2);
     return variant == 0 ? tiles(128, 32, 256, 32, 4, 3) : tiles(128, 64, 256, 32, 2, 2);
   }
+  // Twice the waves, because each holds two sets of sums (see wave_sums.h).
+  if (flushes_subnormals(kind) && size == kLargeTile) return tiles(128, 32, 512, 64, 2, 1);
   // One stage and two passes let two blocks share the 64 KiB of a compute unit.
   const bool is_cramped = is_cdna(kind.family) && kind.family != Family::cdna4;
   return tiles(128, 32, 256, size / 2, is_cramped ? 1 : 2, 2, is_cramped ? 2 : 1);
