@@ -4,6 +4,7 @@ Each (kernel, emulated target) costs a compilation, so tests keep to float16 and
 unless they are about types or head sizes.
 """
 
+import accuracy_record
 import torch
 
 from hipattn import _reference
@@ -33,7 +34,7 @@ def make_qkv(
 
 def assert_accurate(out, q, k, v, *args, **kwargs):
     error, torch_error = _reference.attention_errors(out, q, k, v, *args, **kwargs)
-    assert error <= 2 * torch_error
+    accuracy_record.judge("output", out.dtype, error, torch_error)
 
 
 def run_and_check(q, k, v, *args, **kwargs):

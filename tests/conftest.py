@@ -11,6 +11,7 @@ gpu             the GPU alone
 import contextlib
 from dataclasses import dataclass
 
+import accuracy_record
 import pytest
 import torch
 
@@ -85,6 +86,17 @@ def gpu():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _record_accuracy(request):
+    yield
+    place = next((name for name in ("gpu", "emulated") if request.node.get_closest_marker(name)), "cpu")
+    request.node.user_properties.extend(accuracy_record.take(place))
+
+
+def pytest_terminal_summary(terminalreporter):
+    accuracy_record.summarize(terminalreporter)
 
 
 @pytest.fixture

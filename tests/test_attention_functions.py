@@ -41,8 +41,6 @@ def test_a_window_aligns_bottom_right(one_of_each, causal, window):
 
 def test_flash_attn_func_refuses_what_it_cannot_do():
     q = torch.randn(1, 2, 3, 4)
-    with pytest.raises(NotImplementedError, match=r"dropout_p is 0\.1"):
-        flash_attn_func(q, q, q, 0.1)
     with pytest.raises(ValueError, match=r"window_size must be \(left, right\), but is \(1, 2, 3\)"):
         flash_attn_func(q, q, q, window_size=(1, 2, 3))
     with pytest.raises(ValueError, match="return_lse and return_attn_probs"):
@@ -158,9 +156,3 @@ def test_the_profiler_shows_the_public_op():
 def test_sdpa_refuses_bad_shapes(key_shape, options, message):
     with pytest.raises(ValueError, match=message):
         sdpa(torch.ones(2, 4, 5, 8), torch.ones(key_shape), torch.ones(key_shape), **options)
-
-
-def test_sdpa_refuses_dropout():
-    q = torch.randn(1, 2, 3, 4)
-    with pytest.raises(NotImplementedError, match=r"dropout_p is 0\.5"):
-        sdpa(q, q, q, dropout_p=0.5)

@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.profiler import ProfilerActivity, profile
 
 import hipattn
+from hipattn._attention_inputs import Inputs
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -44,6 +45,8 @@ BAD_ARGUMENTS = [
     ({"scale": math.nan}, "scale must be finite"),
     ({"scale": 1e39}, "scale must be finite"),
     ({"softcap": -1.0}, "softcap must be .* but is -1"),
+    ({"dropout_p": 1.5}, "dropout_p must be from 0 to 1, but is 1.5"),
+    ({"dropout_p": math.nan}, "dropout_p must be from 0 to 1"),
     ({"window_left": -2}, r"window must be .* \(-2, -1\)"),
 ]
 
@@ -93,10 +96,10 @@ def test_opcheck(one_of_each):
     mask, lengths = one_of_each.randn(37, 83), int32([83, 9], one_of_each)
     slopes, sinks = one_of_each.randn(4), one_of_each.randn(4)
     options = {"seqlens_k": lengths, "alibi_slopes": slopes, "sinks": sinks, "window_left": 5}
-    private_arguments = (q, k, v, mask, None, lengths, slopes, sinks, 0.1, 5, 0, True, 2.0, [2, 0, 1], "auto")
+    inputs = Inputs(q, k, v, mask, None, lengths, slopes, sinks, 0.1, 5, 0, True, 2.0)
     for op, args, kwargs in [
         (flash_attn.default, (q, k, v, mask), options),
-        (torch.ops.hipattn._flash_attn.default, private_arguments, {}),
+        (torch.ops.hipattn._flash_attn.default, (*inputs, [2, 0, 1], False, "auto"), {}),
     ]:
         assert torch.Tag.needs_fixed_stride_order in op.tags
         torch.library.opcheck(op, args, kwargs)
@@ -117,20 +120,6 @@ def test_autocast_leaves_float64_and_bool_alone():
     with torch.autocast("cpu"):
         result = flash_attn(q, q, q, mask)
     assert_same_bits(result, flash_attn(q, q, q, mask))
-
-
-@pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("compiled", [False, True])
-def test_forward_takes_tensors_that_require_grad_and_backward_says_no(one_of_each, compiled):
-    q, k, v = make_qkv(one_of_each)
-    expected = hipattn.flash_attn_func(q, k, v)
-    function = torch.compile(
-        hipattn.flash_attn_func, backend="aot_eager", fullgraph=True, disable=not compiled
-    )
-    out = function(q, k.requires_grad_(), v)
-    assert_same_bits(out, expected)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        out.sum().backward()
 
 
 def test_forward_mode_derivatives_are_refused():

@@ -179,8 +179,10 @@ void launch_attention(const AttentionParams& params, const AttentionPlan& plan, 
     args.out_residual = params.out_residual->data;
     if (!host::has_aligned_runs(*params.out_residual, 3)) args.out.access = kernels::Access::along_rows;
   }
-  if (params.softmax_state)
+  if (params.softmax_state) {
     args.softmax_state = static_cast<kernels::SoftmaxState*>(params.softmax_state->data);
+    args.state_batch_stride = params.softmax_state->stride[0] / 2;
+  }
   args.order = block_order(params, queue.device(), grid, plan.key_splits);
   args.has_interior_tiles = host::has_interior_tiles(params, params.k, params.v);
   args.value_tiles = Divisor::of(static_cast<int>(grid.value_tiles));

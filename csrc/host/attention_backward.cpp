@@ -123,6 +123,7 @@ kernels::BackwardArgs shared_args(const Params& params, const TensorView<4>& ope
   args.grad_out = host::heads_view(params.grad_out);
   if (params.grad_lse) args.grad_lse = host::heads_first_view(*params.grad_lse);
   args.softmax_state = static_cast<const kernels::SoftmaxState*>(params.softmax_state.data);
+  args.state_batch_stride = params.softmax_state.stride[0] / 2;
   args.rows = static_cast<int>(query_rows(params));
   args.row_terms = static_cast<kernels::RowTerms*>(workspace);
   args.operand_grad_out = host::heads_view(operand_grad_out);
@@ -190,6 +191,20 @@ AttentionBackwardPlan plan_attention_backward(const Params& params, const Device
   if (lifts)
     plan.workspace_bytes += params.q.size[0] * lifted_view(params, nullptr).stride[0] * element_bytes(dtype);
   return plan;
+}
+
+Explanation explain_attention_backward(const Params& params, const Device& device, KernelPath path) {
+  const AttentionBackwardPlan plan = plan_attention_backward(params, device, path);
+  Explanation explanation{
+      plan.path,
+      {},
+      {},
+      plan.workspace_bytes,
+      host::paths_passed_over(path, plan.path, {host::matrix_obstacle(device, params.q.dtype)})};
+  for (const Launch& launch : {plan.row_terms, plan.keys, plan.queries, plan.mask, plan.sinks}) {
+    if (launch.blocks > 0) explanation.launches.push_back(launch);
+  }
+  return explanation;
 }
 
 void launch_attention_backward(const Params& params, const AttentionBackwardPlan& plan, void* workspace,

@@ -47,10 +47,11 @@ void check_batch(const AttentionInputs& inputs) {
     require(inputs.offsets_q->size[0] > 0, "offsets_q must have one more entry than there are sequences");
     require_tensor("offsets_q", *inputs.offsets_q, DType::i32, inputs.offsets_q->size);
     require_tensor("offsets_k", *inputs.offsets_k, DType::i32, inputs.offsets_q->size);
-    require(!inputs.mask && !inputs.block_table, "packed sequences take no mask and no block_table");
+    require(!inputs.mask, "packed sequences take no mask");
   }
   if (inputs.block_table) {
-    require_tensor("block_table", *inputs.block_table, DType::i32, {batch, inputs.block_table->size[1]});
+    require_tensor("block_table", *inputs.block_table, DType::i32,
+                   {sequence_count(inputs), inputs.block_table->size[1]});
     require(!inputs.cache_index, "block_table and cache_index can't be used together");
   }
   require(inputs.appended_keys == 0 || (inputs.appended_keys > 0 && inputs.seqlens_k),
@@ -114,11 +115,13 @@ kernels::BatchArgs batch_args(const AttentionInputs& inputs) {
 }
 
 kernels::DropoutArgs dropout_args(const AttentionInputs& inputs) {
-  if (inputs.dropout == 0) return {{}, 0, 1};
+  if (inputs.dropout == 0) return {{}, 0, 1, 0, 0};
   constexpr double kDraws = 65536;
   return {table_view<int64_t>(inputs.dropout_seed),
           static_cast<uint32_t>(std::floor(inputs.dropout * kDraws + 0.5)),
-          inputs.dropout < 1 ? 1 / (1 - inputs.dropout) : 0};
+          inputs.dropout < 1 ? 1 / (1 - inputs.dropout) : 0,
+          static_cast<uint32_t>(inputs.dropout_first_sequence * inputs.q.size[2]),
+          static_cast<uint32_t>(inputs.dropout_sequence_step * inputs.q.size[2])};
 }
 
 int64_t window_side(int64_t side) {

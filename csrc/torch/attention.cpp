@@ -1,95 +1,40 @@
-// torch.ops.hipattn.flash_attn, and the private op below it.
-#include "hipattn/attention.h"
+// torch.ops.hipattn.flash_attn, and its twin for packed sequences. Both check, and call the forward pass.
+#include <ATen/ops/randint.h>
+#include <c10/core/GradMode.h>
 
-#include <cmath>
+#include <limits>
 #include <tuple>
 
 #include "torch/attention_checks.h"
-#include "torch/batch_slices.h"
-#include "torch/call.h"
+#include "torch/attention_passes.h"
 #include "torch/dispatch.h"
 
 namespace hipattn::ops {
 namespace {
 
 using at::Tensor;
+using host::require;
 using Outputs = std::tuple<Tensor, Tensor>;
 
-// Dense strides, with the last dimension innermost and the others in `order`, outermost first.
-at::DimVector strides_in_order(at::IntArrayRef size, at::IntArrayRef order) {
-  at::DimVector sorted(order);
-  std::sort(sorted.begin(), sorted.end());
-  bool is_permutation = sorted.size() + 1 == size.size();
-  for (size_t i = 0; i < sorted.size(); ++i) is_permutation &= sorted[i] == static_cast<int64_t>(i);
-  host::require(is_permutation, "out_order must name each of out's dimensions but the last, but is ", order);
-
-  at::DimVector strides(size.size(), 1);
-  int64_t stride = std::max<int64_t>(size.back(), 1);
-  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
-    strides[*dim] = stride;
-    stride *= std::max<int64_t>(size[*dim], 1);
-  }
-  return strides;
+const c10::TypedOperatorHandle<decltype(attention_forward)>& forward_op() {
+  static const auto op = find_op<decltype(attention_forward)>("hipattn::_flash_attn");
+  return op;
 }
 
-// Launches once for each slice of the batch, with the key splits of the whole, and so with the same bits.
-void run_sliced(const Call& call, AttentionParams params, KernelPath path, const Tensor& q, const Tensor& k,
-                const Tensor& v, const OptionalTensor& mask, const Tensor& out, const Tensor& lse) {
-  BatchSlices slices(call, q.sizes().slice(0, q.dim() - 3));
-  slices.bind("q", q, params.q);
-  slices.bind("k", k, params.k);
-  slices.bind("v", v, params.v);
-  slices.bind("out", out, params.out);
-  slices.bind("lse", lse, params.lse);
-  if (mask) {
-    at::DimVector scores(lse.sizes());
-    scores.push_back(k.size(-3));
-    slices.bind("mask", mask->expand(scores), params.mask.emplace());
-  }
-  params.key_splits = plan_attention(params, call.device(), path).key_splits;
-  slices.for_each([&] { call.run(params, path, plan_attention, explain_attention, launch_attention); });
+bool needs_gradient(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+                    const OptionalTensor& sinks) {
+  return c10::GradMode::is_enabled() &&
+         (q.requires_grad() || k.requires_grad() || v.requires_grad() || (mask && mask->requires_grad()) ||
+          (sinks && sinks->requires_grad()));
 }
 
-Outputs flash_attn_kernel(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
-                          const OptionalTensor& seqlens_q, const OptionalTensor& seqlens_k,
-                          const OptionalTensor& alibi_slopes, const OptionalTensor& sinks,
-                          std::optional<double> scale, int64_t window_left, int64_t window_right,
-                          bool top_left, double softcap, at::IntArrayRef out_order, std::string_view path) {
-  const Call call("flash_attn", "q", q);
-  const int64_t heads = q.size(-2);
-  const int64_t queries = q.size(-3);
-
-  at::DimVector size(q.sizes());
-  size.back() = v.size(-1);
-  Tensor out = call.output(size, strides_in_order(size, out_order), q.scalar_type());
-  size.resize(size.size() - 3);
-  size.append({heads, queries});
-  Tensor lse = call.output(size, at::kFloat);
-
-  AttentionParams params;
-  params.scale = static_cast<float>(scale.value_or(1 / std::sqrt(std::max<int64_t>(q.size(-1), 1))));
-  params.window_left = window_left;
-  params.window_right = window_right;
-  params.top_left = top_left;
-  params.softcap = static_cast<float>(softcap);
-  params.seqlens_q = call.view<1>("seqlens_q", seqlens_q);
-  params.seqlens_k = call.view<1>("seqlens_k", seqlens_k);
-  params.sinks = call.view<1>("sinks", sinks);
-  if (alibi_slopes) {
-    params.alibi_slopes = call.broadcast_view<2>("alibi_slopes", *alibi_slopes, {q.size(0), heads});
-  }
-  if (q.dim() > 4) {
-    run_sliced(call, params, path_named(path), q, k, v, mask, out, lse);
-    return {std::move(out), std::move(lse)};
-  }
-  params.q = call.view<4>("q", q);
-  params.k = call.view<4>("k", k);
-  params.v = call.view<4>("v", v);
-  params.out = call.view<4>("out", out);
-  params.lse = call.view<3>("lse", lse);
-  if (mask) params.mask = call.broadcast_view<4>("mask", *mask, {q.size(0), heads, queries, k.size(1)});
-  call.run(params, path_named(path), plan_attention, explain_attention, launch_attention);
-  return {std::move(out), std::move(lse)};
+// The seed is drawn on the device, so each replay of a graph gets a new one. Inductor would put a generator
+// of its own in place of the overload of `randint` that names none.
+OptionalTensor draw_dropout_seed(double dropout_p, const Tensor& q) {
+  require(dropout_p >= 0 && dropout_p <= 1, "dropout_p must be from 0 to 1, but is ", dropout_p);
+  if (static_cast<float>(dropout_p) == 0) return std::nullopt;
+  return at::randint(std::numeric_limits<int64_t>::max(), {2}, std::optional<at::Generator>(),
+                     q.options().dtype(at::kLong));
 }
 
 // The order in memory of all dimensions of `query` [..., H, S, D] but the last, outermost first, as they are
@@ -112,17 +57,18 @@ at::DimVector order_like(const Tensor& query) {
 }
 
 // `heads_first` serves scaled_dot_product_attention, whose views cost less here than in Python. Tensors are
-// then
-// [..., H, S, D], with one batch dimension or more, and `out` is laid out like the query.
+// then [..., H, S, D], with one batch dimension or more, and `out` is laid out like the query.
 Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
                    std::optional<double> scale, bool causal, bool causal_top_left,
                    const OptionalTensor& seqlens_q, const OptionalTensor& seqlens_k, int64_t window_left,
                    int64_t window_right, double softcap, const OptionalTensor& alibi_slopes,
-                   const OptionalTensor& sinks, bool heads_first, OptionalPath path) {
+                   const OptionalTensor& sinks, double dropout_p, bool heads_first, OptionalPath path) {
   const auto swapped = [&](const Tensor& tensor) { return heads_first ? tensor.transpose(-3, -2) : tensor; };
   const Tensor q = swapped(query), k = swapped(key), v = swapped(value);
 
   check_attention_operands(q, k, v, heads_first ? std::max<int64_t>(q.dim(), 4) : 4);
+  require(q.dim() == 4 || !(seqlens_q || seqlens_k || alibi_slopes || sinks),
+          "lengths, slopes and sinks need one batch dimension, but q has shape ", query.sym_sizes());
   if (mask) check_attention_mask(*mask, q, k);
   if (seqlens_q) check_lengths("seqlens_q", *seqlens_q, q);
   if (seqlens_k) check_lengths("seqlens_k", *seqlens_k, q);
@@ -130,11 +76,67 @@ Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, 
   if (sinks) check_sinks(*sinks, q);
   check_attention_numbers(scale, softcap, window_left, window_right);
 
-  static const auto op = find_op<decltype(flash_attn_kernel)>("hipattn::_flash_attn");
   const at::DimVector order = heads_first ? order_like(query) : at::DimVector{0, 1, 2};
-  auto [out, lse] = op.call(q, k, v, mask, seqlens_q, seqlens_k, alibi_slopes, sinks, scale, window_left,
-                            causal ? 0 : window_right, causal_top_left, softcap, order, resolve_path(path));
-  return {swapped(out), std::move(lse)};
+  ForwardOutputs outputs = forward_op().call(
+      q, k, v, mask, seqlens_q, seqlens_k, alibi_slopes, sinks, scale, window_left, causal ? 0 : window_right,
+      causal_top_left, softcap, dropout_p, draw_dropout_seed(dropout_p, q), std::nullopt, std::nullopt,
+      std::nullopt, order, needs_gradient(q, k, v, mask, sinks), resolve_path(path));
+  return {swapped(std::get<0>(outputs)), std::move(std::get<1>(outputs))};
+}
+
+// `packed` as a batch of one.
+Tensor unpacked(const char* name, const Tensor& packed) {
+  require(packed.dim() == 3, name, " must be [tokens, heads, head size], but has shape ", packed.sym_sizes());
+  return packed.unsqueeze(0);
+}
+
+void check_int32(const char* name, const Tensor& tensor, const Tensor& q) {
+  require_same_device(name, tensor, "q", q);
+  require(tensor.scalar_type() == at::kInt, name, " must be int32, but is ", TypeName{tensor.scalar_type()});
+}
+
+// Returns the number of sequences.
+c10::SymInt check_offsets(const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k, const Tensor& q) {
+  check_int32("cu_seqlens_q", cu_seqlens_q, q);
+  check_int32("cu_seqlens_k", cu_seqlens_k, q);
+  require(cu_seqlens_q.dim() == 1 && cu_seqlens_q.sym_size(0) > 0,
+          "cu_seqlens_q must have shape [sequences + 1], but has ", cu_seqlens_q.sym_sizes());
+  require(cu_seqlens_k.sym_sizes() == cu_seqlens_q.sym_sizes(),
+          "cu_seqlens_k must have the shape of cu_seqlens_q, ", cu_seqlens_q.sym_sizes(), ", but has ",
+          cu_seqlens_k.sym_sizes());
+  return cu_seqlens_q.sym_size(0) - 1;
+}
+
+void check_pages(const Tensor& block_table, const Tensor& q, const Tensor& k, const Tensor& v,
+                 const c10::SymInt& sequences) {
+  check_int32("block_table", block_table, q);
+  require(block_table.dim() == 2 && block_table.sym_size(0) == sequences,
+          "block_table must have a row for each of the ", sequences, " sequences, but has shape ",
+          block_table.sym_sizes());
+  require(k.dim() == 4 && v.dim() == 4,
+          "with block_table, k and v must be [pages, page size, heads, head size], but have the shapes ",
+          k.sym_sizes(), " and ", v.sym_sizes());
+}
+
+Outputs flash_attn_varlen(const Tensor& query, const Tensor& key, const Tensor& value,
+                          const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k, double dropout_p,
+                          std::optional<double> scale, bool causal, int64_t window_left, int64_t window_right,
+                          double softcap, const OptionalTensor& alibi_slopes, const OptionalTensor& sinks,
+                          const OptionalTensor& block_table, OptionalPath path) {
+  const Tensor q = unpacked("q", query);
+  const Tensor k = block_table ? key : unpacked("k", key), v = block_table ? value : unpacked("v", value);
+  const c10::SymInt sequences = check_offsets(cu_seqlens_q, cu_seqlens_k, q);
+  if (block_table) check_pages(*block_table, q, k, v, sequences);
+  check_attention_operands(q, k, v, 4, block_table.has_value());
+  if (alibi_slopes) check_alibi_slopes(*alibi_slopes, q, sequences);
+  if (sinks) check_sinks(*sinks, q);
+  check_attention_numbers(scale, softcap, window_left, window_right);
+
+  const ForwardOutputs outputs = forward_op().call(
+      q, k, v, std::nullopt, std::nullopt, std::nullopt, alibi_slopes, sinks, scale, window_left,
+      causal ? 0 : window_right, false, softcap, dropout_p, draw_dropout_seed(dropout_p, q), cu_seqlens_q,
+      cu_seqlens_k, block_table, {0, 1, 2}, needs_gradient(q, k, v, std::nullopt, sinks), resolve_path(path));
+  return {std::get<0>(outputs).squeeze(0), std::get<1>(outputs).squeeze(0)};
 }
 
 }  // namespace
@@ -144,18 +146,20 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
       "flash_attn(Tensor q, Tensor k, Tensor v, Tensor? mask=None, float? scale=None, bool causal=False, *, "
       "bool causal_top_left=False, Tensor? seqlens_q=None, Tensor? seqlens_k=None, int window_left=-1, "
       "int window_right=-1, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? sinks=None, "
-      "bool _heads_first=False, str? _path=None) -> (Tensor out, Tensor lse)",
+      "float dropout_p=0.0, bool _heads_first=False, str? _path=None) -> (Tensor out, Tensor lse)",
       {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag});
   library.impl("flash_attn", c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(flash_attn));
   register_autocast(library, "flash_attn", 4);
 
   library.def(
-      "_flash_attn(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seqlens_q, Tensor? seqlens_k, "
-      "Tensor? alibi_slopes, Tensor? sinks, float? scale, int window_left, int window_right, bool top_left, "
-      "float softcap, int[] out_order, str path) -> (Tensor out, Tensor lse)",
+      "_flash_attn_varlen(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
+      "float dropout_p, float? scale, bool causal, int window_left, int window_right, float softcap, "
+      "Tensor? alibi_slopes, Tensor? sinks, Tensor? block_table, *, str? _path=None) "
+      "-> (Tensor out, Tensor lse)",
       {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag});
-  library.impl("_flash_attn", c10::DispatchKey::CUDA, TORCH_FN(flash_attn_kernel));
-  register_autograd_shortcut(library, "_flash_attn");
+  library.impl("_flash_attn_varlen", c10::DispatchKey::CompositeImplicitAutograd,
+               TORCH_FN(flash_attn_varlen));
+  register_autocast(library, "_flash_attn_varlen", 3);
 }
 
 }  // namespace hipattn::ops

@@ -9,8 +9,9 @@
 
 namespace hipattn::ops {
 
+// With `paged`, the first dimension of k and v counts pages, not the batch.
 inline void check_attention_operands(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                                     int64_t rank) {
+                                     int64_t rank, bool paged = false) {
   using host::require;
   require(is_float_type(q), "q must be float16, bfloat16, float32 or (on the CPU) float64, but is ",
           TypeName{q.scalar_type()});
@@ -24,7 +25,7 @@ inline void check_attention_operands(const at::Tensor& q, const at::Tensor& k, c
             tensor->sym_sizes().back(), ", but at most ", kMaxAttentionHeadSize, " is supported");
   }
   const c10::SymIntArrayRef q_size = q.sym_sizes(), k_size = k.sym_sizes(), v_size = v.sym_sizes();
-  require(k_size.slice(0, rank - 3) == q_size.slice(0, rank - 3) && k_size.back() == q_size.back(),
+  require((paged || k_size.slice(0, rank - 3) == q_size.slice(0, rank - 3)) && k_size.back() == q_size.back(),
           "k must have the batch and head size of q, ", q_size, ", but has shape ", k_size);
   require(v_size.slice(0, rank - 1) == k_size.slice(0, rank - 1),
           "v must have the batch, length and heads of k, ", k_size, ", but has shape ", v_size);
@@ -55,16 +56,19 @@ inline void check_lengths(const char* name, const at::Tensor& lengths, const at:
                 q.sym_size(0), "], but has ", lengths.sym_sizes());
 }
 
-inline void check_alibi_slopes(const at::Tensor& slopes, const at::Tensor& q) {
+inline void check_alibi_slopes(const at::Tensor& slopes, const at::Tensor& q, const c10::SymInt& batch) {
   require_same_device("alibi_slopes", slopes, "q", q);
   host::require(slopes.scalar_type() == at::kFloat, "alibi_slopes must be float32, but is ",
                 TypeName{slopes.scalar_type()});
   const bool batch_fits =
-      slopes.dim() == 1 ||
-      (slopes.dim() == 2 && (slopes.sym_size(0) == 1 || slopes.sym_size(0) == q.sym_size(0)));
+      slopes.dim() == 1 || (slopes.dim() == 2 && (slopes.sym_size(0) == 1 || slopes.sym_size(0) == batch));
   host::require(batch_fits && slopes.sym_size(-1) == q.sym_size(-2),
-                "alibi_slopes must have shape [heads] or [batch, heads] = [", q.sym_size(0), ", ",
-                q.sym_size(-2), "], but has ", slopes.sym_sizes());
+                "alibi_slopes must have shape [heads] or [batch, heads] = [", batch, ", ", q.sym_size(-2),
+                "], but has ", slopes.sym_sizes());
+}
+
+inline void check_alibi_slopes(const at::Tensor& slopes, const at::Tensor& q) {
+  check_alibi_slopes(slopes, q, q.sym_size(0));
 }
 
 inline void check_sinks(const at::Tensor& sinks, const at::Tensor& q) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/util/accumulate.h>
+#include <c10/util/strides.h>
 
 #include <algorithm>
 #include <vector>
@@ -14,9 +15,15 @@ class BatchSlices {
  public:
   BatchSlices(const Call& call, at::IntArrayRef batch) : call_(call), batch_(batch) {}
 
+  bool has_one_dimension() const { return batch_.size() == 1; }
+
   // Gives `view` the shape of the whole merged batch, which is enough for a plan. `for_each` then moves it.
   template <int Rank>
   void bind(const char* name, const at::Tensor& tensor, TensorView<Rank>& view) {
+    if (has_one_dimension()) {
+      view = call_.view<Rank>(name, tensor);
+      return;
+    }
     const size_t dims = batch_.size();
     host::require(tensor.sizes().size() == dims + Rank - 1 && tensor.sizes().slice(0, dims) == batch_, name,
                   " must have the batch dimensions ", batch_, ", but has shape ", tensor.sizes());
@@ -28,22 +35,29 @@ class BatchSlices {
                       view.stride.data()});
   }
 
-  // Calls `launch` with the views on each slice in turn. A slice spans as many dimensions as merge.
+  template <int Rank>
+  void bind(const char* name, const OptionalTensor& tensor, std::optional<TensorView<Rank>>& view) {
+    if (tensor) bind(name, *tensor, view.emplace());
+  }
+
+  // Calls `launch(first, step)` with the views on each slice in turn. A slice spans as many dimensions as
+  // merge, and its entry i is entry first + i * step of the flattened batch.
   template <class Function>
   void for_each(Function launch) const {
     const int64_t total = c10::multiply_integers(batch_);
-    if (total == 0) return launch();
+    if (has_one_dimension() || total == 0) return launch(0, 1);
     Run best;
     for (int dim = 0; dim < static_cast<int>(batch_.size()); ++dim) {
       if (const Run run = run_ending_at(dim); batch_[dim] > 1 && run.size > best.size) best = run;
     }
+    const at::DimVector flattened = c10::contiguous_strides(batch_);
     for (int64_t slice = 0; slice < total / best.size; ++slice) {
       for (const Bound& tensor : bound_) {
-        *tensor.data = tensor.start + offset_of(slice, best, tensor) * tensor.element_bytes;
+        *tensor.data = tensor.start + offset_of(slice, best, tensor.strides) * tensor.element_bytes;
         *tensor.size = best.size;
         *tensor.stride = tensor.strides[best.last];
       }
-      launch();
+      launch(offset_of(slice, best, flattened), flattened[best.last]);
     }
   }
 
@@ -76,11 +90,11 @@ class BatchSlices {
     return run;
   }
 
-  int64_t offset_of(int64_t slice, const Run& run, const Bound& tensor) const {
+  int64_t offset_of(int64_t slice, const Run& run, at::IntArrayRef strides) const {
     int64_t offset = 0;
     for (int dim = static_cast<int>(batch_.size()) - 1; dim >= 0; --dim) {
       if (dim >= run.first && dim <= run.last) continue;
-      offset += slice % batch_[dim] * tensor.strides[dim];
+      offset += slice % batch_[dim] * strides[dim];
       slice /= batch_[dim];
     }
     return offset;

@@ -5,7 +5,14 @@ import torch  # noqa: F401  (loads the libraries that the extension links to)
 from hipattn import testing
 from hipattn._conv1x1 import conv1x1
 from hipattn._explain import Explanation, explain
-from hipattn._flash_api import flash_attn_func
+from hipattn._flash_api import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 from hipattn._kv_cache import flash_attn_with_kvcache
 from hipattn._paths import kernel_path
 from hipattn._sdpa import scaled_dot_product_attention
@@ -15,6 +22,11 @@ __all__ = [
     "conv1x1",
     "explain",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "kernel_path",
     "scaled_dot_product_attention",

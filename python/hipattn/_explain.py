@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
+
 from hipattn import _C
 
 
@@ -69,7 +71,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     _recording.calls = calls
     _C.set_explaining(True)
     try:
-        function(*args, **kwargs)
+        # A backward pass would otherwise run in another thread, and launch.
+        with torch.autograd.set_multithreading_enabled(False):
+            function(*args, **kwargs)
     finally:
         _C.set_explaining(False)
         record()

@@ -4,9 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from hipattn import _dropout
 
 # Elements in a chunk's largest temporary, unless one row or one head's keys need more.
 _CPU_CHUNK = 1 << 21
@@ -27,6 +30,20 @@ class Options:
     window_right: int = -1
     top_left: bool = False
     softcap: float = 0.0
+    dropout_p: float = 0.0
+    dropout_seed: Tensor | None = None
+    first_sequence: int = 0
+    """Where the batch starts in a larger one. Dropout's masks depend on it."""
+
+
+class Gradients(NamedTuple):
+    """Sums to add to, each None if it is not wanted. That of the mask has 4 dimensions."""
+
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    mask: Tensor | None
+    sinks: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -37,23 +54,113 @@ class _Chunk:
     rows: slice
 
 
+class _Step(NamedTuple):
+    """The forward pass of a chunk, up to its weights. Heads come before rows."""
+
+    chunk: _Chunk
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    scores: Tensor
+    """Scaled and capped, with no bias."""
+    weights: Tensor
+    """The last column is the sink's, if there is one."""
+    lse: Tensor
+    dropout: Tensor | None
+    """A factor for each weight."""
+
+    def dropped(self, tensor: Tensor) -> Tensor:
+        tensor = tensor[..., : self.keys.size(2)]
+        return tensor if self.dropout is None else tensor * self.dropout
+
+
 def attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, dtype: torch.dtype, out: Tensor, lse: Tensor
 ) -> None:
     """Fills `out` and `lse`, computing in `dtype`. Shapes are those of `flash_attn`."""
-    if lse.numel() == 0:
-        return
     with torch.autocast(q.device.type, enabled=False):
-        for chunk in _chunks(q, k, v):
-            if chunk.rows.start == 0:
-                keys, values = (_key_rows(tensor, options.seqlens_k, chunk, dtype) for tensor in (k, v))
-            queries = _heads_first(q[chunk.batches, chunk.rows, chunk.heads], dtype)
-            scores = _grouped_product(queries, keys.transpose(2, 3))
-            scores = _logits(scores, options, chunk, q.shape)
-            sinks = None if options.sinks is None else options.sinks[chunk.heads]
-            weights, lse[chunk.batches, chunk.heads, chunk.rows] = _softmax(scores, sinks)
-            result = _grouped_product(weights.to(dtype), values)
+        for step in _steps(q, k, v, options, dtype):
+            chunk = step.chunk
+            lse[chunk.batches, chunk.heads, chunk.rows] = step.lse
+            result = _grouped_product(step.dropped(step.weights).to(dtype), step.values)
             out[chunk.batches, chunk.rows, chunk.heads] = result.transpose(1, 2)
+
+
+def add_gradients(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, grad_out: Tensor, grad_lse: Tensor, sums: Gradients
+) -> None:
+    """The backward pass of `attend`, in the type of `grad_lse`."""
+    dtype = grad_lse.dtype
+    with torch.autocast(q.device.type, enabled=False):
+        for step in _steps(q, k, v, options, dtype):
+            chunk, keys = step.chunk, k.size(1)
+            of_queries = (chunk.batches, chunk.rows, chunk.heads)
+            of_scores = (chunk.batches, chunk.heads, chunk.rows)
+            weights = step.weights[..., :keys].to(dtype)
+            # A row that sees no key passes nothing on, whatever it is given.
+            blind = (weights == 0).all(3, keepdim=True)
+            incoming = _heads_first(grad_out[of_queries], dtype).masked_fill(blind, 0)
+            grad_weights = step.dropped(_grouped_product(incoming, step.values.mT))
+            delta = (weights * grad_weights).sum(3, keepdim=True) - grad_lse[of_scores][..., None]
+            grads = (weights * (grad_weights - delta)).masked_fill(blind, 0)
+
+            if sums.sinks is not None:
+                sink_weights = step.weights[..., keys:]
+                sums.sinks[chunk.heads] -= (
+                    (sink_weights * delta).masked_fill(sink_weights == 0, 0).sum((0, 2, 3))
+                )
+            if sums.mask is not None:
+                index = zip(of_scores, sums.mask.shape, strict=False)
+                part = sums.mask[tuple(slice(1) if size == 1 else each for each, size in index)]
+                part += grads.sum_to_size(part.shape)
+            if options.softcap > 0:
+                grads = grads * (1 - (step.scores / options.softcap).square())
+            grads = grads * _scale(options, q.size(3))
+            if sums.q is not None:
+                sums.q[of_queries] += _grouped_product(grads, step.keys).transpose(1, 2)
+            for total, left, right in (
+                (sums.k, grads, step.queries),
+                (sums.v, step.dropped(weights), incoming),
+            ):
+                if total is not None:
+                    product = _by_key_head(left, step.keys).mT @ _by_key_head(right, step.keys)
+                    total[chunk.batches, :, chunk.key_heads] += product.transpose(1, 2)
+
+
+def _steps(q: Tensor, k: Tensor, v: Tensor, options: Options, dtype: torch.dtype) -> Iterator[_Step]:
+    if 0 in q.shape[:3]:
+        return
+    for chunk in _chunks(q, k, v):
+        if chunk.rows.start == 0:
+            keys, values = (
+                _unpadded(tensor[chunk.batches, :, chunk.key_heads], options.seqlens_k, chunk, 0, dtype)
+                for tensor in (k, v)
+            )
+        rows = q[chunk.batches, chunk.rows, chunk.heads]
+        queries = _unpadded(rows, options.seqlens_q, chunk, chunk.rows.start, dtype)
+        scores = _grouped_product(queries, keys.transpose(2, 3)) * _scale(options, q.size(3))
+        if options.softcap > 0:
+            scores = options.softcap * torch.tanh(scores / options.softcap)
+        sinks = None if options.sinks is None else options.sinks[chunk.heads]
+        weights, lse = _softmax(_logits(scores, options, chunk, q.shape), sinks)
+        dropout = _dropout_factors(options, chunk, q.shape, k.size(1), dtype)
+        yield _Step(chunk, queries, keys, values, scores, weights, lse, dropout)
+
+
+def _scale(options: Options, head_size: int) -> float:
+    return 1 / math.sqrt(max(head_size, 1)) if options.scale is None else options.scale
+
+
+def _dropout_factors(
+    options: Options, chunk: _Chunk, q_shape: torch.Size, keys: int, dtype: torch.dtype
+) -> Tensor | None:
+    if options.dropout_seed is None:
+        return None
+    batch, rows, heads = (torch.arange(size, device=options.dropout_seed.device) for size in q_shape[:3])
+    numbered_heads = (options.first_sequence + batch[chunk.batches, None]) * len(heads) + heads[chunk.heads]
+    return _dropout.factors(
+        options.dropout_p, options.dropout_seed, numbered_heads, rows[chunk.rows], keys, dtype
+    )
 
 
 def _chunks(q: Tensor, k: Tensor, v: Tensor) -> Iterator[_Chunk]:
@@ -82,25 +189,31 @@ def _heads_first(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def _key_rows(tensor: Tensor, seqlens: Tensor | None, chunk: _Chunk, dtype: torch.dtype) -> Tensor:
-    rows = _heads_first(tensor[chunk.batches, :, chunk.key_heads], dtype)
+def _unpadded(
+    tensor: Tensor, seqlens: Tensor | None, chunk: _Chunk, first: int, dtype: torch.dtype
+) -> Tensor:
+    """A chunk's tokens, which start at `first`, with heads first and zeros for padding."""
+    rows = _heads_first(tensor, dtype)
     if seqlens is None:
         return rows
-    index = torch.arange(rows.size(2), device=rows.device)
+    index = first + torch.arange(rows.size(2), device=rows.device)
     return rows.masked_fill(index[:, None] >= seqlens[chunk.batches, None, None, None], 0)
+
+
+def _by_key_head(tensor: Tensor, keys: Tensor) -> Tensor:
+    """[B, H, M, K] as [B, Hk, H / Hk * M, K]."""
+    batch, heads, rows, columns = tensor.shape
+    return tensor.reshape(batch, keys.size(1), heads // keys.size(1) * rows, columns)
 
 
 def _grouped_product(left: Tensor, right: Tensor) -> Tensor:
     """[B, H, M, K] times [B, Hk, K, N], with no copy of a key head for each of its query heads."""
-    batch, heads, rows, inner = left.shape
-    key_heads = right.size(1)
-    product = left.reshape(batch, key_heads, heads // key_heads * rows, inner) @ right
-    return product.view(batch, heads, rows, right.size(3))
+    return (_by_key_head(left, right) @ right).view(*left.shape[:3], right.size(3))
 
 
 def _logits(scores: Tensor, options: Options, chunk: _Chunk, q_shape: torch.Size) -> Tensor:
-    """Applies scale, softcap and biases, and gives -inf to each key that is not visible."""
-    batch, length, heads, size = q_shape
+    """Adds the biases, and gives -inf to each key that is not visible."""
+    batch, length, heads, _ = q_shape
     keys = scores.size(3)
 
     def lengths(seqlens: Tensor | None, full: int) -> Tensor | int:
@@ -117,9 +230,6 @@ def _logits(scores: Tensor, options: Options, chunk: _Chunk, q_shape: torch.Size
     if 0 <= options.window_right < length + keys:
         visible = visible & (key <= position + options.window_right)
 
-    scores = scores * (1 / math.sqrt(max(size, 1)) if options.scale is None else options.scale)
-    if options.softcap > 0:
-        scores = options.softcap * torch.tanh(scores / options.softcap)
     if options.alibi_slopes is not None:
         slopes = options.alibi_slopes.expand(batch, heads)[chunk.batches, chunk.heads, None, None]
         scores = scores - slopes.to(torch.promote_types(slopes.dtype, scores.dtype)) * (position - key).abs()
@@ -134,10 +244,9 @@ def _logits(scores: Tensor, options: Options, chunk: _Chunk, q_shape: torch.Size
 
 def _softmax(logits: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     """Weights and log-sum-exp. A row that sees nothing has weights of 0 and a log-sum-exp of -inf."""
-    keys = logits.size(3)
     if sinks is not None:
         logits = torch.cat([logits, sinks[:, None, None].expand(*logits.shape[:3], 1)], 3)
     blind = (logits == -math.inf).all(3, keepdim=True)
     logits = logits.masked_fill(blind, 0)
     weights = logits.softmax(3).masked_fill(blind, 0)
-    return weights[..., :keys], logits.logsumexp(3).masked_fill(blind[..., 0], -math.inf)
+    return weights, logits.logsumexp(3).masked_fill(blind[..., 0], -math.inf)

@@ -1,6 +1,7 @@
 """The Python half of an op. csrc/torch/dispatch.h describes the C++ half."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +15,19 @@ _REFUSE_GRADIENT = "hipattn::_refuse_gradient"
 _NO_KERNELS = "CPU tensors run plain torch ops, unless inside hipattn.testing.emulate"
 
 
-def register_op(name: str, *, fake: Callable[..., Any], cpu: Callable[..., Any], known_as: str = "") -> None:
+def register_op(
+    name: str,
+    *,
+    fake: Callable[..., Any],
+    cpu: Callable[..., Any],
+    known_as: str = "",
+    around_cpu: Callable[..., Any] | None = None,
+) -> None:
     """Completes the public op `name` and its private op `_name`.
 
     `fake` allocates the outputs, and `cpu` computes them with torch's ops. Both take the private op's
     arguments without the last, `path`. The public op has checked them. Messages call the op `known_as`, if
-    that is given.
+    that is given. `around_cpu(run, *arguments)` gets each call on CPU tensors first, emulated or not.
     """
     private = getattr(torch.ops.hipattn, f"_{name}").default
     shown = known_as or name
@@ -36,7 +44,9 @@ def register_op(name: str, *, fake: Callable[..., Any], cpu: Callable[..., Any],
             return fake(*operands)
         return cpu(*operands)
 
-    torch.library.register_kernel(private, "cpu", cpu_kernel)
+    torch.library.register_kernel(
+        private, "cpu", partial(around_cpu, cpu_kernel) if around_cpu else cpu_kernel
+    )
     torch.library.register_fake(private, lambda *args: fake(*args[:-1]))
     if hasattr(torch.ops.hipattn, name):
         obey_kernel_path(getattr(torch.ops.hipattn, name))

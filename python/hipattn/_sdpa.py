@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from hipattn._attention_op import flash_attn
-from hipattn._flash_api import require_no_dropout
 
 
 def scaled_dot_product_attention(
@@ -24,7 +23,6 @@ def scaled_dot_product_attention(
     Batch and head dimensions broadcast, and `is_causal` aligns top left. In memory, the output's dimensions
     are in the order of the query's, with the head size innermost.
     """
-    require_no_dropout(dropout_p)
     q_size, k_size, v_size = query.shape, key.shape, value.shape
     if (
         len(q_size) == len(k_size) == len(v_size) == 4
@@ -32,7 +30,7 @@ def scaled_dot_product_attention(
         and k_size[1] == v_size[1]
         and (enable_gqa or k_size[1] == q_size[1])
     ):
-        return _attend(query, key, value, attn_mask, is_causal, scale)
+        return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale)
 
     rank = max(len(q_size), len(k_size), len(v_size))
     if attn_mask is not None and attn_mask.dim() > rank:
@@ -41,20 +39,27 @@ def scaled_dot_product_attention(
         )
     query, key, value = _broadcast(query, key, value, max(rank, 4), enable_gqa)
     if key.size(-3) == value.size(-3):
-        out = _attend(query, key, value, attn_mask, is_causal, scale)
+        out = _attend(query, key, value, attn_mask, dropout_p, is_causal, scale)
     else:
-        out = _attend_unequal_groups(query, key, value, attn_mask, is_causal, scale)
+        out = _attend_unequal_groups(query, key, value, attn_mask, dropout_p, is_causal, scale)
     for _ in range(4 - rank):
         out = out.squeeze(0)
     return out
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float | None,
 ) -> Tensor:
-    out: Tensor = flash_attn(query, key, value, mask, scale, causal, causal_top_left=True, _heads_first=True)[
-        0
-    ]
+    out: Tensor
+    out, _ = flash_attn(
+        query, key, value, mask, scale, causal, causal_top_left=True, dropout_p=dropout_p, _heads_first=True
+    )
     return out
 
 
@@ -98,22 +103,32 @@ def _shape_error(rule: str, tensors: Sequence[Tensor]) -> ValueError:
 
 
 def _attend_unequal_groups(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float | None,
 ) -> Tensor:
     """Key and value differ in heads. Each run of query heads that shares both is a call of its own."""
     heads = query.size(-3)
     key_group, value_group = heads // key.size(-3), heads // value.size(-3)
     step = math.gcd(key_group, value_group)
     if mask is not None:
-        mask = mask.expand(*query.shape[:-1], key.size(-2))
+        mask = mask[(None,) * (3 - mask.dim())]
+        if mask.size(-3) not in (1, heads):
+            raise ValueError(f"attn_mask must broadcast to {heads} heads, but has shape {list(mask.shape)}")
     # A call with no keys gives zeros of the right type and layout.
-    out = _attend(query, key[..., :1, :0, :], value[..., :1, :0, :], None, False, scale)
+    no_keys, no_values = (tensor.detach()[..., :1, :0, :] for tensor in (key, value))
+    out = _attend(query.detach(), no_keys, no_values, None, 0.0, False, scale)
     for head in range(0, heads, step):
         out[..., head : head + step, :, :] = _attend(
             query.narrow(-3, head, step),
             key.narrow(-3, head // key_group, 1),
             value.narrow(-3, head // value_group, 1),
-            None if mask is None else mask.narrow(-3, head, step),
+            mask if mask is None or mask.size(-3) == 1 else mask.narrow(-3, head, step),
+            dropout_p,
             causal,
             scale,
         )

@@ -1,7 +1,7 @@
 """Runs AMD kernels on the CPU, to test code that uses hipattn where there is no AMD GPU."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -15,13 +15,18 @@ def emulated_targets() -> list[str]:
     return _C.emulated_targets()
 
 
-@contextmanager
-def emulate(target: str) -> Iterator[None]:
+def emulate(target: str) -> AbstractContextManager[None]:
     """Within the context, this thread's CPU tensors run the kernel source of `target`, such as "gfx942".
 
     Each kernel is compiled with g++ when first used, and cached. Functions from torch.compile follow the
     context in which they are called.
     """
+    return _running_on(target)
+
+
+@contextmanager
+def _running_on(target: str | None) -> Iterator[None]:
+    """With None, CPU tensors run plain torch ops."""
     previous = _C.emulated_device()
     _C.set_emulator(target, _source_root())
     try:

@@ -47,6 +47,7 @@ struct DropoutArgs {
   TableView<int64_t> seed;  // null without dropout
   uint32_t threshold;       // a score is kept if its 16 random bits reach this
   float keep_scale;
+  uint32_t first_head, heads_per_sequence;  // number the batch's heads, for Philox's counter
 };
 
 struct AttentionArgs {
@@ -95,6 +96,7 @@ struct ForwardArgs {
   HeadsView out, lse;
   void* out_residual;
   SoftmaxState* softmax_state;
+  int64_t state_batch_stride;
 
   // A block's head, in `order`, has these digits, fastest first. What is left is the sequence.
   BlockOrder order;

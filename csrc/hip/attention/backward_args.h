@@ -22,6 +22,7 @@ struct BackwardArgs {
   AttentionArgs inputs;
   HeadsView out, out_residual, grad_out, grad_lse;
   const SoftmaxState* softmax_state;
+  int64_t state_batch_stride;
   int rows;                    // of `softmax_state` and `row_terms`, in the order [batch, head, position]
   RowTerms* row_terms;         // in the workspace
   HeadsView operand_grad_out;  // what the products read: `grad_out`, or its lifted copy

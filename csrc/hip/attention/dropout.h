@@ -35,13 +35,13 @@ class KeepBits {
       : bytes_(reinterpret_cast<uint8_t*>(lds) + wave_index() * Queries * kBytesInRow) {
     const auto key = static_cast<uint64_t>(args.dropout.seed.at(0));
     const auto stream = static_cast<uint32_t>(args.dropout.seed.at(1));
+    const uint32_t first_head = args.dropout.first_head + sequence * args.dropout.heads_per_sequence;
     wave_sync();  // the wave has read the last tile's bits
     HIPATTN_NO_UNROLL
     for (int byte = lane_index(); byte < Queries * kBytesInRow; byte += kWaveSize) {
       const QueryRow query = query_at(byte / kBytesInRow);
       uint32_t random[4] = {static_cast<uint32_t>(first_key / 8 + byte % kBytesInRow),
-                            static_cast<uint32_t>(query.position),
-                            static_cast<uint32_t>(sequence * args.heads + query.head), stream};
+                            static_cast<uint32_t>(query.position), first_head + query.head, stream};
       philox(random, key);
       uint32_t bits = 0;
       HIPATTN_UNROLL

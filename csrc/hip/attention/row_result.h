@@ -34,7 +34,8 @@ HIPATTN_DEVICE void store_row_result(const ForwardArgs& args, int batch, int pos
                                      const RowResult& result) {
   static_cast<float*>(args.lse.data)[args.lse.offset(batch, position, head)] = result.lse;
   if (args.softmax_state != nullptr) {
-    args.softmax_state[args.inputs.row_index(batch, position, head)] = result.state;
+    args.softmax_state[batch * args.state_batch_stride + args.inputs.row_index(0, position, head)] =
+        result.state;
   }
 }
 

@@ -23,7 +23,8 @@ struct AttentionRowTerms {
     const int positions = args.inputs.batch.query_capacity;
     const Row place{row / positions / args.inputs.heads, row % positions,
                     row / positions % args.inputs.heads};
-    const SoftmaxState state = args.softmax_state[row];
+    const SoftmaxState state = args.softmax_state[place.batch * args.state_batch_stride +
+                                                  args.inputs.row_index(0, place.position, place.head)];
     // A row that saw no key has no gradient, whatever dO and dLSE hold there.
     const bool is_live = state.log2_sum != kInfinity;
 

@@ -59,6 +59,10 @@ HIPATTN_DEVICE Sequence sequence_at(const AttentionArgs& args, int index) {
   if (batch.offsets_q.data != nullptr) {
     queries = packed_tokens(batch.offsets_q, batch.sequences, batch.query_capacity, index);
     keys = packed_tokens(batch.offsets_k, batch.sequences, batch.key_capacity, index);
+    if (batch.block_table.data != nullptr && index >= 0 && index < batch.sequences) {
+      const int64_t length = int64_t{batch.offsets_k.at(index + 1)} - batch.offsets_k.at(index);
+      keys = {index, 0, batch.key_capacity, clip(0, length, batch.key_capacity).end};
+    }
     index = clamp_to(index, 0, max_of(0, batch.sequences - 1));
   } else {
     if (batch.seqlens_q.data != nullptr)

@@ -33,12 +33,16 @@ struct AttentionInputs {
 
   float dropout = 0;
   std::optional<TensorView<1>> dropout_seed;  // i64 [2] on the device: Philox's key and stream
+  // Sequence b draws the mask of sequence first + b * step, so that a batch can be launched in slices.
+  int64_t dropout_first_sequence = 0;
+  int64_t dropout_sequence_step = 1;
 
   // A padded batch: i32 [B].
   std::optional<TensorView<1>> seqlens_q, seqlens_k;
 
   // Packed sequences: both i32 [sequences + 1], with B = 1 in q, k, v and the outputs. The slopes then have a
-  // row for each sequence. Queries that lie in no sequence see no key.
+  // row for each sequence. Queries that lie in no sequence see no key. With a block table, which also has a
+  // row for each sequence, only the differences of offsets_k count.
   std::optional<TensorView<1>> offsets_q, offsets_k;
 
   // A key cache, whose first dimension need not be B. Its keys run from left_padding[b] up to
@@ -55,7 +59,7 @@ struct AttentionParams : AttentionInputs {
 
   // For backward alone.
   std::optional<TensorView<4>> out_residual;   // what rounding took from a 16-bit `out`, laid out like it
-  std::optional<TensorView<4>> softmax_state;  // f32 [B, H, Sq, 2], dense
+  std::optional<TensorView<4>> softmax_state;  // f32 [B, H, Sq, 2], dense within each batch
 };
 
 struct AttentionPlan {

@@ -34,6 +34,9 @@ struct AttentionBackwardPlan {
 AttentionBackwardPlan plan_attention_backward(const AttentionBackwardParams& params, const Device& device,
                                               KernelPath path = KernelPath::automatic);
 
+Explanation explain_attention_backward(const AttentionBackwardParams& params, const Device& device,
+                                       KernelPath path = KernelPath::automatic);
+
 // `workspace` holds plan.workspace_bytes, aligned to 16 bytes, with any contents.
 void launch_attention_backward(const AttentionBackwardParams& params, const AttentionBackwardPlan& plan,
                                void* workspace, Queue& queue);
