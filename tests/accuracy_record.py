@@ -13,8 +13,8 @@ def judge(what, dtype, error, torch_error, slack=0.0):
     __tracebackhide__ = True
     limit = 2 * torch_error + slack
     assert error <= limit < math.inf, f"{what}: the error is {error:.3g}, and PyTorch's {torch_error:.3g}"
-    # Where torch is exact, only the slack is left, and there is no ratio.
-    ratio, share = (error / bound if bound else 0.0 for bound in (torch_error, limit))
+    # Where torch is all but exact, only the slack is left, and there is no ratio.
+    ratio, share = (error / bound if bound > 1e-12 else 0.0 for bound in (torch_error, limit))
     _judged.append((what, str(dtype).removeprefix("torch."), ratio, share))
 
 

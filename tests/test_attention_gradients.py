@@ -161,7 +161,10 @@ def test_gradcheck_however_the_cpu_chunks_it(monkeypatch, one_of_each, chunk):
 def test_a_masks_gradient_has_its_shape(one_of_each, shape):
     call = make_call(one_of_each, 70, heads=4, key_heads=2)
     call |= {"mask": one_of_each.randn(*shape), "causal": True}
-    check_gradients(call, incoming_for(call, with_lse=True))
+    check_gradients(call)
+    check_gradients(
+        {**call, "sinks": one_of_each.randn(4), "dropout_p": 0.1}, incoming_for(call, with_lse=True)
+    )
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
@@ -197,8 +200,8 @@ def test_rows_that_see_nothing_have_no_gradient(backend, additive):
     incoming = incoming_for(call, with_lse=True)
     result = check_gradients(call, incoming)
     assert not any(x.any() for x in (result["q"][:, 3], result["k"][:, 7], result["v"][:, 7]))
-    # Merging partial results by their `lse` sends NaN to such rows.
-    incoming[0][:, 3] = incoming[1][..., 3] = math.nan
+    # Merging partial results by their `lse` can send NaN to such rows.
+    incoming[1][..., 3] = math.nan
     assert_same_bits(differentiate(flash_attn, call, incoming), result)
 
 

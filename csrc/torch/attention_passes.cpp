@@ -101,14 +101,14 @@ class MaskGradient {
       : type_(inputs.mask->scalar_type()), view_(view) {
     const at::IntArrayRef size = inputs.mask->sizes();
     part_ = call.output(size, slices.has_one_dimension() ? type_ : at::kFloat);
-    if (!slices.has_one_dimension()) total_ = part_.new_zeros(size);
+    if (!slices.has_one_dimension() || inputs.q.size(0) == 0) total_ = part_.new_zeros(size);
     const auto from_end = [&](size_t place) { return place <= size.size() ? size[size.size() - place] : 1; };
     slices.bind("grad_mask", part_.expand(inputs.batch_of({from_end(3), from_end(2), from_end(1)})), view);
   }
 
   template <class Function>
   void add_slice(Function launch) {
-    if (view_.stride[0] == 0) view_.size[0] = 1;
+    if (view_.stride[0] == 0 && view_.size[0] > 0) view_.size[0] = 1;
     launch();
     if (!total_.defined() || view_.numel() == 0) return;
     const int64_t offset = static_cast<const float*>(view_.data) - part_.const_data_ptr<float>();

@@ -9,7 +9,12 @@ namespace hipattn::kernels {
 struct alignas(16) RowTerms {
   float max, log2_sum;  // the SoftmaxState
   float delta;          // rowsum(dO * O) - dLSE
-  float unlift;         // undoes the power of two on a lifted dO
+  // Undoes the power of two on a lifted dO, and else is 1. Its positive part multiplies dP.
+  //
+  // In a row with all its weight on one key, dP - rowsum(dO * O) is 0. Computed, it would be rounding noise,
+  // which huge logits magnify. So `delta` leaves the sum out there, and this is 0, or negated if dO is
+  // lifted.
+  float unlift;
 };
 
 // gfx90a's matrix units read a subnormal fp16 as 0, and incoming gradients are often that small. There the

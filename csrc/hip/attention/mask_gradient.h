@@ -8,6 +8,7 @@
 #pragma once
 
 #include "hip/attention/score_gradients.h"
+#include "hip/attention/sink_gradient.h"
 
 namespace hipattn::kernels {
 
@@ -47,7 +48,12 @@ class AttentionMaskGradient {
     for (int batch = batches.begin; batch < batches.end; ++batch) {
       for (int head = heads.begin; head < heads.end; ++head) {
         for (int row_tile = row_tiles.begin; row_tile < row_tiles.end; ++row_tile) {
-          add_rows(args, QueryTile<kRows>(inputs, batch, head, row_tile), key_tiles, lds, sums);
+          const QueryTile<kRows> queries(inputs, batch, head, row_tile);
+          if (args.mask_keys == 1) {
+            add_whole_rows(args, queries, sums);
+          } else {
+            add_rows(args, queries, key_tiles, lds, sums);
+          }
         }
       }
     }
@@ -72,6 +78,27 @@ class AttentionMaskGradient {
       if (!tile.wave_reaches(first)) continue;
       tile.template differentiate<false>(scores, grads, first, false);
       sums.for_each([&](float& sum, int r, int c) HIPATTN_LAMBDA { sum += grads.at[r][c]; });
+    }
+  }
+
+  // A bias on a whole row moves only its log-sum-exp and its sink's share. Summing the score gradients, which
+  // cancel, would leave their rounding errors.
+  static HIPATTN_DEVICE void add_whole_rows(const Args& args, const QueryTile<kRows>& queries, Scores& sums) {
+    const AttentionArgs& inputs = args.inputs;
+    const int batch = queries.sequence().index;
+    HIPATTN_UNROLL
+    for (int r = 0; r < Scores::kRowSlots; ++r) {
+      const int row = wave_index() * Scores::kRows + Scores::row(r);
+      if (row >= queries.real_rows() || !Scores::leads_row()) continue;
+      const QueryRow query = queries.at(row);
+      const RowTerms terms = args.row_terms[inputs.row_index(batch, query.position, query.head)];
+      if (terms.log2_sum == kInfinity) continue;
+      float sum = grad_lse_at(args, batch, query.position, query.head);
+      if (const HeadsView& sinks = inputs.sinks; sinks.data != nullptr) {
+        const float sink = load_float(sinks.data, sinks.dtype, query.head * sinks.head_stride);
+        sum += terms.delta * sink_probability(inputs, terms, sink);
+      }
+      sums.at[r][0] += sum / kWeightUnboost<Type>;
     }
   }
 

@@ -43,6 +43,8 @@ struct AttentionRowTerms {
       }
     }
     delta = reduce_lanes<1, kLanesInRowTerm>(delta, Plus{});
+    const bool is_saturated = state.log2_sum == 0;
+    if (is_saturated) delta = 0;
     if (is_live && args.grad_lse.data != nullptr) {
       delta -= static_cast<const float*>(args.grad_lse.data)[place.in(args.grad_lse)];
     }
@@ -50,7 +52,8 @@ struct AttentionRowTerms {
     if constexpr (Variant == 1) lift = Lift::for_size(reduce_lanes<1, kLanesInRowTerm>(largest, Larger{}));
     if (wanted != row) return;
     if (first_column() == 0) {
-      args.row_terms[row] = {state.max, state.log2_sum, delta, lift.down()};
+      const float if_saturated = Variant == 1 ? -lift.down() : 0;
+      args.row_terms[row] = {state.max, state.log2_sum, delta, is_saturated ? if_saturated : lift.down()};
     }
     if constexpr (Variant == 1) write_lifted(args, place, is_live, lift.up());
   }

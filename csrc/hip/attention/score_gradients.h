@@ -128,7 +128,7 @@ struct ScoreGradients {
     }
     grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
       const RowTerms terms = side.terms(r, c);
-      grad = kLifted ? fused_multiply_add(grad, terms.unlift, -terms.delta) : grad - terms.delta;
+      grad = fused_multiply_add(grad, kLifted ? larger(terms.unlift, 0) : terms.unlift, -terms.delta);
     });
     if constexpr (!Interior) apply_rules(scores, grads, first, through_cap);
 
@@ -137,7 +137,7 @@ struct ScoreGradients {
       const RowTerms terms = side.terms(r, c);
       score = boosted_probability<kType>(score, terms, unit);
       grads.at[r][c] *= score;
-      if constexpr (kLifted) score *= terms.unlift;
+      if constexpr (kLifted) score *= magnitude(terms.unlift);
     });
     if (drops)
       scores.for_each([&](float& p, int r, int c) HIPATTN_LAMBDA { p = (kept & bit_of(r, c)) != 0 ? p : 0; });

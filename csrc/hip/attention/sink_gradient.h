@@ -10,6 +10,17 @@
 
 namespace hipattn::kernels {
 
+// For a row that sees a key.
+HIPATTN_DEVICE float sink_probability(const AttentionArgs& args, const RowTerms& terms, float sink) {
+  const float lead = (sink - terms.max * args.logit_unit()) * kLog2OfE;
+  return fast_exp2(min_of(0.0F, lead - terms.log2_sum));
+}
+
+HIPATTN_DEVICE float grad_lse_at(const BackwardArgs& args, int batch, int position, int head) {
+  const HeadsView& view = args.grad_lse;
+  return view.data == nullptr ? 0 : static_cast<const float*>(view.data)[view.offset(batch, position, head)];
+}
+
 template <DType, KernelPath, int, int>
 struct AttentionSinkGradient {
   using Args = BackwardArgs;
@@ -39,15 +50,9 @@ struct AttentionSinkGradient {
  private:
   static HIPATTN_DEVICE float from_row(const Args& args, float sink, int batch, int position, int head) {
     const RowTerms terms = args.row_terms[args.inputs.row_index(batch, position, head)];
-    if (terms.log2_sum != kInfinity) {
-      const float lead = (sink - terms.max * args.inputs.logit_unit()) * kLog2OfE;
-      return -terms.delta * fast_exp2(min_of(0.0F, lead - terms.log2_sum));
-    }
+    if (terms.log2_sum != kInfinity) return -terms.delta * sink_probability(args.inputs, terms, sink);
     // With no key, the log-sum-exp is the sink itself.
-    const HeadsView& grad_lse = args.grad_lse;
-    return grad_lse.data == nullptr
-               ? 0
-               : static_cast<const float*>(grad_lse.data)[grad_lse.offset(batch, position, head)];
+    return grad_lse_at(args, batch, position, head);
   }
 };
 
