@@ -1,0 +1,119 @@
+"""Dropout: its generator, its masks, and how it meets torch's seeds and graphs."""
+
+import itertools
+
+import pytest
+import torch
+from attention_helpers import assert_same_bits, flash_attn, make_qkv
+from gradient_helpers import check_gradients, differentiate, incoming_for, make_call, next_dropout_seed
+
+import hipattn
+from hipattn import _dropout
+
+# Counter, key and result, from the known-answer tests of Philox's authors (Random123).
+KNOWN_ANSWERS = [
+    ([0] * 4, [0] * 2, [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]),
+    ([0xFFFFFFFF] * 4, [0xFFFFFFFF] * 2, [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]),
+    (
+        [0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344],
+        [0xA4093822, 0x299F31D0],
+        [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1],
+    ),
+]
+
+
+@pytest.mark.parametrize(("counter", "key", "expected"), KNOWN_ANSWERS)
+def test_philox_gives_the_known_answers(counter, key, expected):
+    words = _dropout.philox(torch.tensor(counter).unbind(), torch.tensor(key).unbind())
+    assert [word.item() for word in words] == expected
+
+
+def kept_weights(backend, p, *leading, queries=70):
+    """Equal scores over 64 keys, with an identity for values, show the mask: `[*leading, queries, 64]`."""
+    query = torch.zeros(*leading, queries, 64, dtype=torch.float16, device=backend.device)
+    identity = torch.eye(64, dtype=torch.float16, device=backend.device)
+    return hipattn.scaled_dot_product_attention(query, identity, identity, dropout_p=p)
+
+
+def test_every_back_end_draws_the_same_mask(backend):
+    seed = next_dropout_seed(backend.device)
+    heads, queries = torch.arange(6, device=seed.device).view(2, 3), torch.arange(70, device=seed.device)
+    expected = _dropout.factors(0.5, seed, heads, queries, 64, torch.float16) / 64
+    assert_same_bits(kept_weights(backend, 0.5, 2, 3), expected)
+
+
+@pytest.mark.parametrize("p", [0.01, 0.3, 0.9])
+def test_masks_keep_their_share_and_are_independent(one_of_each, p):
+    weights = kept_weights(one_of_each, p, 2, 4, queries=256)
+    torch.testing.assert_close(weights.unique(), weights.new_tensor([0, 1 / 64 / (1 - p)]))
+    standard = ((weights != 0).double() - (1 - p)) / (p * (1 - p)) ** 0.5
+    neighbours = [
+        standard.narrow(dim, 1, size - 1) * standard.narrow(dim, 0, size - 1)
+        for dim, size in enumerate(standard.shape)
+    ]
+    for sample in (standard, *neighbours):
+        assert sample.mean().abs() < 5 / sample.numel() ** 0.5
+
+
+def test_masks_follow_torchs_generator(one_of_each):
+    qkv = make_qkv(one_of_each)
+    runs = []
+    for _ in range(2):
+        torch.manual_seed(7)
+        runs.append([hipattn.flash_attn_func(*qkv, 0.2), hipattn.flash_attn_func(*qkv, 0.2)])
+    assert_same_bits(*runs)
+    assert not torch.equal(*runs[0])
+
+
+def test_no_dropout_leaves_the_generator_alone(one_of_each):
+    qkv = make_qkv(one_of_each)
+    seed = next_dropout_seed(one_of_each.device)
+    flash_attn(*qkv, dropout_p=0.0)
+    assert_same_bits(next_dropout_seed(one_of_each.device), seed)
+
+
+def test_dropping_everything_leaves_zeros_and_the_lse(one_of_each):
+    call = make_call(one_of_each)
+    result = check_gradients({**call, "dropout_p": 1.0})
+    assert not any(result[name].any() for name in ("out", "q", "k", "v"))
+    assert_same_bits(result["lse"], flash_attn(**call, dropout_p=0.5)[1])
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_masks_do_not_depend_on_how_batch_dimensions_are_sliced(one_of_each, order):
+    dense = one_of_each.randn(2, 3, 2, 2, 9, 64, dtype=torch.float16)
+    sliced = torch.empty_permuted(dense.shape, (*order, 3, 4, 5), dtype=dense.dtype, device=dense.device)
+    results = []
+    for x in (sliced.copy_(dense), dense.flatten(0, 2)):
+        torch.manual_seed(1)
+        out = hipattn.scaled_dot_product_attention(x.requires_grad_(), x, x, dropout_p=0.5)
+        results.append([y.reshape(dense.shape) for y in (out, *torch.autograd.grad(out, x, x.detach()))])
+    assert_same_bits(*results)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_equal_calls_in_a_compiled_function_draw_their_own_masks(one_of_each):
+    def twice(q):
+        return [hipattn.flash_attn_func(q, q, q, 0.5) for _ in range(2)]
+
+    q = make_qkv(one_of_each)[0]
+    compiled = torch.compile(twice, fullgraph=True)
+    for requires_grad in (False, True):
+        outputs = compiled(q.requires_grad_(requires_grad)) + compiled(q)
+        assert not any(torch.equal(*pair) for pair in itertools.combinations(outputs, 2))
+
+
+def test_each_replay_of_a_graph_draws_a_new_mask(gpu):
+    call = {**make_call(gpu), "dropout_p": 0.3}
+    incoming = incoming_for(call)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = differentiate(flash_attn, call, incoming)
+    torch.manual_seed(3)
+    replays = []
+    for _ in range(2):
+        graph.replay()
+        replays.append({name: x.clone() for name, x in captured.items()})
+    assert not torch.equal(replays[0]["out"], replays[1]["out"])
+    torch.manual_seed(3)
+    assert_same_bits(replays, [check_gradients(call, incoming) for _ in range(2)])
