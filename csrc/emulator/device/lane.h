@@ -37,6 +37,7 @@ using Short8 = short __attribute__((vector_size(16)));
 using Short16 = short __attribute__((vector_size(32)));
 using Bfloat8 = __bf16 __attribute__((vector_size(16)));
 using Int2 = int __attribute__((vector_size(8)));
+using Uint4 = unsigned __attribute__((vector_size(16)));
 using Uint2 = unsigned __attribute__((vector_size(8)));
 
 }  // namespace hipattn::emulator

@@ -18,6 +18,15 @@ struct AmdAtom {
   static constexpr int kSlotsPerSpan = 8;
   static constexpr int kFirstRowPeer = 16;
   static constexpr int kLanesPerRow = kWaveSize / 16;
+  // Right fragments that are on their way from LDS while one is multiplied.
+  static constexpr int kReadsAhead = kFamily == Family::rdna4 ? 3 : kFamily == Family::rdna3 ? 2 : 1;
+
+  // LDS reads and matrix instructions stay on their side of this. Other arithmetic may cross, to run beside
+  // them.
+  static HIPATTN_DEVICE void keep_order() {
+    constexpr int kVectorScalarAndTranscendental = 0x2 | 0x4 | 0x400;
+    __builtin_amdgcn_sched_barrier(kVectorScalarAndTranscendental);
+  }
 
   static HIPATTN_DEVICE int row(int slot) { return lane_index() % 16 + 16 * slot; }
   static HIPATTN_DEVICE int column(int slot) { return lane_index() / 16 * 8 + slot / 8 * kSpan + slot % 8; }

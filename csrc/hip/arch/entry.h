@@ -3,6 +3,7 @@
 //   using Args = ...;                      // trivially copyable, and the same on every target
 //   static constexpr int kThreads;         // these two may differ between targets
 //   static constexpr int kBlocksPerUnit;   // blocks that should fit a compute unit's registers
+//   static constexpr int kLdsBytes;        // what its plan asks for, if it uses any
 //   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds);
 #pragma once
 
@@ -20,6 +21,11 @@ constexpr int occupancy_bound() {
 
 template <class Body>
 inline constexpr int kOccupancyBound = occupancy_bound<Body>();
+
+template <class Body, class = void>
+inline constexpr int kLdsBytesOf = 0;
+template <class Body>
+inline constexpr int kLdsBytesOf<Body, decltype(void(Body::kLdsBytes))> = Body::kLdsBytes;
 
 #if HIPATTN_NVIDIA
 #define HIPATTN_KERNEL_ARGUMENT const __grid_constant__
@@ -45,6 +51,10 @@ template <class Body>
 __global__ void __launch_bounds__(Body::kThreads, kOccupancyBound<Body>)
     entry(HIPATTN_KERNEL_ARGUMENT typename Body::Args args, unsigned first_block) {
 #if HIPATTN_DEVICE_PASS
+#if defined(HIPATTN_ISA_REPORT)
+  // A code object does not record dynamic LDS, so the report reads it from the size of this variable.
+  [[gnu::used]] static __device__ char lds_bytes_and_one[kLdsBytesOf<Body> + 1];
+#endif
   HIPATTN_DECLARE_LDS(lds)
   Body::run(arguments_in_place(args), first_block + blockIdx.x, reinterpret_cast<char*>(lds));
 #endif

@@ -4,6 +4,7 @@
 //   row, column                 where a lane's accumulator slots lie
 //   Left, Right                 one block's and one span's share of each operand
 //   read_left, read_right       from LDS
+//   kReadsAhead, keep_order     how those reads are placed among the matrix instructions
 //   left_from                   from an accumulator
 //   multiply, emit              see tile/product.h
 #pragma once

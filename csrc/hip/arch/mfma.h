@@ -22,14 +22,15 @@ struct MatrixAtom : AmdAtom<Type> {
 
   template <class Operand>
   static HIPATTN_DEVICE Left read_left(const Operand& operand, int row, int depth) {
-    return gather_left([&](int r, int d) HIPATTN_LAMBDA { return operand.chunk(row + r, depth + d); });
+    return gather_left([&](int r, int d) HIPATTN_LAMBDA { return operand.from(row, depth).chunk(r, d); });
   }
 
   template <class Operand>
   static HIPATTN_DEVICE Right read_right(const Operand& operand, int column, int depth) {
     const int lane = lane_index();
-    const int first = column + lane % 16 / 4 * 8 + lane % 4;
-    return {{operand.chunk(first, depth + lane / 16 * 8), operand.chunk(first + 4, depth + lane / 16 * 8)}};
+    const int first = lane % 16 / 4 * 8 + lane % 4;
+    const Operand span = operand.from(column, depth);
+    return {{span.chunk(first, lane / 16 * 8), span.chunk(first + 4, lane / 16 * 8)}};
   }
 
   template <class Tile>

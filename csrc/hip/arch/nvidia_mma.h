@@ -16,6 +16,9 @@ struct MatrixAtom {
   static constexpr int kSlotsPerSpan = 4;
   static constexpr int kFirstRowPeer = 1;
   static constexpr int kLanesPerRow = 4;
+  static constexpr int kReadsAhead = 0;
+
+  static HIPATTN_DEVICE void keep_order() {}
 
   using Left = Chunk<Type>;
   using Right = Chunk<Type>;

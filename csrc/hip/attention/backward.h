@@ -24,7 +24,7 @@ template <DType Type, KernelPath Path, int Size, int Variant>
 class AttentionBackward {
   using Product = TileProduct<Type, Path>;
   struct Layout {
-    static constexpr BackwardTiles kTiles = backward_tiles(Product::kKind, Size, Variant);
+    static constexpr BackwardTiles kTiles = backward_tiles({kFamily, Path, Type}, Size, Variant);
   };
   using Gradients = ScoreGradients<Product, Layout>;
   using Scores = typename Gradients::Scores;
@@ -41,6 +41,7 @@ class AttentionBackward {
   using Args = BackwardArgs;
   static constexpr int kThreads = Gradients::kThreads;
   static constexpr int kBlocksPerUnit = Layout::kTiles.blocks_per_unit;
+  static constexpr int kLdsBytes = Layout::kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
     const BlockOrder::Place place = args.order.place_of(block);

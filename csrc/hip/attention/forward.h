@@ -27,7 +27,7 @@ namespace hipattn::kernels {
 template <DType Type, KernelPath Path, int Size, int Variant>
 class AttentionForward {
   using Product = TileProduct<Type, Path>;
-  static constexpr ForwardTiles kTiles = forward_tiles(Product::kKind, Size, Variant);
+  static constexpr ForwardTiles kTiles = forward_tiles({kFamily, Path, Type}, Size, Variant);
   static constexpr int kRows = kTiles.rows();
   static constexpr int kWaveRows = kTiles.wave_rows;
   static constexpr int kKeys = kTiles.keys;
@@ -49,6 +49,7 @@ class AttentionForward {
   using Args = ForwardArgs;
   static constexpr int kThreads = kTiles.threads();
   static constexpr int kBlocksPerUnit = kTiles.blocks_per_unit;
+  static constexpr int kLdsBytes = kTiles.lds_bytes(Variant);
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
     const BlockOrder::Place place = args.order.place_of(block);
@@ -92,8 +93,12 @@ class AttentionForward {
   HIPATTN_DEVICE void attend(const TileWalk<kKeys>& walk) {
     if (walk.is_empty()) return;
     if constexpr (!kInPieces) load_piece(walk.first(), 0);
-    walk.for_each_tile([&](auto interior, int first_key, bool is_last)
-                           HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });
+    if constexpr (kTiles.kind.stands_in()) {
+      walk.for_each_edge_tile([&](int first_key) HIPATTN_LAMBDA { step<false>(first_key, false); });
+    } else {
+      walk.for_each_tile([&](auto interior, int first_key, bool is_last)
+                             HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });
+    }
   }
 
   HIPATTN_DEVICE void load_piece(int first_key, int first_column) {

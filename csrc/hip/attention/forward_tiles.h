@@ -36,6 +36,7 @@ struct ForwardTiles {
 constexpr ForwardTiles forward_tiles(ProductKind kind, int size, int variant) {
   const Family family = kind.family;
   const bool plain = variant == kPlainForward;
+  if (kind.stands_in()) return {kind, 1, 16, 16, 16, 16, 1};
   if (!kind.is_matrix()) {
     const int width = min_of(size, 128);
     const int wave_rows = wave_size(family) / 2;

@@ -16,7 +16,7 @@ template <DType Type, KernelPath Path, int, int>
 class AttentionMaskGradient {
   using Product = TileProduct<Type, Path>;
   struct Layout {
-    static constexpr BackwardTiles kTiles = mask_gradient_tiles(Product::kKind);
+    static constexpr BackwardTiles kTiles = mask_gradient_tiles({kFamily, Path, Type});
   };
   using Gradients = ScoreGradients<Product, Layout>;
   using Scores = typename Gradients::Scores;
@@ -27,6 +27,7 @@ class AttentionMaskGradient {
   using Args = BackwardArgs;
   static constexpr int kThreads = Gradients::kThreads;
   static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kLdsBytes = mask_gradient_lds(Layout::kTiles);
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
     const AttentionArgs& inputs = args.inputs;

@@ -26,6 +26,7 @@ struct AttentionSinkGradient {
   using Args = BackwardArgs;
   static constexpr int kThreads = kSinkThreads;
   static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kLdsBytes = kThreads / kWaveSize * sizeof(float);
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
     const AttentionArgs& inputs = args.inputs;

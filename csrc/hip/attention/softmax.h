@@ -36,7 +36,9 @@ class OnlineSoftmax {
 
     template <class Out>
     HIPATTN_DEVICE void apply_to(Out& out) const {
-      if (any_rose) out.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA { sum *= of_row[r]; });
+      // Around a branch, CDNA's compiler keeps a second copy of the sums. The factors are otherwise 1.
+      if (any_rose || is_cdna(kFamily))
+        out.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA { sum *= of_row[r]; });
     }
   };
 

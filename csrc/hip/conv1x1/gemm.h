@@ -36,6 +36,7 @@ class TiledGemm {
   using Args = GemmArgs;
   static constexpr int kThreads = kTiles.threads;
   static constexpr int kBlocksPerUnit = kTiles.blocks_per_unit;
+  static constexpr int kLdsBytes = kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
     int split = static_cast<int>(block);

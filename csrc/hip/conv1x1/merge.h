@@ -15,6 +15,7 @@ struct Conv1x1Merge {
   using Args = MergeArgs;
   static constexpr int kThreads = kMergeThreads;
   static constexpr int kBlocksPerUnit = 4;
+  static constexpr int kLdsBytes = kThreads * sizeof(float);
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
     const int lanes = 1 << args.split_lanes_log2;

@@ -44,6 +44,8 @@ struct ProductKind {
 
   // A matrix kernel compiled for a target without matrix units gets the scalar product, never an empty body.
   constexpr bool is_matrix() const { return path != KernelPath::scalar && has_matrix_product(family, dtype); }
+  // No plan chooses such a kernel, so its tiles are those that compile soonest.
+  constexpr bool stands_in() const { return path == KernelPath::matrix && !is_matrix(); }
   constexpr bool reads_across_rows() const { return is_matrix() && family == Family::nvidia; }
   constexpr bool keeps_resident_in_registers() const { return is_matrix() && family != Family::nvidia; }
 
@@ -51,8 +53,15 @@ struct ProductKind {
   constexpr int pitch(int columns) const {
     return columns + (is_matrix() && is_cdna(family) ? 2 : 1) * kChunkBytes / element_bytes(dtype);
   }
+  // AMD's atoms read rows that lie 8 apart together, and a transposing loader writes them together. No pitch
+  // parts those, so a gap follows every few rows.
+  constexpr int rows_between_gaps() const { return family == Family::cdna4 ? 16 : 8; }
+  constexpr int gap_bytes() const {
+    if (!is_matrix() || family == Family::nvidia) return 0;
+    return family == Family::cdna4 ? 128 : family == Family::rdna3 ? 64 : 32;
+  }
   constexpr int padded_bytes(int rows, int columns) const {
-    return rows * pitch(columns) * element_bytes(dtype);
+    return rows * pitch(columns) * element_bytes(dtype) + rows / rows_between_gaps() * gap_bytes();
   }
 
   constexpr bool stores_upright(Sum sum) const { return sum != Sum::over_rows || reads_across_rows(); }

@@ -6,8 +6,17 @@
 
 namespace hipattn::kernels {
 
+// Where a row starts, in elements. `HasGaps` is for the matrix product's tiles.
+template <DType Type, int Pitch, bool HasGaps>
+HIPATTN_DEVICE int row_start(int row) {
+  constexpr ProductKind kKind{kFamily, KernelPath::matrix, Type};
+  constexpr int kGap = HasGaps ? kKind.gap_bytes() / element_bytes(Type) : 0;
+  constexpr unsigned kRowsBetweenGaps = kKind.rows_between_gaps();
+  return row * Pitch + static_cast<int>(static_cast<unsigned>(row) / kRowsBetweenGaps) * kGap;
+}
+
 // One side of a product: (index, depth), where depth is summed over.
-template <DType Type, int Depth, int Pitch, bool DepthIsMinor = true>
+template <DType Type, int Depth, int Pitch, bool DepthIsMinor = true, bool HasGaps = false>
 struct LdsOperand {
   static constexpr int kDepth = Depth;
   static constexpr bool kDepthIsMinor = DepthIsMinor;
@@ -16,12 +25,14 @@ struct LdsOperand {
   const Element<Type>* data;
 
   HIPATTN_DEVICE const Element<Type>* address(int index, int depth) const {
-    return data + (DepthIsMinor ? index * Pitch + depth : depth * Pitch + index);
+    return data + (DepthIsMinor ? row_start<Type, Pitch, HasGaps>(index) + depth : depth * Pitch + index);
   }
   HIPATTN_DEVICE Chunk<Type> chunk(int index, int depth) const {
     static_assert(DepthIsMinor);
     return Chunk<Type>::load(address(index, depth));
   }
+  // The operand that starts at a multiple of 16 in index.
+  HIPATTN_DEVICE LdsOperand from(int index, int depth) const { return {address(index, depth)}; }
 };
 
 // Columns are the index that is usually contiguous in global memory.
@@ -31,11 +42,14 @@ class LdsTile {
   static constexpr int kPitch = kKind.pitch(Columns);
   static constexpr int kTransposedPitch = kKind.pitch(Rows);
 
+  static constexpr int kUprightElements = kKind.padded_bytes(Rows, Columns) / element_bytes(kKind.dtype);
+
  public:
   static constexpr DType kType = kKind.dtype;
   static constexpr int kRows = Rows;
   static constexpr int kColumns = Columns;
   static constexpr int kBytes = kKind.tile_bytes(Rows, Columns, Summed);
+  static constexpr bool kHasGaps = kKind.gap_bytes() > 0;
   static constexpr bool kUpright = kKind.stores_upright(Summed);
   static constexpr bool kTransposed = kKind.stores_transposed(Summed);
 
@@ -44,14 +58,14 @@ class LdsTile {
   // The rows from `first_row`, a multiple of 16, as an operand whose depth is the columns.
   HIPATTN_DEVICE auto rows_from(int first_row = 0) const {
     static_assert(Summed != Sum::over_rows);
-    return LdsOperand<kType, Columns, kPitch>{upright(first_row, 0)};
+    return LdsOperand<kType, Columns, kPitch, true, kHasGaps>{upright(first_row, 0)};
   }
 
   // The columns from `first_column`, a multiple of 16, as an operand whose depth is the rows.
   HIPATTN_DEVICE auto columns_from(int first_column = 0) const {
     static_assert(Summed != Sum::over_columns);
     if constexpr (kTransposed) {
-      return LdsOperand<kType, Rows, kTransposedPitch>{transposed(0, first_column)};
+      return LdsOperand<kType, Rows, kTransposedPitch, true, kHasGaps>{transposed(0, first_column)};
     } else {
       return LdsOperand<kType, Rows, kPitch, false>{upright(0, first_column)};
     }
@@ -62,17 +76,21 @@ class LdsTile {
   HIPATTN_DEVICE void store(int row, int column, const Chunk<kType> (&chunks)[Count]) const {
     if constexpr (kUpright) {
       HIPATTN_UNROLL
-      for (int r = 0; r < Count; ++r) chunks[r].store(upright(row + r, column));
+      for (int r = 0; r < Count; ++r) chunks[r].store(upright(row, column) + r * kPitch);
     }
     if constexpr (kTransposed) {
       HIPATTN_UNROLL
-      for (int c = 0; c < kChunkLength<kType>; ++c) column_of(chunks, c).store(transposed(row, column + c));
+      for (int c = 0; c < kChunkLength<kType>; ++c)
+        column_of(chunks, c).store(transposed(row, column) + c * kTransposedPitch);
     }
   }
 
-  HIPATTN_DEVICE Element<kType>* upright(int row, int column) const { return data_ + row * kPitch + column; }
+  HIPATTN_DEVICE Element<kType>* upright(int row, int column) const {
+    return data_ + row_start<kType, kPitch, kHasGaps>(row) + column;
+  }
   HIPATTN_DEVICE Element<kType>* transposed(int row, int column) const {
-    return data_ + (kUpright ? Rows * kPitch : 0) + column * kTransposedPitch + row;
+    return data_ + (kUpright ? kUprightElements : 0) + row_start<kType, kTransposedPitch, kHasGaps>(column) +
+           row;
   }
 
  private:

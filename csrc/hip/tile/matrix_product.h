@@ -58,24 +58,41 @@ struct MatrixProduct {
   static HIPATTN_DEVICE void multiply(Tile& tile, const Left& left, const Right& right) {
     static_assert(Left::kDepth == Right::kDepth && Left::kDepth % kSpan == 0 && Tile::kColumns % kSpan == 0);
     constexpr int kBlocks = Tile::kRows / 16;
+    constexpr int kSpans = Tile::kColumns / kSpan;
+    constexpr int kFragments = Left::kDepth / kSpan * kSpans;
+    // Left to itself, AMD's scheduler starts every read at once, and spills what they bring.
+    constexpr int kAhead = Atom::kReadsAhead;
+    typename Atom::Left lefts[kAhead + 1][kBlocks];
+    typename Atom::Right rights[kAhead + 1];
     HIPATTN_UNROLL
-    for (int step = 0; step < Left::kDepth / kSpan; ++step) {
-      typename Atom::Left lefts[kBlocks];
+    for (int next = 0; next < kFragments + kAhead; ++next) {
+      if (next < kFragments) {
+        const int step = next / kSpans;
+        HIPATTN_UNROLL
+        for (int block = 0; block < kBlocks; ++block) {
+          if (next % kSpans == 0) lefts[step % (kAhead + 1)][block] = left_fragment(left, block, step);
+        }
+        rights[next % (kAhead + 1)] = Atom::read_right(right, next % kSpans * kSpan, step * kSpan);
+      }
+      const int due = next - kAhead;
+      if (due < 0) continue;
+      Atom::keep_order();
       HIPATTN_UNROLL
       for (int block = 0; block < kBlocks; ++block) {
-        if constexpr (Left::kInRegisters) {
-          lefts[block] = left.fragment[block][step];
-        } else {
-          lefts[block] = Atom::read_left(left, 16 * block, kSpan * step);
-        }
+        Atom::multiply(tile, block, due % kSpans, lefts[due / kSpans % (kAhead + 1)][block],
+                       rights[due % (kAhead + 1)]);
       }
-      HIPATTN_UNROLL
-      for (int span = 0; span < Tile::kColumns / kSpan; ++span) {
-        const auto fragment = Atom::read_right(right, kSpan * span, kSpan * step);
-        HIPATTN_UNROLL
-        for (int block = 0; block < kBlocks; ++block)
-          Atom::multiply(tile, block, span, lefts[block], fragment);
-      }
+      Atom::keep_order();
+    }
+  }
+
+ private:
+  template <class Left>
+  static HIPATTN_DEVICE typename Atom::Left left_fragment(const Left& left, int block, int step) {
+    if constexpr (Left::kInRegisters) {
+      return left.fragment[block][step];
+    } else {
+      return Atom::read_left(left, 16 * block, kSpan * step);
     }
   }
 };

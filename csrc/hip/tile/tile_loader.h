@@ -21,9 +21,12 @@ class TileLoader {
   static constexpr bool kDirect = kCopiesDirectly && !Tile::kTransposed;
 
   // To transpose in registers, a thread takes the same chunk of a group of consecutive rows. Its neighbours
-  // then take other rows rather than other chunks, which would all store to one bank.
+  // soon take other rows rather than other chunks, which would store to the same banks.
   static constexpr int kGroup = !Tile::kTransposed ? 1 : Tile::kRows * kChunksInRow >= 4 * Threads ? 4 : 2;
-  static constexpr int kThreadsInRow = min_of(kChunksInRow & -kChunksInRow, Tile::kTransposed ? 2 : 8);
+  static constexpr int kThreadsInRow =
+      min_of(kChunksInRow & -kChunksInRow, Tile::kTransposed ? (Tile::kHasGaps ? 4 : 2)
+                                           : kCopiesDirectly ? 8
+                                                             : 16);
   static constexpr int kPassRows = min_of(Tile::kRows, Threads / kThreadsInRow * kGroup);
   static constexpr int kThreadsInStripe = kPassRows / kGroup * kThreadsInRow;
   static constexpr int kPassColumns = Threads / kThreadsInStripe * kThreadsInRow * kLength;
@@ -63,7 +66,13 @@ class TileLoader {
     for (int pass = 0; pass < kRowPasses; ++pass) {
       HIPATTN_UNROLL
       for (int r = 0; r < kGroup; ++r) {
-        fetch_row(tile, pass, r, add_bytes(first + (pass * kPassRows + r) * row_stride, offset), columns);
+        const int row = pass * kPassRows + r;
+        if constexpr (kDirect) {
+          fetch_row(tile, pass, r, add_bytes(first + row * row_stride, offset), columns);
+        } else {
+          fetch_whole_row(pass, r, first, row * static_cast<uint32_t>(row_stride) * sizeof(*first), offset,
+                          columns);
+        }
       }
     }
   }
@@ -108,6 +117,17 @@ class TileLoader {
         if (takes_part(c) && column < columns) chunk = Chunk<kType>::load(start + c * kPassColumns);
         chunks_[pass][c][r] = chunk;
       }
+    }
+  }
+
+  HIPATTN_DEVICE void fetch_whole_row(int pass, int r, const void* first, uint32_t row_offset,
+                                      uint32_t offset, int columns) {
+    static_assert(Tile::kRows * kMaxWholeRowStride * element_bytes(kType) < kAbsent);
+    HIPATTN_UNROLL
+    for (int c = 0; c < kColumnPasses; ++c) {
+      const bool present = takes_part(c) && column_in(c) < columns;
+      const uint32_t own = present ? offset + c * kPassColumns * element_bytes(kType) : kAbsent;
+      chunks_[pass][c][r] = load_or_zeros<Chunk<kType>>(first, row_offset, own);
     }
   }
 

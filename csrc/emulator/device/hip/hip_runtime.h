@@ -5,6 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "emulator/device/buffer_builtins.h"
 #include "emulator/device/lane.h"
 #include "emulator/device/lane_builtins.h"
 #include "emulator/device/math_builtins.h"
