@@ -87,6 +87,14 @@ struct LaneCalls {
     give_way(runner, Stop::multiply, site);
   }
 
+  static void read_operand(Site site, const void* address) {
+    BlockRunner& runner = *active_runner;
+    Lane& lane = *runner.current_;
+    lane.offered =
+        static_cast<uint32_t>(static_cast<const char*>(address) - static_cast<char*>(lane.position.lds));
+    give_way(runner, Stop::read_operand, site);
+  }
+
   static void fail(Site site, const char* problem) {
     active_runner->problem_ = problem;
     abandon(*active_runner, Stop::failed, site);
@@ -99,9 +107,9 @@ struct LaneCalls {
   }
 };
 
-const Runtime kRuntime = {LaneCalls::position, LaneCalls::sync_block, LaneCalls::sync_wave,
-                          LaneCalls::exchange, LaneCalls::ballot,     LaneCalls::multiply,
-                          LaneCalls::fail};
+const Runtime kRuntime = {LaneCalls::position,     LaneCalls::sync_block, LaneCalls::sync_wave,
+                          LaneCalls::exchange,     LaneCalls::ballot,     LaneCalls::multiply,
+                          LaneCalls::read_operand, LaneCalls::fail};
 
 BlockRunner::BlockRunner()
     : stacks_((kMaxBlockThreads + 1) * kStackStride),
@@ -146,8 +154,9 @@ void BlockRunner::run(const Grid& grid, unsigned block) {
   add_lanes(threads);
   char* lds = lds_.reset(grid.lds_bytes, block % 2 == 0);
   for (int thread = 0; thread < threads; ++thread) {
-    lanes_[thread].position = {static_cast<unsigned>(thread), static_cast<unsigned>(threads), block,
-                               grid.blocks, lds};
+    lanes_[thread].position = {
+        static_cast<unsigned>(thread), static_cast<unsigned>(threads), block, grid.blocks, lds,
+        grid.banks != nullptr};
   }
 
   phase_ = 0;
@@ -202,7 +211,16 @@ void BlockRunner::complete_wave_operation() {
     for (int lane = 0; lane < size; ++lane) wave_[lane].received = votes;
   } else if (wave_[0].stop == Stop::multiply) {
     complete_multiply();
+  } else if (wave_[0].stop == Stop::read_operand) {
+    count_bank_conflicts();
   }
+}
+
+void BlockRunner::count_bank_conflicts() const {
+  uint32_t offsets[kMaxWaveSize] = {};
+  for (int lane = 0; lane < grid_->wave_size; ++lane) offsets[lane] = wave_[lane].offered;
+  ++grid_->banks->reads;
+  grid_->banks->conflicts += bank_conflicts(grid_->banks->family, offsets);
 }
 
 void BlockRunner::complete_multiply() {
@@ -227,8 +245,8 @@ inline void BlockRunner::require_same_stop(const Lane& first, const Lane& second
 }
 
 std::string BlockRunner::describe_stop(const Lane& lane) {
-  constexpr const char* kNames[] = {"",       "barrier",           "wave barrier", "lane permute",
-                                    "ballot", "matrix instruction"};
+  constexpr const char* kNames[] = {
+      "", "barrier", "wave barrier", "lane permute", "ballot", "matrix instruction", "operand read"};
   if (lane.stop == Stop::finished) return join("thread ", lane.position.thread, " has finished");
   return join("thread ", lane.position.thread, " waits at the ", kNames[static_cast<int>(lane.stop)], " in ",
               describe(lane.site));

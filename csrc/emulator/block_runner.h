@@ -37,7 +37,17 @@ class BlockRunner {
   friend struct LaneCalls;
 
   // Why a lane gave way.
-  enum class Stop : uint8_t { finished, sync_block, sync_wave, exchange, ballot, multiply, failed, faulted };
+  enum class Stop : uint8_t {
+    finished,
+    sync_block,
+    sync_wave,
+    exchange,
+    ballot,
+    multiply,
+    read_operand,
+    failed,
+    faulted
+  };
 
   struct Lane {
     Fiber fiber;
@@ -54,6 +64,7 @@ class BlockRunner {
   void run_wave(int wave);
   void complete_wave_operation();
   void complete_multiply();
+  void count_bank_conflicts() const;
   uint64_t shuffle_bits(uint64_t step) const;
   void require_same_stop(const Lane& first, const Lane& second, const char* problem) const;
   static std::string describe_stop(const Lane& lane);

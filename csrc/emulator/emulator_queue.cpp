@@ -93,9 +93,12 @@ void EmulatorQueue::launch(const Launch& launch, const void* args) {
       throw DeviceError(join("the launch has ", launch.threads, " threads, but the kernel is written for ",
                              kernel.threads));
     }
+    emulator::BankTally banks{device_.family};
+    const bool counts_banks = options_.on_bank_counts && emulator::has_bank_model(device_.family);
     emulator::run_grid({&kernel, args, static_cast<unsigned>(launch.blocks), wave_size(device_.family),
-                        launch.lds_bytes, options_.seed.value_or(0)},
+                        launch.lds_bytes, options_.seed.value_or(0), counts_banks ? &banks : nullptr},
                        options_.threads);
+    if (counts_banks) options_.on_bank_counts(launch.kernel, {banks.reads, banks.conflicts});
   } catch (const DeviceError& error) {
     throw DeviceError(join(name_of(launch.kernel), " on the ", device_.target, " emulator: ", error.what()));
   }

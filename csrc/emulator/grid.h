@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "emulator/banks.h"
 #include "emulator/device/abi.h"
 
 namespace hipattn::emulator {
@@ -14,6 +15,7 @@ struct Grid {
   int wave_size = 0;
   int lds_bytes = 0;
   uint64_t seed = 0;  // of the order in which waves and lanes run
+  BankTally* banks = nullptr;
 };
 
 // Uses up to `max_threads` threads, the caller's among them. Throws the DeviceError of the first block to

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdio>
 #include <cstdlib>
 
 #include "emulator/compiler.h"
@@ -43,6 +44,19 @@ uint64_t default_seed() {
   return seed;
 }
 
+bool prints_bank_counts() {
+  const std::string text = variable("HIPATTN_EMULATOR_BANKS", "0");
+  require(text == "0" || text == "1", "HIPATTN_EMULATOR_BANKS must be 0 or 1, but is \"", text, "\"");
+  return text == "1";
+}
+
+void print_bank_counts(const KernelId& kernel, const BankCounts& counts) {
+  std::fputs(host::join("hipattn: ", name_of(kernel), ": ", counts.reads, " operand reads, ",
+                        counts.conflicts, " bank conflicts\n")
+                 .c_str(),
+             stderr);
+}
+
 int default_threads() {
   constexpr int kMostByDefault = 16;  // each keeps up to a thousand stacks
   // This variable is OpenMP's to validate.
@@ -63,6 +77,7 @@ EmulatorOptions with_defaults(EmulatorOptions options) {
   if (options.compiler.empty()) options.compiler = variable("CXX", "g++");
   if (options.threads == 0) options.threads = default_threads();
   if (!options.seed) options.seed = default_seed();
+  if (!options.on_bank_counts && prints_bank_counts()) options.on_bank_counts = print_bank_counts;
   const std::vector<std::string> flags = words_of(variable("HIPATTN_EMULATOR_FLAGS"));
   options.extra_flags.insert(options.extra_flags.begin(), flags.begin(), flags.end());
   return options;

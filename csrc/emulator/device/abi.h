@@ -6,7 +6,7 @@
 namespace hipattn::emulator {
 
 // Raise this with any change to the file: a built runtime may meet newer headers.
-inline constexpr int kAbiVersion = 1;
+inline constexpr int kAbiVersion = 2;
 
 // Where the kernel's source calls a builtin.
 struct Site {
@@ -45,6 +45,7 @@ struct Position {
   unsigned thread, threads;
   unsigned block, blocks;
   void* lds;
+  bool counts_banks;
 };
 
 // A function that takes a Site returns once the whole wave, or for sync_block the whole block, has called it.
@@ -56,6 +57,8 @@ struct Runtime {
   uint32_t (*exchange)(Site site, uint32_t value, unsigned source);
   uint64_t (*ballot)(Site site, bool vote);
   void (*multiply)(Site site, const MatrixOperands* operands);
+  // Tells of the 16 bytes of LDS that the lane reads for a product. Only if `counts_banks`.
+  void (*read_operand)(Site site, const void* address);
   // Ends the launch with a DeviceError.
   void (*fail)(Site site, const char* problem);
 };

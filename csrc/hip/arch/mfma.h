@@ -22,7 +22,7 @@ struct MatrixAtom : AmdAtom<Type> {
 
   template <class Operand>
   static HIPATTN_DEVICE Left read_left(const Operand& operand, int row, int depth) {
-    return gather_left([&](int r, int d) HIPATTN_LAMBDA { return operand.from(row, depth).chunk(r, d); });
+    return gather_left([&](int r, int d) HIPATTN_LAMBDA { return operand.from(row, depth).read(r, d); });
   }
 
   template <class Operand>
@@ -30,7 +30,7 @@ struct MatrixAtom : AmdAtom<Type> {
     const int lane = lane_index();
     const int first = lane % 16 / 4 * 8 + lane % 4;
     const Operand span = operand.from(column, depth);
-    return {{span.chunk(first, lane / 16 * 8), span.chunk(first + 4, lane / 16 * 8)}};
+    return {{span.read(first, lane / 16 * 8), span.read(first + 4, lane / 16 * 8)}};
   }
 
   template <class Tile>

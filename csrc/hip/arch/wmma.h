@@ -30,13 +30,13 @@ struct MatrixAtom : AmdAtom<Type> {
 
   template <class Operand>
   static HIPATTN_DEVICE Left read_left(const Operand& operand, int row, int depth) {
-    return gather_left([&](int r, int d) HIPATTN_LAMBDA { return operand.from(row, depth).chunk(r, d); });
+    return gather_left([&](int r, int d) HIPATTN_LAMBDA { return operand.from(row, depth).read(r, d); });
   }
 
   template <class Operand>
   static HIPATTN_DEVICE Right read_right(const Operand& operand, int column, int depth) {
     return gather_left([&](int r, int d) HIPATTN_LAMBDA {
-      return operand.from(column, depth).chunk(kDuplicatesHalves ? r % 2 * 8 + r / 2 : r, d);
+      return operand.from(column, depth).read(kDuplicatesHalves ? r % 2 * 8 + r / 2 : r, d);
     });
   }
 

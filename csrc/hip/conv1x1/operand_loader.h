@@ -27,7 +27,8 @@ class OperandLoader {
   static constexpr int kDepth = kTiles.depth;
   static constexpr int kPitch = kTiles.kind.pitch(kDepth);
   static constexpr int kAcrossPitch = kTiles.kind.pitch(kExtent);
-  static constexpr int kSlotElements = kExtent * kPitch;
+  static constexpr int kSlotElements = kTiles.slot_bytes(Side) / element_bytes(kType);
+  static constexpr bool kHasGaps = kTiles.kind.gap_bytes() > 0;
   static constexpr bool kDirect = kTiles.copies_directly(Side);
 
   // A thread's share of a tile is kLines pieces of kLength. A direct copy can also take twice as many halves.
@@ -54,7 +55,7 @@ class OperandLoader {
     } else {
       place<kLength>();
     }
-    slot_offset_ = lies_across() ? depth_ * kAcrossPitch + outer_ : outer_ * kPitch + depth_;
+    slot_offset_ = lies_across() ? depth_ * kAcrossPitch + outer_ : start_of(outer_) + depth_;
     outer_ += first_outer;
     depth_ += first_depth;
     outer_lines_ = depth_is_minor() || outer_ >= outer_end ? outer_end - outer_ : kShare;
@@ -87,7 +88,7 @@ class OperandLoader {
       }
       if (depth_is_minor()) {
         HIPATTN_UNROLL
-        for (int line = 0; line < kLines; ++line) pieces_[line].store(share_of(slot) + line * kPitch);
+        for (int line = 0; line < kLines; ++line) pieces_[line].store(share_of(slot) + start_of(line));
       } else {
         store_transposed(share_of(slot));
       }
@@ -101,11 +102,14 @@ class OperandLoader {
     if constexpr (kDirect) {
       if (lies_across()) return use(LdsOperand<kType, kDepth, kAcrossPitch, false>{tile + first});
     }
-    use(LdsOperand<kType, kDepth, kPitch>{tile + first * kPitch});
+    use(LdsOperand<kType, kDepth, kPitch, true, kHasGaps>{tile + start_of(first)});
   }
 
  private:
   using Piece = Run<kType, kLength>;
+
+  // A thread's lines and pieces start at multiples of their count, so its gaps lie as a first thread's do.
+  static HIPATTN_DEVICE int start_of(int outer) { return row_start<kType, kPitch, kHasGaps>(outer); }
 
   HIPATTN_DEVICE bool depth_is_minor() const { return matrix_.minor == Index::inner; }
   HIPATTN_DEVICE bool copies_halves() const { return kDirect && matrix_.piece_bytes != kChunkBytes; }
@@ -204,7 +208,7 @@ class OperandLoader {
       }
       HIPATTN_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        share[(first + i) * (depth_is_minor() ? kPitch : 1)] = first + i < lines_ ? elements[i] : 0;
+        share[depth_is_minor() ? start_of(first + i) : first + i] = first + i < lines_ ? elements[i] : 0;
       }
     }
   }
@@ -235,7 +239,7 @@ class OperandLoader {
             column.word[w] = e % 2 == 0 ? low_halves(first, second) : high_halves(first, second);
           }
         }
-        column.store(share + e * kPitch + line);
+        column.store(share + start_of(e) + line);
       }
     }
   }

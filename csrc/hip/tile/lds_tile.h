@@ -31,6 +31,11 @@ struct LdsOperand {
     static_assert(DepthIsMinor);
     return Chunk<Type>::load(address(index, depth));
   }
+  // The same for a product, whose whole wave reads.
+  HIPATTN_DEVICE Chunk<Type> read(int index, int depth) const {
+    note_operand_read(address(index, depth));
+    return chunk(index, depth);
+  }
   // The operand that starts at a multiple of 16 in index.
   HIPATTN_DEVICE LdsOperand from(int index, int depth) const { return {address(index, depth)}; }
 };

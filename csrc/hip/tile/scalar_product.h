@@ -49,10 +49,10 @@ struct ScalarProduct {
     for (int depth = 0; depth < Left::kDepth; depth += kLength) {
       Floats lefts[Tile::kRowSlots];
       HIPATTN_UNROLL
-      for (int r = 0; r < Tile::kRowSlots; ++r) lefts[r] = widen(left.chunk(row(r), depth));
+      for (int r = 0; r < Tile::kRowSlots; ++r) lefts[r] = widen(left.read(row(r), depth));
       HIPATTN_UNROLL
       for (int c = 0; c < Tile::kColumnSlots; ++c) {
-        const Floats rights = widen(right.chunk(column(c), depth));
+        const Floats rights = widen(right.read(column(c), depth));
         HIPATTN_UNROLL
         for (int r = 0; r < Tile::kRowSlots; ++r)
           tile.at[r][c] = add_products(tile.at[r][c], lefts[r], rights);

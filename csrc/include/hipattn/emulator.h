@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,6 +11,12 @@
 #include "hipattn/queue.h"
 
 namespace hipattn {
+
+// A launch's reads of products' operands from LDS, a wave at a time, and the cycles lost to bank conflicts.
+struct BankCounts {
+  int64_t reads = 0;
+  int64_t conflicts = 0;
+};
 
 struct EmulatorOptions {
   // Folders searched, in order, for a kernel's header and its includes. One of them must be hipattn's `csrc`.
@@ -28,6 +35,9 @@ struct EmulatorOptions {
   int threads = 0;
   // Decides the order in which waves and lanes run. Unset: $HIPATTN_EMULATOR_SEED, else 0.
   std::optional<uint64_t> seed;
+  // Called after each launch on gfx942 and gfx950, whose banks are modelled. Unset: the counts go to stderr
+  // if $HIPATTN_EMULATOR_BANKS is 1, and are otherwise not taken.
+  std::function<void(const KernelId&, const BankCounts&)> on_bank_counts;
 };
 
 // Cheap to make, and safe to share between threads. Device memory is the process's own.

@@ -1,5 +1,6 @@
 #include "support/emulator_backend.h"
 
+#include <doctest/doctest.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -30,6 +31,14 @@ struct Mapping {
         offset(kGuardBytes + open_bytes - round_up(bytes, kAlignment)) {}
 };
 
+EmulatorOptions forbidding_bank_conflicts(EmulatorOptions options) {
+  options.on_bank_counts = [](const KernelId& kernel, const BankCounts& counts) {
+    INFO(name_of(kernel), " makes ", counts.reads, " operand reads");
+    CHECK(counts.conflicts == 0);
+  };
+  return options;
+}
+
 }  // namespace
 
 EmulatorOptions emulator_options() {
@@ -41,7 +50,8 @@ EmulatorOptions emulator_options() {
 
 Queue& test_queue() {
   static const char* const target = std::getenv("HIPATTN_TEST_TARGET");
-  static EmulatorQueue queue(target != nullptr ? target : "gfx942", emulator_options());
+  static EmulatorQueue queue(target != nullptr ? target : "gfx942",
+                             forbidding_bank_conflicts(emulator_options()));
   return queue;
 }
 

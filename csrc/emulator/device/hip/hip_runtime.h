@@ -46,4 +46,9 @@ struct alignas(16) float4 {
   float x, y, z, w;
 };
 
+// See `note_operand_read` in hip/arch/lanes.h.
+#define HIPATTN_ON_OPERAND_READ(address)             \
+  if (::hipattn::emulator::position()->counts_banks) \
+  ::hipattn::emulator::runtime->read_operand(::hipattn::emulator::Site::here(), address)
+
 inline void __syncthreads(HIPATTN_CALL_SITE) { hipattn::emulator::runtime->sync_block(site); }

@@ -1,0 +1,21 @@
+// Each of two waves reads one operand from LDS, at the offsets that its arguments give.
+#pragma once
+
+#include "hip/arch/lanes.h"
+
+namespace hipattn::kernels {
+
+template <DType, KernelPath, int, int>
+struct BankProbe {
+  struct Args {
+    int offsets[64];
+  };
+  static constexpr int kThreads = 2 * kWaveSize;
+  static constexpr int kBlocksPerUnit = 1;
+
+  static void run(const Args& args, unsigned /*block*/, char* lds) {
+    note_operand_read(lds + args.offsets[lane_index()]);
+  }
+};
+
+}  // namespace hipattn::kernels
