@@ -61,7 +61,8 @@ def test_a_forced_path_is_refused_with_the_reason(backend, dtype, path, reason):
 def test_capability_is_for_each_op_type_and_target(target):
     with emulate(target):
         for dtype in (torch.float16, torch.bfloat16, torch.float32):
-            expected = "scalar" if target == "gfx1030" or dtype == torch.float32 else "matrix"
+            has_units = target.startswith("gfx9") if dtype == torch.float32 else target != "gfx1030"
+            expected = "matrix" if has_units else "scalar"
             assert path_of(flash_attn, *small(dtype)) == expected
 
 

@@ -62,8 +62,8 @@ Grid grid_for(const AttentionParams& params, const Device& device, const KernelI
 
 // The taller tiles pay when they keep the device busy and are not mostly empty.
 bool suits_plain_kernel(const AttentionParams& params, const Device& device, KernelId kernel) {
-  if (kernel.path != KernelPath::matrix || kernel.size == kernels::kAnyHeadSize || params.key_splits > 1 ||
-      host::needs_general_kernel(params)) {
+  if (kernel.path != KernelPath::matrix || kernel.dtype == DType::f32 ||
+      kernel.size == kernels::kAnyHeadSize || params.key_splits > 1 || host::needs_general_kernel(params)) {
     return false;
   }
   kernel.variant = kernels::kPlainForward;
@@ -92,7 +92,7 @@ int choose_key_splits(const AttentionParams& params, const Device& device, const
 kernels::BlockOrder block_order(const AttentionParams& params, const Device& device, const Grid& grid,
                                 int splits) {
   return host::block_order(params, grid.blocks == 0 ? 0 : grid.blocks / grid.row_tiles * splits,
-                           grid.row_tiles, int64_t{device.compute_units} * grid.tiles.blocks_per_unit);
+                           grid.row_tiles, device, grid.tiles.blocks_per_unit);
 }
 
 int64_t partial_pitch(const AttentionParams& params) {
@@ -126,7 +126,7 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
                   "AttentionForward",
                   params.q.dtype,
                   plan.path,
-                  plan.path == KernelPath::matrix
+                  plan.path == KernelPath::matrix && params.q.dtype != DType::f32
                       ? host::head_size_bucket(params, {32, 64, 96, 128, 192, 256})
                       : host::head_size_bucket(params, {32, 64, 128}),
                   kernels::kGeneralForward};

@@ -87,8 +87,7 @@ SideGrid side_grid(const Params& params, const Device& device, const KernelId& k
   const int64_t pieces = ceil_div<int64_t>(columns, tiles.width);
   return {tiles, static_cast<int>(pieces),
           host::block_order(params, params.q.size[0] * params.k.size[2] * pieces,
-                            host::tiles_for(params, rows, tiles.rows()),
-                            int64_t{device.compute_units} * tiles.blocks_per_unit)};
+                            host::tiles_for(params, rows, tiles.rows()), device, tiles.blocks_per_unit)};
 }
 
 Launch side_launch(const Params& params, const Device& device, KernelPath path, kernels::BackwardSide side) {

@@ -165,12 +165,14 @@ bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& firs
 }
 
 kernels::BlockOrder block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
-                                int64_t resident_blocks) {
+                                const Device& device, int blocks_per_unit) {
   require_count("the number of blocks", 2 * heads * tiles);  // an order rounds the heads up
   if (heads == 0 || tiles == 0) return {};
   // A causal tile has up to twice the mean work, so a section needs a few rounds of blocks to even out.
   const bool is_uneven = (inputs.window_left >= 0) != (inputs.window_right >= 0);
-  return kernels::BlockOrder::of(heads, tiles, is_uneven ? 3 * resident_blocks : 1);
+  return kernels::BlockOrder::of(heads, tiles,
+                                 is_uneven ? int64_t{3} * device.compute_units * blocks_per_unit : 1,
+                                 die_count(device.family));
 }
 
 int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> sizes) {

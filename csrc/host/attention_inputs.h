@@ -25,7 +25,7 @@ bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& firs
 
 // `resident_blocks` run on the device at a time.
 kernels::BlockOrder block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
-                                int64_t resident_blocks);
+                                const Device& device, int blocks_per_unit);
 
 // The first of `sizes` that takes both head sizes, or else kAnyHeadSize.
 int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> sizes);

@@ -16,7 +16,7 @@ const char* obstacle_to(KernelPath path, const PathObstacles& obstacles) {
 const char* matrix_obstacle(const Device& device, DType dtype) {
   if (has_matrix_product(device.family, dtype)) return nullptr;
   return has_matrix_product(device.family, DType::f16)
-             ? "the matrix kernels take fp16 and bf16, and fp32 inputs keep fp32 accuracy"
+             ? "this target's matrix units take fp16 and bf16, and fp32 inputs keep fp32 accuracy"
              : "hipattn uses no matrix units on this target";
 }
 

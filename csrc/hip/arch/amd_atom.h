@@ -1,7 +1,7 @@
 // What the MFMA and WMMA atoms share. Both compute the transposed product, so that a lane owns one of 16
 // rows:
 //
-//   lane l    row l % 16, and the 8 columns from 8 * (l / 16) of each span
+//   lane l    row l % 16, and the 8 columns from 8 * (l / 16) of each span (4 for fp32)
 //
 // The right operand is the instruction's A. Its rows are permuted as they are read from LDS, which is what
 // makes a lane's columns consecutive. An accumulator's span then packs straight into a left fragment.
@@ -13,9 +13,10 @@ namespace hipattn::kernels {
 
 template <DType Type>
 struct AmdAtom {
-  static constexpr int kSpan = kWaveSize / 2;
+  static constexpr int kSlotsPerSpan = Type == DType::f32 ? 4 : 8;
+  static constexpr int kSpan = kWaveSize / 16 * kSlotsPerSpan;
   static constexpr int kRowSlotsPerBlock = 1;
-  static constexpr int kSlotsPerSpan = 8;
+
   static constexpr int kFirstRowPeer = 16;
   static constexpr int kLanesPerRow = kWaveSize / 16;
   // Right fragments that are on their way from LDS while one is multiplied.
@@ -29,11 +30,13 @@ struct AmdAtom {
   }
 
   static HIPATTN_DEVICE int row(int slot) { return lane_index() % 16 + 16 * slot; }
-  static HIPATTN_DEVICE int column(int slot) { return lane_index() / 16 * 8 + slot / 8 * kSpan + slot % 8; }
+  static HIPATTN_DEVICE int column(int slot) {
+    return lane_index() / 16 * kSlotsPerSpan + slot / kSlotsPerSpan * kSpan + slot % kSlotsPerSpan;
+  }
 
   template <DType Out, class Tile, class Visit>
   static HIPATTN_DEVICE void emit(const Tile& tile, const Visit& visit) {
-    constexpr int kLength = kChunkLength<Out>;
+    constexpr int kLength = min_of(kChunkLength<Out>, kSlotsPerSpan);
     HIPATTN_UNROLL
     for (int r = 0; r < Tile::kRowSlots; ++r) {
       HIPATTN_UNROLL

@@ -72,6 +72,16 @@ HIPATTN_DEVICE uint32_t pack_halves(float first, float second) {
   return bit_cast<uint32_t>(Vector<_Float16, 2>{static_cast<_Float16>(first), static_cast<_Float16>(second)});
 }
 
+// RDNA2 has no matrix units, but multiplies and adds two pairs of halves in one instruction.
+#if defined(__gfx1030__) || defined(__gfx1031__) || defined(__gfx1032__) || defined(__gfx1033__) || \
+    defined(__gfx1034__) || defined(__gfx1035__) || defined(__gfx1036__)
+#define HIPATTN_HALF_DOT 1
+HIPATTN_DEVICE float add_half_dot(float sum, uint32_t a, uint32_t b) {
+  return __builtin_amdgcn_fdot2(bit_cast<Vector<_Float16, 2>>(a), bit_cast<Vector<_Float16, 2>>(b), sum,
+                                false);
+}
+#endif
+
 #if defined(__gfx950__) && defined(__HIPCC__)
 HIPATTN_DEVICE uint32_t pack_bfloats(float first, float second) {
   return bit_cast<uint32_t>(__builtin_convertvector(Vector<float, 2>{first, second}, Vector<__bf16, 2>));

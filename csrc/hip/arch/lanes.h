@@ -47,3 +47,14 @@ HIPATTN_DEVICE void note_operand_read([[maybe_unused]] const void* lds) {
 #else
 #include "hip/arch/amd_lanes.h"
 #endif
+
+namespace hipattn::kernels {
+
+// Whether `add_half_dot(sum, pair, pair)` exists.
+#if defined(HIPATTN_HALF_DOT)
+inline constexpr bool kHasHalfDot = true;
+#else
+inline constexpr bool kHasHalfDot = false;
+#endif
+
+}  // namespace hipattn::kernels

@@ -15,6 +15,7 @@
 #include "hip/arch/nvidia_mma.h"
 #elif defined(HIPATTN_MFMA)
 #include "hip/arch/mfma.h"
+#include "hip/arch/mfma_f32.h"
 #elif defined(HIPATTN_WMMA)
 #include "hip/arch/wmma.h"
 #else

@@ -2,6 +2,9 @@
 //
 // Blocks of a head run together, to share its tensors in L2. Under a causal mask tiles differ in work, and
 // the longest must start early, so a section of several heads then takes its tiles in step.
+//
+// Some GPUs deal blocks to their dies in turn, and each die has its own L2. A section that is a multiple of
+// the dies keeps all of a head on one.
 #pragma once
 
 #include "hip/tile/divisor.h"
@@ -19,10 +22,12 @@ struct BlockOrder {
   };
 
   // A section has about `section_blocks` blocks or more.
-  static constexpr BlockOrder of(int64_t heads, int64_t tiles, int64_t section_blocks) {
+  static constexpr BlockOrder of(int64_t heads, int64_t tiles, int64_t section_blocks, int dies) {
     const int64_t sections = clamp_to<int64_t>(heads * tiles / section_blocks, 1, heads);
-    return {Divisor::of(static_cast<int>(ceil_div(heads, sections))), Divisor::of(static_cast<int>(tiles)),
-            static_cast<int>(heads)};
+    // Whole heads must keep the dies about evenly busy.
+    const int64_t unit = ceil_div<int64_t>(heads, dies) * dies - heads <= heads / 16 ? dies : 1;
+    return {Divisor::of(static_cast<int>(ceil_div(heads, sections * unit) * unit)),
+            Divisor::of(static_cast<int>(tiles)), static_cast<int>(heads)};
   }
 
   constexpr int64_t blocks() const {

@@ -48,6 +48,7 @@ constexpr ForwardTiles forward_tiles(ProductKind kind, int size, int variant) {
     if (size > 128) return {kind, 4, 16, size == 256 && !plain ? 32 : 64, size, size, 2};
     return {kind, 4, plain ? 32 : 16, 64, size, size, plain ? 2 : 3};
   }
+  if (kind.dtype == DType::f32) return {kind, 4, 16, 32, min_of(size, 128), min_of(size, 128), 2};
   if (is_cdna(family)) {
     const int keys = size <= 96 || (size == 128 && plain) || family == Family::cdna4 ? 64 : 32;
     if (size == kAnyHeadSize) return {kind, 4, 16, keys, 128, 256, 1};

@@ -70,7 +70,8 @@ constexpr GemmTiles gemm_tiles(ProductKind kind, int size, int variant) {
   if (flushes_subnormals(kind) && size == kLargeTile) return tiles(128, 32, 512, 64, 2, 1);
   // One stage and two passes let two blocks share the 64 KiB of a compute unit.
   const bool is_cramped = is_cdna(kind.family) && kind.family != Family::cdna4;
-  return tiles(128, 32, 256, size / 2, is_cramped ? 1 : 2, 2, is_cramped ? 2 : 1);
+  return tiles(128, kind.dtype == DType::f32 ? 16 : 32, 256, size / 2, is_cramped ? 1 : 2, 2,
+               is_cramped ? 2 : 1);
 }
 
 }  // namespace hipattn::kernels

@@ -33,9 +33,12 @@ class KernelSet {
 
   template <int Size, int Variant>
   static void add(const char* body) {
-    using Kernel = Body<Type, Path, Size, Variant>;
-    void (*const function)(typename Kernel::Args, unsigned) = entry<Kernel>;
-    register_kernel(body, Type, Path, Size, Variant, reinterpret_cast<const void*>(function));
+    // Only AMD's host pass serves several families, and so can't tell which kernels no plan will choose.
+    if constexpr (!HIPATTN_NVIDIA || Path != KernelPath::matrix || Type != DType::f32) {
+      using Kernel = Body<Type, Path, Size, Variant>;
+      void (*const function)(typename Kernel::Args, unsigned) = entry<Kernel>;
+      register_kernel(body, Type, Path, Size, Variant, reinterpret_cast<const void*>(function));
+    }
   }
 };
 

@@ -37,6 +37,9 @@ constexpr bool is_rdna(Family family) { return family == Family::rdna3 || family
 
 constexpr int wave_size(Family family) { return is_cdna(family) || family == Family::scalar64 ? 64 : 32; }
 
+// The dies that take a launch's blocks in turn, each with its own L2.
+constexpr int die_count(Family family) { return family == Family::cdna3 || family == Family::cdna4 ? 8 : 1; }
+
 // The most LDS that a block may use on every member of the family.
 constexpr int lds_limit(Family family) {
   if (family == Family::cdna4) return 160 * 1024;
@@ -45,6 +48,7 @@ constexpr int lds_limit(Family family) {
 
 // Whether the family has a matrix tile product for operands of this type.
 constexpr bool has_matrix_product(Family family, DType dtype) {
+  if (dtype == DType::f32) return is_cdna(family);
   return family != Family::scalar32 && family != Family::scalar64 &&
          (dtype == DType::f16 || dtype == DType::bf16);
 }

@@ -16,14 +16,14 @@ struct Kernels {
       "AttentionBackward"};
 };
 
-// A target without matrix units takes the scalar path for 16-bit types too.
+// The path depends on whether the target has matrix units for the type.
 template <DType Type, int Size>
 struct BothPaths : Kernels<Type, KernelPath::matrix, Size>, Kernels<Type, KernelPath::scalar, Size> {};
 
 const BothPaths<DType::bf16, 128> bf16;
 const BothPaths<DType::bf16, kAnyHeadSize> bf16_in_pieces;
 const BothPaths<DType::f16, 64> f16;
-const Kernels<DType::f32, KernelPath::scalar, 64> f32;
+const BothPaths<DType::f32, 64> f32;
 const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<128>, Ints<kPlainForward>> plain(
     "AttentionForward");
 const KernelSet<AttentionMerge, DType::bf16, KernelPath::scalar, Ints<0>> merge("AttentionMerge");
@@ -36,6 +36,8 @@ const KernelSet<AttentionMaskGradient, DType::f16, KernelPath::matrix, Ints<0>> 
 const KernelSet<AttentionMaskGradient, DType::f16, KernelPath::scalar, Ints<0>> mask_f16(
     "AttentionMaskGradient");
 const KernelSet<AttentionMaskGradient, DType::f32, KernelPath::scalar, Ints<0>> mask_f32(
+    "AttentionMaskGradient");
+const KernelSet<AttentionMaskGradient, DType::f32, KernelPath::matrix, Ints<0>> mask_matrix_f32(
     "AttentionMaskGradient");
 const KernelSet<AttentionSinkGradient, DType::f32, KernelPath::scalar, Ints<0>> sinks(
     "AttentionSinkGradient");
