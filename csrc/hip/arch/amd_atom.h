@@ -34,6 +34,19 @@ struct AmdAtom {
     return lane_index() / 16 * kSlotsPerSpan + slot / kSlotsPerSpan * kSpan + slot % kSlotsPerSpan;
   }
 
+  // Ends a product. The compiler would move WMMAs past a branch to the first use of their sums, and keep all
+  // their operands until then.
+  template <class Tile>
+  static HIPATTN_DEVICE void complete([[maybe_unused]] const Tile& tile) {
+#if defined(HIPATTN_WMMA) && defined(__HIPCC__)
+    HIPATTN_UNROLL
+    for (int r = 0; r < Tile::kRowSlots; ++r) {
+      HIPATTN_UNROLL
+      for (int c = 0; c < Tile::kColumnSlots; c += kSlotsPerSpan) asm volatile("" ::"v"(tile.at[r][c]));
+    }
+#endif
+  }
+
   template <DType Out, class Tile, class Visit>
   static HIPATTN_DEVICE void emit(const Tile& tile, const Visit& visit) {
     constexpr int kLength = min_of(kChunkLength<Out>, kSlotsPerSpan);

@@ -8,6 +8,13 @@
 
 namespace hipattn::kernels {
 
+// AMD's scheduler moves nothing across this, which bounds how many loads hold registers at once.
+HIPATTN_DEVICE void end_batch_of_loads() {
+#if !HIPATTN_NVIDIA
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
 // Makes this the first use of a word that was loaded earlier. AMD's compiler then waits for the load here,
 // and neither repacks the word as soon as it is loaded nor waits again on paths that it can't rule out.
 HIPATTN_DEVICE void await_load([[maybe_unused]] uint32_t& word) {

@@ -4,7 +4,8 @@
 //   row, column                 where a lane's accumulator slots lie
 //   Left, Right                 one block's and one span's share of each operand
 //   read_left, read_right       from LDS
-//   kReadsAhead, keep_order     how those reads are placed among the matrix instructions
+//   kReadsAhead, keep_order,    how those reads and the matrix instructions are placed
+//   complete
 //   left_from                   from an accumulator
 //   multiply, emit              see tile/product.h
 #pragma once

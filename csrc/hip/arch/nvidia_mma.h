@@ -19,6 +19,8 @@ struct MatrixAtom {
   static constexpr int kReadsAhead = 0;
 
   static HIPATTN_DEVICE void keep_order() {}
+  template <class Tile>
+  static HIPATTN_DEVICE void complete(const Tile& /*tile*/) {}
 
   using Left = Chunk<Type>;
   using Right = Chunk<Type>;

@@ -51,8 +51,11 @@ constexpr BackwardTiles backward_tiles(ProductKind kind, int size, int side) {
   if (family == Family::nvidia) return {kind, side, 4, 16, 64, width, true, width <= 64 ? 3 : 2};
   if (kind.dtype == DType::f32 && width > 64) return {kind, side, 8, 16, 16, width, false, 1};
   if (is_cdna(family)) return {kind, side, width <= 64 ? 4 : 8, 16, 32, width, false, width <= 64 ? 2 : 1};
-  // RDNA's 256 registers can't hold wide operands beside two wide accumulators.
-  return {kind, side, 4, 16, width > 64 && side == kKeySide ? 16 : 32, width, width > 64, 1};
+  // RDNA's 256 registers can't hold wide operands beside two wide accumulators, and gfx11 holds
+  // operands twice.
+  if (family == Family::rdna4 && (width <= 64 || side == kQuerySide))
+    return {kind, side, 8, 16, 32, width, false, 1};
+  return {kind, side, 4, 16, width > 32 && side == kKeySide ? 16 : 32, width, width > 64, 1};
 }
 
 // The mask's gradient passes heads of any size through in pieces, and at the end lays its sums out in LDS.

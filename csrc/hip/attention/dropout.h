@@ -38,7 +38,7 @@ class KeepBits {
     const uint32_t first_head = args.dropout.first_head + sequence * args.dropout.heads_per_sequence;
     wave_sync();  // the wave has read the last tile's bits
     HIPATTN_NO_UNROLL
-    for (int byte = lane_index(); byte < Queries * kBytesInRow; byte += kWaveSize) {
+    for (int byte = recomputed(lane_index()); byte < Queries * kBytesInRow; byte += kWaveSize) {
       const QueryRow query = query_at(byte / kBytesInRow);
       uint32_t random[4] = {static_cast<uint32_t>(first_key / 8 + byte % kBytesInRow),
                             static_cast<uint32_t>(query.position), first_head + query.head, stream};

@@ -51,8 +51,8 @@ constexpr ForwardTiles forward_tiles(ProductKind kind, int size, int variant) {
   if (kind.dtype == DType::f32) return {kind, 4, 16, 32, min_of(size, 128), min_of(size, 128), 2};
   if (is_cdna(family)) {
     const int keys = size <= 96 || (size == 128 && plain) || family == Family::cdna4 ? 64 : 32;
-    if (size == kAnyHeadSize) return {kind, 4, 16, keys, 128, 256, 1};
-    if (!plain) return {kind, 4, 16, keys, size, size, 1};
+    if (size == kAnyHeadSize) return {kind, 4, 16, keys, 128, 256, 2};
+    if (!plain) return {kind, 4, 16, keys, size, size, 2};
     return size <= 64 ? ForwardTiles{kind, 4, 32, keys, size, size, 2}
                       : ForwardTiles{kind, 8, size <= 128 ? 32 : 16, keys, size, size, 1};
   }

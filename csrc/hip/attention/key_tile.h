@@ -65,14 +65,16 @@ class KeysByQueries {
   template <class Tile>
   HIPATTN_DEVICE KeysByQueries(const AttentionArgs& args, const Tile& tile, int first_row, int first_query,
                                int head)
-      : first_key_(tile.key_at(first_row)), first_query_(first_query), head_(head) {
+      : first_key_(recomputed(tile.key_at(first_row))),
+        first_query_(recomputed(first_query + Scores::column(0))),
+        head_(head) {
     HIPATTN_UNROLL
     for (int r = 0; r < Scores::kRowSlots; ++r) {
       queries_[r] = queries_seeing(args, tile.sequence(), key(r, 0), key(r, 0));
     }
   }
 
-  HIPATTN_DEVICE int query(int /*r*/, int c) const { return first_query_ + Scores::column(c); }
+  HIPATTN_DEVICE int query(int /*r*/, int c) const { return first_query_ + Scores::past_first_column(c); }
   HIPATTN_DEVICE int head(int /*r*/, int /*c*/) const { return head_; }
   HIPATTN_DEVICE int key(int r, int /*c*/) const { return first_key_ + Scores::row(r); }
   HIPATTN_DEVICE bool is_visible(int r, int c) const { return queries_[r].contains(query(r, c)); }

@@ -121,9 +121,10 @@ struct ScoreGradients {
     uint32_t kept = 0;
     if (drops) {
       const auto keeps = side.draw_dropout(lds + kKeepBits, first);
+      const float keep_scale = inputs.dropout.keep_scale;
       grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
         kept |= keeps(r, c) ? bit_of(r, c) : 0;
-        grad = keeps(r, c) ? grad * inputs.dropout.keep_scale : 0;
+        grad = keeps(r, c) ? grad * keep_scale : 0;
       });
     }
     grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {

@@ -5,6 +5,7 @@
 // `is_visible(r, c)`.
 #pragma once
 
+#include "hip/arch/hints.h"
 #include "hip/attention/query_tile.h"
 
 namespace hipattn::kernels {
@@ -15,23 +16,23 @@ class QueriesByKeys {
  public:
   template <class Tile>
   HIPATTN_DEVICE QueriesByKeys(const AttentionArgs& args, const Tile& tile, int first_row, int first_key)
-      : first_key_(first_key) {
+      : first_key_(recomputed(first_key + Scores::column(0))) {
     HIPATTN_UNROLL
     for (int r = 0; r < Scores::kRowSlots; ++r) {
-      rows_[r] = tile.at(first_row + Scores::row(r));
+      rows_[r] = tile.at(recomputed(first_row + Scores::row(r)));
       keys_[r] = keys_seen_by(args, tile.sequence(), rows_[r].position, rows_[r].position);
     }
   }
 
   HIPATTN_DEVICE int query(int r, int /*c*/) const { return rows_[r].position; }
   HIPATTN_DEVICE int head(int r, int /*c*/) const { return rows_[r].head; }
-  HIPATTN_DEVICE int key(int /*r*/, int c) const { return first_key_ + Scores::column(c); }
+  HIPATTN_DEVICE int key(int /*r*/, int c) const { return first_key_ + Scores::past_first_column(c); }
   HIPATTN_DEVICE bool is_visible(int r, int c) const { return keys_[r].contains(key(r, c)); }
 
  private:
   QueryRow rows_[Scores::kRowSlots];
   Range keys_[Scores::kRowSlots];
-  int first_key_;
+  int first_key_;  // the lane's
 };
 
 // Accurate to a few ulp. Near 0 the exponential form cancels, so a Pade approximant stands in for it.
@@ -66,6 +67,7 @@ HIPATTN_DEVICE void for_each_mask_element(const HeadsView& mask, const Sequence&
     const int query = min_of(place.query(r, c), sequence.queries.length - 1);
     const int key = min_of(place.key(r, c), sequence.keys.length - 1);
     apply(s, data[mask.offset(sequence.index, query, place.head(r, c)) + key * mask.column_stride]);
+    if (c % 8 == 7) end_batch_of_loads();
   });
 }
 

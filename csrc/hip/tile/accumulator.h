@@ -19,6 +19,9 @@ struct Accumulator {
   static HIPATTN_DEVICE int row(int slot) { return Product::row(slot); }
   static HIPATTN_DEVICE int column(int slot) { return Product::column(slot); }
 
+  // The same in every lane.
+  static HIPATTN_DEVICE int past_first_column(int slot) { return column(slot) - column(0); }
+
   // Calls `visit(value, row_slot, column_slot)` with a reference to each of the lane's elements.
   template <class Visit>
   HIPATTN_DEVICE void for_each(const Visit& visit) {

@@ -84,6 +84,7 @@ struct MatrixProduct {
       }
       Atom::keep_order();
     }
+    Atom::complete(tile);
   }
 
  private:

@@ -13,21 +13,38 @@ namespace hipattn::kernels {
 template <class Product, int Waves, int WaveRows, int Depth>
 class ResidentInLds {
   using Tile = LdsTile<Product, Waves * WaveRows, Depth, Sum::over_columns>;
+  // A tile that passes through registers goes in strips, a few chunks for each thread at a time.
+  static constexpr int kRowChunks = Depth / kChunkLength<Tile::kType>;
+  static constexpr int kStripRows =
+      kCopiesDirectly ? Tile::kRows : clamp_to(4 * Waves * kWaveSize / kRowChunks, 16, Tile::kRows);
+  using Strip = LdsTile<Product, kStripRows, Depth, Sum::over_columns>;
+  static_assert(Tile::kRows % kStripRows == 0);
 
  public:
   HIPATTN_DEVICE explicit ResidentInLds(char* lds) : tile_(lds), first_row_(wave_index() * WaveRows) {}
 
   template <class Source>
   HIPATTN_DEVICE void begin(const Source& source) {
-    loader_.begin(tile_, source);
+    if constexpr (kCopiesDirectly) {
+      loader_.begin(tile_, source);
+    } else {
+      HIPATTN_NO_UNROLL
+      for (int row = 0; row < Tile::kRows; row += kStripRows) {
+        const Strip strip(reinterpret_cast<char*>(tile_.upright(row, 0)));
+        loader_.begin(strip, source.rows_from(row));
+        loader_.finish(strip);
+      }
+    }
   }
-  HIPATTN_DEVICE void finish() { loader_.finish(tile_); }
+  HIPATTN_DEVICE void finish() {
+    if constexpr (kCopiesDirectly) loader_.finish(tile_);
+  }
   HIPATTN_DEVICE auto operand() const { return tile_.rows_from(first_row_); }
 
  private:
   Tile tile_;
   int first_row_;
-  TileLoader<Tile, Waves * kWaveSize> loader_;
+  TileLoader<Strip, Waves * kWaveSize> loader_;
 };
 
 template <class Product, int Waves, int WaveRows, int Depth>
@@ -56,10 +73,11 @@ class ResidentInRegisters {
  private:
   template <class Read>
   HIPATTN_DEVICE void load(const Read& read) {
-    const int first_row = wave_index() * WaveRows;
+    const int first_row = recomputed(wave_index() * WaveRows);
+    const int first_depth = recomputed(0);
     registers_ = Registers::of([&](int block, int span) HIPATTN_LAMBDA {
       return Product::Atom::gather_left([&](int row, int depth) HIPATTN_LAMBDA {
-        return read(first_row + 16 * block + row, Product::kSpan * span + depth);
+        return read(first_row + 16 * block + row, first_depth + Product::kSpan * span + depth);
       });
     });
   }

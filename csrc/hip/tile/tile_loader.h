@@ -144,7 +144,8 @@ class TileLoader {
     }
   }
 
-  Chunk<kType> chunks_[kRowPasses][kColumnPasses][kGroup];
+  // Left unset on some path, these would hold their registers all round the caller's loop.
+  Chunk<kType> chunks_[kRowPasses][kColumnPasses][kGroup] = {};
   unsigned thread_ = 0;
   bool staged_ = false;
 };

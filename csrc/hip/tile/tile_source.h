@@ -15,6 +15,11 @@ struct TileSource {
   int64_t column_stride;
   Access access;
 
+  HIPATTN_DEVICE auto rows_from(int first) const {
+    const auto address = [*this, first](int row) HIPATTN_LAMBDA { return row_address(first + row); };
+    return TileSource<Type, decltype(address)>{address, rows - first, columns, column_stride, access};
+  }
+
   // Whether the first `width` columns can be read in whole chunks.
   HIPATTN_DEVICE bool has_whole_chunks(int width) const {
     return access == Access::chunks && (columns >= width || columns % kChunkLength<Type> == 0);
