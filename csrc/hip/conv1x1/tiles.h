@@ -56,10 +56,10 @@ constexpr GemmTiles gemm_tiles(ProductKind kind, int size, int variant) {
     return GemmTiles{kind,    variant,      size,   columns,         depth,
                      threads, wave_columns, stages, blocks_per_unit, output_passes};
   };
+  const int depth = kind.dtype == DType::f32 ? 16 : 32;
   const bool is_nvidia = kind.family == Family::nvidia;
   if (!kind.is_matrix()) {
     if (size == kTinyTile) return tiles(64, 32, 128, 32, 2, 2);
-    const int depth = kind.dtype == DType::f32 ? 16 : 32;
     return is_nvidia ? tiles(64, depth, 128, 64, 2, 3) : tiles(128, depth, 256, 64, 2, 2, 2);
   }
   if (is_nvidia) {
@@ -67,11 +67,11 @@ constexpr GemmTiles gemm_tiles(ProductKind kind, int size, int variant) {
     return variant == 0 ? tiles(128, 32, 256, 32, 4, 3) : tiles(128, 64, 256, 32, 2, 2);
   }
   // Twice the waves, because each holds two sets of sums (see wave_sums.h).
-  if (flushes_subnormals(kind) && size == kLargeTile) return tiles(128, 32, 512, 64, 2, 1);
+  if ((flushes_subnormals(kind) || kind.dtype == DType::f32) && size == kLargeTile)
+    return tiles(128, depth, 512, 64, 2, 1, kind.dtype == DType::f32 ? 2 : 1);
   // One stage and two passes let two blocks share the 64 KiB of a compute unit.
   const bool is_cramped = is_cdna(kind.family) && kind.family != Family::cdna4;
-  return tiles(128, kind.dtype == DType::f32 ? 16 : 32, 256, size / 2, is_cramped ? 1 : 2, 2,
-               is_cramped ? 2 : 1);
+  return tiles(128, depth, 256, size / 2, is_cramped ? 1 : 2, 2, is_cramped ? 2 : 1);
 }
 
 }  // namespace hipattn::kernels

@@ -48,10 +48,11 @@ class WaveSums {
  private:
   template <class Operand>
   struct Lifted : Operand {
-    HIPATTN_DEVICE Chunk<DType::f16> chunk(int index, int depth) const {
+    HIPATTN_DEVICE Lifted from(int index, int depth) const { return {Operand::from(index, depth)}; }
+    HIPATTN_DEVICE Chunk<DType::f16> read(int index, int depth) const {
       constexpr int kLength = kChunkLength<DType::f16>;
       constexpr uint16_t kExponent = 0x7c00;
-      const Chunk<DType::f16> given = Operand::chunk(index, depth);
+      const Chunk<DType::f16> given = Operand::read(index, depth);
       float values[kLength];
       HIPATTN_UNROLL
       for (int e = 0; e < kLength; ++e) {
