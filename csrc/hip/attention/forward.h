@@ -39,6 +39,9 @@ class AttentionForward {
   static constexpr int kKeepBits = kTiles.keep_bits();
   static constexpr bool kGeneral = Variant == kGeneralForward;
   static constexpr bool kInPieces = kDepth < Size;
+  // Decode waits on memory, and CDNA has the registers to keep V and the next K in flight together.
+  static constexpr bool kFetchesBoth =
+      is_cdna(kFamily) && Product::kKind.is_matrix() && kGeneral && !kInPieces;
   static_assert(kTiles.lds_bytes(Variant) <= lds_limit(kFamily));
 
   using Scores = Accumulator<Product, kWaveRows, kKeys>;
@@ -116,7 +119,12 @@ class AttentionForward {
     const bool computes = Interior ? !kGeneral || first_row_ < queries_.real_rows()
                                    : queries_.reach_of_any(first_row_, kWaveRows).meets(first_key, kKeys);
     TileLoader<ValuesTile, kThreads> value_loader;
-    values_.template begin_load<Interior>(value_loader, value_tile_, first_key);
+    TileLoader<KeysTile, kThreads> key_loader;
+    if constexpr (kFetchesBoth) {
+      fetch_both<Interior>(value_loader, key_loader, first_key, is_last);
+    } else {
+      values_.template begin_load<Interior>(value_loader, value_tile_, first_key);
+    }
     Scores scores{};
     if constexpr (kInPieces) {
       HIPATTN_NO_UNROLL
@@ -131,9 +139,12 @@ class AttentionForward {
     value_loader.finish(value_tile_);
     block_sync();
 
-    TileLoader<KeysTile, kThreads> key_loader;
     const bool prefetches = !kInPieces && !is_last;
-    if (prefetches) keys_.template begin_load<Interior>(key_loader, key_tile_, first_key + kKeys);
+    if constexpr (kFetchesBoth) {
+      if (prefetches) key_loader.copy_unfetched(key_tile_, keys_.source(first_key + kKeys));
+    } else if (prefetches) {
+      keys_.template begin_load<Interior>(key_loader, key_tile_, first_key + kKeys);
+    }
     if (computes) {
       if constexpr (!Interior) apply_rules(scores, first_key);
       const auto factors = softmax_.raise_maxima(scores);
@@ -144,6 +155,24 @@ class AttentionForward {
     }
     if (prefetches) key_loader.finish(key_tile_);
     if (!is_last) block_sync();
+  }
+
+  template <bool Interior, class ValueLoader, class KeyLoader>
+  HIPATTN_DEVICE void fetch_both(ValueLoader& value_loader, KeyLoader& key_loader, int first_key,
+                                 bool is_last) const {
+    if constexpr (Interior) {
+      values_.template begin_load<true>(value_loader, value_tile_, first_key);
+      keys_.template begin_load<true>(key_loader, key_tile_, first_key + kKeys);
+    } else {
+      const auto values = values_.source(first_key);
+      auto keys = keys_.source(first_key + kKeys);
+      if (is_last) keys.rows = 0;
+      value_loader.locate(values);
+      key_loader.locate(keys);
+      value_loader.copy_unfetched(value_tile_, values);
+      value_loader.fetch(value_tile_, values);
+      key_loader.fetch(key_tile_, keys);
+    }
   }
 
   HIPATTN_DEVICE void apply_rules(Scores& scores, int first_key) const {

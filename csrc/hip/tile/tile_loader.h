@@ -55,6 +55,32 @@ class TileLoader {
     }
   }
 
+  // `begin` in three parts, for chunks that wait in registers. Only the last needs the tile to be free. Loads
+  // return in order, so a row that is looked up in memory must be located before any is fetched.
+  template <class Source>
+  HIPATTN_DEVICE void locate(const Source& source) {
+    static_assert(!kDirect);
+    thread_ = recomputed(thread_index());
+    staged_ = source.has_whole_chunks(Tile::kColumns);
+    HIPATTN_UNROLL
+    for (int index = 0; index < kRowPasses * kGroup; ++index) {
+      starts_[index] = staged_ && row_at(index) < source.rows ? source.row_address(row_at(index)) : nullptr;
+    }
+  }
+  template <class Source>
+  HIPATTN_DEVICE void fetch(const Tile& tile, const Source& source) {
+    HIPATTN_UNROLL
+    for (int index = 0; index < kRowPasses * kGroup; ++index) {
+      const bool exists = starts_[index] != nullptr;
+      fetch_row(tile, index / kGroup, index % kGroup, exists ? starts_[index] + column_in(0) : nullptr,
+                exists ? source.columns : 0);
+    }
+  }
+  template <class Source>
+  HIPATTN_DEVICE void copy_unfetched(const Tile& tile, const Source& source) {
+    if (!staged_) copy_elements(tile, source);
+  }
+
   // For inner loops: every row exists, access is by chunks, `columns` is a multiple of their length, and
   // `row_stride` is from 0 to kMaxWholeRowStride. An address is then a uniform base plus a 32-bit offset.
   HIPATTN_DEVICE void begin_whole(const Tile& tile, const Element<kType>* first, int64_t row_stride,
@@ -94,6 +120,9 @@ class TileLoader {
  private:
   HIPATTN_DEVICE int first_row() const {
     return static_cast<int>(thread_ % kThreadsInStripe / kThreadsInRow) * kGroup;
+  }
+  HIPATTN_DEVICE int row_at(int index) const {
+    return first_row() + index / kGroup * kPassRows + index % kGroup;
   }
   HIPATTN_DEVICE int column_in(int pass) const {
     const unsigned stripe = kThreadsInStripe == Threads ? 0 : thread_ / kThreadsInStripe;
@@ -146,6 +175,7 @@ class TileLoader {
 
   // Left unset on some path, these would hold their registers all round the caller's loop.
   Chunk<kType> chunks_[kRowPasses][kColumnPasses][kGroup] = {};
+  const Element<kType>* starts_[kRowPasses * kGroup] = {};
   unsigned thread_ = 0;
   bool staged_ = false;
 };
