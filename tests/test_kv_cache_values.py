@@ -7,7 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 from attention_helpers import assert_same_bits, int32
-from kv_cache_helpers import copy_of, make_call, map_tensors, results_of, run_and_check, with_kvcache
+from kv_cache_helpers import (
+    copy_of,
+    make_call,
+    map_tensors,
+    reference,
+    results_of,
+    run_and_check,
+    with_kvcache,
+)
 
 from hipattn._guard_pages import guarded, guarded_empty
 
@@ -135,6 +143,13 @@ def test_empty(one_of_each, empty):
     out, lse, *_ = results_of(call)
     assert_same_bits(out, torch.zeros_like(call["q"]))
     assert_same_bits(lse, torch.full_like(lse, -math.inf))
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_float64_on_the_cpu(backend):
+    call = make_call(backend, dtype=torch.float64, causal=True, rotary_dim=32, page_size=16)
+    expected = reference(call, torch.float64)
+    torch.testing.assert_close(results_of(call), expected, rtol=0, atol=1e-13)
 
 
 def test_lengths_as_a_number_or_left_out(one_of_each):
