@@ -17,6 +17,7 @@ class GemmOutput {
   static constexpr int kPassRows = kTiles.wave_rows() / kPasses;
   static constexpr int kPitch = kTiles.output_pitch();
   static constexpr int kWide = kChunkLength<kType>;
+  using Word = Run<kType, kWide / 4>;
 
  public:
   // The wave's first element is at (row, column) of the output.
@@ -83,7 +84,9 @@ class GemmOutput {
         const Element<kType>* from = staged + r * kPitch + c;
         auto* to = reinterpret_cast<Element<kType>*>(line + jumps);
         if constexpr (Length == 1) {
-          *to = *from;
+          // By whole words, which keeps gfx11's loads from sharing registers.
+          const int in_word = c & (Word::kLength - 1);
+          *to = static_cast<Element<kType>>(Word::load(from - in_word).word[0] >> in_word * Word::kBits);
         } else {
           Run<kType, Length>::load(from).store(to);
         }
