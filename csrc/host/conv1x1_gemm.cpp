@@ -115,6 +115,8 @@ kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device
   args.rows_are_fast = args.rows < args.columns;
   args.fast_tiles = kernels::Divisor::of(args.rows_are_fast ? row_tiles : column_tiles);
   args.slow_tiles = kernels::Divisor::of(args.rows_are_fast ? column_tiles : row_tiles);
+  const int64_t round = int64_t{args.fast_tiles.value} * die_count(device.family);
+  args.blocks_in_rounds = static_cast<unsigned>(launch.blocks / round * round);
   args.split_depth = ceil_div(ceil_div(args.depth, tiles.depth), splits) * tiles.depth;
   args.row_sum_column = -1;
   return args;

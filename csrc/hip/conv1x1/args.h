@@ -63,6 +63,7 @@ struct GemmArgs {
 
   // A block's index counts the tiles of one side, then those of the other, then splits of the depth.
   Divisor fast_tiles, slow_tiles;
+  unsigned blocks_in_rounds;  // of a slow tile for every die
   bool rows_are_fast;
   int split_depth;
 

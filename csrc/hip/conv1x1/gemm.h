@@ -39,8 +39,12 @@ class TiledGemm {
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
-    int split = static_cast<int>(block);
+    // Blocks go to the dies in turn. Those that share a slow tile should meet in one die's L2.
+    constexpr unsigned kDies = die_count(kFamily);
+    const bool keeps_to_die = kDies > 1 && block < args.blocks_in_rounds;
+    int split = static_cast<int>(keeps_to_die ? block / kDies : block);
     const int fast_tile = args.fast_tiles.take_from(split);
+    if (keeps_to_die) split = static_cast<int>(split * kDies + block % kDies);
     const int slow_tile = args.slow_tiles.take_from(split);
     const int row = (args.rows_are_fast ? fast_tile : slow_tile) * kRows;
     const int column = (args.rows_are_fast ? slow_tile : fast_tile) * kColumns;

@@ -66,6 +66,7 @@ TEST_CASE(
   const Device gfx1030 = describe_device("gfx1030", 32, 40);
   CHECK(plan_attention(half, mi300()).path == KernelPath::matrix);
   CHECK(plan_attention(half, mi300(), KernelPath::scalar).path == KernelPath::scalar);
+  CHECK(plan_attention(params_for(DType::f32, 1, 1, 1, 8, 8, 64), mi300()).path == KernelPath::matrix);
   CHECK(plan_attention(half, gfx1030).path == KernelPath::scalar);
   CHECK(plan_attention(params_for(DType::f32, 1, 1, 1, 8, 8, 64), describe_device("gfx1100", 32, 48)).path ==
         KernelPath::scalar);
@@ -109,17 +110,33 @@ TEST_CASE("attention plan: bad parameters are named") {
 }
 
 TEST_CASE("block order: each tile of each head comes once") {
-  for (const int64_t section_blocks : {1, 20, 1000}) {
-    const auto order = kernels::BlockOrder::of(11, 7, section_blocks);
-    std::multiset<int> places;
-    for (unsigned block = 0; block < order.blocks(); ++block) {
-      const auto place = order.place_of(block);
-      if (place.head < order.heads) places.insert(place.head * 7 + place.tile);
+  for (const int heads : {11, 24, 63}) {
+    for (const int64_t section_blocks : {1, 20, 1000}) {
+      const auto order = kernels::BlockOrder::of(heads, 7, section_blocks, 8);
+      std::multiset<int> places;
+      for (unsigned block = 0; block < order.blocks(); ++block) {
+        const auto place = order.place_of(block);
+        if (place.head < order.heads) places.insert(place.head * 7 + place.tile);
+      }
+      CHECK(places.size() == heads * 7);
+      CHECK(std::set<int>(places.begin(), places.end()).size() == heads * 7);
+      CHECK(*places.rbegin() == heads * 7 - 1);
     }
-    CHECK(places.size() == 77);
-    CHECK(std::set<int>(places.begin(), places.end()).size() == 77);
-    CHECK(*places.rbegin() == 76);
   }
+}
+
+TEST_CASE("block order: a head keeps to one die, unless there are too few to share out") {
+  const auto dies_of_first_head = [](int heads, int64_t section_blocks) {
+    const auto order = kernels::BlockOrder::of(heads, 16, section_blocks, 8);
+    std::set<unsigned> dies;
+    for (unsigned block = 0; block < order.blocks(); ++block) {
+      if (order.place_of(block).head == 0) dies.insert(block % 8);
+    }
+    return dies.size();
+  };
+  CHECK(dies_of_first_head(24, 1) == 1);
+  CHECK(dies_of_first_head(63, 100) == 1);
+  CHECK(dies_of_first_head(3, 1) == 8);
 }
 
 TEST_CASE("divisor: exact up to 2^31 - 1") {

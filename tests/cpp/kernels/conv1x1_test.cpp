@@ -170,6 +170,7 @@ TEST_CASE("conv1x1: equals the reference in every layout") {
       {"H and W swapped", kBf16, {2, 8, 5, 12}, 8, kTransposed},
       {"a transposed weight", kBf16, {1, 40, 4, 4}, 72, kNchw, kNchw, {1, 1}, kWeightByColumns},
       {"from contiguous to channels-last", kBf16, {2, 40, 4, 4}, 16, kNchw, kNhwc},
+      {"more tiles of pixels than a GPU has dies", kBf16, {1, 8, 36, 32}, 136},
       {"no input channels", kBf16, {2, 0, 3, 3}, 5},
       {"the scalar path", kBf16, {2, 40, 4, 4}, 40, kNchw, kNchw, {1, 1}, kNchw, KernelPath::scalar},
       {"the scalar path, cropped",
