@@ -16,9 +16,9 @@ import hipattn
 
 Attention = Callable[..., Tensor]
 
-VOCABULARY, WIDTH, HEADS, LAYERS = 256, 256, 4, 2
-SHORTEST_PHRASE, LONGEST_PHRASE = 8, 32
-LEARNING_RATE, WARM_UP_STEPS = 1e-3, 20
+VOCABULARY, WIDTH, HEADS, LAYERS = 64, 128, 2, 2
+SHORTEST_PHRASE, LONGEST_PHRASE = 3, 8
+LEARNING_RATE, WARM_UP_STEPS = 2e-3, 20
 
 
 class Block(nn.Module):
@@ -42,7 +42,7 @@ class Gpt(nn.Module):
     def __init__(self, attention: Attention, length: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.positions = nn.Parameter(0.1 * torch.randn(length, WIDTH))
+        self.positions = nn.Parameter(0.5 * torch.randn(length, WIDTH))
         blocks = (Block(attention) for _ in range(LAYERS))
         self.layers = nn.Sequential(*blocks, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
 

@@ -141,9 +141,9 @@ def flash_attn_varlen_qkvpacked_func(
     """`flash_attn_varlen_func` for qkv `[total, 3, H, D]`."""
     q, k, v = _unpack("qkv", qkv, "tokens", 3)
     lengths = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
-    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    arguments = (*lengths, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     return flash_attn_varlen_func(
-        q, k, v, *lengths, *options, return_attn_probs, return_lse=return_lse, sinks=sinks
+        q, k, v, *arguments, deterministic, return_attn_probs, return_lse=return_lse, sinks=sinks
     )
 
 
@@ -169,9 +169,9 @@ def flash_attn_varlen_kvpacked_func(
     """`flash_attn_varlen_func` for kv `[total_k, 2, Hk, D]`."""
     k, v = _unpack("kv", kv, "tokens", 2)
     lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    arguments = (*lengths, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
     return flash_attn_varlen_func(
-        q, k, v, *lengths, *options, return_attn_probs, return_lse=return_lse, sinks=sinks
+        q, k, v, *arguments, deterministic, return_attn_probs, return_lse=return_lse, sinks=sinks
     )
 
 

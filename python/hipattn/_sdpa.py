@@ -56,11 +56,10 @@ def _attend(
     causal: bool,
     scale: float | None,
 ) -> Tensor:
-    out: Tensor
-    out, _ = flash_attn(
+    outputs: tuple[Tensor, Tensor] = flash_attn(
         query, key, value, mask, scale, causal, causal_top_left=True, dropout_p=dropout_p, _heads_first=True
     )
-    return out
+    return outputs[0]
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, rank: int, enable_gqa: bool) -> list[Tensor]:
