@@ -57,30 +57,57 @@ class ResidentInRegisters {
 
   template <class Source>
   HIPATTN_DEVICE void begin(const Source& source) {
+    const int first_row = recomputed(wave_index() * WaveRows);
     if (source.has_whole_chunks(Depth)) {
-      load([&](int row, int depth) HIPATTN_LAMBDA {
-        Piece piece{};
-        if (row < source.rows && depth < source.columns) piece = Piece::load(source.row_address(row) + depth);
-        return piece;
-      });
+      load_chunks(source, first_row);
     } else {
-      load([&](int row, int depth) HIPATTN_LAMBDA { return source.gather(row, depth); });
+      gather_elements(source, first_row);
     }
   }
   HIPATTN_DEVICE void finish() {}
   HIPATTN_DEVICE const Registers& operand() const { return registers_; }
 
  private:
-  template <class Read>
-  HIPATTN_DEVICE void load(const Read& read) {
-    const int first_row = recomputed(wave_index() * WaveRows);
+  static constexpr int kBlocks = WaveRows / 16;
+  static constexpr int kSpans = Depth / Product::kSpan;
+
+  // A lane reads one row of each block.
+  template <class Source>
+  HIPATTN_DEVICE void load_chunks(const Source& source, int first_row) {
     const int first_depth = recomputed(0);
-    registers_ = Registers::of([&](int block, int span) HIPATTN_LAMBDA {
-      return Product::Atom::gather_left([&](int row, int depth) HIPATTN_LAMBDA {
-        return read(first_row + 16 * block + row, first_depth + Product::kSpan * span + depth);
-      });
-    });
+    HIPATTN_UNROLL
+    for (int block = 0; block < kBlocks; ++block) {
+      const int row = first_row + Product::row(block);
+      const auto* start = row < source.rows ? source.row_address(row) : nullptr;
+      const int columns = row < source.rows ? source.columns : 0;
+      HIPATTN_UNROLL
+      for (int span = 0; span < kSpans; ++span) {
+        registers_.fragment[block][span] =
+            Product::Atom::gather_left([&](int /*row*/, int depth) HIPATTN_LAMBDA {
+              const int column = first_depth + Product::kSpan * span + depth;
+              return column < columns ? Piece::load(start + column) : Piece{};
+            });
+      }
+    }
   }
+
+  // Unrolled, this would be half of a kernel's code. Registers can't be indexed, so each fragment enters at
+  // the end and moves down to its place.
+  template <class Source>
+  HIPATTN_DEVICE void gather_elements(const Source& source, int first_row) {
+    constexpr int kLast = kBlocks * kSpans - 1;
+    registers_ = {};
+    HIPATTN_NO_UNROLL
+    for (int index = 0; index <= kLast; ++index) {
+      HIPATTN_UNROLL
+      for (int to = 0; to < kLast; ++to) fragment(to) = fragment(to + 1);
+      fragment(kLast) = Product::Atom::gather_left([&](int row, int depth) HIPATTN_LAMBDA {
+        return source.gather(first_row + index / kSpans * 16 + row, index % kSpans * Product::kSpan + depth);
+      });
+    }
+  }
+
+  HIPATTN_DEVICE auto& fragment(int index) { return registers_.fragment[index / kSpans][index % kSpans]; }
 
   Registers registers_;
 };

@@ -4,6 +4,7 @@
 //   lane l    every (wave size / 8)th row from l / 8, and every 8th column from l % 8
 #pragma once
 
+#include "hip/arch/hints.h"
 #include "hip/tile/lds_tile.h"
 
 namespace hipattn::kernels {
@@ -72,6 +73,7 @@ struct ScalarProduct {
   // with its length. A product's bits are then the same in pieces of any multiple of this depth.
   static constexpr int kBlockDepth = 32;
   static constexpr int kMostInBlock = 32;  // a lane's sums
+  static constexpr int kReadsAtOnce = 4;
   static constexpr bool kInPairs = Type == DType::f16 && kHasHalfDot;
 
   struct Floats {
@@ -91,6 +93,7 @@ struct ScalarProduct {
         const auto rights = unpack(right.read(column(first_slot + c), depth));
         HIPATTN_UNROLL
         for (int r = 0; r < Rows; ++r) sums[r][c] = add_products(sums[r][c], lefts[r], rights);
+        if (Columns > kReadsAtOnce && c % kReadsAtOnce == kReadsAtOnce - 1) end_batch_of_loads();
       }
     }
   }
