@@ -17,7 +17,8 @@ struct HeadsView {
   Access access;
   DType dtype;
 
-  constexpr int64_t offset(int batch, int position, int head) const {
+  // Unsigned indices take half the instructions.
+  constexpr int64_t offset(unsigned batch, unsigned position, unsigned head) const {
     return batch * batch_stride + position * position_stride + head * head_stride;
   }
 };

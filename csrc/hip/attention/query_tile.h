@@ -47,10 +47,15 @@ class QueryTile {
 
   template <DType Type>
   HIPATTN_DEVICE auto source(const HeadsView& view, int first_column, int columns) const {
-    const auto* data = static_cast<const Element<Type>*>(view.data) + first_column * view.column_stride;
-    return tile_source<Type>([this, &view, data](int row)
-                                 HIPATTN_LAMBDA { return data + offset_in(view, row); },
-                             real_rows(), columns - first_column, view.column_stride, view.access);
+    const auto* data = static_cast<const Element<Type>*>(view.data) +
+                       view.offset(sequence_.queries.batch, sequence_.queries.first, 0) +
+                       first_column * view.column_stride;
+    return tile_source<Type>(
+        [this, &view, data](int row) HIPATTN_LAMBDA {
+          const QueryRow query = at(row);
+          return data + view.offset(0, query.position, query.head);
+        },
+        real_rows(), columns - first_column, view.column_stride, view.access);
   }
 
   // The keys that any, or that each, of `count` rows from `first` sees.

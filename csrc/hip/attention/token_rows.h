@@ -41,7 +41,7 @@ class TokenRows {
   HIPATTN_DEVICE bool is_paged() const { return MayBePaged && batch_.block_table.data != nullptr; }
 
   HIPATTN_DEVICE int64_t offset_of(int token) const {
-    if (!is_paged()) return token * view_.position_stride;
+    if (!is_paged()) return view_.offset(0, token, 0);
     int entry = tokens_.first + token;
     const int slot = batch_.page_size.take_from(entry);
     const int page = clamp_to(batch_.block_table.at(tokens_.batch, entry), 0, batch_.key_batches - 1);

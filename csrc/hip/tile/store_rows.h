@@ -13,9 +13,16 @@ HIPATTN_DEVICE void store_rows(const Sums& sums, void* data, int rows, int colum
   HIPATTN_UNROLL
   for (int r = 0; r < Sums::kRowSlots; ++r)
     addresses[r] = static_cast<Element<Type>*>(data) + offset_of(Sums::row(r));
-  sums.template emit<Type>([&](int r, int column, const auto& run) HIPATTN_LAMBDA {
-    if (Sums::row(r) < rows && column < columns) run.store_in_row(addresses[r], column, columns, aligned);
-  });
+  // Apart, so that the usual case is short and has no branch.
+  if (aligned && columns % kChunkLength<Type> == 0) {
+    sums.template emit<Type>([&](int r, int column, const auto& run) HIPATTN_LAMBDA {
+      if (Sums::row(r) < rows && column < columns) run.store(addresses[r] + column);
+    });
+  } else {
+    sums.template emit<Type>([&](int r, int column, const auto& run) HIPATTN_LAMBDA {
+      run.store_in_row(addresses[r], column, Sums::row(r) < rows ? columns : 0, false);
+    });
+  }
 }
 
 }  // namespace hipattn::kernels

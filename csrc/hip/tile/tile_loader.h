@@ -8,6 +8,7 @@
 // Chunks wait in registers in between, or go straight to LDS where the target can do that.
 #pragma once
 
+#include "hip/tile/element_copy.h"
 #include "hip/tile/lds_tile.h"
 #include "hip/tile/tile_source.h"
 
@@ -40,7 +41,7 @@ class TileLoader {
     thread_ = recomputed(thread_index());
     staged_ = source.has_whole_chunks(Tile::kColumns);
     if (!staged_) {
-      copy_elements(tile, source);
+      ElementCopy<Tile, Threads>::run(tile, source, thread_ % Threads);
       return;
     }
     HIPATTN_UNROLL
@@ -157,19 +158,6 @@ class TileLoader {
       const bool present = takes_part(c) && column_in(c) < columns;
       const uint32_t own = present ? offset + c * kPassColumns * element_bytes(kType) : kAbsent;
       chunks_[pass][c][r] = load_or_zeros<Chunk<kType>>(first, row_offset, own);
-    }
-  }
-
-  // Neighbouring lanes go the way that memory does.
-  template <class Source>
-  HIPATTN_DEVICE void copy_elements(const Tile& tile, const Source& source) const {
-    const bool down = source.access == Access::along_columns;
-    HIPATTN_NO_UNROLL
-    for (unsigned item = thread_; item < Tile::kRows * kChunksInRow; item += Threads) {
-      const auto row = static_cast<int>(down ? item % Tile::kRows : item / kChunksInRow);
-      const auto column = static_cast<int>(down ? item / Tile::kRows : item % kChunksInRow) * kLength;
-      const Chunk<kType> chunk[1] = {source.gather(row, column)};
-      tile.store(row, column, chunk);
     }
   }
 

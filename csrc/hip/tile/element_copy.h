@@ -1,0 +1,91 @@
+// Fills an LdsTile from a source that can't be read in chunks. Neighbouring lanes go the way that memory
+// does, and each has a batch of loads in flight before it stores the first.
+#pragma once
+
+#include "hip/tile/elements.h"
+
+namespace hipattn::kernels {
+
+template <class Tile, int Threads>
+class ElementCopy {
+  static constexpr DType kType = Tile::kType;
+  // Wide tiles belong to kernels that have no registers to spare.
+  static constexpr int kInFlight = Tile::kColumns <= 64 && kCopiesDirectly ? 32 : 8;
+
+ public:
+  template <class Source>
+  static HIPATTN_DEVICE void run(const Tile& tile, const Source& source, unsigned thread) {
+    if (source.access == Access::along_columns) {
+      // A lane gathers chunks of one row, and stores them to banks that its neighbours' rows don't use.
+      constexpr int kDown = min_of(Tile::kRows & -Tile::kRows, Threads);
+      copy<kChunkLength<kType>, kDown>(tile, source, thread % kDown, thread / kDown);
+    } else {
+      constexpr int kLength = Chunk<kType>::kPerWord;
+      constexpr int kWords = Tile::kColumns / kLength;
+      constexpr int kAcross = min_of(kWords & -kWords, 32);
+      copy<kLength, Threads / kAcross>(tile, source, thread / kAcross, thread % kAcross);
+    }
+  }
+
+ private:
+  // The threads form a grid of `Down` rows, which steps over the tile in runs of `Length`.
+  template <int Length, int Down, class Source>
+  static HIPATTN_DEVICE void copy(const Tile& tile, const Source& source, unsigned first_row,
+                                  unsigned first_run) {
+    constexpr int kColumnStep = Threads / Down * Length;
+    constexpr int kRowSteps = ceil_div(Tile::kRows, Down);
+    constexpr int kColumnSteps = ceil_div(Tile::kColumns, kColumnStep);
+    constexpr int kRuns = max_of(1, kInFlight / Length);
+    constexpr int kBatchRows = min_of(kRowSteps & -kRowSteps, kRuns);
+    constexpr int kBatchColumns = min_of(kColumnSteps & -kColumnSteps, kRuns / kBatchRows);
+    const int rows = min_of(source.rows, Tile::kRows);
+    const int columns = min_of(source.columns, Tile::kColumns);
+
+    HIPATTN_NO_UNROLL
+    for (auto column = static_cast<int>(first_run) * Length; column < Tile::kColumns;
+         column += kBatchColumns * kColumnStep) {
+      HIPATTN_NO_UNROLL
+      for (auto row = static_cast<int>(first_row); row < Tile::kRows; row += kBatchRows * Down) {
+        Element<kType> elements[kBatchRows][kBatchColumns][Length] = {};
+        for_each_run<kBatchRows, kBatchColumns>([&](int r, int c) HIPATTN_LAMBDA {
+          const bool has_row = row + r * Down < rows;
+          const int first = column + c * kColumnStep;
+          const Element<kType>* address = has_row ? source.row_address(row + r * Down) : nullptr;
+          HIPATTN_UNROLL
+          for (int e = 0; e < Length; ++e) {
+            if (has_row && first + e < columns)
+              elements[r][c][e] = address[static_cast<unsigned>(first + e) * source.column_stride];
+          }
+        });
+        for_each_run<kBatchRows, kBatchColumns>([&](int r, int c) HIPATTN_LAMBDA {
+          if (Tile::kRows % Down != 0 && row + r * Down >= Tile::kRows) return;
+          if (Tile::kColumns % kColumnStep != 0 && column + c * kColumnStep >= Tile::kColumns) return;
+          store(tile, row + r * Down, column + c * kColumnStep, elements[r][c]);
+        });
+      }
+    }
+  }
+
+  template <int Rows, int Columns, class Visit>
+  static HIPATTN_DEVICE void for_each_run(const Visit& visit) {
+    HIPATTN_UNROLL
+    for (int index = 0; index < Rows * Columns; ++index) visit(index / Columns, index % Columns);
+  }
+
+  template <int Length>
+  static HIPATTN_DEVICE void store(const Tile& tile, int row, int column,
+                                   const Element<kType> (&elements)[Length]) {
+    if constexpr (Tile::kUpright) {
+      Run<kType, Length> run{};
+      HIPATTN_UNROLL
+      for (int e = 0; e < Length; ++e) run.insert(e, elements[e]);
+      run.store(tile.upright(row, column));
+    }
+    if constexpr (Tile::kTransposed) {
+      HIPATTN_UNROLL
+      for (int e = 0; e < Length; ++e) *tile.transposed(row, column + e) = elements[e];
+    }
+  }
+};
+
+}  // namespace hipattn::kernels
