@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "hip/attention/forward_tiles.h"
+#include "hip/hopper/tiles.h"
 #include "host/attention_inputs.h"
 #include "host/checks.h"
 #include "host/path_choice.h"
@@ -44,33 +45,59 @@ host::PathObstacles obstacles_to(const AttentionParams& params, const Device& de
   return {host::matrix_obstacle(device, params.q.dtype)};
 }
 
+constexpr std::string_view kHopperBody = "HopperAttentionForward";
+
 // How a launch of the forward kernel divides the work, before any split of the keys.
 struct Grid {
   ForwardTiles tiles;
   int64_t row_tiles, value_tiles, blocks;
 };
 
-Grid grid_for(const AttentionParams& params, const Device& device, const KernelId& kernel) {
-  const ForwardTiles tiles =
-      kernels::forward_tiles({device.family, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
-  const int64_t row_tiles =
-      host::tiles_for(params, params.q.size[1] * host::group_size(params), tiles.rows());
-  const int64_t value_tiles = std::max<int64_t>(1, ceil_div<int64_t>(params.v.size[3], tiles.values));
-  const int64_t groups = params.lse.numel() == 0 ? 0 : params.q.size[0] * params.k.size[2];
-  return {tiles, row_tiles, value_tiles, groups * row_tiles * value_tiles};
+ForwardTiles tiles_of(const Device& device, const KernelId& kernel) {
+  const kernels::ProductKind kind{device.family, kernel.path, kernel.dtype};
+  if (kernel.body != kHopperBody) return kernels::forward_tiles(kind, kernel.size, kernel.variant);
+  return {kind,
+          kernels::kHopperRows / 16,
+          16,
+          kernels::hopper_forward_tiles(kernel.size).keys,
+          kernel.size,
+          kernel.size,
+          kernels::kHopperSectionFactor};
 }
 
-// The taller tiles pay when they keep the device busy and are not mostly empty.
-bool suits_plain_kernel(const AttentionParams& params, const Device& device, KernelId kernel) {
-  if (kernel.path != KernelPath::matrix || kernel.dtype == DType::f32 ||
-      kernel.size == kernels::kAnyHeadSize || params.key_splits > 1 || host::needs_general_kernel(params)) {
-    return false;
+int64_t packed_rows(const AttentionParams& params) {
+  return params.lse.numel() == 0 ? 0 : params.q.size[1] * host::group_size(params);
+}
+
+Grid grid_for(const AttentionParams& params, const Device& device, const KernelId& kernel) {
+  const ForwardTiles tiles = tiles_of(device, kernel);
+  const int64_t row_tiles = host::tiles_for(params, packed_rows(params), tiles.rows());
+  const int64_t value_tiles = std::max<int64_t>(1, ceil_div<int64_t>(params.v.size[3], tiles.values));
+  return {tiles, row_tiles, value_tiles, params.q.size[0] * params.k.size[2] * row_tiles * value_tiles};
+}
+
+KernelId choose_kernel(const AttentionParams& params, const Device& device, KernelPath path) {
+  const DType dtype = params.q.dtype;
+  const bool may_be_plain = params.key_splits <= 1;
+  if (may_be_plain && host::suits_hopper(params, device, path, 256, packed_rows(params))) {
+    return {"hip/hopper/forward.h",
+            kHopperBody.data(),
+            dtype,
+            path,
+            host::head_size_bucket(params, {64, 128, 192, 256}),
+            kernels::kPlainForward};
   }
-  kernel.variant = kernels::kPlainForward;
-  const Grid plain = grid_for(params, device, kernel);
-  const int64_t rows = params.q.size[0] * params.q.size[1] * host::group_size(params);
-  const int64_t room = params.q.size[0] * plain.row_tiles * plain.tiles.rows();
-  return plain.blocks >= device.compute_units && 4 * rows >= 3 * room;
+  const bool has_all_kernels = path == KernelPath::matrix && dtype != DType::f32;
+  const int size = has_all_kernels ? host::head_size_bucket(params, {32, 64, 96, 128, 192, 256})
+                                   : host::head_size_bucket(params, {32, 64, 128});
+  KernelId kernel{"hip/attention/forward.h", "AttentionForward", dtype, path, size, kernels::kPlainForward};
+  // The taller tiles pay when they keep the device busy.
+  const bool is_plain =
+      may_be_plain && has_all_kernels && size != kernels::kAnyHeadSize &&
+      !host::needs_general_kernel(params) &&
+      host::fills_tiles(params, packed_rows(params), tiles_of(device, kernel).rows(), device.compute_units);
+  if (!is_plain) kernel.variant = kernels::kGeneralForward;
+  return kernel;
 }
 
 // Splits fill an idle device once, and no more: a second, part-filled round of blocks costs more than it
@@ -122,19 +149,15 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
   AttentionPlan plan;
   plan.path = host::choose_path("flash_attn", path, obstacles_to(params, device), device);
 
-  KernelId kernel{"hip/attention/forward.h",
-                  "AttentionForward",
-                  params.q.dtype,
-                  plan.path,
-                  plan.path == KernelPath::matrix && params.q.dtype != DType::f32
-                      ? host::head_size_bucket(params, {32, 64, 96, 128, 192, 256})
-                      : host::head_size_bucket(params, {32, 64, 128}),
-                  kernels::kGeneralForward};
-  if (suits_plain_kernel(params, device, kernel)) kernel.variant = kernels::kPlainForward;
+  const KernelId kernel = choose_kernel(params, device, plan.path);
   const Grid grid = grid_for(params, device, kernel);
   if (kernel.variant == kernels::kGeneralForward) plan.key_splits = choose_key_splits(params, device, grid);
   plan.forward = {kernel, block_order(params, device, grid, plan.key_splits).blocks(), grid.tiles.threads(),
                   grid.tiles.lds_bytes(kernel.variant)};
+  if (kernel.body == kHopperBody) {
+    plan.forward = {kernel, std::min<int64_t>(plan.forward.blocks, device.compute_units),
+                    kernels::kHopperThreads, kernels::hopper_forward_tiles(kernel.size).lds_bytes()};
+  }
 
   if (plan.key_splits > 1) {
     plan.merge = merge_launch(params, device);

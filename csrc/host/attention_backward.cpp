@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "hip/attention/backward_tiles.h"
+#include "hip/hopper/tiles.h"
 #include "host/attention_inputs.h"
 #include "host/checks.h"
 #include "host/path_choice.h"
@@ -70,6 +71,14 @@ TensorView<4> lifted_view(const Params& params, void* data) {
   return view;
 }
 
+constexpr std::string_view kHopperBody = "HopperAttentionBackward";
+
+// Of one key head.
+int64_t owned_rows(const Params& params, int side) {
+  if (side == kernels::kKeySide) return params.k.size[1];
+  return query_rows(params) == 0 ? 0 : params.q.size[1] * host::group_size(params);
+}
+
 struct SideGrid {
   BackwardTiles tiles;
   int pieces;
@@ -77,26 +86,30 @@ struct SideGrid {
 };
 
 SideGrid side_grid(const Params& params, const Device& device, const KernelId& kernel) {
-  const BackwardTiles tiles =
+  BackwardTiles tiles =
       kernels::backward_tiles({device.family, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
-  const bool owns_keys = kernel.variant == kernels::kKeySide;
-  const int64_t columns = std::max(params.q.size[3], owns_keys ? params.v.size[3] : 0);
-  const int64_t rows = owns_keys                 ? params.k.size[1]
-                       : query_rows(params) == 0 ? 0
-                                                 : params.q.size[1] * host::group_size(params);
+  if (kernel.body == kHopperBody) {
+    tiles.waves = kernels::kHopperRows / tiles.wave_rows;
+    tiles.blocks_per_unit = kernels::kHopperSectionFactor;
+  }
+  const int64_t columns =
+      std::max(params.q.size[3], kernel.variant == kernels::kKeySide ? params.v.size[3] : 0);
   const int64_t pieces = ceil_div<int64_t>(columns, tiles.width);
   return {tiles, static_cast<int>(pieces),
           host::block_order(params, params.q.size[0] * params.k.size[2] * pieces,
-                            host::tiles_for(params, rows, tiles.rows()), device, tiles.blocks_per_unit)};
+                            host::tiles_for(params, owned_rows(params, kernel.variant), tiles.rows()), device,
+                            tiles.blocks_per_unit)};
 }
 
 Launch side_launch(const Params& params, const Device& device, KernelPath path, kernels::BackwardSide side) {
-  const KernelId kernel{"hip/attention/backward.h",
-                        "AttentionBackward",
-                        params.q.dtype,
-                        path,
-                        host::head_size_bucket(params, {32, 64, 128}),
-                        side};
+  const int size = host::head_size_bucket(params, {32, 64, 128});
+  if (host::suits_hopper(params, device, path, 128, owned_rows(params, side))) {
+    const KernelId kernel{"hip/hopper/backward.h", kHopperBody.data(), params.q.dtype, path, size, side};
+    return {kernel, std::min<int64_t>(side_grid(params, device, kernel).order.blocks(), device.compute_units),
+            kernels::kHopperThreads,
+            kernels::hopper_backward_tiles(size, side == kernels::kKeySide).lds_bytes()};
+  }
+  const KernelId kernel{"hip/attention/backward.h", "AttentionBackward", params.q.dtype, path, size, side};
   const SideGrid grid = side_grid(params, device, kernel);
   return {kernel, grid.order.blocks(), grid.tiles.threads(), grid.tiles.lds_bytes()};
 }

@@ -19,6 +19,14 @@ int64_t tiles_for(const AttentionInputs& inputs, int64_t rows, int tile_rows);
 // Whether anything but the window changes a score, or keys come in pages.
 bool needs_general_kernel(const AttentionInputs& inputs);
 
+// Whether Hopper's kernels take these inputs, with heads of up to `widest`, and have `rows` enough to pay.
+bool suits_hopper(const AttentionInputs& inputs, const Device& device, KernelPath path, int widest,
+                  int64_t rows);
+
+// Whether tiles of `tile_rows` give at least `fewest_blocks`, and are not mostly empty. `rows` is for one key
+// head.
+bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int64_t fewest_blocks);
+
 // Whether a kernel that streams these two tensors can use its inner loop.
 bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& first,
                         const TensorView<4>& second);

@@ -41,6 +41,10 @@ Device query_device(int index) {
   host::require_code_for(built_targets(), properties.target);
   Device device = describe_device(properties.target, properties.lanes, properties.compute_units);
   device.has_rocwmma = host::runs_on(host::split_targets(HIPATTN_ROCWMMA_TARGETS), properties.target);
+  const std::vector<std::string> built = built_targets();
+  device.has_wgmma = device.target == "sm_90" &&
+                     std::any_of(built.begin(), built.end(),
+                                 [](const std::string& target) { return target.rfind("sm_90", 0) == 0; });
   return device;
 }
 

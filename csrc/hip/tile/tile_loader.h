@@ -79,7 +79,7 @@ class TileLoader {
   }
   template <class Source>
   HIPATTN_DEVICE void copy_unfetched(const Tile& tile, const Source& source) {
-    if (!staged_) copy_elements(tile, source);
+    if (!staged_) ElementCopy<Tile, Threads>::run(tile, source, thread_ % Threads);
   }
 
   // For inner loops: every row exists, access is by chunks, `columns` is a multiple of their length, and

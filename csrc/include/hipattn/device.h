@@ -13,6 +13,7 @@ struct Device {
   Family family = Family::scalar32;
   int compute_units = 1;
   bool has_rocwmma = false;  // this build holds the rocWMMA kernels for the target
+  bool has_wgmma = false;    // it is sm_90, and this build holds machine code for it
 };
 
 // `name` may carry features, as in "gfx90a:sramecc+:xnack-". `lanes` is the wave size that the device

@@ -1,0 +1,74 @@
+// Hopper's wgmma, which four warps issue together and which runs while they go on. Each warp holds 16 rows of
+// the sums, and of a left operand in registers, laid out as in nvidia_mma.h.
+#pragma once
+
+#include "hip/tile/elements.h"
+
+namespace hipattn::kernels {
+
+// Names a matrix in LDS whose rows are 128 bytes, with each chunk's place XORed with its row. `panel_bytes`
+// lead to the next 64 columns.
+HIPATTN_DEVICE uint64_t matrix_descriptor(uint32_t address, uint32_t panel_bytes) {
+  constexpr uint64_t kEightRowsAndSwizzle = uint64_t{1024 / 16} << 32 | uint64_t{1} << 62;
+  return kEightRowsAndSwizzle | (panel_bytes / 16 << 16) + address / 16;
+}
+
+// Before the first wgmma that uses registers which other instructions wrote.
+HIPATTN_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+HIPATTN_DEVICE void wgmma_close_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending>
+HIPATTN_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Keeps the compiler from moving a register's use across a wait.
+HIPATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// Lets wgmma see what other instructions wrote to LDS before the last barrier.
+HIPATTN_DEVICE void acquire_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// clang-format off
+#define HIPATTN_SUMS_8(c) "+f"(top[c]), "+f"(top[(c) + 1]), "+f"(bottom[c]), "+f"(bottom[(c) + 1])
+#define HIPATTN_SUMS_32(c) HIPATTN_SUMS_8(c), HIPATTN_SUMS_8((c) + 2), HIPATTN_SUMS_8((c) + 4), HIPATTN_SUMS_8((c) + 6)
+#define HIPATTN_SUMS_64 HIPATTN_SUMS_32(0), HIPATTN_SUMS_32(8)
+#define HIPATTN_SUMS_128 HIPATTN_SUMS_64, HIPATTN_SUMS_32(16), HIPATTN_SUMS_32(24)
+#define HIPATTN_NAMES_64 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define HIPATTN_NAMES_128 HIPATTN_NAMES_64 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define HIPATTN_WGMMA_OF(type, n, operands, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" HIPATTN_NAMES_##n "}, " operands \
+               : HIPATTN_SUMS_##n : __VA_ARGS__)
+#define HIPATTN_WGMMA(...) \
+  if constexpr (Type == DType::f16) { HIPATTN_WGMMA_OF("f16", __VA_ARGS__); } \
+  else { HIPATTN_WGMMA_OF("bf16", __VA_ARGS__); }
+
+// 64 x Columns x 16. `top` and `bottom` are a lane's two rows of sums, which it overwrites unless it `Adds`.
+template <DType Type, int Columns, bool Adds, bool RightIsDepthMinor>
+HIPATTN_DEVICE void wgmma(float* top, float* bottom, const Chunk<Type>& left, uint64_t right) {
+#define HIPATTN_INPUTS "r"(left.word[0]), "r"(left.word[1]), "r"(left.word[2]), "r"(left.word[3]), "l"(right), \
+                       "n"(Adds ? 1 : 0), "n"(RightIsDepthMinor ? 0 : 1)
+  if constexpr (Columns == 64) {
+    HIPATTN_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;", HIPATTN_INPUTS)
+  } else {
+    HIPATTN_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;", HIPATTN_INPUTS)
+  }
+#undef HIPATTN_INPUTS
+}
+
+// The same with a left operand in LDS, whose depth is minor.
+template <DType Type, int Columns, bool Adds, bool RightIsDepthMinor>
+HIPATTN_DEVICE void wgmma(float* top, float* bottom, uint64_t left, uint64_t right) {
+#define HIPATTN_INPUTS "l"(left), "l"(right), "n"(Adds ? 1 : 0), "n"(RightIsDepthMinor ? 0 : 1)
+  if constexpr (Columns == 64) {
+    HIPATTN_WGMMA(64, "%32, %33, %34, 1, 1, 0, %35;", HIPATTN_INPUTS)
+  } else {
+    HIPATTN_WGMMA(128, "%64, %65, %66, 1, 1, 0, %67;", HIPATTN_INPUTS)
+  }
+#undef HIPATTN_INPUTS
+}
+// clang-format on
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,37 @@
+// How Hopper's attention kernels, whose blocks stay, go through their work.
+#pragma once
+
+#include "hip/attention/block_order.h"
+#include "hip/hopper/ring.h"
+#include "hip/tile/tile_loader.h"
+
+namespace hipattn::kernels {
+
+// Calls `work(sequence, key head, tile)` for one place of `order` in each round. The rounds run to and fro
+// across the blocks, which evens out tiles that shrink.
+template <class Work>
+HIPATTN_DEVICE void for_each_head_tile(const BlockOrder& order, const Divisor& key_heads, unsigned block,
+                                       const Work& work) {
+  const auto count = static_cast<unsigned>(order.blocks());
+  HIPATTN_NO_UNROLL
+  for (unsigned first = 0, turn = block; first + turn < count;
+       first += block_count(), turn = block_count() - 1 - turn) {
+    const BlockOrder::Place place = order.place_of(first + turn);
+    int sequence = place.head;
+    const int key_head = key_heads.take_from(sequence);
+    if (place.head < order.heads) work(sequence, key_head, place.tile);
+  }
+}
+
+// Starts the loading group's copy of a TokenRows' tile.
+template <class Rows, class Tile>
+HIPATTN_DEVICE void begin_tokens(const Rows& rows, const Tile& tile, int first, bool is_whole) {
+  TileLoader<Tile, kGroupThreads> loader;
+  if (is_whole) {
+    rows.template begin_load<true>(loader, tile, first);
+  } else {
+    rows.template begin_load<false>(loader, tile, first);
+  }
+}
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,126 @@
+// The tile product of tile/product.h on wgmma. A group of four waves makes each call, and may go on before it
+// ends:
+//
+//   Product::start<Adds>(sums, left, right);   // overwrites the sums unless it `Adds`
+//   Product::wait<Pending>(sums);              // until no more than the latest `Pending` are in flight
+//
+// Columns come in multiples of 64. A left operand in LDS is read where it lies, if each wave has 16 rows of
+// it.
+#pragma once
+
+#include "hip/arch/hopper_wgmma.h"
+#include "hip/tile/product.h"
+
+namespace hipattn::kernels {
+
+inline constexpr int kGroupWaves = 4;
+inline constexpr int kGroupThreads = kGroupWaves * kWaveSize;
+
+// A tile of `Rows` rows lies in panels of 64 columns, each [Rows, 128 bytes], aligned to 1024 bytes.
+template <int Rows>
+HIPATTN_DEVICE int swizzled_offset(unsigned row, unsigned column) {
+  return static_cast<int>(column / 64 * (Rows * 64) + row * 64 + (column % 64 ^ row % 8 * 8));
+}
+
+template <DType Type, int Rows, int Depth, bool DepthIsMinor>
+struct SwizzledOperand {
+  static constexpr int kDepth = Depth;
+  static constexpr bool kDepthIsMinor = DepthIsMinor;
+  static constexpr bool kInRegisters = false;
+
+  const Element<Type>* tile;
+  int first;
+
+  HIPATTN_DEVICE const Element<Type>* address(int index, int depth) const {
+    return tile + (DepthIsMinor ? swizzled_offset<Rows>(first + index, depth)
+                                : swizzled_offset<Rows>(depth, first + index));
+  }
+
+  // From the multiple of 64 that `first` lies in.
+  HIPATTN_DEVICE uint64_t descriptor(int index, int depth) const {
+    const int start = (first & -64) * (DepthIsMinor ? 64 : Rows);
+    const int step = DepthIsMinor ? swizzled_offset<Rows>(index, depth) : swizzled_offset<Rows>(depth, index);
+    return matrix_descriptor(lds_address(tile + start), Rows * 128) + step / 8;
+  }
+};
+
+template <DType Type>
+struct GroupProduct : MatrixProduct<Type> {
+  template <int Pending, class... Tiles>
+  static HIPATTN_DEVICE void wait(Tiles&... tiles) {
+    wgmma_wait<Pending>();
+    (tiles.for_each([](float& sum, int, int) HIPATTN_LAMBDA { pin(sum); }), ...);
+  }
+
+  template <bool Adds, class Tile, class Left, class Right>
+  static HIPATTN_DEVICE void start(Tile& tile, const Left& left, const Right& right) {
+    static_assert(Left::kDepth == Right::kDepth && (Left::kInRegisters || Tile::kRows == 16));
+    wgmma_begin();
+    issue_step<Adds>(tile, left, right, 0);
+    HIPATTN_UNROLL
+    for (int step = 1; step < Left::kDepth / 16; ++step) issue_step<true>(tile, left, right, step);
+    wgmma_close_group();
+  }
+
+  template <class Tile, class Left, class Right>
+  static HIPATTN_DEVICE void multiply(Tile& tile, const Left& left, const Right& right) {
+    start<true>(tile, left, right);
+    wait<0>(tile);
+  }
+
+ private:
+  template <bool Adds, class Tile, class Left, class Right>
+  static HIPATTN_DEVICE void issue_step(Tile& tile, const Left& left, const Right& right, int step) {
+    constexpr int kColumns = Tile::kColumns % 128 == 0 ? 128 : 64;
+    static_assert(Tile::kColumns % kColumns == 0);
+    HIPATTN_UNROLL
+    for (int block = 0; block < Tile::kRows / 16; ++block) {
+      HIPATTN_UNROLL
+      for (int column = 0; column < Tile::kColumns; column += kColumns) {
+        const auto with_left = [&](const auto& piece) HIPATTN_LAMBDA {
+          wgmma<Type, kColumns, Adds, Right::kDepthIsMinor>(&tile.at[2 * block][column / 4],
+                                                            &tile.at[2 * block + 1][column / 4], piece,
+                                                            right.descriptor(column, 16 * step));
+        };
+        if constexpr (Left::kInRegisters) {
+          with_left(left.fragment[block][step]);
+        } else {
+          with_left(left.descriptor(0, 16 * step));
+        }
+      }
+    }
+  }
+};
+
+// An LdsTile for GroupProduct, which reads it in either orientation. See acquire_for_wgmma.
+template <DType Type, int Rows, int Columns>
+class SwizzledTile {
+  static_assert(Rows % 8 == 0 && Columns % 64 == 0 && element_bytes(Type) == 2);
+
+ public:
+  static constexpr DType kType = Type;
+  static constexpr int kRows = Rows;
+  static constexpr int kColumns = Columns;
+  static constexpr int kBytes = Rows * Columns * 2;
+  static constexpr bool kUpright = true;
+  static constexpr bool kTransposed = false;
+  static constexpr bool kHasGaps = false;
+
+  HIPATTN_DEVICE explicit SwizzledTile(char* lds) : data_(reinterpret_cast<Element<Type>*>(lds)) {}
+
+  HIPATTN_DEVICE SwizzledOperand<Type, Rows, Columns, true> rows_from(int first_row = 0) const {
+    return {data_, first_row};
+  }
+  HIPATTN_DEVICE SwizzledOperand<Type, Rows, Rows, false> columns_from(int first_column = 0) const {
+    return {data_, first_column};
+  }
+
+  HIPATTN_DEVICE Element<Type>* upright(int row, int column) const {
+    return data_ + swizzled_offset<Rows>(row, column);
+  }
+
+ private:
+  Element<Type>* data_;
+};
+
+}  // namespace hipattn::kernels

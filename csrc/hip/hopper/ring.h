@@ -1,0 +1,117 @@
+// Hands tiles from a block's first group of waves, which only loads, to its other groups, which only compute.
+// The loading group uses TileLoader, so any strides work, and give the same bits.
+#pragma once
+
+#include "hip/arch/hopper_roles.h"
+#include "hip/hopper/group_product.h"
+#include "hip/hopper/tiles.h"
+
+namespace hipattn::kernels {
+
+inline constexpr int kComputingGroups = 2;
+static_assert(kHopperThreads == (1 + kComputingGroups) * kGroupThreads);
+
+// `Stages` slots of `Bytes`, each with two barriers. Every thread has its own copy, and counts the slots
+// itself.
+template <int Bytes, int Stages>
+class Ring {
+ public:
+  static constexpr int kBytes = Stages * Bytes;
+  static constexpr int kBarrierBytes = Stages * 16;
+
+  HIPATTN_DEVICE Ring(char* slots, char* barriers) : slots_(slots), barriers_(barriers) {}
+
+  // Lies after `before`.
+  template <class Other>
+  HIPATTN_DEVICE static Ring after(const Other& before) {
+    return {before.slots() + Other::kBytes, before.barriers() + Other::kBarrierBytes};
+  }
+  HIPATTN_DEVICE char* slots() const { return slots_; }
+  HIPATTN_DEVICE char* barriers() const { return barriers_; }
+
+  // By one thread, before a barrier for the whole block.
+  HIPATTN_DEVICE void initialize() const {
+    HIPATTN_UNROLL
+    for (int stage = 0; stage < Stages; ++stage) {
+      filled(stage).initialize(kGroupWaves);
+      drained(stage).initialize(kComputingGroups * kGroupWaves);
+    }
+  }
+
+  // Waits for an empty slot and calls `begin_loads(slot)`. The slot is filled when they land.
+  template <class Loads>
+  HIPATTN_DEVICE void fill(const Loads& begin_loads) {
+    drained(stage_).wait(parity_ ^ 1U);
+    begin_loads(slots_ + stage_ * Bytes);
+    filled(stage_).expect_copies();
+    filled(stage_).arrive();
+    advance();
+  }
+
+  // Call acquire_for_wgmma before a product reads the slot.
+  HIPATTN_DEVICE char* await() const {
+    filled(stage_).wait(parity_);
+    return slots_ + stage_ * Bytes;
+  }
+
+  // Has the sums computed before a later wait for wgmma. The assembler lifts such a wait over all arithmetic,
+  // which
+  // then overlaps nothing, but not over a loop: so this waits again for the slot in hand.
+  template <class Sums>
+  HIPATTN_DEVICE void finish_before_waiting(Sums& sums) const {
+    sums.for_each([](float& sum, int, int) HIPATTN_LAMBDA { pin(sum); });
+    await();
+  }
+
+  HIPATTN_DEVICE void release() {
+    drained(stage_).arrive();
+    advance();
+  }
+
+ private:
+  HIPATTN_DEVICE PhaseBarrier filled(int stage) const { return PhaseBarrier(barriers_ + 16 * stage); }
+  HIPATTN_DEVICE PhaseBarrier drained(int stage) const { return PhaseBarrier(barriers_ + 16 * stage + 8); }
+
+  HIPATTN_DEVICE void advance() {
+    const bool wraps = stage_ == Stages - 1;
+    stage_ = wraps ? 0 : stage_ + 1;
+    parity_ ^= wraps ? 1U : 0U;
+  }
+
+  char* slots_;
+  char* barriers_;
+  int stage_ = 0;
+  uint32_t parity_ = 0;
+};
+
+// Makes the two computing groups issue their products in turn, so that one's run during the other's softmax.
+class Turns {
+ public:
+  HIPATTN_DEVICE explicit Turns(int group) : group_(group) {
+    if (group == 1) pass();
+  }
+  HIPATTN_DEVICE void take() const { wait_at<2 * kGroupThreads>(1 + group_); }
+  HIPATTN_DEVICE void pass() const { arrive_at<2 * kGroupThreads>(2 - group_); }
+
+ private:
+  int group_;
+};
+
+// Runs `load()` in the first group, and `compute(wave)` in the others, whose waves count from 0.
+template <int LoadingRegisters, class Load, class Compute, class... Rings>
+HIPATTN_DEVICE void take_roles(const Load& load, const Compute& compute, const Rings&... rings) {
+  constexpr int kAtLaunch = 168;
+  if (thread_index() == 0) (rings.initialize(), ...);
+  block_sync();
+  const int wave = wave_index();
+  if (wave < kGroupWaves) {
+    lower_registers_to<LoadingRegisters>();
+    load();
+    wait_for_copies();
+  } else {
+    raise_registers_to<kAtLaunch + (kAtLaunch - LoadingRegisters) / kComputingGroups>();
+    compute(wave - kGroupWaves);
+  }
+}
+
+}  // namespace hipattn::kernels
