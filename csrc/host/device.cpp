@@ -47,7 +47,7 @@ const char* name_of(KernelPath path) {
 }
 
 const char* name_of(DType dtype) {
-  constexpr const char* kNames[] = {"f16", "bf16", "f32", "boolean", "i32", "i64"};
+  constexpr const char* kNames[] = {"f16", "bf16", "f32", "boolean", "i32", "i64", "e4m3fn", "e4m3fnuz"};
   return kNames[static_cast<int>(dtype)];
 }
 

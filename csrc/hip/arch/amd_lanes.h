@@ -40,13 +40,21 @@ HIPATTN_DEVICE uint32_t exchange(uint32_t value) {
   }
 }
 
-HIPATTN_DEVICE bool any_lane(bool condition) {
+// A bit for each lane.
+HIPATTN_DEVICE uint64_t lanes_where(bool condition) {
 #if defined(__GFX7__) || defined(__GFX8__) || defined(__GFX9__)
-  return __builtin_amdgcn_ballot_w64(condition) != 0;
+  return __builtin_amdgcn_ballot_w64(condition);
 #else
-  return __builtin_amdgcn_ballot_w32(condition) != 0;
+  return __builtin_amdgcn_ballot_w32(condition);
 #endif
 }
+HIPATTN_DEVICE bool any_lane(bool condition) { return lanes_where(condition) != 0; }
+
+// `bits` must not be 0.
+HIPATTN_DEVICE int lowest_set_bit(uint32_t bits) { return __builtin_ctz(bits); }
+
+// Adds 1 to a counter in LDS, and returns what it held.
+HIPATTN_DEVICE int count_atomically(int* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 
 // One instruction. Results under 2^-126 become 0.
 HIPATTN_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
@@ -81,6 +89,10 @@ HIPATTN_DEVICE float add_half_dot(float sum, uint32_t a, uint32_t b) {
                                 false);
 }
 #endif
+
+HIPATTN_DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+  return bit_cast<uint32_t>(bit_cast<Vector<_Float16, 2>>(a) * bit_cast<Vector<_Float16, 2>>(b));
+}
 
 #if defined(__gfx950__) && defined(__HIPCC__)
 HIPATTN_DEVICE uint32_t pack_bfloats(float first, float second) {

@@ -17,7 +17,11 @@ HIPATTN_DEVICE uint32_t exchange(uint32_t value) {
   return __shfl_xor_sync(kAllLanes, value, Mask);
 }
 
+HIPATTN_DEVICE uint64_t lanes_where(bool condition) { return __ballot_sync(kAllLanes, condition); }
 HIPATTN_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
+
+HIPATTN_DEVICE int lowest_set_bit(uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
+HIPATTN_DEVICE int count_atomically(int* counter) { return atomicAdd(counter, 1); }
 
 HIPATTN_DEVICE float fast_exp2(float x) {
   float result;
@@ -51,6 +55,12 @@ HIPATTN_DEVICE float half_to_float(uint16_t bits) {
 HIPATTN_DEVICE uint32_t pack_halves(float first, float second) {
   uint32_t word;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  return word;
+}
+
+HIPATTN_DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
+  uint32_t word;
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(word) : "r"(a), "r"(b));
   return word;
 }
 

@@ -6,9 +6,9 @@
 
 namespace hipattn::kernels {
 
-template <DType Type>
+template <DType Type, class AtomType = MatrixAtom<Type>>
 struct MatrixProduct {
-  using Atom = MatrixAtom<Type>;
+  using Atom = AtomType;
   static constexpr ProductKind kKind{kFamily, KernelPath::matrix, Type};
   static constexpr int kSpan = Atom::kSpan;
   static constexpr int kFirstRowPeer = Atom::kFirstRowPeer;

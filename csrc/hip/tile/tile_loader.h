@@ -6,6 +6,7 @@
 //   block_sync();                 // now everybody may
 //
 // Chunks wait in registers in between, or go straight to LDS where the target can do that.
+// With `Threads` = kWaveSize, each wave fills a tile of its own, and wave_sync takes block_sync's place.
 #pragma once
 
 #include "hip/tile/element_copy.h"

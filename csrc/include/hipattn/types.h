@@ -5,11 +5,15 @@
 
 namespace hipattn {
 
-enum class DType : uint8_t { f16, bf16, f32, boolean, i32, i64 };
+enum class DType : uint8_t { f16, bf16, f32, boolean, i32, i64, e4m3fn, e4m3fnuz };
+
+constexpr bool is_fp8(DType dtype) { return dtype == DType::e4m3fn || dtype == DType::e4m3fnuz; }
 
 constexpr int element_bytes(DType dtype) {
   switch (dtype) {
     case DType::boolean:
+    case DType::e4m3fn:
+    case DType::e4m3fnuz:
       return 1;
     case DType::f16:
     case DType::bf16:
@@ -49,6 +53,9 @@ constexpr int lds_limit(Family family) {
 // Whether the family has a matrix tile product for operands of this type.
 constexpr bool has_matrix_product(Family family, DType dtype) {
   if (dtype == DType::f32) return is_cdna(family);
+  if (dtype == DType::e4m3fnuz) return family == Family::cdna3;
+  if (dtype == DType::e4m3fn)
+    return family == Family::cdna4 || family == Family::rdna4 || family == Family::nvidia;
   return family != Family::scalar32 && family != Family::scalar64 &&
          (dtype == DType::f16 || dtype == DType::bf16);
 }

@@ -39,9 +39,30 @@ double decode_magnitude(FloatFormat format, uint64_t bits) {
   return std::ldexp(static_cast<double>(steps), binade + format.lowest_exponent() - format.fraction_bits);
 }
 
+// Neither fp8 format has an infinity.
+double decode_fp8(DType dtype, uint64_t bits) {
+  const bool is_fnuz = dtype == DType::e4m3fnuz;
+  const int exponent = static_cast<int>(bits >> 3 & 15), fraction = static_cast<int>(bits & 7);
+  if (is_fnuz ? (bits & 0xff) == 0x80 : (bits & 0x7f) == 0x7f) return NAN;
+  const double magnitude =
+      std::ldexp(exponent == 0 ? 2 * fraction : 8 + fraction, exponent - (is_fnuz ? 11 : 10));
+  return (bits & 0x80) != 0 ? -magnitude : magnitude;
+}
+
+uint64_t encode_fp8(DType dtype, double value) {
+  if (std::isnan(value)) return dtype == DType::e4m3fnuz ? 0x80 : 0x7f;
+  uint64_t bits = 0;
+  for (; bits < 0x7f; ++bits) {
+    const double halfway = (decode_fp8(dtype, bits) + decode_fp8(dtype, bits + 1)) / 2;
+    if (!(std::abs(value) > halfway || (std::abs(value) == halfway && bits % 2 == 1))) break;
+  }
+  return value < 0 && bits != 0 ? bits | 0x80 : bits;
+}
+
 }  // namespace
 
 uint64_t encode(DType dtype, double value) {
+  if (is_fp8(dtype)) return encode_fp8(dtype, value);
   if (dtype == DType::boolean) return value != 0 ? 1 : 0;
   if (dtype == DType::i32 || dtype == DType::i64) return std::llrint(value);
   const FloatFormat format = format_of(dtype);
@@ -49,6 +70,7 @@ uint64_t encode(DType dtype, double value) {
 }
 
 double decode(DType dtype, uint64_t bits) {
+  if (is_fp8(dtype)) return decode_fp8(dtype, bits);
   if (dtype == DType::boolean) return static_cast<uint8_t>(bits);
   if (dtype == DType::i32) return static_cast<int32_t>(bits);
   if (dtype == DType::i64) return static_cast<double>(static_cast<int64_t>(bits));

@@ -1,0 +1,35 @@
+// Widens 8-bit floats on any target. Every value of both formats is a normal fp16 number, or zero.
+//
+//   e4m3fn     bias 7; 0x7f and 0xff are NaN; 0x80 is -0
+//   e4m3fnuz   bias 8; 0x80 is NaN
+#pragma once
+
+#include "hip/tile/elements.h"
+
+namespace hipattn::kernels {
+
+// Four values as two pairs of fp16.
+struct WidenedFp8 {
+  uint32_t first, second;
+};
+
+// For sums of products, where order doesn't matter and one NaN is as good as another: the pairs are the even
+// and the odd bytes, and a NaN in any byte shows in the place of byte 0.
+HIPATTN_DEVICE WidenedFp8 widen_fp8(uint32_t bytes, DType format) {
+  const bool is_fnuz = format == DType::e4m3fnuz;
+  // Moved into an fp16's fields, a value is too small by the difference of the biases.
+  const uint32_t rebias = is_fnuz ? 0x58005800 : 0x5c005c00;
+  const auto high_bytes = [&](uint32_t word) HIPATTN_LAMBDA {
+    return multiply_halves((word & 0x80008000) | (word >> 1 & 0x3f803f80), rebias);
+  };
+  // Each byte of `nan_carries` has its top bit set if the byte's magnitude is that of the format's NaN.
+  const uint32_t nan_carries = ((bytes & 0x7f7f7f7f) ^ (is_fnuz ? 0x7f7f7f7f : 0)) + 0x01010101;
+  const bool has_nan = (nan_carries & (is_fnuz ? bytes : ~0U) & 0x80808080) != 0;
+  return {has_nan ? 0x7e00 : high_bytes(bytes << 8), high_bytes(bytes)};
+}
+
+HIPATTN_DEVICE float fp8_to_float(uint8_t bits, DType format) {
+  return half_to_float(static_cast<uint16_t>(widen_fp8(bits, format).first));
+}
+
+}  // namespace hipattn::kernels
