@@ -1,0 +1,99 @@
+// What the host passes to the indexer's kernels. hipattn/indexer.h says what the options mean.
+#pragma once
+
+#include "hip/tile/divisor.h"
+#include "hip/tile/layout.h"
+
+namespace hipattn::kernels {
+
+// The data of an absent tensor is null.
+template <int Rank>
+struct Strided {
+  const void* data;
+  int64_t stride[Rank];
+  DType dtype;
+  Access access;
+
+  constexpr int64_t offset(int first, int second) const { return first * stride[0] + second * stride[1]; }
+
+  template <class Value>
+  constexpr const Value* address(int first, int second) const {
+    return static_cast<const Value*>(data) + offset(first, second);
+  }
+};
+
+struct KeyRange {
+  int start, end;  // never reversed
+
+  constexpr bool holds(int key) const { return key >= start && key < end; }
+  constexpr bool meets(int first_key, int count) const {
+    return max_of(start, first_key) < min_of(end, first_key + count);
+  }
+};
+
+// Which keys each token sees.
+struct Visibility {
+  Strided<2> k_start, k_end, positions;  // [batch, token]
+  int64_t pos0, ratio;
+  int keys;  // that k or the block table holds
+  bool causal;
+
+  constexpr KeyRange of(int batch, int token) const {
+    int64_t end = keys;
+    if (causal) {
+      const int64_t position = pos0 + token + (positions.data ? *positions.address<int32_t>(batch, 0) : 0);
+      end = min_of(end, (position + 1) / ratio);
+    }
+    if (k_end.data) end = min_of<int64_t>(end, *k_end.address<int32_t>(batch, token));
+    const auto last = static_cast<int>(max_of<int64_t>(end, 0));
+    return {k_start.data ? clamp_to(*k_start.address<int32_t>(batch, token), 0, last) : 0, last};
+  }
+};
+
+// The rows that one launch covers: the same tokens of some consecutive batches.
+struct RowWindow {
+  int first_batch, first_token;
+  Divisor tokens;
+};
+
+// Dense keys are paged too: batch b is page b, and there is no table.
+struct KeyArgs {
+  Strided<3> k;            // [page, slot, depth]
+  Strided<2> k_scale;      // [page, slot]
+  Strided<2> block_table;  // [batch, page of the sequence]
+  Divisor page_size;
+  int pages;
+};
+
+struct IndexerScoresArgs {
+  Strided<4> q;
+  Strided<3> weights;
+  KeyArgs keys;
+  Visibility visibility;
+  RowWindow rows;
+  int heads, head_size;
+  bool has_whole_rows;  // q's rows fill their slices, and suit TileLoader::begin_whole
+  float scale;
+
+  float* out;  // the window's first row
+  int64_t out_batch_stride, out_token_stride;
+  int out_keys;
+  bool writes_hidden_tiles;
+
+  int block_tokens;
+  Divisor token_groups;  // of a batch
+  Divisor key_splits;    // split s takes the tiles of keys s, s + key_splits, and so on
+};
+
+struct IndexerSelectArgs {
+  const float* scores;  // the window's rows, one after another
+  int64_t scores_stride;
+  Visibility visibility;
+  RowWindow rows;
+
+  int32_t* out;  // [batch, token, topk], whole
+  int64_t out_batch_stride, out_token_stride;
+  int topk;
+};
+
+}  // namespace hipattn::kernels

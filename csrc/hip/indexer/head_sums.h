@@ -1,0 +1,81 @@
+// Sums weight * relu(q . k) over a token's heads, for one wave's keys, with the tile product. Keys are the
+// rows and heads the columns, so the sum stays in a lane until the token ends.
+//
+//   clear_dots(), multiply(keys, heads) for each slice, add_heads(weights)     for each kStepHeads heads
+//   take(totals)                                                               for each token
+#pragma once
+
+#include "hip/indexer/shape.h"
+
+namespace hipattn::kernels {
+
+// Twice relu(x), in one instruction on every target. Unlike a maximum, it keeps a NaN.
+HIPATTN_DEVICE float doubled_relu(float x) { return x + magnitude(x); }
+
+template <class Shape>
+class HeadSums {
+  using Product = typename Shape::Product;
+  using Dots = Accumulator<Product, Shape::kWaveKeys, kStepHeads>;
+  static constexpr int kPeers = Product::kLanesPerRow;
+
+ public:
+  static constexpr int kOwnedKeys = ceil_div(Dots::kRowSlots, kPeers);
+
+  // The keys whose totals this lane takes. One that is not below kWaveKeys is none.
+  static HIPATTN_DEVICE int owned_key(int index) {
+    return Dots::row(lane_index() / Product::kFirstRowPeer % kPeers + index * kPeers);
+  }
+
+  HIPATTN_DEVICE explicit HeadSums(char* /*scratch*/) {}
+
+  HIPATTN_DEVICE void clear_dots() { dots_ = {}; }
+
+  template <class Keys, class Heads>
+  HIPATTN_DEVICE void multiply(const Keys& keys, const Heads& heads) {
+    Product::multiply(dots_, keys, heads);
+  }
+
+  HIPATTN_DEVICE void add_heads(const float* weights) {
+    HIPATTN_UNROLL
+    for (int c = 0; c < Dots::kColumnSlots; ++c) {
+      const float weight = weights[Dots::column(c)];
+      HIPATTN_UNROLL
+      for (int r = 0; r < Dots::kRowSlots; ++r) {
+        sums_[r] = fused_multiply_add(weight, doubled_relu(dots_.at[r][c]), sums_[r]);
+      }
+    }
+  }
+
+  // Gives twice each sum, and starts the next token.
+  HIPATTN_DEVICE void take(float (&totals)[kOwnedKeys]) {
+    fold<1, Dots::kRowSlots>();
+    HIPATTN_UNROLL
+    for (int index = 0; index < kOwnedKeys; ++index) totals[index] = sums_[index];
+    HIPATTN_UNROLL
+    for (float& sum : sums_) sum = 0;
+  }
+
+ private:
+  // Two peers split their `Count` rows between them, which takes half the exchanges of summing all in both.
+  template <int Peer, int Count>
+  HIPATTN_DEVICE void fold() {
+    if constexpr (Peer < kPeers) {
+      constexpr int kMask = Peer * Product::kFirstRowPeer;
+      constexpr int kKept = max_of(1, Count / 2);
+      const bool keeps_odd = (lane_index() & kMask) != 0;
+      HIPATTN_UNROLL
+      for (int r = 0; r < kKept; ++r) {
+        const float even = sums_[2 * r];
+        const float odd = sums_[Count == 1 ? 0 : 2 * r + 1];
+        const uint32_t received = exchange<kMask>(bit_cast<uint32_t>(keeps_odd ? even : odd));
+        sums_[r] = (keeps_odd ? odd : even) + bit_cast<float>(received);
+      }
+      fold<2 * Peer, kKept>();
+    }
+  }
+
+  Dots dots_;
+  float sums_[Dots::kRowSlots] = {};
+};
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,101 @@
+// Streams q and the weights through two stages of LDS. A stage holds one step: kStepHeads heads of one token,
+// to the depth of one slice. Heads and columns past the end are zeros.
+#pragma once
+
+#include "hip/indexer/shape.h"
+
+namespace hipattn::kernels {
+
+// Walks a set of the block's tokens, each token's heads, and each head's slices.
+template <class Shape>
+struct IndexerStep {
+  uint32_t tokens;  // this one, and those to come
+  int head = 0;
+  int slice = 0;
+
+  HIPATTN_DEVICE int token() const { return lowest_set_bit(tokens); }
+
+  HIPATTN_DEVICE IndexerStep next(const IndexerScoresArgs& args) const {
+    if (Shape::kSlices > 1 && (slice + 1) * Shape::kStepDepth < args.head_size)
+      return {tokens, head, slice + 1};
+    if (head + kStepHeads < args.heads) return {tokens, head + kStepHeads, 0};
+    return {tokens & (tokens - 1), 0, 0};
+  }
+};
+
+template <class Shape>
+class QueryStages {
+  using Tile = typename Shape::template Tile<kStepHeads>;
+  using Stored = Element<Shape::kStored>;
+
+ public:
+  HIPATTN_DEVICE QueryStages(const IndexerScoresArgs& args, int batch, int first_token, char* lds)
+      : args_(args),
+        q_(args.q.address<Stored>(batch, first_token)),
+        weights_(static_cast<const uint8_t*>(args.weights.data) +
+                 (args.weights.offset(batch, first_token) + thread_index() * args.weights.stride[2]) *
+                     element_bytes(args.weights.dtype)),
+        lds_(lds),
+        loader_(args.q.dtype) {}
+
+  // Nobody may still be reading the stage.
+  HIPATTN_DEVICE void begin(int stage, const IndexerStep<Shape>& step) {
+    const Strided<4>& q = args_.q;
+    const int token = step.token();
+    const int depth = step.slice * Shape::kStepDepth;
+    const int heads = args_.heads - step.head;
+    const Stored* first = q_ + token * q.stride[1] + step.head * q.stride[2] + depth * q.stride[3];
+    if (heads >= kStepHeads && args_.has_whole_rows) {
+      loader_.begin_whole(tile(stage), first, q.stride[2], Shape::kStepDepth);
+    } else {
+      const auto row_address = [&](int row) HIPATTN_LAMBDA { return first + row * q.stride[2]; };
+      loader_.begin(tile(stage), tile_source<Shape::kStored>(row_address, heads, args_.head_size - depth,
+                                                             q.stride[3], q.access));
+    }
+
+    weight_bits_ = 0;
+    if (thread_index() < min_of(heads, kStepHeads)) {
+      weight_bits_ = load_weight(token * args_.weights.stride[1] + step.head * args_.weights.stride[2]);
+    }
+  }
+
+  // After the next block_sync, everybody may read the stage.
+  HIPATTN_DEVICE void finish(int stage) {
+    if (thread_index() < kStepHeads) weights(stage)[thread_index()] = decode(weight_bits_);
+    loader_.finish(tile(stage));
+  }
+
+  HIPATTN_DEVICE auto heads(int stage) const { return tile(stage).rows_from(); }
+  HIPATTN_DEVICE float* weights(int stage) const {
+    return reinterpret_cast<float*>(lds_ + stage * kStageBytes + Tile::kBytes);
+  }
+
+ private:
+  static constexpr int kStageBytes = Shape::kTiles.stage_bytes();
+
+  HIPATTN_DEVICE Tile tile(int stage) const { return Tile(lds_ + stage * kStageBytes); }
+
+  // Decoding is left to `finish`, so that nothing waits for this load.
+  HIPATTN_DEVICE uint32_t load_weight(int64_t index) const {
+    const DType dtype = args_.weights.dtype;
+    if (dtype == DType::f32) return reinterpret_cast<const uint32_t*>(weights_)[index];
+    if (is_fp8(Shape::kStored) && is_fp8(dtype)) return weights_[index];
+    return reinterpret_cast<const uint16_t*>(weights_)[index];
+  }
+
+  HIPATTN_DEVICE float decode(uint32_t bits) const {
+    const DType dtype = args_.weights.dtype;
+    if (is_fp8(Shape::kStored) && is_fp8(dtype)) return fp8_to_float(static_cast<uint8_t>(bits), dtype);
+    if (dtype == DType::f16) return half_to_float(static_cast<uint16_t>(bits));
+    return bit_cast<float>(dtype == DType::bf16 ? bits << 16 : bits);
+  }
+
+  const IndexerScoresArgs& args_;
+  const Stored* q_;
+  const uint8_t* weights_;  // this thread's, in the first step
+  char* lds_;
+  OperandLoader<Tile, Shape::kThreads, Shape::kStored> loader_;
+  uint32_t weight_bits_ = 0;
+};
+
+}  // namespace hipattn::kernels

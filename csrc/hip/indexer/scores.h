@@ -1,0 +1,205 @@
+// Indexer scores. `size` is the largest head size, and `variant` says how q and k are stored (tiles.h).
+//
+// A block takes up to 32 tokens of one batch, and one tile of keys at a time. Each wave keeps its share of
+// the keys, while the tokens that see the tile stream past, 32 heads a step.
+//
+//   LDS   each wave's keys                [slices][wave keys][step depth], unless they go straight to
+//   registers
+//         two stages of q and weights     [32 heads][step depth], [32 heads]
+//         each wave's scratch             rocWMMA alone
+//         each key's offset in k          [keys]
+//         each token's range of keys      [32 tokens]
+#pragma once
+
+#include "hip/arch/entry.h"
+#include "hip/indexer/head_sums.h"
+#include "hip/indexer/query_stages.h"
+#include "hip/indexer/wave_keys.h"
+
+namespace hipattn::kernels {
+
+template <class Shape, class Sums>
+class ScoreBlock {
+  using Keys = WaveKeys<Shape>;
+  using Step = IndexerStep<Shape>;
+  static constexpr int kKeys = Shape::kKeys;
+  static constexpr int kWaveKeys = Shape::kWaveKeys;
+  static constexpr int kOwned = Sums::kOwnedKeys;
+  static constexpr int kWaveKeyBytes = Shape::kTiles.wave_key_bytes();
+  static constexpr int kWaveScratchBytes = Shape::kTiles.wave_scratch_bytes();
+  static constexpr int kStagesAt = Shape::kTiles.stages_at();
+  static constexpr int kScratchAt = Shape::kTiles.scratch_at();
+  static constexpr int kKeyOffsetsAt = Shape::kTiles.key_offsets_at();
+  static constexpr int kRangesAt = Shape::kTiles.ranges_at();
+
+ public:
+  using Args = IndexerScoresArgs;
+  static constexpr int kThreads = Shape::kThreads;
+  static constexpr int kBlocksPerUnit = Shape::kTiles.blocks_per_unit;
+
+  // Neighbouring blocks share their tokens, whose q then stays in L2.
+  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+    auto index = static_cast<int>(block);
+    const int split = args.key_splits.take_from(index);
+    const int first_token = args.token_groups.take_from(index) * args.block_tokens;
+    ScoreBlock(args, index, first_token, lds).walk_tiles(split);
+  }
+
+ private:
+  // `batch` and `first_token` count from the window's corner.
+  HIPATTN_DEVICE ScoreBlock(const Args& args, int batch, int first_token, char* lds)
+      : args_(args),
+        lds_(lds),
+        wave_(wave_index()),
+        batch_(args.rows.first_batch + batch),
+        tokens_(min_of(args.block_tokens, args.rows.tokens.value - first_token)),
+        out_(args.out + batch * args.out_batch_stride + first_token * args.out_token_stride),
+        keys_(args, lds + wave_ * kWaveKeyBytes),
+        queries_(args, batch_, args.rows.first_token + first_token, lds + kStagesAt) {
+    if (const int token = thread_index(); token < kMaxBlockTokens) {
+      ranges()[token] = token < tokens_
+                            ? args.visibility.of(batch_, args.rows.first_token + first_token + token)
+                            : KeyRange{};
+    }
+    block_sync();
+  }
+
+  HIPATTN_DEVICE void walk_tiles(int split) {
+    const int tiles = ceil_div(args_.out_keys, kKeys);
+    const int stride = args_.key_splits.value;
+    bool prefetched = false;
+    HIPATTN_NO_UNROLL
+    for (int tile = split; tile < tiles; tile += stride) {
+      const int first_key = tile * kKeys;
+      const uint32_t seers = tokens_that_see(first_key, kKeys);
+      if (seers != 0) {
+        if (!queries_stay_) queries_.begin(stage_, Step{seers});
+        if (!prefetched) {
+          locate_keys(first_key);
+          keys_.begin(key_offsets());
+        }
+        float scales[kOwned];
+        HIPATTN_UNROLL
+        for (int index = 0; index < kOwned; ++index) scales[index] = located_scales_[index];
+
+        prefetched = Keys::kPrefetches && tile + stride < tiles &&
+                     tokens_that_see((tile + stride) * kKeys, kKeys) != 0;
+        if (prefetched) locate_keys((tile + stride) * kKeys);
+        keys_.finish();
+        publish_stage();
+        if (prefetched) keys_.begin(key_offsets());
+        score_tokens(seers, first_key + wave_ * kWaveKeys, scales);
+      }
+      if (args_.writes_hidden_tiles) hide_tile(seers, first_key);
+    }
+  }
+
+  // The first step is in its stage already.
+  HIPATTN_DEVICE void score_tokens(uint32_t seers, int first_key, const float (&scales)[kOwned]) {
+    const uint32_t wave_seers = tokens_that_see(first_key, kWaveKeys);
+    Sums sums(lds_ + kScratchAt + wave_ * kWaveScratchBytes);
+    int steps = 0;
+    HIPATTN_NO_UNROLL
+    for (Step step{seers};;) {
+      const Step next = step.next(args_);
+      if (next.tokens != 0 && !queries_stay_) queries_.begin(stage_ ^ 1, next);
+
+      if (step.slice == 0 || Shape::kSlices == 1) sums.clear_dots();
+      if ((wave_seers >> step.token() & 1) != 0) {
+        keys_.with_slice(step.slice, [&](const auto& keys)
+                                         HIPATTN_LAMBDA { sums.multiply(keys, queries_.heads(stage_)); });
+        if (next.slice == 0) sums.add_heads(queries_.weights(stage_));
+      }
+      if (next.tokens != step.tokens) store_scores(sums, step.token(), first_key, scales);
+
+      stage_ ^= 1;
+      ++steps;
+      if (next.tokens == 0) break;
+      publish_stage();
+      step = next;
+    }
+    // In decode the stages hold all of q, and from here on each wave runs by itself.
+    queries_stay_ = tokens_ == 1 && steps <= 2;
+    if (queries_stay_) stage_ = 0;
+  }
+
+  HIPATTN_DEVICE void publish_stage() {
+    if (queries_stay_) return;
+    queries_.finish(stage_);
+    block_sync();
+  }
+
+  // A bit for each of the block's tokens that sees any of these keys.
+  HIPATTN_DEVICE uint32_t tokens_that_see(int first_key, int count) const {
+    return static_cast<uint32_t>(
+        lanes_where(ranges()[lane_index() % kMaxBlockTokens].meets(first_key, count)));
+  }
+
+  // Finds this wave's keys of a tile, and starts to load their scales. Keys past the end repeat the last one.
+  HIPATTN_DEVICE void locate_keys(int first_key) {
+    const KeyArgs& keys = args_.keys;
+    wave_sync();  // the wave has read the last offsets
+    HIPATTN_UNROLL
+    for (int index = 0; index < kOwned; ++index) {
+      const int owned = Sums::owned_key(index);
+      int page = batch_;
+      int slot = min_of(first_key + wave_ * kWaveKeys + owned, args_.visibility.keys - 1);
+      if (keys.block_table.data != nullptr) {
+        const int entry = keys.page_size.quotient(slot);
+        page = clamp_to(*keys.block_table.address<int32_t>(batch_, entry), 0, keys.pages - 1);
+        slot -= entry * keys.page_size.value;
+      }
+      if (owned < kWaveKeys) key_offsets()[owned] = keys.k.offset(page, slot);
+      located_scales_[index] = keys.k_scale.data != nullptr ? *keys.k_scale.address<float>(page, slot) : 1;
+    }
+    wave_sync();
+  }
+
+  HIPATTN_DEVICE void store_scores(Sums& sums, int token, int first_key,
+                                   const float (&scales)[kOwned]) const {
+    const KeyRange range = ranges()[token];
+    float* out = out_ + token * args_.out_token_stride + first_key;
+    float doubled[kOwned];
+    sums.take(doubled);
+    HIPATTN_UNROLL
+    for (int index = 0; index < kOwned; ++index) {
+      const int owned = Sums::owned_key(index);
+      const int key = first_key + owned;
+      const float score = doubled[index] * scales[index] * (0.5F * args_.scale);
+      auto* address = const_cast<float*>(add_bytes(out, owned * sizeof(float)));
+      if (owned < kWaveKeys && key < args_.out_keys) *address = range.holds(key) ? score : -kInfinity;
+    }
+  }
+
+  HIPATTN_DEVICE void hide_tile(uint32_t seers, int first_key) const {
+    const int end = min_of(first_key + kKeys, args_.out_keys);
+    for (uint32_t blind = ~seers & (~0U >> (kMaxBlockTokens - tokens_)); blind != 0; blind &= blind - 1) {
+      float* row = out_ + lowest_set_bit(blind) * args_.out_token_stride;
+      HIPATTN_UNROLL
+      for (int pass = 0; pass < kKeys; pass += kThreads) {
+        if (const int key = first_key + pass + thread_index(); key < end) row[key] = -kInfinity;
+      }
+    }
+  }
+
+  HIPATTN_DEVICE KeyRange* ranges() const { return reinterpret_cast<KeyRange*>(lds_ + kRangesAt); }
+  HIPATTN_DEVICE int64_t* key_offsets() const {
+    return reinterpret_cast<int64_t*>(lds_ + kKeyOffsetsAt) + wave_ * kWaveKeys;
+  }
+
+  const Args& args_;
+  char* lds_;
+  int wave_, batch_, tokens_;
+  float* out_;
+  Keys keys_;
+  QueryStages<Shape> queries_;
+  float located_scales_[kOwned] = {};
+  int stage_ = 0;
+  bool queries_stay_ = false;
+};
+
+template <DType Type, KernelPath Path, int Depth, int Variant>
+struct IndexerScores : ScoreBlock<IndexerShape<Type, Path, Depth, Variant>,
+                                  HeadSums<IndexerShape<Type, Path, Depth, Variant>>> {};
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,161 @@
+// The keys that one wave multiplies with every token of its block. No other wave touches them.
+//
+//   keys.begin(offsets);     // where in k each of the wave's keys lies
+//   keys.finish();
+//   keys.with_slice(slice, [](const auto& operand) { ... });
+//
+// With kPrefetches, the next `begin` may follow `finish` at once, and overlaps the products.
+#pragma once
+
+#include "hip/indexer/shape.h"
+
+namespace hipattn::kernels {
+
+// `rows` keys, from the column `depth` on.
+template <DType Stored>
+HIPATTN_DEVICE auto key_source(const IndexerScoresArgs& args, const int64_t* offsets, int rows, int depth) {
+  const Strided<3>& k = args.keys.k;
+  const auto* first = static_cast<const Element<Stored>*>(k.data) + depth * k.stride[2];
+  return tile_source<Stored>([=](int row) HIPATTN_LAMBDA { return first + offsets[row]; }, rows,
+                             args.head_size - depth, k.stride[2], k.access);
+}
+
+// Registers can't be indexed at run time, so each slice gets its own copy of the product.
+template <class Operand, int Slices, class Use>
+HIPATTN_DEVICE void use_held_slice(const Operand (&held)[Slices], int slice, const Use& use) {
+  HIPATTN_UNROLL
+  for (int s = 0; s < Slices; ++s) {
+    if (Slices == 1 || s == slice) use(held[s]);
+  }
+}
+
+// AMD's matrix families read their fragments straight from memory, because their LDS is small.
+template <class Shape>
+class KeysInRegisters {
+  using Product = typename Shape::Product;
+  using Held = typename Product::template Registers<Shape::kWaveKeys, Shape::kStepDepth>;
+  using Piece = StoredChunk<Shape::kType, Shape::kStored>;
+
+ public:
+  static constexpr bool kPrefetches = false;
+
+  HIPATTN_DEVICE KeysInRegisters(const IndexerScoresArgs& args, char* /*lds*/) : args_(args) {}
+
+  HIPATTN_DEVICE void begin(const int64_t* offsets) {
+    const auto source = key_source<Shape::kStored>(args_, offsets, Shape::kWaveKeys, 0);
+    const DType format = args_.keys.k.dtype;
+    if (Piece::can_load(source, Shape::kSlices * Shape::kStepDepth)) {
+      load([&](int row, int depth) HIPATTN_LAMBDA {
+        return Piece::load(source, row, depth).convert(format, depth < source.columns);
+      });
+    } else {
+      load([&](int row, int depth)
+               HIPATTN_LAMBDA { return Piece::gather(source, row, recomputed(depth)).convert(format); });
+    }
+  }
+  HIPATTN_DEVICE void finish() {}
+
+  template <class Use>
+  HIPATTN_DEVICE void with_slice(int slice, const Use& use) const {
+    use_held_slice(held_, slice, use);
+  }
+
+ private:
+  template <class Read>
+  HIPATTN_DEVICE void load(const Read& read) {
+    // The fp8 atom counts depth in pairs.
+    constexpr int kPerWord = is_fp8(Shape::kType) ? 2 : 1;
+    using Words = Chunk<is_fp8(Shape::kType) ? DType::f16 : Shape::kType>;
+    // Otherwise each load's offset is computed before the loop over tiles, and keeps a register.
+    const int zero = recomputed(0);
+    HIPATTN_UNROLL
+    for (int s = 0; s < Shape::kSlices; ++s) {
+      held_[s] = Held::of([&](int block, int span) HIPATTN_LAMBDA {
+        return Product::Atom::gather_left([&](int row, int word) HIPATTN_LAMBDA {
+          const int depth = zero + s * Shape::kStepDepth + (Product::kSpan * span + word) * kPerWord;
+          return bit_cast<Words>(read(16 * block + row, depth));
+        });
+      });
+    }
+  }
+
+  const IndexerScoresArgs& args_;
+  Held held_[Shape::kSlices];
+};
+
+// The scalar product and rocWMMA read their keys from LDS at every step.
+template <class Shape>
+class KeysInLds {
+  static constexpr int kPartRows = 16;
+  static constexpr bool kCopiesAsync = kCopiesDirectly && Shape::kStored == Shape::kType;
+  using Part = typename Shape::template Tile<kPartRows>;
+  using Slice = typename Shape::template Tile<Shape::kWaveKeys>;
+
+ public:
+  static constexpr bool kPrefetches = false;
+
+  HIPATTN_DEVICE KeysInLds(const IndexerScoresArgs& args, char* lds) : args_(args), lds_(lds) {}
+
+  HIPATTN_DEVICE void begin(const int64_t* offsets) {
+    constexpr int kParts = Shape::kWaveKeys / kPartRows;
+    const int slices = Shape::kSlices == 1 ? 1 : max_of(1, ceil_div(args_.head_size, Shape::kStepDepth));
+    wave_sync();  // the wave has read its last keys
+    HIPATTN_NO_UNROLL
+    for (int index = 0; index < slices * kParts; ++index) {
+      const Part part(lds_ + index * Part::kBytes);
+      OperandLoader<Part, kWaveSize, Shape::kStored> loader(args_.keys.k.dtype);
+      loader.begin(part, key_source<Shape::kStored>(args_, offsets + index % kParts * kPartRows, kPartRows,
+                                                    index / kParts * Shape::kStepDepth));
+      if constexpr (!kCopiesAsync) loader.finish(part);
+    }
+  }
+
+  HIPATTN_DEVICE void finish() {
+    wait_for_copies();
+    wave_sync();
+  }
+
+  template <class Use>
+  HIPATTN_DEVICE void with_slice(int slice, const Use& use) const {
+    use(Slice(lds_ + slice * Slice::kBytes).rows_from());
+  }
+
+ private:
+  const IndexerScoresArgs& args_;
+  char* lds_;
+};
+
+// NVIDIA's fragments come through LDS, which is then free for the next keys.
+template <class Shape>
+class KeysThroughLds : public KeysInLds<Shape> {
+  using Product = typename Shape::Product;
+
+ public:
+  static constexpr bool kPrefetches = Shape::kStored == Shape::kType;
+
+  using KeysInLds<Shape>::KeysInLds;
+
+  HIPATTN_DEVICE void finish() {
+    KeysInLds<Shape>::finish();
+    HIPATTN_UNROLL
+    for (int s = 0; s < Shape::kSlices; ++s) {
+      KeysInLds<Shape>::with_slice(s, [&](const auto& operand) HIPATTN_LAMBDA {
+        held_[s] = Product::template hold<Shape::kWaveKeys>(operand);
+      });
+    }
+  }
+
+  template <class Use>
+  HIPATTN_DEVICE void with_slice(int slice, const Use& use) const {
+    use_held_slice(held_, slice, use);
+  }
+
+ private:
+  typename Product::template Registers<Shape::kWaveKeys, Shape::kStepDepth> held_[Shape::kSlices];
+};
+
+template <class Shape>
+using WaveKeys = Choose<Shape::kTiles.kind.keeps_resident_in_registers(), KeysInRegisters<Shape>,
+                        Choose<Shape::kTiles.kind.is_matrix(), KeysThroughLds<Shape>, KeysInLds<Shape>>>;
+
+}  // namespace hipattn::kernels

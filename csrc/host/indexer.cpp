@@ -1,0 +1,224 @@
+// Plans and launches the indexer's scores and top-k.
+#include "hipattn/indexer.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "hip/indexer/tiles.h"
+#include "host/checks.h"
+#include "host/indexer_inputs.h"
+#include "host/path_choice.h"
+
+namespace hipattn {
+namespace {
+
+using host::require;
+using kernels::ceil_div;
+using kernels::Divisor;
+using kernels::IndexerTiles;
+
+host::PathObstacles obstacles_to(const IndexerInputs& inputs, const Device& device) {
+  const char* narrow = host::matrix_obstacle(device, DType::f16);
+  const bool keeps_f32 = inputs.q.dtype == DType::f32 && !inputs.round_to_half;
+  if (narrow == nullptr && keeps_f32)
+    narrow = "it would round fp32 inputs to fp16, which needs round_to_half";
+  return {keeps_f32 && has_matrix_product(device.family, DType::f32) ? nullptr : narrow,
+          device.has_rocwmma ? narrow : "this build has no rocWMMA kernel for the target"};
+}
+
+KernelId kernel_for(const IndexerInputs& inputs, const Device& device, KernelPath path) {
+  const int64_t head_size = inputs.q.size[3];
+  const DType dtype = inputs.q.dtype;
+  KernelId kernel{"hip/indexer/scores.h",      "IndexerScores", dtype, path, head_size <= 128 ? 128 : 256,
+                  kernels::kStoredAsMultiplied};
+  if (path == KernelPath::rocwmma) {
+    kernel.header = "hip/indexer/scores_rocwmma.h";
+    kernel.body = "IndexerRocwmma";
+  }
+  if (is_fp8(dtype)) {
+    const bool has_units = path == KernelPath::matrix && kernel.size == 128 && inputs.k.dtype == dtype &&
+                           has_matrix_product(device.family, dtype);
+    if (!has_units) kernel.variant = kernels::kStoredAsFp8;
+  } else if (dtype == DType::f32) {
+    if (path != KernelPath::scalar && inputs.round_to_half) kernel.variant = kernels::kStoredAsF32;
+  } else if (path == KernelPath::matrix && head_size <= 64) {
+    kernel.size = 64;
+  }
+  if (kernel.variant != kernels::kStoredAsMultiplied) kernel.dtype = DType::f16;
+  return kernel;
+}
+
+IndexerTiles tiles_of(const KernelId& kernel, const Device& device) {
+  return kernels::indexer_tiles(device.family, kernel.path, kernel.dtype, kernel.size, kernel.variant);
+}
+
+// A block pays once for its start and for each tile of keys, so large blocks are efficient. But the device
+// needs many rounds of them, or it idles through the last.
+void divide_work(IndexerPlan& plan, const IndexerTiles& tiles, int64_t key_tiles, const Device& device) {
+  constexpr int64_t kRounds = 16;
+  constexpr int64_t kEfficientWork = 8;
+  const int64_t room = int64_t{device.compute_units} * tiles.blocks_per_unit;
+  const int64_t rows = plan.window_batches * plan.window_tokens;
+  // In tiles of keys for one token. The product of three counts could overflow.
+  const auto share = static_cast<int64_t>(std::min(
+      std::ceil(static_cast<double>(rows) * static_cast<double>(key_tiles) / static_cast<double>(room)),
+      1e9));
+  const int64_t work = std::clamp<int64_t>(std::max(share / kRounds, std::min(share, kEfficientWork)), 1,
+                                           kernels::kMaxBlockTokens);
+
+  const int64_t groups = ceil_div(plan.window_tokens, work);
+  plan.block_tokens = static_cast<int>(ceil_div(plan.window_tokens, groups));
+  plan.key_splits = static_cast<int>(ceil_div(key_tiles, work / plan.block_tokens));
+}
+
+int64_t score_blocks(const IndexerPlan& plan, int64_t batches, int64_t tokens) {
+  const int64_t groups = batches * ceil_div<int64_t>(tokens, plan.block_tokens);
+  host::require_count("the number of blocks", groups);
+  return groups * plan.key_splits;
+}
+
+IndexerPlan plan_window(const char* op, const IndexerInputs& inputs, int64_t batches, int64_t tokens,
+                        const Device& device, KernelPath path) {
+  IndexerPlan plan;
+  plan.path = host::choose_path(op, path, obstacles_to(inputs, device), device);
+  plan.window_batches = batches;
+  plan.window_tokens = tokens;
+  const KernelId kernel = kernel_for(inputs, device, plan.path);
+  const IndexerTiles tiles = tiles_of(kernel, device);
+  plan.scores = {kernel, 0, tiles.threads(), tiles.lds_bytes()};
+
+  const int64_t key_tiles = ceil_div<int64_t>(host::key_count(inputs), tiles.keys());
+  if (batches == 0 || tokens == 0 || key_tiles == 0) return plan;
+  divide_work(plan, tiles, key_tiles, device);
+  plan.scores.blocks = score_blocks(plan, batches, tokens);
+  host::require_count("the number of blocks", plan.scores.blocks);
+  return plan;
+}
+
+Explanation explain(const IndexerInputs& inputs, const IndexerPlan& plan, const Device& device,
+                    KernelPath requested) {
+  const IndexerTiles tiles = tiles_of(plan.scores.kernel, device);
+  Explanation explanation{plan.path,
+                          {},
+                          {{"keys", tiles.keys()},
+                           {"tokens", plan.block_tokens},
+                           {"heads", kernels::kStepHeads},
+                           {"depth", tiles.step_depth},
+                           {"key_splits", plan.key_splits}},
+                          plan.workspace_bytes,
+                          host::paths_passed_over(requested, plan.path, obstacles_to(inputs, device))};
+  for (const Launch& launch : {plan.scores, plan.select}) {
+    if (launch.blocks > 0) explanation.launches.push_back(launch);
+  }
+  return explanation;
+}
+
+void check_last_stride(const TensorView<3>& out) {
+  require(out.size[2] == 1 || out.stride[2] == 1, "the last stride of out must be 1, but is ", out.stride[2]);
+}
+
+void launch_window(kernels::IndexerScoresArgs args, const IndexerPlan& plan, const TensorView<3>& out,
+                   Queue& queue) {
+  args.out = static_cast<float*>(out.data);
+  args.out_batch_stride = out.stride[0];
+  args.out_token_stride = out.stride[1];
+  args.has_whole_rows = args.q.access == kernels::Access::chunks && args.head_size > 0 &&
+                        args.head_size % tiles_of(plan.scores.kernel, queue.device()).step_depth == 0 &&
+                        args.q.stride[2] >= 0 && args.q.stride[2] <= kernels::kMaxWholeRowStride;
+  args.block_tokens = plan.block_tokens;
+  args.token_groups = Divisor::of(ceil_div(args.rows.tokens.value, plan.block_tokens));
+  args.key_splits = Divisor::of(plan.key_splits);
+  Launch launch = plan.scores;
+  launch.blocks = score_blocks(plan, out.size[0], out.size[1]);
+  queue.launch(launch, &args);
+}
+
+}  // namespace
+
+IndexerPlan plan_indexer_scores(const IndexerScoresParams& params, const Device& device, KernelPath path) {
+  host::check_indexer_inputs(params);
+  const int64_t batches = params.q.size[0];
+  const int64_t tokens = params.q.size[1];
+  host::require_tensor("out", params.out, DType::f32, {batches, tokens, host::key_count(params)});
+  return plan_window("indexer_scores", params, batches, tokens, device, path);
+}
+
+IndexerPlan plan_indexer_topk(const IndexerTopkParams& params, const Device& device, KernelPath path) {
+  host::check_indexer_inputs(params);
+  const int64_t batches = params.q.size[0];
+  const int64_t tokens = params.q.size[1];
+  host::require_tensor("out", params.out, DType::i32, {batches, tokens, params.out.size[2]});
+  host::require_count("topk", params.out.size[2]);
+  if (params.out.numel() == 0) return plan_window("indexer_topk", params, 0, 0, device, path);
+
+  // A window is some whole batches, or some tokens of one. Windows are as even as their number allows.
+  const int64_t row_bytes = host::key_count(params) * element_bytes(DType::f32);
+  const int64_t rows =
+      std::clamp<int64_t>(params.workspace_limit / std::max<int64_t>(row_bytes, 1), 1, host::kMaxCount);
+  const auto even_part = [](int64_t count, int64_t most) { return ceil_div(count, ceil_div(count, most)); };
+  IndexerPlan plan =
+      plan_window("indexer_topk", params, even_part(batches, std::max<int64_t>(rows / tokens, 1)),
+                  even_part(tokens, rows), device, path);
+  plan.select = {{"hip/indexer/select.h", "IndexerSelect", DType::f32, KernelPath::scalar, 0, 0},
+                 plan.window_batches * plan.window_tokens,
+                 kernels::kSelectThreads,
+                 kernels::kSelectLdsBytes};
+  plan.workspace_bytes = plan.select.blocks * row_bytes;
+  return plan;
+}
+
+Explanation explain_indexer_scores(const IndexerScoresParams& params, const Device& device, KernelPath path) {
+  return explain(params, plan_indexer_scores(params, device, path), device, path);
+}
+
+Explanation explain_indexer_topk(const IndexerTopkParams& params, const Device& device, KernelPath path) {
+  const IndexerPlan plan = plan_indexer_topk(params, device, path);
+  Explanation explanation = explain(params, plan, device, path);
+  explanation.tiles.emplace_back("window_rows", plan.select.blocks);
+  return explanation;
+}
+
+void launch_indexer_scores(const IndexerScoresParams& params, const IndexerPlan& plan, void* /*workspace*/,
+                           Queue& queue) {
+  if (plan.scores.blocks == 0) return;
+  check_last_stride(params.out);
+  kernels::IndexerScoresArgs args = host::indexer_args(params);
+  args.rows = {0, 0, Divisor::of(static_cast<int>(params.q.size[1]))};
+  args.writes_hidden_tiles = true;
+  launch_window(args, plan, params.out, queue);
+}
+
+void launch_indexer_topk(const IndexerTopkParams& params, const IndexerPlan& plan, void* workspace,
+                         Queue& queue) {
+  if (plan.select.blocks == 0) return;
+  check_last_stride(params.out);
+  require(plan.workspace_bytes == 0 || workspace != nullptr, "this plan needs ", plan.workspace_bytes,
+          " bytes of workspace");
+  const auto& [all_batches, all_tokens, topk] = params.out.size;
+  kernels::IndexerScoresArgs scores = host::indexer_args(params);
+  kernels::IndexerSelectArgs select{static_cast<const float*>(workspace),
+                                    scores.out_keys,
+                                    scores.visibility,
+                                    {},
+                                    static_cast<int32_t*>(params.out.data),
+                                    params.out.stride[0],
+                                    params.out.stride[1],
+                                    static_cast<int>(topk)};
+  Launch select_launch = plan.select;
+  for (int64_t batch = 0; batch < all_batches; batch += plan.window_batches) {
+    for (int64_t token = 0; token < all_tokens; token += plan.window_tokens) {
+      const int64_t batches = std::min(plan.window_batches, all_batches - batch);
+      const int64_t tokens = std::min(plan.window_tokens, all_tokens - token);
+      scores.rows = select.rows = {static_cast<int>(batch), static_cast<int>(token),
+                                   Divisor::of(static_cast<int>(tokens))};
+      if (plan.scores.blocks > 0) {
+        launch_window(scores, plan, dense_view<3>(workspace, DType::f32, {batches, tokens, scores.out_keys}),
+                      queue);
+      }
+      select_launch.blocks = batches * tokens;
+      queue.launch(select_launch, &select);
+    }
+  }
+}
+
+}  // namespace hipattn

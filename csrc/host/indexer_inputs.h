@@ -1,0 +1,18 @@
+// Checks the indexer's inputs and puts them in the kernels' form.
+#pragma once
+
+#include "hip/indexer/args.h"
+#include "hipattn/indexer.h"
+
+namespace hipattn::host {
+
+// Throws InvalidArgument.
+void check_indexer_inputs(const IndexerInputs& inputs);
+
+// N, the length of a row of scores.
+int64_t key_count(const IndexerInputs& inputs);
+
+// Fills in all but the output, the window and the grid.
+kernels::IndexerScoresArgs indexer_args(const IndexerInputs& inputs);
+
+}  // namespace hipattn::host

@@ -1,0 +1,80 @@
+// The indexer of DeepSeek V3.2 and V4: each token's score for each key, and each token's top keys.
+//
+//   score[b, t, n] = scale * k_scale[b, n] * the sum over h of weights[b, t, h] * relu(q[b, t, h] . k[b, n])
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "hipattn/plan.h"
+#include "hipattn/queue.h"
+#include "hipattn/tensor.h"
+
+namespace hipattn {
+
+inline constexpr int kMaxIndexerHeadSize = 256;
+
+// Ranges, positions and page numbers on the device are clamped into range.
+struct IndexerInputs {
+  TensorView<4> q;                       // [B, T, H, D]: f16, bf16, f32 or fp8
+  TensorView<3> k;                       // [B, N, D]: q's type, or the other fp8 format
+  TensorView<3> weights;                 // [B, T, H]: f16, bf16, f32 or q's type
+  std::optional<TensorView<2>> k_scale;  // f32 [B, N]
+  float scale = 1;
+  bool round_to_half = false;  // lets f32 be rounded to f16 for the matrix units
+
+  // With `causal`, token t sees the keys below (pos0 + positions[b] + t + 1) / ratio.
+  bool causal = false;
+  int64_t pos0 = 0;
+  int64_t ratio = 1;
+  std::optional<TensorView<1>> positions;       // i32 [B]
+  std::optional<TensorView<2>> k_start, k_end;  // i32 [B, T]: each token sees at most these keys
+
+  // With a block table, k is [pages, page size, D] and k_scale is [pages, page size]. N is then `paged_keys`,
+  // and keys that the table doesn't reach are hidden.
+  std::optional<TensorView<2>> block_table;  // i32 [B, pages of a sequence]
+  int64_t paged_keys = 0;
+};
+
+struct IndexerScoresParams : IndexerInputs {
+  TensorView<3> out;  // f32 [B, T, N], with a last stride of 1. A hidden key scores -inf.
+};
+
+struct IndexerTopkParams : IndexerInputs {
+  // i32 [B, T, topk], with a last stride of 1. Visible keys by falling score, with ties to the lower key and
+  // NaN first, and then -1.
+  TensorView<3> out;
+  // The most workspace to use, unless one row of scores is larger.
+  int64_t workspace_limit = int64_t{128} << 20;
+};
+
+// Top-k repeats its launches for each window of rows that fits the workspace. These are for the first window.
+struct IndexerPlan {
+  KernelPath path = KernelPath::scalar;
+  Launch scores;
+  Launch select;  // has blocks only for top-k
+  int64_t window_batches = 0, window_tokens = 0;
+  int block_tokens = 1;
+  int key_splits = 1;
+  int64_t workspace_bytes = 0;
+};
+
+// These read shapes, types and options, never data or strides. They throw InvalidArgument for bad parameters,
+// and DeviceError for a forced path that can't be used.
+IndexerPlan plan_indexer_scores(const IndexerScoresParams& params, const Device& device,
+                                KernelPath path = KernelPath::automatic);
+IndexerPlan plan_indexer_topk(const IndexerTopkParams& params, const Device& device,
+                              KernelPath path = KernelPath::automatic);
+
+Explanation explain_indexer_scores(const IndexerScoresParams& params, const Device& device,
+                                   KernelPath path = KernelPath::automatic);
+Explanation explain_indexer_topk(const IndexerTopkParams& params, const Device& device,
+                                 KernelPath path = KernelPath::automatic);
+
+// `workspace` holds plan.workspace_bytes, aligned to 16 bytes, with any contents. Scores need none.
+void launch_indexer_scores(const IndexerScoresParams& params, const IndexerPlan& plan, void* workspace,
+                           Queue& queue);
+void launch_indexer_topk(const IndexerTopkParams& params, const IndexerPlan& plan, void* workspace,
+                         Queue& queue);
+
+}  // namespace hipattn

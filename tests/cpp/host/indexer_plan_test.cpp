@@ -1,0 +1,142 @@
+#include <doctest/doctest.h>
+
+#include "hipattn/error.h"
+#include "hipattn/indexer.h"
+
+namespace hipattn {
+namespace {
+
+using doctest::Contains;
+
+Device device_named(const char* name) { return describe_device(name, name[3] == '9' ? 64 : 32, 100); }
+
+IndexerScoresParams scores_of(DType dtype, int64_t batch, int64_t tokens, int64_t keys,
+                              int64_t head_size = 128) {
+  IndexerScoresParams params;
+  params.q = dense_view<4>(nullptr, dtype, {batch, tokens, 64, head_size});
+  params.k = dense_view<3>(nullptr, dtype, {batch, keys, head_size});
+  params.weights = dense_view<3>(nullptr, DType::f32, {batch, tokens, 64});
+  params.out = dense_view<3>(nullptr, DType::f32, {batch, tokens, keys});
+  return params;
+}
+
+IndexerTopkParams topk_of(int64_t batch, int64_t tokens, int64_t keys, int64_t topk) {
+  return {scores_of(DType::bf16, batch, tokens, keys),
+          dense_view<3>(nullptr, DType::i32, {batch, tokens, topk})};
+}
+
+std::string kernel_on(const char* target, const IndexerScoresParams& params) {
+  return name_of(plan_indexer_scores(params, device_named(target)).scores.kernel);
+}
+
+TEST_CASE("indexer plan: takes the matrix units wherever they keep the accuracy") {
+  CHECK(kernel_on("gfx1151", scores_of(DType::bf16, 1, 9, 99)) == "IndexerScores<bf16, matrix, 128, 0>");
+  CHECK(kernel_on("gfx90a", scores_of(DType::f16, 1, 9, 99, 64)) == "IndexerScores<f16, matrix, 64, 0>");
+  CHECK(kernel_on("gfx1030", scores_of(DType::f16, 1, 9, 99, 129)) == "IndexerScores<f16, scalar, 256, 0>");
+  IndexerScoresParams f32 = scores_of(DType::f32, 1, 9, 99);
+  CHECK(kernel_on("gfx942", f32) == "IndexerScores<f32, matrix, 128, 0>");
+  CHECK(kernel_on("gfx1201", f32) == "IndexerScores<f32, scalar, 128, 0>");
+  f32.round_to_half = true;
+  CHECK(kernel_on("gfx942", f32) == "IndexerScores<f16, matrix, 128, 1>");
+  CHECK(kernel_on("gfx1030", f32) == "IndexerScores<f32, scalar, 128, 0>");
+}
+
+TEST_CASE("indexer plan: fp8 units take their own format, and all else is widened") {
+  const std::string widened = "IndexerScores<f16, matrix, 128, 2>";
+  const IndexerScoresParams fn = scores_of(DType::e4m3fn, 1, 9, 99);
+  IndexerScoresParams fnuz = scores_of(DType::e4m3fnuz, 1, 9, 99);
+  for (const char* target : {"gfx950", "gfx1201", "sm_90"}) {
+    CHECK(kernel_on(target, fn) == "IndexerScores<e4m3fn, matrix, 128, 0>");
+    CHECK(kernel_on(target, fnuz) == widened);
+  }
+  for (const char* target : {"gfx90a", "gfx942", "gfx1151"}) CHECK(kernel_on(target, fn) == widened);
+  CHECK(kernel_on("gfx942", fnuz) == "IndexerScores<e4m3fnuz, matrix, 128, 0>");
+  fnuz.q.dtype = DType::e4m3fn;
+  CHECK(kernel_on("gfx942", fnuz) == widened);
+}
+
+TEST_CASE("indexer plan: a forced path is used, or refused with the reason") {
+  Device device = device_named("gfx1201");
+  const IndexerScoresParams params = scores_of(DType::bf16, 1, 9, 99);
+  CHECK_THROWS_WITH_AS(plan_indexer_scores(params, device, KernelPath::rocwmma), Contains("no rocWMMA"),
+                       DeviceError);
+  device.has_rocwmma = true;
+  CHECK(name_of(plan_indexer_scores(params, device, KernelPath::rocwmma).scores.kernel) ==
+        "IndexerRocwmma<bf16, rocwmma, 128, 0>");
+  CHECK(explain_indexer_scores(params, device).passed_over.back().second == "it runs only when forced");
+  for (const KernelPath path : {KernelPath::matrix, KernelPath::rocwmma}) {
+    CHECK_THROWS_WITH_AS(plan_indexer_scores(scores_of(DType::f32, 1, 9, 99), device, path),
+                         Contains("round_to_half"), DeviceError);
+  }
+}
+
+TEST_CASE("indexer plan: every kernel fits its target's LDS") {
+  for (const char* target :
+       {"gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1151", "gfx1201", "sm_80"}) {
+    const Device device = device_named(target);
+    for (const DType dtype : {DType::bf16, DType::f32, DType::e4m3fn, DType::e4m3fnuz}) {
+      for (const int head_size : {64, 128, 256}) {
+        IndexerScoresParams params = scores_of(dtype, 1, 9, 99, head_size);
+        for (const auto& [path, rounds] :
+             {std::pair(KernelPath::automatic, false), std::pair(KernelPath::automatic, true),
+              std::pair(KernelPath::scalar, false)}) {
+          params.round_to_half = rounds;
+          CHECK(plan_indexer_scores(params, device, path).scores.lds_bytes <= lds_limit(device.family));
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("indexer plan: blocks fill the device, in prefill and in decode") {
+  const Device device = device_named("gfx942");
+  const IndexerPlan prefill = plan_indexer_scores(scores_of(DType::bf16, 1, 4096, 65536), device);
+  CHECK(prefill.block_tokens == 32);
+  CHECK(prefill.scores.blocks == 4096 / 32 * (65536 / 256));
+  const IndexerPlan decode = plan_indexer_scores(scores_of(DType::bf16, 1, 1, 1 << 20), device);
+  CHECK(decode.scores.blocks >= 2 * device.compute_units);
+  CHECK(decode.key_splits < (1 << 20) / 256);
+}
+
+TEST_CASE("indexer plan: empty calls launch nothing, but top-k of no keys still writes its -1") {
+  const Device device = device_named("gfx1201");
+  for (const auto& [batch, tokens, keys] : {std::array{0, 3, 5}, std::array{2, 0, 5}, std::array{2, 3, 0}}) {
+    CHECK(explain_indexer_scores(scores_of(DType::f16, batch, tokens, keys), device).launches.empty());
+  }
+  CHECK(explain_indexer_topk(topk_of(2, 3, 5, 0), device).launches.empty());
+  const IndexerPlan plan = plan_indexer_topk(topk_of(2, 3, 0, 4), device);
+  CHECK(plan.scores.blocks == 0);
+  CHECK(plan.select.blocks == 6);
+}
+
+TEST_CASE("indexer plan: top-k's workspace is bounded, and holds at least one row") {
+  const Device device = device_named("gfx942");
+  CHECK(plan_indexer_topk(topk_of(1, 8192, 131072, 2048), device).workspace_bytes == 128 << 20);
+  CHECK(plan_indexer_topk(topk_of(1000, 2, 131072, 2048), device).workspace_bytes <= 128 << 20);
+  CHECK(plan_indexer_topk(topk_of(2, 3, 1 << 26, 8), device).workspace_bytes == 1 << 28);
+}
+
+TEST_CASE("indexer plan: bad parameters are named") {
+  const auto refuses = [](const char* words, const auto& spoil) {
+    IndexerScoresParams params = scores_of(DType::bf16, 2, 3, 5);
+    spoil(params);
+    CHECK_THROWS_WITH_AS(plan_indexer_scores(params, device_named("gfx942")), Contains(words),
+                         InvalidArgument);
+  };
+  refuses("q must be", [](auto& params) { params.q.dtype = DType::i32; });
+  refuses("k must be bf16", [](auto& params) { params.k.dtype = DType::e4m3fn; });
+  refuses("k must have shape [2, 5, 128]", [](auto& params) { params.k.size[0] = 1; });
+  refuses("head size 257", [](auto& params) { params.q.size[3] = 257; });
+  refuses("weights must have shape", [](auto& params) { params.weights.size[2] = 8; });
+  refuses("ratio must be at least 1", [](auto& params) { params.ratio = 0; });
+  refuses("k_end must be i32",
+          [](auto& params) { params.k_end = dense_view<2>(nullptr, DType::i64, {2, 3}); });
+  refuses("k_scale must have shape",
+          [](auto& params) { params.k_scale = dense_view<2>(nullptr, DType::f32, {2, 3}); });
+  refuses("no block_table", [](auto& params) { params.paged_keys = 5; });
+  refuses("out must have shape", [](auto& params) { params.out.size[2] = 4; });
+  refuses("the number of keys", [](auto& params) { params.k.size[1] = int64_t{1} << 31; });
+}
+
+}  // namespace
+}  // namespace hipattn

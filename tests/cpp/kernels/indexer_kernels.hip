@@ -1,0 +1,24 @@
+#include "hip/indexer/scores.h"
+#include "hip/indexer/select.h"
+#include "hip/runtime/kernel_set.h"
+
+namespace hipattn::kernels {
+namespace {
+
+// A target without matrix units takes the scalar path for every type.
+template <DType Type, int Size, int Variant = kStoredAsMultiplied>
+struct BothPaths {
+  KernelSet<IndexerScores, Type, KernelPath::matrix, Ints<Size>, Ints<Variant>> matrix{"IndexerScores"};
+  KernelSet<IndexerScores, Type, KernelPath::scalar, Ints<Size>, Ints<Variant>> scalar{"IndexerScores"};
+};
+
+const BothPaths<DType::bf16, 128> bf16;
+const BothPaths<DType::f16, 256> f16;
+const BothPaths<DType::f16, 128, kStoredAsFp8> fp8;
+const KernelSet<IndexerScores, DType::f16, KernelPath::matrix, Ints<128>, Ints<kStoredAsF32>> rounded(
+    "IndexerScores");
+const BothPaths<DType::f32, 128> f32;
+const KernelSet<IndexerSelect, DType::f32, KernelPath::scalar, Ints<0>> select("IndexerSelect");
+
+}  // namespace
+}  // namespace hipattn::kernels

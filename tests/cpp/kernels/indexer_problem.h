@@ -1,0 +1,124 @@
+// Random inputs for the indexer, and its result in double precision.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "hipattn/indexer.h"
+#include "support/support.h"
+
+namespace hipattn::test {
+
+// Tests change the fields, and then call `run_scores` or `run_topk`. An empty vector is an absent tensor.
+struct IndexerProblem {
+  DType q_type, k_type;
+  int64_t batch, tokens, keys, heads, head_size;
+  Values q = random_values(q_type, batch * tokens * heads * head_size, 1);
+  Values k = random_values(k_type, batch * keys * head_size, 2);
+  Values weights = random_values(DType::f32, batch * tokens * heads, 3);
+  Values k_scale{}, k_start{}, k_end{};
+  IndexerInputs options{};
+  int64_t page_size = 0;  // if it is not 0, it divides `keys`, and the pages lie in reverse order
+
+  Values expected_scores() const {
+    Values scores;
+    for (int64_t row = 0; row < batch * tokens; ++row) {
+      for (int64_t key = 0; key < keys; ++key) scores.push_back(sees(row, key) ? score(row, key) : -INFINITY);
+    }
+    return scores;
+  }
+
+  // The lists that these scores give.
+  Values expected_topk(const Values& scores, int64_t topk) const {
+    Values lists;
+    for (int64_t row = 0; row < batch * tokens; ++row) {
+      Values list;
+      for (int64_t key = 0; key < keys; ++key) {
+        if (sees(row, key)) list.push_back(static_cast<double>(key));
+      }
+      const auto score_of = [&](double key) { return scores[row * keys + static_cast<int64_t>(key)]; };
+      std::stable_sort(list.begin(), list.end(),
+                       [&](double a, double b) { return score_of(a) > score_of(b); });
+      list.resize(topk, -1);
+      lists.insert(lists.end(), list.begin(), list.end());
+    }
+    return lists;
+  }
+
+  // `adjust` may change the plan.
+  template <class Adjust>
+  Values run_scores(KernelPath path, const Adjust& adjust) const {
+    std::vector<Buffer> buffers;
+    const Buffer out(DType::f32, batch * tokens * keys);
+    const IndexerScoresParams params{upload(buffers), out.view<3>({batch, tokens, keys})};
+    IndexerPlan plan = plan_indexer_scores(params, test_queue().device(), path);
+    adjust(plan);
+    launch_indexer_scores(params, plan, nullptr, test_queue());
+    return out.download();
+  }
+
+  Values run_scores(KernelPath path = KernelPath::automatic) const {
+    return run_scores(path, [](IndexerPlan& /*plan*/) {});
+  }
+
+  Values run_topk(int64_t topk, int64_t workspace_limit) const {
+    std::vector<Buffer> buffers;
+    const Buffer out(DType::i32, Values(batch * tokens * topk, -2));
+    const IndexerTopkParams params{upload(buffers), out.view<3>({batch, tokens, topk}), workspace_limit};
+    const IndexerPlan plan = plan_indexer_topk(params, test_queue().device());
+    launch_indexer_topk(params, plan, Buffer::workspace(plan.workspace_bytes).data(), test_queue());
+    return out.download();
+  }
+
+ private:
+  bool sees(int64_t row, int64_t key) const {
+    const auto place = static_cast<double>(key);
+    if (options.causal && (key + 1) * options.ratio > options.pos0 + row % tokens + 1) return false;
+    return (k_start.empty() || place >= k_start[row]) && (k_end.empty() || place < k_end[row]);
+  }
+
+  double score(int64_t row, int64_t key) const {
+    const int64_t k_row = row / tokens * keys + key;
+    double sum = 0;
+    for (int64_t q_row = row * heads; q_row < (row + 1) * heads; ++q_row) {
+      const auto first = q.begin() + q_row * head_size;
+      const double dot = std::inner_product(first, first + head_size, k.begin() + k_row * head_size, 0.0);
+      sum += weights[q_row] * (dot < 0 ? 0 : dot);
+    }
+    return options.scale * (k_scale.empty() ? 1 : k_scale[k_row]) * sum;
+  }
+
+  Values paged(const Values& values, int64_t width) const {
+    if (page_size == 0) return values;
+    Values pages;
+    for (auto end = values.end(); end != values.begin(); end -= page_size * width) {
+      pages.insert(pages.end(), end - page_size * width, end);
+    }
+    return pages;
+  }
+
+  IndexerInputs upload(std::vector<Buffer>& buffers) const {
+    const auto add = [&](DType dtype, const Values& values) -> const Buffer& {
+      return buffers.emplace_back(dtype, values);
+    };
+    const int64_t slots = page_size > 0 ? page_size : keys;
+    const int64_t pages = batch * keys / slots;
+    IndexerInputs inputs = options;
+    inputs.q = add(q_type, q).view<4>({batch, tokens, heads, head_size});
+    inputs.k = add(k_type, paged(k, head_size)).view<3>({pages, slots, head_size});
+    inputs.weights = add(DType::f32, weights).view<3>({batch, tokens, heads});
+    if (!k_scale.empty()) inputs.k_scale = add(DType::f32, paged(k_scale, 1)).view<2>({pages, slots});
+    if (!k_start.empty()) inputs.k_start = add(DType::i32, k_start).view<2>({batch, tokens});
+    if (!k_end.empty()) inputs.k_end = add(DType::i32, k_end).view<2>({batch, tokens});
+    if (page_size > 0) {
+      Values table(pages);
+      std::iota(table.rbegin(), table.rend(), 0);
+      inputs.block_table = add(DType::i32, table).view<2>({batch, keys / slots});
+      inputs.paged_keys = keys;
+    }
+    return inputs;
+  }
+};
+
+}  // namespace hipattn::test

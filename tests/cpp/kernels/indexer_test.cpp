@@ -1,0 +1,87 @@
+#include "kernels/indexer_problem.h"
+
+namespace hipattn::test {
+namespace {
+
+constexpr DType kBf16 = DType::bf16;
+
+void check_scores(const IndexerProblem& problem, const Values& scores, double share_of_largest = 1e-5) {
+  const Values expected = problem.expected_scores();
+  CHECK_CLOSE(scores, expected, {share_of_largest * largest_magnitude(expected), 0});
+}
+
+// The best path, and rocWMMA where the build has it.
+std::vector<KernelPath> fast_paths() {
+  if (!test_queue().device().has_rocwmma) return {KernelPath::automatic};
+  return {KernelPath::automatic, KernelPath::rocwmma};
+}
+
+// One block for each batch, however large the device is.
+void use_one_block(IndexerPlan& plan) {
+  plan.block_tokens = static_cast<int>(plan.window_tokens);
+  plan.key_splits = 1;
+}
+
+TEST_CASE("indexer: writes every score at the models' sizes") {
+  IndexerProblem problem{kBf16, kBf16, 1, 3, 300, 64, 128};
+  problem.options.causal = true;
+  problem.options.pos0 = 1025;  // the last token alone sees key 256
+  problem.options.ratio = 4;
+  problem.options.scale = 0.25;
+  for (const KernelPath path : fast_paths()) {
+    INFO(std::string(name_of(path)));
+    check_scores(problem, problem.run_scores(path, use_one_block));
+  }
+}
+
+TEST_CASE("indexer: takes odd numbers of heads and columns") {
+  for (const IndexerProblem& problem : {IndexerProblem{kBf16, kBf16, 2, 1, 19, 33, 77},
+                                        IndexerProblem{DType::f16, DType::f16, 1, 2, 35, 5, 200}}) {
+    for (const KernelPath path : fast_paths()) {
+      INFO(std::string(name_of(path)), ", head size ", problem.head_size);
+      check_scores(problem, problem.run_scores(path));
+    }
+  }
+}
+
+TEST_CASE("indexer: fp32 keeps its accuracy, unless it may be rounded") {
+  IndexerProblem problem{DType::f32, DType::f32, 1, 2, 21, 7, 72};
+  check_scores(problem, problem.run_scores(), 1e-6);
+  problem.options.round_to_half = true;
+  check_scores(problem, problem.run_scores(), 2e-3);
+}
+
+TEST_CASE("indexer: a NaN reaches the scores that it feeds, and no others") {
+  IndexerProblem problem{kBf16, kBf16, 1, 2, 20, 3, 96};
+  problem.k_start = {2, 0};
+  problem.k_end = {18, 9};
+  problem.k[5 * 96 + 1] = problem.k[19 * 96] = -NAN;
+  problem.q.back() = NAN;
+  for (const KernelPath path : fast_paths()) check_scores(problem, problem.run_scores(path));
+}
+
+TEST_CASE("indexer: decode walks over tiles of paged keys") {
+  IndexerProblem problem{kBf16, kBf16, 2, 1, 792, 40, 128};
+  problem.page_size = 24;
+  problem.k_start = {-5, 520};
+  problem.k_end = {515, 9999};
+  check_scores(problem, problem.run_scores(KernelPath::automatic, use_one_block));
+}
+
+TEST_CASE("indexer: each fp8 tensor is decoded by its own type") {
+  IndexerProblem problem{DType::e4m3fnuz, DType::e4m3fn, 1, 2, 70, 9, 80};
+  problem.k_scale = random_values(DType::f32, 70, 4);
+  problem.k[3 * 80 + 7] = NAN;
+  check_scores(problem, problem.run_scores());
+}
+
+TEST_CASE("indexer: top-k lists the scores in order, a window of rows at a time") {
+  IndexerProblem problem{kBf16, kBf16, 1, 3, 600, 2, 72};
+  problem.k_start = {0, 590, 7};
+  problem.k_end = {600, 600, 7};
+  const Values expected = problem.expected_topk(problem.run_scores(), 20);
+  CHECK_CLOSE(problem.run_topk(20, 2 * 600 * sizeof(float)), expected);
+}
+
+}  // namespace
+}  // namespace hipattn::test
