@@ -95,6 +95,10 @@ DType Call::dtype_of(const char* name, const at::Tensor& tensor) {
       return DType::bf16;
     case at::kFloat:
       return DType::f32;
+    case at::kFloat8_e4m3fn:
+      return DType::e4m3fn;
+    case at::kFloat8_e4m3fnuz:
+      return DType::e4m3fnuz;
     case at::kBool:
       return DType::boolean;
     case at::kInt:

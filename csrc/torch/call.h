@@ -64,6 +64,9 @@ class Call {
     return tensor ? std::optional(view<Rank>(name, *tensor)) : std::nullopt;
   }
 
+  // Checks the device alone, for memory that a view must read as another type.
+  void* data_of(const char* name, const at::Tensor& tensor) const;
+
   // A view with the stride 0 in each dimension that `tensor` lacks or has only once.
   template <int Rank>
   TensorView<Rank> broadcast_view(const char* name, const at::Tensor& tensor,
@@ -91,7 +94,6 @@ class Call {
   }
 
  private:
-  void* data_of(const char* name, const at::Tensor& tensor) const;
   static DType dtype_of(const char* name, const at::Tensor& tensor);
   static void broadcast_strides(const char* name, const at::Tensor& tensor, at::IntArrayRef size,
                                 int64_t* stride);

@@ -29,7 +29,9 @@ class AutocastKernel final : public c10::OperatorKernel {
     const at::ScalarType type = at::autocast::get_autocast_dtype(device_);
     c10::IValue* arguments = first_argument(op, stack);
     for (int i = 0; i < count_; ++i) {
-      if (arguments[i].isTensor() && arguments[i].toTensor().defined()) {
+      // fp8 is narrower already, and stays.
+      if (arguments[i].isTensor() && arguments[i].toTensor().defined() &&
+          arguments[i].toTensor().element_size() > 1) {
         arguments[i] = at::autocast::cached_cast(type, arguments[i].toTensor(), device_);
       }
     }

@@ -13,6 +13,7 @@ from hipattn._flash_api import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from hipattn._indexer import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
 from hipattn._kv_cache import flash_attn_with_kvcache
 from hipattn._paths import kernel_path
 from hipattn._sdpa import scaled_dot_product_attention
@@ -28,7 +29,11 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "indexer_scores",
+    "indexer_topk",
     "kernel_path",
+    "paged_indexer_scores",
+    "paged_indexer_topk",
     "scaled_dot_product_attention",
     "testing",
 ]

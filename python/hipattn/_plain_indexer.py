@@ -1,0 +1,118 @@
+"""The indexer by plain torch ops, on any device, in bounded memory."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_BLOCK_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments of `torch.ops.hipattn._indexer_scores`, in order. indexer.h explains them."""
+
+    q: Tensor
+    k: Tensor
+    weights: Tensor
+    scale: float = 1.0
+    causal: bool = False
+    pos0: int = 0
+    ratio: int = 1
+    k_start: Tensor | None = None
+    k_end: Tensor | None = None
+    k_scale: Tensor | None = None
+    round_to_half: bool = False
+    block_table: Tensor | None = None
+    positions: Tensor | None = None
+    paged_keys: int = 0
+
+    @property
+    def keys(self) -> int:
+        return self.k.size(1) if self.block_table is None else self.paged_keys
+
+    @property
+    def stored_keys(self) -> int:
+        """The keys of a row that have a place in k."""
+        if self.block_table is None:
+            return self.keys
+        return min(self.keys, self.block_table.size(1) * self.k.size(1)) if self.k.size(0) else 0
+
+
+def scores(inputs: Inputs, dtype: torch.dtype) -> Tensor:
+    """[B, T, N], computed in `dtype`."""
+    out = inputs.q.new_empty((*inputs.q.shape[:2], inputs.keys), dtype=dtype)
+    for rows, block, _ in _row_blocks(inputs, dtype):
+        out[rows] = block
+    return out
+
+
+def top_keys(inputs: Inputs, dtype: torch.dtype, topk: int) -> Tensor:
+    out = inputs.q.new_full((*inputs.q.shape[:2], topk), -1, dtype=torch.int32)
+    for rows, block, hidden in _row_blocks(inputs, dtype):
+        order = block.argsort(dim=2, descending=True, stable=True)
+        # A visible key may score -inf too, so the hidden ones are moved behind it.
+        is_hidden, places = hidden.gather(2, order).sort(dim=2, stable=True)
+        listed = order.gather(2, places[..., :topk]).masked_fill(is_hidden[..., :topk], -1)
+        out[rows][..., : listed.size(2)] = listed
+    return out
+
+
+def _row_blocks(inputs: Inputs, dtype: torch.dtype) -> Iterator[tuple[tuple[slice, slice], Tensor, Tensor]]:
+    """Some rows at a time: which they are, their scores, and which keys are hidden from them."""
+    batch, tokens, heads, head_size = inputs.q.shape
+    if 0 in (batch, tokens, inputs.keys):
+        return
+    row_count = max(1, _BLOCK_ELEMENTS // max(inputs.keys, 256 * heads))
+    token_step = min(tokens, row_count)
+    batch_step = min(batch, row_count // token_step)
+    key_step = max(1, _BLOCK_ELEMENTS // (batch_step * max(token_step * heads, head_size, 1)))
+
+    for b, t in itertools.product(range(0, batch, batch_step), range(0, tokens, token_step)):
+        rows = slice(b, min(b + batch_step, batch)), slice(t, min(t + token_step, tokens))
+        q, weights = _dense(inputs.q[rows], dtype), _dense(inputs.weights[rows], dtype)
+        block = q.new_empty((*q.shape[:2], inputs.keys))
+        for n in range(0, inputs.stored_keys, key_step):
+            keys = slice(n, min(n + key_step, inputs.stored_keys))
+            k = _keys_of(inputs.k, inputs, rows[0], keys, dtype)
+            dots = (q.flatten(1, 2) @ k.mT).unflatten(1, q.shape[1:3])
+            sums = (weights.unsqueeze(2) @ dots.relu_()).squeeze(2)
+            if inputs.k_scale is not None:
+                sums *= _keys_of(inputs.k_scale, inputs, rows[0], keys, dtype).unsqueeze(1)
+            block[..., keys] = sums * inputs.scale
+        hidden = _hidden(inputs, rows).expand_as(block)
+        yield rows, block.masked_fill_(hidden, -torch.inf), hidden
+
+
+def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Always a copy, so that neither strides nor alignment change the order of a sum."""
+    return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
+
+
+def _keys_of(tensor: Tensor, inputs: Inputs, batches: slice, keys: slice, dtype: torch.dtype) -> Tensor:
+    """Part of k or k_scale, as [batch, key, ...]."""
+    if inputs.block_table is None:
+        return _dense(tensor[batches, keys], dtype)
+    page_size = tensor.size(1)
+    key = torch.arange(keys.start, keys.stop, device=tensor.device)
+    page = inputs.block_table[batches][:, key // page_size].clamp(0, tensor.size(0) - 1)
+    # Not every torch can index fp8.
+    bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+    return _dense(bits[page, key % page_size].view(tensor.dtype), dtype)
+
+
+def _hidden(inputs: Inputs, rows: tuple[slice, slice]) -> Tensor:
+    key = torch.arange(inputs.keys, device=inputs.q.device)
+    hidden = key >= inputs.stored_keys
+    if inputs.causal:
+        position = inputs.pos0 + torch.arange(rows[1].start, rows[1].stop, device=key.device)
+        if inputs.positions is not None:
+            position = position + inputs.positions[rows[0], None]
+        hidden = hidden | (key >= ((position + 1) // inputs.ratio).unsqueeze(-1))
+    if inputs.k_start is not None:
+        hidden = hidden | (key < inputs.k_start[rows].unsqueeze(-1))
+    if inputs.k_end is not None:
+        hidden = hidden | (key >= inputs.k_end[rows].unsqueeze(-1))
+    return hidden

@@ -1,0 +1,93 @@
+"""The indexer at full size, and in graphs."""
+
+import pytest
+import torch
+from indexer_helpers import (
+    BF16,
+    F16,
+    F32,
+    FN,
+    FNUZ,
+    assert_same,
+    assert_scores,
+    expected_scores,
+    int32,
+    make_inputs,
+    pack,
+    paginate,
+    run_and_check,
+)
+
+import hipattn
+
+
+@pytest.mark.parametrize("path", ["matrix", "scalar", "rocwmma"])
+def test_every_kernel(gpu, path):
+    if "no rocWMMA" in hipattn.explain(hipattn.indexer_scores, *make_inputs(gpu)).passed_over.get(path, ""):
+        pytest.skip("this build has no rocWMMA kernel for the GPU")
+    for dtype in (F16, BF16, F32, FN, FNUZ):
+        for head_size in (64, 128, 131, 256):
+            inputs = make_inputs(gpu, 70, 700, 40, head_size, dtype=dtype)
+            with hipattn.kernel_path(path):
+                share = 2e-3 if dtype == F32 else 2e-4
+                run_and_check(*inputs, share=share, causal=True, pos0=500, round_to_half=True)
+
+
+def test_a_chunk_at_128k_is_right_and_repeats(gpu):
+    q, k, weights = make_inputs(gpu, 2048, 33280, 64, batch=1)
+    options = {"causal": True, "ratio": 4}
+    scores = hipattn.indexer_scores(q, k, weights, pos0=131072, **options)
+    assert_same(hipattn.indexer_scores(q, k, weights, pos0=131072, **options), scores)
+    for first in (0, 1003, 2032):
+        rows = slice(first, first + 16)
+        assert_scores(
+            scores[:, rows], expected_scores(q[:, rows], k, weights[:, rows], pos0=131072 + first, **options)
+        )
+
+
+def test_outputs_past_2_gib(gpu):
+    q, k, weights = make_inputs(gpu, 513, 2**20, 2, 16, batch=1)
+    scores = hipattn.indexer_scores(q, k, weights)
+    assert_scores(scores[:, ::128], expected_scores(q[:, ::128], k, weights[:, ::128]))
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_keys_past_4_gib(gpu, paged):
+    keys, tail = 2**25 + 1024, 2048
+    q, last, weights = make_inputs(gpu, 1, tail, 64, batch=1, dtype=FN)
+    k = torch.empty(1, keys, 128, dtype=FN, device=gpu.device)
+    k[:, -tail:] = last
+    if paged:
+        table = int32(range((keys - tail) // 64, keys // 64), gpu)[None]
+        scores = hipattn.paged_indexer_scores(q, k.view(-1, 64, 128), weights, table, int32([tail], gpu))
+    else:
+        scores = hipattn.indexer_scores(q, k, weights)[..., -tail:]
+    assert_scores(scores, expected_scores(q, last, weights), 2e-4)
+
+
+def test_top_2048_of_131072_keys_for_8192_tokens_takes_under_512_mb(gpu):
+    q, k, weights = (x[0] for x in make_inputs(gpu, 8192, 131072, 64, batch=1, dtype=FN))
+    options = {"causal": True, "k_scale": gpu.randn(131072).abs()}
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    lists = hipattn.indexer_topk(q, k, weights, 2048, pos0=122880, **options)
+    assert torch.cuda.max_memory_allocated() - before - lists.nbytes < 512e6
+    assert_same(hipattn.indexer_topk(q, k, weights, 2048, pos0=122880, **options), lists)
+    for first in (0, 4090, 8176):
+        rows = slice(first, first + 16)
+        scores = hipattn.indexer_scores(q[rows], k, weights[rows], pos0=122880 + first, **options)
+        assert_same(lists[rows], scores.argsort(dim=1, descending=True, stable=True)[:, :2048].int())
+
+
+def test_a_replayed_graph_sees_new_lengths(gpu):
+    q, k, weights = make_inputs(gpu, 1, 16384, 64, batch=32, dtype=FN)
+    k_scale = gpu.randn(32, 16384)
+    *pages, table = paginate(k, k_scale, 64)
+    inputs = q, pack(*pages), weights, table, int32([5] * 32, gpu)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        scores, lists = hipattn.paged_indexer_scores(*inputs), hipattn.paged_indexer_topk(*inputs, 512)
+    lengths = inputs[-1].random_(16385)
+    graph.replay()
+    assert_scores(scores, expected_scores(q, k, weights, k_scale=k_scale, k_end=lengths[:, None]), 2e-4)
+    assert_same(lists, hipattn.indexer_topk(q, k, weights, 512, k_scale=k_scale, k_end=lengths[:, None]))
