@@ -2,8 +2,6 @@
 
 import math
 
-GRADIENT_SLACK = 1e-3
-
 _PROPERTY = "accuracy"
 _judged = []
 

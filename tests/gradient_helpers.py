@@ -6,6 +6,7 @@ from attention_helpers import flash_attn, make_qkv
 
 from hipattn import _reference
 
+GRADIENT_SLACK = 1e-3
 DIFFERENTIABLE = ("q", "k", "v", "mask", "sinks")
 
 
@@ -43,14 +44,7 @@ def next_dropout_seed(device):
         return torch.randint(2**63 - 1, (2,), device=device)
 
 
-def check_gradients(
-    call,
-    incoming=None,
-    *,
-    function=flash_attn,
-    reference=_reference.attention,
-    slack=accuracy_record.GRADIENT_SLACK,
-):
+def check_gradients(call, incoming=None, *, function=flash_attn, reference=_reference.attention):
     """Returns what `differentiate` does. `reference` also takes `dtype`, and any `dropout_seed`."""
     incoming = incoming or incoming_for(call)
     q = call["q"]
@@ -76,6 +70,6 @@ def check_gradients(
             q.dtype,
             _reference.largest_error(result[name], expected),
             _reference.torch_error(plain[name], expected),
-            0.0 if name == "out" else slack,
+            0.0 if name == "out" else GRADIENT_SLACK,
         )
     return result
