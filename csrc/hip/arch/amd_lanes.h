@@ -129,22 +129,6 @@ HIPATTN_DEVICE const Element* add_bytes(const Element* uniform, uint32_t offset)
   return reinterpret_cast<const Element*>(reinterpret_cast<const char*>(uniform) + offset);
 }
 
-// A buffer load, whose range check gives the zeros: it takes no branch, and no 64-bit address in a lane.
-template <class Words>
-HIPATTN_DEVICE Words load_or_zeros(const void* uniform, uint32_t uniform_offset, uint32_t offset) {
-#if defined(__GFX11__) || defined(__GFX12__)
-  constexpr int kRawWords = 0x31004000;
-#elif defined(__GFX10__)
-  constexpr int kRawWords = 0x31014000;
-#else
-  constexpr int kRawWords = 0x00020000;
-#endif
-  const auto buffer =
-      __builtin_amdgcn_make_buffer_rsrc(const_cast<void*>(uniform), 0, kAbsent - 1, kRawWords);
-  return bit_cast<Words>(__builtin_amdgcn_raw_buffer_load_b128(buffer, static_cast<int>(offset),
-                                                               static_cast<int>(uniform_offset), 0));
-}
-
 // Tiles pass through registers, so that the compiler places every wait count.
 inline constexpr bool kCopiesDirectly = false;
 template <class Element>

@@ -6,7 +6,6 @@
 //   half_to_float, pack_halves, pack_bfloats, ...        conversions, all to nearest
 //   low_halves, high_halves                              16-bit shuffles within a lane
 //   recomputed, add_bytes                                hints that keep address arithmetic cheap
-//   load_or_zeros                                        16 bytes at a uniform address plus a lane's offset
 //   kCopiesDirectly, copy_chunk_async, wait_for_copies   global memory to LDS without registers
 #pragma once
 
@@ -25,9 +24,6 @@ HIPATTN_DEVICE To bit_cast(const From& from) {
   return __builtin_bit_cast(To, from);
 #endif
 }
-
-// The lane's offset for which `load_or_zeros` reads nothing. Its two offsets otherwise add up to less.
-inline constexpr uint32_t kAbsent = 1U << 31;
 
 HIPATTN_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 HIPATTN_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWaveSize); }

@@ -86,14 +86,6 @@ HIPATTN_DEVICE const Element* add_bytes(const Element* uniform, uint32_t offset)
   return reinterpret_cast<const Element*>(reinterpret_cast<const char*>(uniform) + offset);
 }
 
-template <class Words>
-HIPATTN_DEVICE Words load_or_zeros(const void* uniform, uint32_t uniform_offset, uint32_t offset) {
-  Words words{};
-  const char* row = static_cast<const char*>(uniform) + uniform_offset;
-  if (offset != kAbsent) words = *reinterpret_cast<const Words*>(add_bytes(row, offset));
-  return words;
-}
-
 HIPATTN_DEVICE uint32_t lds_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -104,17 +104,17 @@ class AttentionBackward {
       if (!is_last)
         tile.second_rows.template begin_load<Interior>(second_loader, tile.second_tile, first + kStreamed);
     };
-    if constexpr (!kOwnsKeys) prefetch();
+    // RDNA can't hold the next tile in registers beside a mask's loads.
+    constexpr bool kPrefetchesFirst = !kOwnsKeys && (Interior || !is_rdna(kFamily));
+    if constexpr (kPrefetchesFirst) prefetch();
     if (computes) {
       Scores scores{};
       Product::multiply(scores, operands_.first.operand(), tile.first_tile.rows_from());
       tile.template differentiate<Interior>(scores, grads, first);
       add_to_second(tile, scores);
     }
-    if constexpr (kOwnsKeys) {
-      block_sync();
-      prefetch();
-    }
+    if constexpr (kOwnsKeys) block_sync();
+    if constexpr (!kPrefetchesFirst) prefetch();
     if (computes) add_to_first(tile, grads);
     if (!is_last) second_loader.finish(tile.second_tile);
   }

@@ -139,6 +139,11 @@ class AttentionForward {
     value_loader.finish(value_tile_);
     block_sync();
 
+    // RDNA can't hold the next K in registers beside a mask's loads.
+    constexpr bool kRulesFirst = !Interior && is_rdna(kFamily);
+    if constexpr (kRulesFirst) {
+      if (computes) apply_rules(scores, first_key);
+    }
     const bool prefetches = !kInPieces && !is_last;
     if constexpr (kFetchesBoth) {
       if (prefetches) key_loader.copy_unfetched(key_tile_, keys_.source(first_key + kKeys));
@@ -146,7 +151,7 @@ class AttentionForward {
       keys_.template begin_load<Interior>(key_loader, key_tile_, first_key + kKeys);
     }
     if (computes) {
-      if constexpr (!Interior) apply_rules(scores, first_key);
+      if constexpr (!Interior && !kRulesFirst) apply_rules(scores, first_key);
       const auto factors = softmax_.raise_maxima(scores);
       factors.apply_to(out_);
       softmax_.weigh(scores, factors);

@@ -9,6 +9,7 @@
 // With `Threads` = kWaveSize, each wave fills a tile of its own, and wave_sync takes block_sync's place.
 #pragma once
 
+#include "hip/arch/load_or_zeros.h"
 #include "hip/tile/element_copy.h"
 #include "hip/tile/lds_tile.h"
 #include "hip/tile/tile_source.h"
