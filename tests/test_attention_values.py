@@ -251,3 +251,9 @@ def test_empty_inputs(backend, empty):
     assert_same_bits(out, torch.zeros_like(q))
     assert_same_bits(lse, torch.full_like(q[..., 0].transpose(1, 2), -math.inf, dtype=F32))
     assert out.numel() > 0 or hipattn.explain(flash_attn, q, k, v).launches == ()
+
+
+@pytest.mark.parametrize("kernel_backend", ["gfx942", "gfx1030", "gpu"], indirect=True)
+def test_float32_sums_the_widest_heads_accurately(kernel_backend):
+    for _ in range(8):
+        run_and_check(*make_qkv(kernel_backend, 70, 100, size=512, dtype=F32))

@@ -9,4 +9,6 @@ const KernelSet<ProductProbe, DType::bf16, KernelPath::matrix, Ints<0>, Ints<kTr
     "ProductProbe");
 const KernelSet<ProductProbe, DType::f32, KernelPath::scalar, Ints<0>, Ints<kResidentLeft>> probe_f32(
     "ProductProbe");
+const KernelSet<ProductProbe, DType::f32, KernelPath::matrix, Ints<0>, Ints<kResidentLeft>> probe_matrix_f32(
+    "ProductProbe");
 }  // namespace hipattn::kernels

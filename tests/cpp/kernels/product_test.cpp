@@ -61,6 +61,9 @@ void check_probes(int rows, int columns, kernels::Access access) {
   check_probe(DType::f16, KernelPath::matrix, kernels::kResidentLeft, rows, columns, access);
   check_probe(DType::bf16, KernelPath::matrix, kernels::kTransposedLeft, rows, columns, access);
   check_probe(DType::f32, KernelPath::scalar, kernels::kResidentLeft, rows, columns, access);
+  if (has_matrix_product(test_queue().device().family, DType::f32)) {
+    check_probe(DType::f32, KernelPath::matrix, kernels::kResidentLeft, rows, columns, access);
+  }
 }
 
 TEST_CASE("product: whole tiles") { check_probes(kSize, kSize, kernels::Access::chunks); }
