@@ -15,6 +15,19 @@ HIPATTN_DEVICE void end_batch_of_loads() {
 #endif
 }
 
+// For a part of the kernel's arguments that rare or late code reads. AMD's compiler then loads its fields
+// where they are used. Held from the start, they would spill from the scalar registers.
+template <class Args>
+HIPATTN_DEVICE const Args& reread(const Args& kernel_arguments) {
+#if defined(__HIPCC__) && HIPATTN_DEVICE_PASS
+  auto* constant = (const __attribute__((address_space(4))) Args*)&kernel_arguments;
+  asm volatile("" : "+s"(constant));
+  return *(const Args*)constant;  // only these casts change an address space
+#else
+  return kernel_arguments;
+#endif
+}
+
 // Makes this the first use of a word that was loaded earlier. AMD's compiler then waits for the load here,
 // and neither repacks the word as soon as it is loaded nor waits again on paths that it can't rule out.
 HIPATTN_DEVICE void await_load([[maybe_unused]] uint32_t& word) {

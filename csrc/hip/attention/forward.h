@@ -69,12 +69,13 @@ class AttentionForward {
     AttentionForward body(args.inputs, queries, first_value, lds);
     body.attend(TileWalk<kKeys>(queries.reach_of_any(0, kRows), queries.reach_of_all(0, kRows),
                                 args.has_interior_tiles, queries.sequence().keys.length)
-                    .share(split, args.key_splits));
+                    .share(split, reread(args.key_splits)));
     if (body.first_row_ >= queries.written_rows()) return;
-    if (kGeneral && args.key_splits.value > 1) {
-      store_partial(args, queries, body.first_row_, first_value, split, body.softmax_, body.out_);
+    const Args& outputs = reread(args);
+    if (kGeneral && outputs.key_splits.value > 1) {
+      store_partial(outputs, queries, body.first_row_, first_value, split, body.softmax_, body.out_);
     } else {
-      store_finished<Type>(args, queries, body.first_row_, first_value, body.softmax_, body.out_);
+      store_finished<Type>(outputs, queries, body.first_row_, first_value, body.softmax_, body.out_);
     }
   }
 
@@ -181,19 +182,20 @@ class AttentionForward {
   }
 
   HIPATTN_DEVICE void apply_rules(Scores& scores, int first_key) const {
-    const QueriesByKeys<Scores> place(args_, queries_, first_row_, first_key);
+    const AttentionArgs& args = reread(args_);
+    const QueriesByKeys<Scores> place(args, queries_, first_row_, first_key);
     if constexpr (kGeneral) {
-      scale_and_cap(args_, scores);
-      add_biases(args_, queries_.sequence(), place, scores);
+      scale_and_cap(args, scores);
+      add_biases(args, queries_.sequence(), place, scores);
     }
     if (!queries_.reach_of_all(first_row_, kWaveRows).covers(first_key, kKeys)) hide_unseen(place, scores);
   }
 
   HIPATTN_DEVICE void drop_out(Scores& weights, int first_key) const {
     if (args_.dropout.seed.data == nullptr) return;
-    const KeepBits<kWaveRows, kKeys> bits(args_, lds_ + kKeepBits, queries_.sequence().index, first_key,
-                                          [&](int row)
-                                              HIPATTN_LAMBDA { return queries_.at(first_row_ + row); });
+    const KeepBits<kWaveRows, kKeys> bits(
+        reread(args_), lds_ + kKeepBits, queries_.sequence().index, first_key,
+        [&](int row) HIPATTN_LAMBDA { return queries_.at(first_row_ + row); });
     weights.for_each([&](float& weight, int r, int c) HIPATTN_LAMBDA {
       weight = bits.keeps(Scores::row(r), Scores::column(c)) ? weight : 0;
     });

@@ -149,7 +149,7 @@ struct ScoreGradients {
   static HIPATTN_DEVICE uint32_t bit_of(int r, int c) { return 1U << (r * Scores::kColumnSlots + c); }
 
   HIPATTN_DEVICE void apply_rules(Scores& scores, Scores& grads, int first, bool through_cap) const {
-    const AttentionArgs& inputs = args.inputs;
+    const AttentionArgs& inputs = reread(args.inputs);
     scale_and_cap(inputs, scores);
     if (through_cap && inputs.softcap > 0) {
       const float inverse = 1 / inputs.softcap;

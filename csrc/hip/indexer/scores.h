@@ -36,6 +36,7 @@ class ScoreBlock {
   using Args = IndexerScoresArgs;
   static constexpr int kThreads = Shape::kThreads;
   static constexpr int kBlocksPerUnit = Shape::kTiles.blocks_per_unit;
+  static constexpr int kLdsBytes = Shape::kTiles.lds_bytes();
 
   // Neighbouring blocks share their tokens, whose q then stays in L2.
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {

@@ -34,6 +34,7 @@ class RowSelection {
   using Args = IndexerSelectArgs;
   static constexpr int kThreads = kSelectThreads;
   static constexpr int kBlocksPerUnit = 2;
+  static constexpr int kLdsBytes = kSelectLdsBytes;
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
     auto batch = static_cast<int>(block);
