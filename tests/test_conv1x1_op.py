@@ -65,7 +65,7 @@ def test_opcheck(one_of_each):
     grad_out = make_image(one_of_each, (2, 24, 3, 8), "crop")
     for op, args in [
         (ops.conv1x1.default, (x, weight, bias, [2, 1])),
-        (ops._conv1x1.default, (x, weight, None, [2, 1], "auto")),
+        (ops._conv1x1.default, (x, weight, None, [2, 1], None, "auto")),
         (ops._conv1x1_backward.default, (grad_out, x, weight, [2, 1], [True, True, False], "auto")),
     ]:
         assert torch.Tag.needs_fixed_stride_order in op.tags

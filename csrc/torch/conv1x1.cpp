@@ -33,19 +33,20 @@ Conv1x1Inputs inputs_of(const Call& call, const Tensor& x, const Tensor& weight,
   return {call.view<4>("x", x), weight_view(call, "weight", weight), checked_stride(stride)};
 }
 
-// Channels-last if x's channels are, else contiguous.
-Tensor image_like(const Call& call, const Tensor& x, const std::array<int64_t, 4>& size) {
-  if (x.stride(1) != 1 || x.size(1) <= 1) return call.output(size, x.scalar_type());
+// Channels-last or contiguous: as x's channels are, unless `channels_last` says.
+Tensor image_like(const Call& call, const Tensor& x, const std::array<int64_t, 4>& size,
+                  std::optional<bool> channels_last = std::nullopt) {
+  if (!channels_last.value_or(x.stride(1) == 1 && x.size(1) > 1)) return call.output(size, x.scalar_type());
   const int64_t pixel = std::max<int64_t>(size[1], 1);
   const int64_t row = pixel * std::max<int64_t>(size[3], 1);
   return call.output(size, {row * std::max<int64_t>(size[2], 1), 1, row, pixel}, x.scalar_type());
 }
 
 Tensor conv1x1_kernel(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-                      at::IntArrayRef stride, std::string_view path) {
+                      at::IntArrayRef stride, std::optional<bool> channels_last, std::string_view path) {
   const Call call("conv1x1", "x", x);
   Conv1x1Params params{inputs_of(call, x, weight, stride), call.view<1>("bias", bias), {}};
-  Tensor out = image_like(call, x, conv1x1_output_size(params));
+  Tensor out = image_like(call, x, conv1x1_output_size(params), channels_last);
   params.out = call.view<4>("out", out);
   call.run(params, path_named(path), plan_conv1x1, explain_conv1x1, launch_conv1x1);
   return out;
@@ -77,9 +78,14 @@ void require_like_x(const char* name, const Tensor& tensor, const Tensor& x) {
           ", but is ", TypeName{tensor.scalar_type()});
 }
 
-// The checks read symbolic sizes, so that they serve every device and tracing.
+bool torch_sees_channels_last(const Tensor& tensor) {
+  return tensor.suggest_memory_format() == at::MemoryFormat::ChannelsLast;
+}
+
+// The checks read symbolic sizes, so that they serve every device and tracing. `torch_layout` serves
+// hipattn.patch, whose callers may rely on the layout that F.conv2d gives its output.
 Tensor conv1x1(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, at::IntArrayRef stride,
-               OptionalPath path) {
+               bool torch_layout, OptionalPath path) {
   require(is_float_type(x), "x must be float16, bfloat16, float32 or (on the CPU) float64, but is ",
           TypeName{x.scalar_type()});
   require(x.dim() == 4 || x.dim() == 3, "x must be [N, C, H, W] or [C, H, W], but has shape ", x.sym_sizes());
@@ -95,8 +101,11 @@ Tensor conv1x1(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
   const std::array<int64_t, 2> steps = checked_stride(stride);
 
   static const auto op = find_op<decltype(conv1x1_kernel)>("hipattn::_conv1x1");
-  if (x.dim() == 3) return op.call(x.unsqueeze(0), weight, bias, steps, resolve_path(path)).squeeze(0);
-  return op.call(x, weight, bias, steps, resolve_path(path));
+  const Tensor batch = x.dim() == 3 ? x.unsqueeze(0) : x;
+  std::optional<bool> channels_last;
+  if (torch_layout) channels_last = torch_sees_channels_last(batch) || torch_sees_channels_last(weight);
+  const Tensor out = op.call(batch, weight, bias, steps, channels_last, resolve_path(path));
+  return x.dim() == 3 ? out.squeeze(0) : out;
 }
 
 }  // namespace
@@ -104,13 +113,16 @@ Tensor conv1x1(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
 TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   const std::vector<at::Tag> tags = {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag};
   library.def(
-      "conv1x1(Tensor x, Tensor weight, Tensor? bias=None, int[2] stride=[1, 1], *, str? _path=None) -> "
-      "Tensor",
+      "conv1x1(Tensor x, Tensor weight, Tensor? bias=None, int[2] stride=[1, 1], *, "
+      "bool _torch_layout=False, str? _path=None) -> Tensor",
       tags);
   library.impl("conv1x1", c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(conv1x1));
   register_autocast(library, "conv1x1", 3);
 
-  library.def("_conv1x1(Tensor x, Tensor weight, Tensor? bias, int[2] stride, str path) -> Tensor", tags);
+  library.def(
+      "_conv1x1(Tensor x, Tensor weight, Tensor? bias, int[2] stride, bool? channels_last, "
+      "str path) -> Tensor",
+      tags);
   library.impl("_conv1x1", c10::DispatchKey::CUDA, TORCH_FN(conv1x1_kernel));
   register_autograd_shortcut(library, "_conv1x1");
 

@@ -21,8 +21,10 @@ def conv1x1(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int |
     return out
 
 
-def _image_like(x: Tensor, size: Sequence[int]) -> Tensor:
-    order = (0, 2, 3, 1) if x.stride(1) == 1 and x.size(1) > 1 else (0, 1, 2, 3)
+def _image_like(x: Tensor, size: Sequence[int], channels_last: bool | None = None) -> Tensor:
+    if channels_last is None:
+        channels_last = x.stride(1) == 1 and x.size(1) > 1
+    order = (0, 2, 3, 1) if channels_last else (0, 1, 2, 3)
     return torch.empty_permuted(size, order, dtype=x.dtype, device=x.device)
 
 
@@ -31,13 +33,17 @@ def _visited(image: Tensor, stride: Sequence[int]) -> Tensor:
     return image[:, :, ::rows, ::columns]
 
 
-def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int]) -> Tensor:
+def _allocate(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], channels_last: bool | None
+) -> Tensor:
     height, width = ((size - 1) // step + 1 for size, step in zip(x.shape[2:], stride, strict=True))
-    return _image_like(x, (x.size(0), weight.size(0), height, width))
+    return _image_like(x, (x.size(0), weight.size(0), height, width), channels_last)
 
 
-def _compute(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int]) -> Tensor:
-    out = _allocate(x, weight, bias, stride)
+def _compute(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], channels_last: bool | None
+) -> Tensor:
+    out = _allocate(x, weight, bias, stride, channels_last)
     plain.mix_channels(_visited(x, stride), weight.flatten(1), bias, out)
     return out
 
@@ -66,14 +72,14 @@ def _compute_gradients(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, _, ctx.stride, ctx.path = inputs
+    x, weight, _, ctx.stride, _, ctx.path = inputs
     ctx.save_for_backward(x, weight)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     needed = ctx.needs_input_grad[:3]
     grads = _backward(grad_out, *ctx.saved_tensors, ctx.stride, needed, ctx.path)
-    return *(grad if wanted else None for grad, wanted in zip(grads, needed, strict=True)), None, None
+    return *(grad if wanted else None for grad, wanted in zip(grads, needed, strict=True)), None, None, None
 
 
 def _save_again(ctx: Any, inputs: tuple[Any, ...], output: _Gradients) -> None:
@@ -91,12 +97,12 @@ def _differentiate_again(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None
     out_terms, to_x, to_weight = [], None, None
     if by_x is not None:
         if ctx.needs_input_grad[0]:
-            out_terms.append(_forward(by_x, weight, None, ctx.stride, ctx.path))
+            out_terms.append(_forward(by_x, weight, None, ctx.stride, None, ctx.path))
         if ctx.needs_input_grad[2]:
             to_weight = _backward(grad_out, by_x, weight, ctx.stride, (False, True, False), ctx.path)[1]
     if by_weight is not None:
         if ctx.needs_input_grad[0]:
-            out_terms.append(_forward(x, by_weight, None, ctx.stride, ctx.path))
+            out_terms.append(_forward(x, by_weight, None, ctx.stride, None, ctx.path))
         if ctx.needs_input_grad[1]:
             to_x = _backward(grad_out, x, by_weight, ctx.stride, (True, False, False), ctx.path)[0]
     if by_bias is not None and ctx.needs_input_grad[0]:
