@@ -124,7 +124,8 @@ class MaskGradient {
   Tensor part_, total_;
 };
 
-using Gradients = std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor>;
+// An unwanted grad_q is undefined, as DTensor needs an op's first output to be declared a plain Tensor.
+using Gradients = std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor>;
 
 // Gives the gradients of q, of k and v together, of the mask and of the sinks, as far as `wanted` says.
 Gradients attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
@@ -191,7 +192,8 @@ Gradients attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, 
              launch_attention_backward);
   };
   for_each_slice(slices, params, [&] { grad_mask ? grad_mask->add_slice(launch) : launch(); });
-  return {grad_q, grad_k, grad_v, grad_mask ? OptionalTensor(grad_mask->result()) : std::nullopt, grad_sinks};
+  return {grad_q.value_or(Tensor()), grad_k, grad_v,
+          grad_mask ? OptionalTensor(grad_mask->result()) : std::nullopt, grad_sinks};
 }
 
 }  // namespace
@@ -263,7 +265,7 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   library.def(host::join("_flash_attn_backward(", kInputsSchema,
                          ", Tensor out, Tensor? out_residual, Tensor softmax_state, Tensor? ran_on, "
                          "Tensor grad_out, Tensor? grad_lse, int[] q_order, int[] k_order, int[] v_order, "
-                         "bool[4] wanted, str path) -> (Tensor? grad_q, Tensor? grad_k, Tensor? grad_v, "
+                         "bool[4] wanted, str path) -> (Tensor grad_q, Tensor? grad_k, Tensor? grad_v, "
                          "Tensor? grad_mask, Tensor? grad_sinks)")
                   .c_str(),
               {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag});
