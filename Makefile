@@ -40,7 +40,7 @@ install: $(VENV)/has-torch
 test: python-tests cpp-tests
 
 python-tests: install $(VENV)/has-dev-tools
-	OMP_NUM_THREADS=1 $(VENV_PYTHON) -m pytest -n 2 $(PYTEST_ARGS)
+	HIPATTN_REQUIRE_PACKAGES=1 OMP_NUM_THREADS=1 $(VENV_PYTHON) -m pytest -n 2 $(PYTEST_ARGS)
 
 cpp-tests: configure-cpu
 	cmake --build build/cpu -j $(JOBS)
@@ -88,8 +88,10 @@ $(VENV)/has-torch:
 	scripts/make_venv.sh $(PYTHON) $(VENV)
 	touch $@
 
+# torch is named, so that pip picks the torchvision that suits it and does not replace it.
 $(VENV)/has-dev-tools: requirements-dev.txt $(VENV)/has-torch
-	$(VENV_PYTHON) -m pip install --quiet -r requirements-dev.txt
+	$(VENV_PYTHON) -m pip install --quiet -r requirements-dev.txt \
+	  torch==$$($(VENV_PYTHON) -c 'from importlib.metadata import version; print(version("torch"))')
 	touch $@
 
 build/doctest/usr/include/doctest/doctest.h:
