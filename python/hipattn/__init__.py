@@ -3,6 +3,7 @@
 import torch  # noqa: F401  (loads the libraries that the extension links to)
 
 from hipattn import testing
+from hipattn._after_import import import_after as _import_after
 from hipattn._conv1x1 import conv1x1
 from hipattn._explain import Explanation, explain
 from hipattn._flash_api import (
@@ -15,11 +16,15 @@ from hipattn._flash_api import (
 )
 from hipattn._indexer import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
 from hipattn._kv_cache import flash_attn_with_kvcache
+from hipattn._patch import Patch, PatchReport, patch
 from hipattn._paths import kernel_path
 from hipattn._sdpa import scaled_dot_product_attention
+from hipattn._transformers import register_transformers
 
 __all__ = [
     "Explanation",
+    "Patch",
+    "PatchReport",
     "conv1x1",
     "explain",
     "flash_attn_func",
@@ -34,6 +39,11 @@ __all__ = [
     "kernel_path",
     "paged_indexer_scores",
     "paged_indexer_topk",
+    "patch",
+    "register_transformers",
     "scaled_dot_product_attention",
     "testing",
 ]
+
+_import_after("torch.utils.flop_counter", "hipattn._flops")
+_import_after("torch.distributed.tensor", "hipattn._sharding")
