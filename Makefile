@@ -25,8 +25,8 @@ CMAKE_TOOLS := $(DOCTEST_INCLUDE)/doctest/doctest.h \
 configure = cmake -S . -B build/$(1) -G Ninja -DHIPATTN_BACKEND=$(1) '-DHIPATTN_TARGETS=$(2)' \
             -DHIPATTN_DOCTEST_INCLUDE=$(abspath $(DOCTEST_INCLUDE)) $(3) $(CMAKE_ARGS)
 
-.PHONY: demo install test python-tests cpp-tests device-tests cuda-tests lint lint-python lint-cpp lint-kernels \
-        format clean configure-cpu configure-rocm
+.PHONY: demo install test python-tests cpp-tests device-tests cuda-tests isa-report lint lint-python lint-cpp \
+        lint-kernels format clean configure-cpu configure-rocm
 .NOTPARALLEL:
 
 demo: install
@@ -54,6 +54,12 @@ cuda-tests: $(CMAKE_TOOLS)
 	$(call configure,cuda,$(CUDA_TARGETS))
 	cmake --build build/cuda -j $(JOBS) --target hipattn_device_tests
 	cp build/cuda/hipattn_device_tests build/hipattn_cuda_tests
+
+HAS_SETUPTOOLS := $(shell $(PYTHON) -c 'import setuptools.errors; print(1)' 2>/dev/null)
+
+isa-report: $(HIPCC) $(if $(HAS_SETUPTOOLS),,$(VENV)/has-torch)
+	$(if $(HAS_SETUPTOOLS),$(PYTHON),$(VENV_PYTHON)) -m scripts.isa_report --hipcc $(HIPCC) --jobs $(JOBS) \
+	  --targets $(subst ;, ,$(AMD_TARGETS)) $(ISA_ARGS)
 
 configure-cpu: $(CMAKE_TOOLS)
 	$(call configure,cpu)

@@ -1,0 +1,100 @@
+"""Compiles the kernels for AMD targets, prints what each uses, and fails if one is past its budget."""
+
+import argparse
+import hashlib
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from build_support import rocwmma, sources
+from build_support.selection import Selection
+
+from .budgets import faults_of, missing_kernels
+from .kernels import TARGETS, Kernel, read_kernels
+
+CSRC = Path(__file__).resolve().parent.parent.parent / "csrc"
+_ROW = "{:<52}{:>10}{:>8}{:>7}{:>6} |{:>7}{:>7}{:>5}{:>7} |{:>7}{:>6}"
+
+
+def compile_unit(command: list[str], source: Path, target: str, folder: Path) -> Path:
+    """Does nothing if neither the command nor any file that it reads has changed."""
+    include_dirs = [CSRC, CSRC / "include", folder]
+    code_object = folder / "_".join(source.relative_to(CSRC / "hip").with_suffix(".co").parts)
+    command = [*command, *(f"-I{path}" for path in include_dirs), f"--offload-arch={target}"]
+    command += ["--cuda-device-only", "--no-gpu-bundle-output", "-c", str(source), "-o", str(code_object)]
+    digest = hashlib.sha256(repr(command).encode() + subprocess.check_output([command[0], "--version"]))
+    for file in sources.included_files(source, include_dirs):
+        digest.update(file.read_bytes())
+    stamp = code_object.with_suffix(".digest")
+    if not (code_object.is_file() and stamp.is_file() and stamp.read_text() == digest.hexdigest()):
+        stamp.unlink(missing_ok=True)
+        subprocess.run(command, check=True)
+        stamp.write_text(digest.hexdigest())
+    return code_object
+
+
+def row_of(kernel: Kernel) -> str:
+    loop = kernel.loop
+    per_score = [f"{kernel.per_score(count):.2f}" if loop.matrix else "" for count in (loop.vector, loop.lds)]
+    resources = kernel.registers, kernel.scratch_bytes, kernel.lds_bytes, f"{kernel.waves_per_simd:g}"
+    return _ROW.format(kernel.name, *resources, loop.matrix, loop.vector, loop.lds, loop.memory, *per_score)
+
+
+def report(target: str, options: argparse.Namespace) -> list[str]:
+    """Prints a target's table, and returns its faults."""
+    folder = options.out / target
+    command = [options.hipcc, "-std=c++17", "-O3", "-DHIPATTN_ISA_REPORT", *rocwmma.include_flags(os.environ)]
+    with_rocwmma = rocwmma.probe_targets(command, [target], folder / "rocwmma_probe")
+    config = sources.config_header(Selection("rocm", (target,)), with_rocwmma)
+    sources.write_if_changed(folder / sources.CONFIG_HEADER, config)
+    units = [
+        source
+        for source in sources.device_sources(CSRC, bool(with_rocwmma))
+        if source.parent.name != "runtime" and any(part in source.as_posix() for part in options.only or [""])
+    ]
+
+    def kernels_in(source: Path) -> list[Kernel]:
+        return read_kernels(compile_unit(command, source, target, folder), target, options.llvm_bin)
+
+    with ThreadPoolExecutor(options.jobs) as pool:
+        kernels = [kernel for unit in pool.map(kernels_in, units) for kernel in unit]
+    print(f"\n{target:<84}| main loop{'| for each score':>33}")
+    print(
+        _ROW.format(
+            "", "registers", "scratch", "LDS", "waves", "matrix", "vector", "LDS", "memory", "vector", "LDS"
+        )
+    )
+    print(*map(row_of, kernels), sep="\n", flush=True)
+    faults = [f"{target}: {kernel.name} {fault}" for kernel in kernels for fault in faults_of(kernel)]
+    if not kernels:
+        faults.append(f"{target}: no kernel was compiled")
+    if not options.only:
+        faults += [
+            f"{target}: {name} has a budget, but was not compiled"
+            for name in missing_kernels(kernels, target)
+        ]
+    return faults
+
+
+def llvm_bin_of(hipcc: str) -> Path:
+    return Path(subprocess.check_output([hipcc, "-print-prog-name=llvm-objdump"], text=True).strip()).parent
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m scripts.isa_report", description=__doc__)
+    parser.add_argument("--hipcc", default="hipcc")
+    parser.add_argument("--targets", nargs="+", choices=list(TARGETS), default=list(TARGETS))
+    parser.add_argument("--only", nargs="*", help="parts of the paths of the .hip files to compile")
+    parser.add_argument("--out", type=Path, default=Path("build/isa"))
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    options = parser.parse_args(arguments)
+    options.llvm_bin = llvm_bin_of(options.hipcc)
+    faults = [fault for target in options.targets for fault in report(target, options)]
+    print("", *faults or ["Every kernel is within its budget."], sep="\n")
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

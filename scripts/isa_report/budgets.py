@@ -1,0 +1,63 @@
+"""What the machine code must keep to."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .kernels import TARGETS, Kernel
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The most instructions for each score in the main loop, and the fewest waves on a SIMD."""
+
+    vector: float
+    lds: float
+    waves: float
+
+
+def _by_family(cdna: Budget, gfx950: Budget, gfx11: Budget, gfx12: Budget) -> dict[str, Budget]:
+    return {
+        "gfx90a": cdna,
+        "gfx942": cdna,
+        "gfx950": gfx950,
+        "gfx1100": gfx11,
+        "gfx1151": gfx11,
+        "gfx1201": gfx12,
+    }
+
+
+BUDGETS = {
+    "AttentionForward<bf16, matrix, 128, 1>": _by_family(
+        Budget(11, 2, 2), Budget(7.8, 1.6, 2), Budget(13, 5, 4), Budget(11, 3, 4)
+    ),
+}
+
+
+def faults_of(kernel: Kernel) -> Iterator[str]:
+    if kernel.scratch_bytes > 0:
+        yield f"uses {kernel.scratch_bytes} bytes of scratch"
+    if kernel.addresses_lds and kernel.lds_bytes == 0:
+        yield "reads LDS, but its body has no kLdsBytes"
+    has_units = kernel.dtype in TARGETS[kernel.target].matrix_types
+    if kernel.path != "scalar" and has_units and kernel.whole.matrix == 0:
+        yield "has no matrix instruction"
+    budget = BUDGETS.get(kernel.name, {}).get(kernel.target)
+    if budget is None:
+        return
+    if kernel.waves_per_simd < budget.waves:
+        yield f"fits {kernel.waves_per_simd:g} waves on a SIMD, but must fit {budget.waves:g}"
+    if kernel.loop.matrix == 0:
+        yield "has no loop with a matrix instruction"
+        return
+    for unit, count, most in (
+        ("vector", kernel.loop.vector, budget.vector),
+        ("LDS", kernel.loop.lds, budget.lds),
+    ):
+        if kernel.per_score(count) > most:
+            yield f"takes {kernel.per_score(count):.2f} {unit} instructions a score, but may take {most:g}"
+
+
+def missing_kernels(kernels: list[Kernel], target: str) -> list[str]:
+    """Those that have a budget, which a new name would otherwise escape."""
+    names = {kernel.name for kernel in kernels}
+    return [name for name, budgets in BUDGETS.items() if target in budgets and name not in names]

@@ -1,0 +1,103 @@
+"""Finds a kernel's main loop in its disassembly, and counts the loop's instructions."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+_LABEL = re.compile(r"(?:[0-9a-f]+ )?<(L\d+)>:")
+_INSTRUCTION = re.compile(r"\s+([a-z]\w+)\s*(\S*)")
+_MATRIX = re.compile(r"v_(?:mfma|wmma)_\w+?_(\d+)x(\d+)x(\d+)")
+_MULTIPLY_ADD = re.compile(r"v_(pk_|dual_)?(fma|dot2)")
+_MEMORY = ("global_load", "global_store", "global_atomic", "buffer_load", "buffer_store", "flat_", "scratch_")
+
+
+@dataclass(frozen=True)
+class Counts:
+    matrix: int = 0
+    vector: int = 0
+    lds: int = 0
+    memory: int = 0
+    matrix_flop: int = 0
+
+    @staticmethod
+    def of(opcodes: list[str]) -> "Counts":
+        shapes = [match for opcode in opcodes if (match := _MATRIX.match(opcode))]
+        return Counts(
+            matrix=len(shapes),
+            vector=sum(opcode.startswith("v_") for opcode in opcodes) - len(shapes),
+            lds=sum(opcode.startswith("ds_") for opcode in opcodes),
+            memory=sum(opcode.startswith(_MEMORY) for opcode in opcodes),
+            matrix_flop=sum(2 * int(shape[1]) * int(shape[2]) * int(shape[3]) for shape in shapes),
+        )
+
+
+class Code:
+    """One kernel as basic blocks, from `llvm-objdump --disassemble --symbolize-operands`."""
+
+    def __init__(self, disassembly: str) -> None:
+        self._blocks: list[list[str]] = [[]]
+        labels: dict[str, int] = {}
+        jumps: dict[int, str] = {}
+        for line in disassembly.splitlines():
+            if label := _LABEL.match(line):
+                labels[label[1]] = len(self._blocks)
+                self._blocks.append([])
+            elif instruction := _INSTRUCTION.match(line):
+                self._blocks[-1].append(instruction[1])
+                if instruction[1].startswith(("s_branch", "s_cbranch")):
+                    jumps[len(self._blocks) - 1] = instruction[2]
+                if instruction[1].startswith(("s_branch", "s_cbranch", "s_endpgm")):
+                    self._blocks.append([])
+        self._successors: dict[int, list[int]] = defaultdict(list)
+        for index, block in enumerate(self._blocks[:-1]):
+            if index in jumps:
+                self._successors[index].append(labels[jumps[index]])
+            if not block or block[-1] not in ("s_branch", "s_endpgm"):
+                self._successors[index].append(index + 1)
+
+    def opcodes(self) -> list[str]:
+        return [opcode for block in self._blocks for opcode in block]
+
+    def main_loop(self) -> Counts:
+        """The innermost loop that multiplies most, with every branch inside it. All 0 if there is no loop."""
+        has_matrix = any(map(_MATRIX.match, self.opcodes()))
+        multiplies = [
+            sum(1 for _ in filter((_MATRIX if has_matrix else _MULTIPLY_ADD).match, block))
+            for block in self._blocks
+        ]
+        loops = self._loops()
+        loops = [loop for loop in loops if any(multiplies[index] for index in loop)] or loops
+        innermost = [loop for loop in loops if not any(other < loop for other in loops)]
+        main = max(innermost, key=lambda loop: sum(multiplies[index] for index in loop), default=set[int]())
+        return Counts.of([opcode for index in main for opcode in self._blocks[index]])
+
+    def _loops(self) -> list[set[int]]:
+        predecessors = defaultdict(list)
+        for source, targets in self._successors.items():
+            for target in targets:
+                predecessors[target].append(source)
+        loops: dict[int, set[int]] = {}
+        for latch, header in self._back_edges():
+            loop = loops.setdefault(header, {header})
+            pending = [latch]
+            while pending:
+                if (index := pending.pop()) not in loop:
+                    loop.add(index)
+                    pending += predecessors[index]
+        return list(loops.values())
+
+    def _back_edges(self) -> list[tuple[int, int]]:
+        edges = []
+        seen = {0}
+        path = {0: iter(self._successors[0])}
+        while path:
+            source = next(reversed(path))
+            target = next(path[source], None)
+            if target is None:
+                del path[source]
+            elif target in path:
+                edges.append((source, target))
+            elif target not in seen:
+                seen.add(target)
+                path[target] = iter(self._successors[target])
+        return edges

@@ -1,0 +1,122 @@
+"""The machine-code report: what it counts, and that each of its checks can fail."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from scripts.isa_report import __main__ as report
+from scripts.isa_report import budgets
+from scripts.isa_report.kernels import Kernel, read_kernels
+from scripts.isa_report.loops import Code, Counts
+
+# The inner loop's blocks lie apart, with the outer loop's own between them.
+NESTED_LOOPS = """
+    s_mov_b32 s0, 0
+<L0>:
+    s_branch L1
+<L2>:
+    v_mfma_f32_16x16x16_bf16 v[0:3], v[4:5], v[6:7], v[0:3]
+    v_mfma_f32_16x16x16_bf16 v[0:3], v[4:5], v[6:7], v[0:3]
+    v_mfma_f32_16x16x16_bf16 v[0:3], v[4:5], v[6:7], v[0:3]
+    s_cbranch_scc1 L0
+    s_endpgm
+<L1>:
+    buffer_load_dwordx4 v[8:11], v12, s[0:3], 0 offen
+    ds_read_b128 v[4:7], v13
+    v_mfma_f32_32x32x8_bf16 v[0:15], v[4:5], v[6:7], v[0:15]
+    s_cbranch_vccz L3
+    v_pk_mul_f32 v[0:1], v[0:1], v[2:3]
+<L3>:
+    v_exp_f32_e32 v0, v0
+    s_cbranch_scc0 L1
+    s_branch L2
+"""
+
+# 32 scores a lane, at its budget of 11 vector and 2 LDS instructions for each.
+AT_BUDGET = Counts(matrix=128, vector=352, lds=64, matrix_flop=128 * 8192)
+FORWARD = Kernel(
+    "gfx942", "AttentionForward", "bf16", "matrix", 128, 1, 512, 256, 0, 40000, True, AT_BUDGET, AT_BUDGET
+)
+
+FAULTY_BODY = """
+#include "hip/arch/lanes.h"
+#include "hip/runtime/kernel_set.h"
+namespace hipattn::kernels {
+template <DType, KernelPath, int, int>
+struct Faulty {
+  struct Args { int* data; };
+  static constexpr int kThreads = 128, kBlocksPerUnit = 1, kLdsBytes = 123456;
+  static HIPATTN_DEVICE void run(const Args& args, unsigned, char*) {
+    volatile int table[100];
+    table[args.data[0]] = 1;
+    args.data[thread_index()] = table[args.data[1]];
+  }
+};
+const KernelSet<Faulty, DType::bf16, KernelPath::matrix, Ints<96>, Ints<3>> faulty("Faulty");
+}
+"""
+
+
+@pytest.fixture
+def hipcc():
+    return shutil.which(os.environ.get("HIPCC", "hipcc")) or pytest.skip("needs hipcc")
+
+
+def test_the_main_loop_is_the_innermost_with_all_its_branches():
+    assert Code(NESTED_LOOPS).main_loop() == Counts(matrix=1, vector=2, lds=1, memory=1, matrix_flop=16384)
+
+
+def test_a_kernel_at_its_budget_passes():
+    assert FORWARD.per_score(FORWARD.loop.vector) == 11
+    assert list(budgets.faults_of(FORWARD)) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({"scratch_bytes": 4}, "uses 4 bytes of scratch"),
+        ({"whole": Counts()}, "has no matrix instruction"),
+        ({"loop": Counts()}, "has no loop with a matrix instruction"),
+        ({"loop": dataclasses.replace(AT_BUDGET, vector=353)}, "takes 11.03 vector instructions"),
+        ({"loop": dataclasses.replace(AT_BUDGET, lds=65)}, "takes 2.03 LDS instructions"),
+        ({"threads": 256, "registers": 257, "lds_bytes": 100}, "fits 1 waves"),
+        ({"threads": 256}, "fits 1 waves"),
+        ({"lds_bytes": 0}, "has no kLdsBytes"),
+    ],
+)
+def test_each_fault_is_named(change, fault):
+    (found,) = budgets.faults_of(dataclasses.replace(FORWARD, **change))
+    assert fault in found
+
+
+def test_a_target_without_matrix_units_needs_no_matrix_instruction():
+    assert list(budgets.faults_of(dataclasses.replace(FORWARD, target="gfx1030", whole=Counts()))) == []
+
+
+def test_a_budget_needs_its_kernel():
+    assert FORWARD.name in budgets.missing_kernels([], "gfx942")
+    assert FORWARD.name not in budgets.missing_kernels([FORWARD], "gfx942")
+
+
+def test_faults_are_read_from_real_machine_code(hipcc, tmp_path):
+    (tmp_path / "faulty.hip").write_text(FAULTY_BODY)
+    flags = ["-std=c++17", "-DHIPATTN_ISA_REPORT", f"-I{report.CSRC}", f"-I{report.CSRC}/include"]
+    flags += ["--offload-arch=gfx1201", "--cuda-device-only", "--no-gpu-bundle-output"]
+    subprocess.run([hipcc, *flags, "-c", "faulty.hip", "-o", "faulty.co"], cwd=tmp_path, check=True)
+    (kernel,) = read_kernels(tmp_path / "faulty.co", "gfx1201", report.llvm_bin_of(hipcc))
+    assert (kernel.name, kernel.threads, kernel.lds_bytes) == ("Faulty<bf16, matrix, 96, 3>", 128, 123456)
+    assert kernel.scratch_bytes >= 400
+    assert len(list(budgets.faults_of(kernel))) == 2
+
+
+def test_a_fault_fails_the_command(hipcc, tmp_path, monkeypatch, capsys):
+    arguments = ["--hipcc", hipcc, "--targets", "gfx942", "--only", "backward_rows", "--out", str(tmp_path)]
+    assert report.main(arguments) == 0
+    assert (tmp_path / "gfx942/attention_backward_rows.co").is_file()
+    impossible = {"gfx942": budgets.Budget(vector=1, lds=1, waves=9)}
+    monkeypatch.setitem(budgets.BUDGETS, "AttentionSinkGradient<f32, scalar, 0, 0>", impossible)
+    assert report.main(arguments) == 1
+    assert "but must fit 9" in capsys.readouterr().out
