@@ -72,7 +72,8 @@ def loose_gradients_call(backend, batch, heads, length, size, dtype):
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @pytest.mark.parametrize("size", [16, 32, 64])
 def test_gradients_need_no_loosened_tolerance(backend, size, dtype):
-    for length in (1, 2, 5, 17, 128):
+    # A delta taken from the rounded output shows most at two tokens, and there in one draw of six.
+    for length in (1, *[2] * 12, 5, 17, 128):
         check_gradients(loose_gradients_call(backend, 2, 5, length, size, dtype))
 
 
