@@ -1,0 +1,94 @@
+"""GPU tensors that end at an unmapped page, through the virtual-memory API that HIP and CUDA share."""
+
+import ctypes
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from functools import cache
+
+import torch
+
+_PINNED, _ON_DEVICE, _READ_WRITE, _SMALLEST = 1, 1, 3, 0
+
+
+class _Properties(ctypes.Structure):
+    _fields_ = (
+        ("kind", c_int),
+        ("handle_types", c_int),
+        ("location", c_int),
+        ("device", c_int),
+        ("windows_metadata", c_void_p),
+        ("flags", c_uint64),
+    )
+
+
+class _Access(ctypes.Structure):
+    _fields_ = (("location", c_int), ("device", c_int), ("flags", c_int))
+
+
+class _Mapping:
+    """`span` bytes that end where mapped memory does. torch keeps it alive as long as a tensor views it."""
+
+    def __init__(self, span: int, device: int) -> None:
+        properties = _Properties(kind=_PINNED, location=_ON_DEVICE, device=device)
+        page, start, handle = c_size_t(), c_void_p(), c_uint64()
+        _call("MemGetAllocationGranularity", byref(page), byref(properties), _SMALLEST)
+        mapped = c_size_t(-(-span // page.value) * page.value)
+        reserved = c_size_t(mapped.value + page.value)
+        with ExitStack() as undo:
+            _call("MemAddressReserve", byref(start), reserved, c_size_t(0), None, c_uint64(0))
+            undo.callback(_driver_function("MemAddressFree"), start, reserved)
+            _call("MemCreate", byref(handle), mapped, byref(properties), c_uint64(0))
+            undo.callback(_driver_function("MemRelease"), handle)
+            _call("MemMap", start, mapped, c_size_t(0), handle, c_uint64(0))
+            undo.callback(_driver_function("MemUnmap"), start, mapped)
+            _call("MemSetAccess", start, mapped, byref(_Access(_ON_DEVICE, device, _READ_WRITE)), c_size_t(1))
+            undo.callback(_finish_work, device)
+            weakref.finalize(self, undo.pop_all().close).atexit = False
+        self.address = (start.value or 0) + mapped.value - span
+        self.__cuda_array_interface__ = {
+            "shape": (span,),
+            "typestr": "|u1",
+            "data": (self.address, False),
+            "version": 2,
+        }
+
+
+def guarded(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy, with the same strides, of a GPU tensor that is neither empty nor expanded.
+
+    Raises OSError if the driver can't map memory page by page.
+    """
+    elements = 1 + sum(
+        (extent - 1) * step for extent, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    mapping = _Mapping(elements * tensor.element_size(), tensor.device.index)
+    try:
+        memory = torch.as_tensor(mapping, device=tensor.device)
+    except RuntimeError as error:  # It needs NumPy, for one.
+        raise OSError(f"torch can't view mapped memory: {error}") from error
+    if memory.data_ptr() != mapping.address:
+        raise OSError("torch copied the mapped memory in place of viewing it")
+    return memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def _finish_work(device: int) -> None:
+    # After a kernel has faulted this raises again, though the fault has been reported already.
+    with suppress(RuntimeError):
+        torch.cuda.synchronize(device)
+
+
+@cache
+def _driver_function(name: str) -> Callable[..., int]:
+    # A search of torch's own library reaches the HIP runtime that it loaded, wherever that lies.
+    library, prefix = (torch._C.__file__, "hip") if torch.version.hip else ("libcuda.so.1", "cu")
+    function: Callable[..., int] | None = getattr(ctypes.CDLL(library), prefix + name, None)
+    if function is None:
+        raise OSError(f"the driver has no {prefix}{name}")
+    return function
+
+
+def _call(name: str, *args: object) -> None:
+    if (status := _driver_function(name)(*args)) != 0:
+        raise OSError(f"the driver's {name} failed with status {status}")
