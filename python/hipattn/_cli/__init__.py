@@ -1,0 +1,61 @@
+"""`python -m hipattn`: its arguments and exit status."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from hipattn._cli import bench, check, faults, info, workloads
+from hipattn._cli.machine import NoUsableGpu
+from hipattn.testing import emulated_targets
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        if args.command == "check":
+            return check.run(args.faults, args.target)
+        if args.command == "bench":
+            return bench.run(args.workloads, args.json)
+        return info.run()
+    except (NoUsableGpu, OSError) as error:
+        print(f"hipattn {args.command}: {error}", file=sys.stderr)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m hipattn")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    command("info", "Print the build, the devices, and the path that each op takes.")
+
+    checking = command("check", "Run the known faults of AMD kernels against float64.")
+    _add_names(checking, "faults", "FAULT", list(faults.FAULTS))
+    checking.add_argument(
+        "--target",
+        action="append",
+        choices=["gpu", *emulated_targets(), "all"],
+        default=[],
+        help="the GPU, an emulated target, or all emulated targets; may be repeated (default: the GPU, or "
+        "with none, an emulated target of each kind)",
+    )
+
+    timing = command("bench", "Time the ops beside torch's on the GPU.")
+    _add_names(timing, "workloads", "WORKLOAD", workloads.names())
+    timing.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
+    return parser
+
+
+def _add_names(parser: argparse.ArgumentParser, dest: str, metavar: str, names: list[str]) -> None:
+    listed = ", ".join(names)
+
+    # Before Python 3.12, `choices` rejects an empty list of positional arguments.
+    def known(name: str) -> str:
+        if name not in names:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {listed}")
+        return name
+
+    parser.add_argument(dest, nargs="*", type=known, metavar=metavar, help=f"any of {listed} (default: all)")

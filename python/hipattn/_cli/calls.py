@@ -1,0 +1,195 @@
+"""Calls of the ops that can judge their own results against float64."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import hipattn
+from hipattn import _plain_indexer, _reference
+
+Outputs = Sequence[Tensor]
+
+_ERROR_RATIO = 2  # to the error of plain torch ops in the input type
+_GRADIENT_SLACK = 1e-3
+_LSE_SLACK = 1e-5  # the GPU's exp2 and log2 are not correctly rounded
+_INDEXER_ERROR = 2e-4  # of the largest score
+_SAMPLED_ROWS = 384
+
+
+class Accuracy(NamedTuple):
+    error: float
+    limit: float
+
+    @property
+    def complaint(self) -> str:
+        """Empty for a right result."""
+        if self.error == math.inf:
+            return "an element is NaN, wrongly infinite, or was never written"
+        if self.error <= self.limit < math.inf:
+            return ""
+        return f"the error is {self.error:.3g}, and the limit is {self.limit:.3g}"
+
+
+class Expected(NamedTuple):
+    value: Tensor
+    limit: float
+    part: Any = ...
+    """The index of the part of the output that `value` holds."""
+
+
+@dataclass
+class Call:
+    run: Callable[[], Outputs]
+    compute_expected: Callable[[], list[Expected]]
+    dropped_bytes: int = 0
+    """Outputs of the op that `run` does not return."""
+
+    @cached_property
+    def expected(self) -> list[Expected]:
+        return self.compute_expected()
+
+    def accuracy(
+        self, outputs: Outputs, limit_of: Callable[[Expected], float] = lambda e: e.limit
+    ) -> Accuracy:
+        """That of the worst output. A NaN counts wherever it lies."""
+        return worst(
+            [
+                Accuracy(
+                    math.inf
+                    if output.isnan().any()
+                    else _reference.largest_error(output[expected.part], expected.value),
+                    limit_of(expected),
+                )
+                for output, expected in zip(outputs, self.expected[: len(outputs)], strict=True)
+            ]
+        )
+
+
+def worst(accuracies: Sequence[Accuracy]) -> Accuracy:
+    return max(accuracies, key=lambda each: (bool(each.complaint), each.error / (each.limit or 1)))
+
+
+def largest_finite(tensor: Tensor) -> float:
+    return tensor.nan_to_num(0, 0, 0).abs().max().item()
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False) -> Call:
+    """`flash_attn`, with a mask of `[Sq, Sk]` or with `causal`. A long q is judged on a sample of rows."""
+
+    def expected() -> list[Expected]:
+        rows = _sample_rows(q.size(1)).to(q.device)
+        row_mask = None if mask is None else mask[rows]
+        if causal:
+            row_mask = torch.arange(k.size(1), device=q.device) <= rows[:, None] + k.size(1) - q.size(1)
+        (out, lse), (plain_out, plain_lse) = (
+            _reference.attention(q[:, rows], k, v, row_mask, dtype=dtype)
+            for dtype in (torch.float64, q.dtype)
+        )
+        return [
+            Expected(out, _limit(plain_out, out), (slice(None), rows)),
+            Expected(lse, _limit(plain_lse, lse) + _LSE_SLACK, (..., rows)),
+        ]
+
+    return Call(lambda: torch.ops.hipattn.flash_attn(q, k, v, mask, None, causal), expected)
+
+
+def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Call:
+    """`scaled_dot_product_attention`. Its output is transposed to `[B, Sq, H, Dv]`."""
+    return Call(
+        lambda: [hipattn.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)],
+        attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask).compute_expected,
+        dropped_bytes=_lse_bytes(query),
+    )
+
+
+def attention_gradients(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: bool) -> Call:
+    """`flash_attn` and its backward, judged on the last key head of the last sequence."""
+    group = q.size(2) // k.size(2)
+    of_queries, of_keys = ((slice(-1, None), slice(None), slice(-heads, None)) for heads in (group, 1))
+
+    def plain(dtype: torch.dtype) -> Outputs:
+        return with_gradients(
+            lambda q, k, v: _reference.attention(q, k, v, causal=causal, dtype=dtype)[0],
+            [q[of_queries].to(dtype), k[of_keys].to(dtype), v[of_keys].to(dtype)],
+            grad[of_queries].to(dtype),
+        )
+
+    def expected() -> list[Expected]:
+        parts = (of_queries, of_queries, of_keys, of_keys)
+        slacks = (0, _GRADIENT_SLACK, _GRADIENT_SLACK, _GRADIENT_SLACK)
+        return [
+            Expected(exact, _limit(rounded, exact) + slack, part)
+            for exact, rounded, slack, part in zip(
+                plain(torch.float64), plain(q.dtype), slacks, parts, strict=True
+            )
+        ]
+
+    return Call(
+        lambda: with_gradients(
+            lambda *operands: torch.ops.hipattn.flash_attn(*operands, causal=causal)[0], [q, k, v], grad
+        ),
+        expected,
+        dropped_bytes=_lse_bytes(q),
+    )
+
+
+def with_gradients(function: Callable[..., Tensor], operands: Sequence[Tensor], grad: Tensor) -> Outputs:
+    """The output, and then the gradient of each operand."""
+    leaves = [operand.detach().requires_grad_() for operand in operands]
+    out = function(*leaves)
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
+
+
+def conv1x1(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) -> Call:
+    def plain(dtype: torch.dtype) -> Tensor:
+        # Not F.conv2d, which rounds fp32 to TF32 by default, and is what fails on some layouts elsewhere.
+        pixels = x[:, :, ::stride, ::stride].movedim(1, 3).to(dtype).contiguous()
+        out = F.linear(pixels, weight.flatten(1).to(dtype), None if bias is None else bias.to(dtype))
+        return out.movedim(3, 1)
+
+    def expected() -> list[Expected]:
+        exact = plain(torch.float64)
+        return [Expected(exact, _limit(plain(x.dtype), exact))]
+
+    return Call(lambda: [hipattn.conv1x1(x, weight, bias, stride)], expected)
+
+
+def indexer_scores(q: Tensor, k: Tensor, weights: Tensor, **options: Any) -> Call:
+    def expected() -> list[Expected]:
+        exact = _plain_indexer.scores(_plain_indexer.Inputs(q, k, weights, **options), torch.float64)
+        return [Expected(exact, _INDEXER_ERROR * largest_finite(exact))]
+
+    return Call(lambda: [hipattn.indexer_scores(q, k, weights, **options)], expected)
+
+
+def _limit(plain: Tensor, exact: Tensor) -> float:
+    return _ERROR_RATIO * _reference.torch_error(plain, exact)
+
+
+def _lse_bytes(q: Tensor) -> int:
+    return math.prod(q.shape[:-1]) * torch.float32.itemsize
+
+
+def _sample_rows(length: int) -> Tensor:
+    """All rows of a short sequence. Of a long one, both ends and a fixed random choice between."""
+    if length <= _SAMPLED_ROWS:
+        return torch.arange(length)
+    between = 1 + torch.randperm(length - 2, generator=torch.Generator().manual_seed(0))[: _SAMPLED_ROWS - 2]
+    return torch.cat([between, torch.tensor([0, length - 1])])
+
+
+class Random:
+    """Normal data from a generator of its own, so that a run repeats and leaves torch's alone."""
+
+    def __init__(self, device: torch.device, seed: int = 0) -> None:
+        self._generator = torch.Generator(device).manual_seed(seed)
+        self._device = device
+
+    def __call__(self, *size: int, dtype: torch.dtype = torch.bfloat16, std: float = 1.0) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=self._device).normal_(0, std, generator=self._generator)

@@ -1,0 +1,127 @@
+"""For each workload: random data, hipattn's call, and torch's ways to compute the same."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from hipattn._cli import calls
+from hipattn._cli.workloads import Attention, Conv, Indexer, Workload
+
+_SDPA_BACK_ENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+_EAGER_INDEXER_PRODUCTS = 1 << 29  # held at once
+
+
+class Contenders(NamedTuple):
+    ours: calls.Call
+    peers: dict[str, Callable[[], calls.Outputs]]
+    """Each pays for any copy that it needs."""
+
+
+def contenders_for(workload: Workload, device: torch.device) -> Contenders:
+    randn = calls.Random(device)
+    if isinstance(workload, Attention):
+        return _attention(workload, randn)
+    return _conv(workload, randn) if isinstance(workload, Conv) else _indexer(workload, randn)
+
+
+@contextmanager
+def peer_settings() -> Iterator[None]:
+    """Convolutions search for their fastest algorithm, and keep fp32 accuracy as hipattn does."""
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+        yield
+
+
+def _attention(shape: Attention, randn: calls.Random) -> Contenders:
+    def operand(length: int, heads: int) -> Tensor:
+        sizes = {"b": shape.batch, "s": length, "h": heads, "d": shape.size}
+        stored = randn(*(sizes[dim] for dim in shape.layout), dtype=shape.dtype)
+        return stored.permute([shape.layout.index(dim) for dim in "bshd"])
+
+    q = operand(shape.queries, shape.heads)
+    k, v = (operand(shape.keys, shape.key_heads) for _ in "kv")
+    mask = randn(shape.queries, shape.keys, dtype=shape.dtype) if shape.mask else None
+    grad = operand(shape.queries, shape.heads) if shape.backward else None
+
+    def sdpa(*operands: Tensor) -> Tensor:
+        # torch's fused kernels need the head's elements innermost.
+        query, key, value = (
+            x if x.stride(3) == 1 else x.contiguous() for x in (x.transpose(1, 2) for x in operands)
+        )
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=shape.causal, enable_gqa=shape.heads != shape.key_heads
+        ).transpose(1, 2)
+
+    def peer(back_end: SDPBackend) -> calls.Outputs:
+        with sdpa_kernel(back_end):
+            return [sdpa(q, k, v)] if grad is None else calls.with_gradients(sdpa, [q, k, v], grad)
+
+    if grad is None:
+        ours = calls.attention(q, k, v, mask, shape.causal)
+    else:
+        ours = calls.attention_gradients(q, k, v, grad, shape.causal)
+    return Contenders(ours, {name: partial(peer, back_end) for name, back_end in _SDPA_BACK_ENDS.items()})
+
+
+def _image(shape: Conv, randn: calls.Random) -> Tensor:
+    batch, channels, height, width = shape.batch, shape.channels, shape.height, shape.width
+    draw = partial(randn, dtype=shape.dtype)
+    layouts: dict[str, Callable[[], Tensor]] = {
+        "nchw": lambda: draw(batch, channels, height, width),
+        "nhwc": lambda: draw(batch, height, width, channels).permute(0, 3, 1, 2),
+        "channel-slice": lambda: draw(batch, 3 * channels, height, width)[:, channels : 2 * channels],
+        "crop": lambda: draw(batch, channels, height + 2, width + 2)[:, :, 1:-1, 1:-1],
+        "hw-transposed": lambda: draw(batch, channels, width, height).mT,
+    }
+    return layouts[shape.layout]()
+
+
+def _conv(shape: Conv, randn: calls.Random) -> Contenders:
+    x = _image(shape, randn)
+    weight = randn(shape.filters, shape.channels, 1, 1, dtype=shape.dtype, std=shape.channels**-0.5)
+    bias = randn(shape.filters, dtype=shape.dtype)
+
+    def gemm() -> calls.Outputs:
+        pixels, matrix = x[:, :, :: shape.stride, :: shape.stride], weight.flatten(1)
+        batch, _, height, width = pixels.shape
+        if shape.layout == "nhwc":
+            out = F.linear(pixels.permute(0, 2, 3, 1).flatten(0, 2), matrix, bias)
+            return [out.view(batch, height, width, -1).permute(0, 3, 1, 2)]
+        out = torch.baddbmm(bias[:, None], matrix.expand(batch, -1, -1), pixels.flatten(2))
+        return [out.view(batch, -1, height, width)]
+
+    peers = {"conv2d": lambda: [F.conv2d(x, weight, bias, shape.stride)], "gemm": gemm}
+    return Contenders(calls.conv1x1(x, weight, bias, shape.stride), peers)
+
+
+def _indexer(shape: Indexer, randn: calls.Random) -> Contenders:
+    q = randn(shape.batch, shape.tokens, shape.heads, shape.size, dtype=shape.dtype)
+    k = randn(shape.batch, shape.keys, shape.size, dtype=shape.dtype)
+    weights = randn(shape.batch, shape.tokens, shape.heads, dtype=torch.float32)
+    step = max(_EAGER_INDEXER_PRODUCTS // (shape.batch * shape.heads * shape.keys), 1)
+
+    def eager() -> calls.Outputs:
+        scores = weights.new_empty(shape.batch, shape.tokens, shape.keys)
+        for first in range(0, shape.tokens, step):
+            chunk = slice(first, first + step)
+            scores[:, chunk] = torch.einsum(
+                "bth,bthn->btn",
+                weights[:, chunk].to(q.dtype),
+                torch.einsum("bthd,bnd->bthn", q[:, chunk], k).relu_(),
+            )
+        if shape.causal:
+            ends = (shape.pos0 + 1 + torch.arange(shape.tokens, device=q.device)) // shape.ratio
+            scores.masked_fill_(torch.arange(shape.keys, device=q.device) >= ends[:, None], -torch.inf)
+        return [scores]
+
+    ours = calls.indexer_scores(q, k, weights, causal=shape.causal, pos0=shape.pos0, ratio=shape.ratio)
+    return Contenders(ours, {"eager": eager})

@@ -1,0 +1,64 @@
+"""The software and GPUs at hand."""
+
+import importlib.metadata
+import platform
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from hipattn import _C
+
+if TYPE_CHECKING:
+    from hipattn._C import _Device
+
+
+class NoUsableGpu(Exception):
+    pass
+
+
+def versions() -> dict[str, str]:
+    try:
+        own = importlib.metadata.version("hipattn")
+    except importlib.metadata.PackageNotFoundError:
+        own = "(built in place)"
+    found = {
+        "hipattn": own,
+        "torch": torch.__version__,
+        "ROCm": torch.version.hip,
+        "CUDA": torch.version.cuda,
+    }
+    found["Python"] = platform.python_version()
+    return {name: str(version) for name, version in found.items() if version}
+
+
+def describe_versions() -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions().items())
+
+
+def why_no_gpu() -> str:
+    return "torch sees no device" if torch.version.hip or torch.version.cuda else "torch is a CPU build"
+
+
+def current_gpu() -> "_Device":
+    """Raises NoUsableGpu, with the reason, unless hipattn's kernels can run on torch's current GPU."""
+    if not torch.cuda.is_available():
+        raise NoUsableGpu(f"there is no GPU: {why_no_gpu()}")
+    try:
+        return _C.gpu_device(torch.cuda.current_device())
+    except RuntimeError as error:
+        raise NoUsableGpu(str(error)) from error
+
+
+def with_extra_memory(call: Callable[[], Any]) -> tuple[Any, int]:
+    """The result of `call`, and the most GPU memory that it held at once beyond the tensors it returns.
+
+    That is 0 where torch's allocator keeps no count, as when its caching is off.
+    """
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
+    result = call()
+    peak = torch.cuda.memory_stats().get("requested_bytes.all.peak", 0)
+    outputs: Sequence[Tensor] = [result] if isinstance(result, Tensor) else result
+    return result, max(peak - before - sum(output.untyped_storage().nbytes() for output in outputs), 0)

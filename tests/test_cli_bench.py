@@ -1,0 +1,156 @@
+"""`python -m hipattn bench`. Most tests run it on small CPU tensors, with a clock that gives set times."""
+
+import contextlib
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import hipattn
+from hipattn._cli import bench, calls, contenders, machine, main, timing, workloads
+from hipattn._cli.workloads import Attention, Conv, Indexer
+
+CPU = torch.device("cpu")
+SMALL = {
+    "attend": {
+        "causal": Attention(2, 4, 2, 400, 400, 16, causal=True),
+        "masked": Attention(1, 2, 2, 24, 24, 16, torch.float32, "bhds", mask=True),
+    },
+    "train": {"backward": Attention(2, 4, 2, 24, 24, 16, causal=True, backward=True)},
+    "others": {"conv": Conv(2, 16, 5, 6, 8, "crop"), "indexer": Indexer(2, 5, 9, causal=True, pos0=2)},
+}
+
+
+def shrunk(workload):
+    small = {"batch": 2, "queries": 20, "keys": 20, "tokens": 7, "height": 5, "width": 6, "pos0": 30}
+    return replace(workload, **{name: size for name, size in small.items() if hasattr(workload, name)})
+
+
+@pytest.fixture
+def run_bench(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(workloads, "GROUPS", SMALL)
+
+    def run(*names):
+        status = main(["bench", *names, "--json", str(tmp_path / "report.json")])
+        report = json.loads((tmp_path / "report.json").read_text())
+        rows = {row["name"]: row for row in report["workloads"]}
+        return SimpleNamespace(status=status, rows=rows, groups=report["groups"], out=capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture
+def times(monkeypatch):
+    """Stands in for the GPU. Measurements take their times from this list, and then are 1."""
+    times = []
+
+    def replay(run):
+        return SimpleNamespace(
+            outputs=run(), median_microseconds=lambda flush: times.pop(0) if times else 1.0
+        )
+
+    monkeypatch.setattr(timing, "Replay", replay)
+    monkeypatch.setattr(timing, "timing_stream", contextlib.nullcontext)
+    monkeypatch.setattr(machine, "current_gpu", lambda: {"target": "gfx942"})
+    monkeypatch.setattr(machine, "with_extra_memory", lambda call: (call(), 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Stand-in")
+    monkeypatch.setattr(bench, "contenders_for", lambda shape, device: contenders.contenders_for(shape, CPU))
+    return times
+
+
+def test_runs_on_the_gpu(gpu, run_bench):
+    report = run_bench()
+    assert report.status == 0, report.out
+    for name in report.rows:
+        assert report.rows[name]["microseconds"] > 0
+        assert report.rows[name]["peers"], report.rows[name]["absent_peers"]
+
+
+@pytest.mark.parametrize(
+    ("name", "workload"), [row[1:] for row in workloads.select([])], ids=lambda x: str(x)[:16]
+)
+def test_peers_compute_what_we_do(name, workload):
+    ours, peers = contenders.contenders_for(shrunk(workload), CPU)
+    if isinstance(workload, Attention):
+        peers = {"flash": peers["flash"]}  # torch has no other fused back end on the CPU
+    for peer in peers.values():
+        assert not ours.accuracy(
+            peer(), lambda expected: 0.03 * calls.largest_finite(expected.value)
+        ).complaint
+
+
+@pytest.mark.parametrize(
+    ("workload", "flops"),
+    [
+        (Attention(2, 4, 2, 3, 5, 8), 4 * 2 * 4 * 15 * 8),
+        (Attention(1, 1, 1, 3, 5, 8, causal=True), 4 * (3 + 4 + 5) * 8),
+        (Attention(1, 1, 1, 5, 2, 8, causal=True, backward=True), 14 * (1 + 2) * 8),
+        (Conv(2, 3, 5, 4, 7, stride=2), 2 * 2 * 3 * (3 * 2) * 7),
+        (Indexer(1, 4, 3, causal=True, ratio=2, pos0=4), 2 * (2 + 3 + 3 + 3) * 64 * 128),
+    ],
+)
+def test_flops_count_visible_scores(workload, flops):
+    assert workload.flops == flops
+
+
+def test_ratios_and_means(times, run_bench):
+    times += [10.0, 20.0, 40.0, 5.0, 40.0]
+    report = run_bench("others")
+    assert report.status == 0
+    assert report.rows["conv"]["ratios"] == {"fastest": 2, "conv2d": 2, "gemm": 4}
+    assert report.rows["conv"]["tflops"] == pytest.approx(2 * 60 * 16 * 8 / 10e-6 / 1e12)
+    assert report.groups["others"]["fastest"] == {"ratio": pytest.approx(4), "rows": 2}
+    assert "conv2d 20.0 (2.00), gemm 40.0 (4.00)" in report.out
+    assert "fastest 4.00, conv2d 2.00 (1 of 2 rows)" in report.out
+    assert "Stand-in (gfx942)" in report.out
+
+
+def test_peers_that_the_device_lacks_are_left_out(times, run_bench):
+    report = run_bench("attend")
+    assert report.status == 0
+    for row in report.rows.values():
+        assert (list(row["peers"]), list(row["absent_peers"])) == (["flash"], ["cudnn", "efficient"])
+
+
+def test_backward_rows_check_gradients(times, run_bench, monkeypatch):
+    assert run_bench("backward").status == 0
+    right = torch.autograd.grad
+
+    def doubled(out, *args):
+        """Spares the references, which take one sequence."""
+        return [grad * out.size(0) for grad in right(out, *args)]
+
+    monkeypatch.setattr(torch.autograd, "grad", doubled)
+    assert "the limit is" in run_bench("backward").rows["backward"]["failure"]
+
+
+def test_wrong_peer_is_left_out(times, run_bench, monkeypatch):
+    monkeypatch.setattr(torch, "baddbmm", lambda bias, weight, x: weight @ x * 2)
+    row = run_bench("conv").rows["conv"]
+    assert list(row["peers"]) == ["conv2d"]
+    assert "the limit is" in row["absent_peers"]["gemm"]
+
+
+@pytest.mark.parametrize("change", [lambda out: out + 1, lambda out: out * torch.nan, lambda out: 1 / 0])
+def test_failing_row_has_no_ratio_and_stops_no_other(change, times, run_bench, monkeypatch):
+    right = hipattn.conv1x1
+    monkeypatch.setattr(hipattn, "conv1x1", lambda *args: change(right(*args)))
+    report = run_bench("others")
+    assert report.status == 1
+    assert report.rows["conv"]["failure"] in report.out
+    assert report.rows["conv"]["ratios"] == {}
+    assert report.groups["others"]["fastest"]["rows"] == 1
+
+
+def test_unwritable_json_fails_before_any_timing(times, tmp_path, capsys):
+    assert main(["bench", "--json", str(tmp_path / "missing" / "report.json")]) == 1
+    out, err = capsys.readouterr()
+    assert (out, "missing" in err) == ("", True)
+
+
+def test_without_a_gpu_it_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["bench"]) == 1
+    assert "there is no GPU" in capsys.readouterr().err

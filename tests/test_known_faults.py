@@ -1,0 +1,152 @@
+"""The cases of `python -m hipattn check` pass on every target, and fail when their fault is planted."""
+
+import contextlib
+import ctypes
+
+import pytest
+import torch
+
+import hipattn
+from hipattn import _C, _guard_pages
+from hipattn._cli import calls, check, faults, main, trial
+
+EMULATED = "gfx942"
+
+
+@pytest.mark.parametrize("fault", faults.FAULTS)
+def test_known_fault_is_absent(fault, kernel_backend):
+    _C.set_emulator(None, "")  # A case enters the emulator itself, and needs plain CPU tensors for fp64.
+    jobs = check.jobs_for([fault], [kernel_backend.name])
+    assert jobs
+    assert [(row.job.name, row.failure) for row in map(check.run_job, jobs) if row.failure] == []
+
+
+def test_gpu_tails_end_at_unmapped_pages(gpu):
+    assert [check.run_job(job).note for job in check.jobs_for(["tail-over-read"], ["gpu"])] == [""] * 3
+
+
+def test_gpu_hidden_copy_fails(gpu):
+    run = trial.Trial("gpu", "copy")
+    x, weight = run.randn(2, 64, 8, 8).mT, run.randn(32, 64, 1, 1)
+    call = calls.conv1x1(x, weight, None)
+    call.run = lambda: [hipattn.conv1x1(x.contiguous(), weight)]
+    with pytest.raises(trial.Failure, match=f"took {x.nbytes} bytes beyond its outputs"):
+        run.judge(call)
+
+
+@pytest.mark.parametrize(("target", "paths"), [("gfx1030", ["scalar"]), ("gfx1151", ["matrix", "scalar"])])
+def test_each_path_of_a_device_has_a_row(target, paths):
+    assert [job.case.name for job in check.jobs_for(["empty-wmma-body"], [target])] == paths
+
+
+def failure_of(fault, case):
+    (job,) = (job for job in check.jobs_for([fault], [EMULATED]) if job.case.name == case)
+    return check.run_job(job).failure
+
+
+def spoil(monkeypatch, name, change):
+    """Passes the result of `hipattn.<name>` through `change`."""
+    right = getattr(hipattn, name)
+    monkeypatch.setattr(hipattn, name, lambda *args, **kwargs: change(right(*args, **kwargs)))
+
+
+def test_unwritten_element_fails(monkeypatch):
+    def leave_one(scores):
+        scores[0, -1, -1] = torch.nan
+        return scores
+
+    spoil(monkeypatch, "indexer_scores", leave_one)
+    assert "never written" in failure_of("empty-wmma-body", "matrix")
+
+
+def test_small_error_fails(monkeypatch):
+    spoil(monkeypatch, "conv1x1", lambda out: out * (1 + 1e-5))
+    assert "the limit is" in failure_of("strided-1x1", "MultiQueryAttention2d")
+
+
+def test_ignored_strides_fail(monkeypatch):
+    right = hipattn.conv1x1
+    monkeypatch.setattr(
+        hipattn,
+        "conv1x1",
+        lambda x, *rest: right(x.as_strided(x.shape, torch.empty(x.shape).stride()), *rest),
+    )
+    assert "the limit is" in failure_of("strided-1x1", "MultiQueryAttention2d")
+
+
+def test_over_read_fails(monkeypatch):
+    def guard_too_soon(tensor):
+        """The last element lies in the unmapped page."""
+        array = _guard_pages.guarded_empty([tensor.numel() - 1], [1], tensor.dtype).zero_()
+        kept.append(array)
+        memory = (ctypes.c_char * tensor.nbytes).from_address(array.data_ptr())
+        return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
+
+    kept = []
+    monkeypatch.setattr(_guard_pages, "guarded", guard_too_soon)
+    assert failure_of("tail-over-read", "flash_attn").startswith("RuntimeError")
+
+
+def test_ignored_switch_fails(monkeypatch):
+    monkeypatch.setattr(hipattn, "kernel_path", lambda path: contextlib.nullcontext())
+    assert "the scalar path was forced, but the matrix path ran" in failure_of("backend-switch", "conv1x1")
+
+
+def test_shared_gate_fails():
+    with hipattn.kernel_path("scalar"):
+        assert "fp16 took the scalar path" in failure_of("one-gate-for-all", "conv1x1")
+
+
+def test_compiled_bits_that_differ_fail(monkeypatch):
+    monkeypatch.setattr(faults, "_compiled", lambda function: lambda q, k, v: function(q, v, k))
+    assert failure_of("compiled-strides", "permute") == "compiled and eager out differ"
+
+
+def test_a_case_that_judges_nothing_fails():
+    assert check.run_job(check.Job("idle", faults.Case("idle", lambda trial: None), EMULATED)).failure
+
+
+def test_passing_check_prints_its_table(capsys):
+    assert main(["check", "zero-head-size", "--target", EMULATED, "--target", "gfx1030"]) == 0
+    out, err = capsys.readouterr()
+    rows = [line.split()[2:] for line in out.splitlines() if line.startswith("zero-head-size")]
+    assert [(target, path, verdict) for target, path, _, _, verdict in rows] == [
+        (EMULATED, "matrix", "ok"),
+        ("gfx1030", "scalar", "ok"),
+    ]
+    assert all(0 < float(error) <= float(limit) for _, _, error, limit, _ in rows)
+    assert "2 passed, 0 failed" in out
+    assert "[2/2]" in err
+
+
+def test_a_case_that_raises_is_a_failed_row(monkeypatch, capsys):
+    spoil(monkeypatch, "conv1x1", lambda out: 1 / 0)
+    assert main(["check", "tail-over-read", "--target", EMULATED]) == 1
+    out = capsys.readouterr().out
+    assert f"tail-over-read: conv1x1 on {EMULATED}: ZeroDivisionError" in out
+    assert "2 passed, 1 failed" in out
+
+
+def test_default_targets_cover_each_kind_of_unit():
+    families = {trial.Trial(target, "").device["family"] for target in check.DEFAULT_TARGETS}
+    assert families == {"cdna3", "rdna3", "rdna4", "scalar32"}
+
+
+def test_a_gpu_without_code_is_not_passed_over(monkeypatch, capsys):
+    def refuse(index):
+        raise RuntimeError("this GPU is gfx942, but hipattn was built for gfx90a")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(_C, "gpu_device", refuse)
+    assert main(["check"]) == 1
+    assert "built for gfx90a" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", [["nonsense"], ["--target", "gfx1"]])
+def test_unknown_name_lists_the_known(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", *arguments])
+    error = capsys.readouterr().err.splitlines()[-1]
+    assert arguments[-1] in error
+    assert "tail-over-read" in error or EMULATED in error
