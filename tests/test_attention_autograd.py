@@ -285,8 +285,8 @@ def training_step(qkv, bias, sinks):
     """Inductor is free to lay the copy, and the incoming gradients, out otherwise than eager does."""
     q, k, v = qkv.unbind(2)
     out, lse = flash_attn(q, k, v, bias, causal=True, sinks=sinks, dropout_p=0.25)
-    out = out.transpose(1, 2).contiguous()
-    return hipattn.scaled_dot_product_attention(out, out * 2, -out, dropout_p=0.25).transpose(1, 2), lse
+    operands = out.transpose(1, 2).contiguous(), k.transpose(1, 2), v.transpose(1, 2)
+    return hipattn.scaled_dot_product_attention(*operands, dropout_p=0.25).transpose(1, 2), lse
 
 
 def run_step(function, backend, length):
@@ -300,10 +300,7 @@ def run_step(function, backend, length):
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("one_of_each", ["gfx942", "gpu"], indirect=True)
 def test_a_compiled_training_step_matches_eager(one_of_each):
-    # Inductor's fused kernels would otherwise skip roundings that eager makes between the ops.
-    compiled = torch.compile(
-        training_step, fullgraph=True, dynamic=True, options={"emulate_precision_casts": True}
-    )
+    compiled = torch.compile(training_step, fullgraph=True, dynamic=True)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for length in (37, 70):
             assert_same_bits(

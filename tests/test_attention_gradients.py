@@ -92,8 +92,8 @@ def test_small_and_large_float16_gradients(backend, magnitude, biased):
     Plain float16 ops underflow or overflow here too, and any slack would let zeros pass. So a gradient is
     judged by its own size: it may be off by four roundings of its largest element, and half a subnormal step.
     """
-    call = make_call(backend, 130, 70)
-    call |= {"mask": backend.randn(130, 70), "sinks": backend.randn(2) + 2} if biased else {}
+    call = make_call(backend, 130, 70, batch=1, heads=4)
+    call |= {"mask": backend.randn(130, 70), "sinks": backend.randn(4) + 2} if biased else {}
     incoming = [(grad * magnitude).to(grad.dtype) for grad in incoming_for(call, with_lse=biased)]
     result = differentiate(flash_attn, call, incoming)
     exact = differentiate(_reference.attention, {name: x.double() for name, x in call.items()}, incoming)

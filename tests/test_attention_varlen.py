@@ -103,6 +103,15 @@ def test_enough_work_to_fill_the_device(gpu, size, value_size, causal):
     check_varlen({**make_packed(gpu, lengths, lengths, size, value_size, torch.bfloat16), "causal": causal})
 
 
+@pytest.mark.parametrize("backend", ["gfx1151"], indirect=True)
+def test_the_kernel_with_taller_tiles(backend):
+    """This target has so few compute units that a small call fills them."""
+    call = {**make_packed(backend, [900, 0, 333], [100, 5, 150]), "window_size": (70, 900)}
+    few = make_packed(backend, [9], [9])
+    assert hipattn.explain(varlen, **call).kernel != hipattn.explain(varlen, **few).kernel
+    check_varlen(call)
+
+
 def test_split_keys(one_of_each):
     check_varlen(make_packed(one_of_each, [1, 2], [900, 3]))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hipattn
-from hipattn import _C, _guard_pages
+from hipattn import _C, _attention_op, _guard_pages
 from hipattn._cli import calls, check, faults, main, trial
 
 EMULATED = "gfx942"
@@ -90,6 +90,27 @@ def test_over_read_fails(monkeypatch):
 def test_ignored_switch_fails(monkeypatch):
     monkeypatch.setattr(hipattn, "kernel_path", lambda path: contextlib.nullcontext())
     assert "the scalar path was forced, but the matrix path ran" in failure_of("backend-switch", "conv1x1")
+
+
+def spoil_backward(monkeypatch, name, change):
+    """Passes one argument of attention's backward op through `change`."""
+    right = _attention_op._backward_op
+    names = [argument.name for argument in right._schema.arguments]
+    monkeypatch.setattr(
+        _attention_op,
+        "_backward_op",
+        lambda *args: right(*(change(x) if each == name else x for each, x in zip(names, args, strict=True))),
+    )
+
+
+def test_backward_that_chooses_again_fails(monkeypatch):
+    spoil_backward(monkeypatch, "path", lambda path: "auto")
+    assert "scalar path, but backward the matrix path" in failure_of("backend-switch", "backward")
+
+
+def test_gradients_from_a_rounded_output_fail(monkeypatch):
+    spoil_backward(monkeypatch, "out_residual", torch.zeros_like)
+    assert "the limit is" in failure_of("loose-gradients", "flash_attn")
 
 
 def test_shared_gate_fails():

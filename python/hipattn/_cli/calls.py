@@ -172,6 +172,10 @@ def _limit(plain: Tensor, exact: Tensor) -> float:
     return _ERROR_RATIO * _reference.torch_error(plain, exact)
 
 
+def gradient_limit(plain: Tensor, exact: Tensor) -> float:
+    return _limit(plain, exact) + _GRADIENT_SLACK
+
+
 def _lse_bytes(q: Tensor) -> int:
     return math.prod(q.shape[:-1]) * torch.float32.itemsize
 

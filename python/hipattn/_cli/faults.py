@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 import hipattn
 from hipattn import _reference
-from hipattn._cli import calls
+from hipattn._cli import calls, gradient_faults
 from hipattn._cli.text import TYPE_NAMES
 from hipattn._cli.trial import Failure, Trial, require
 
@@ -249,5 +249,9 @@ FAULTS: dict[str, list[Case]] = {
         for path in _PATHS
     ],
     "one-gate-for-all": _for_each_op(_one_gate),
-    "backend-switch": _for_each_op(_backend_switch),
+    "backend-switch": [
+        *_for_each_op(_backend_switch),
+        Case("backward", gradient_faults.backward_keeps_the_path),
+    ],
+    "loose-gradients": [Case("flash_attn", gradient_faults.loose_gradients)],
 }
