@@ -77,7 +77,7 @@ def _row_blocks(inputs: Inputs, dtype: torch.dtype) -> Iterator[tuple[tuple[slic
         for n in range(0, inputs.stored_keys, key_step):
             keys = slice(n, min(n + key_step, inputs.stored_keys))
             k = _keys_of(inputs.k, inputs, rows[0], keys, dtype)
-            dots = (q.flatten(1, 2) @ k.mT).unflatten(1, q.shape[1:3])
+            dots = torch.unflatten(q.flatten(1, 2) @ k.mT, 1, q.shape[1:3])
             sums = (weights.unsqueeze(2) @ dots.relu_()).squeeze(2)
             if inputs.k_scale is not None:
                 sums *= _keys_of(inputs.k_scale, inputs, rows[0], keys, dtype).unsqueeze(1)

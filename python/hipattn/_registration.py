@@ -75,7 +75,11 @@ def refuse_gradients(name: str, message: str) -> None:
         with torch._C._AutoDispatchBelowAutograd():
             return private(*args)
 
-    methods = {method.__name__: staticmethod(method) for method in (forward, setup_context, backward)}
+    methods = {
+        "forward": staticmethod(forward),
+        "setup_context": staticmethod(setup_context),
+        "backward": staticmethod(backward),
+    }
     function: Any = type("RefusedGradient", (torch.autograd.Function,), methods)
     torch.library.impl(private.name(), "Autograd", function.apply)
 
