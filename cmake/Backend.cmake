@@ -30,8 +30,9 @@ configure_file(${HIPATTN_CSRC}/config/hipattn_build_config.h.in generated/hipatt
 file(GLOB_RECURSE HIPATTN_DEVICE_HEADERS CONFIGURE_DEPENDS ${HIPATTN_CSRC}/*.h ${PROJECT_SOURCE_DIR}/tests/cpp/*.h)
 list(FILTER HIPATTN_DEVICE_HEADERS EXCLUDE REGEX "/csrc/(torch|emulator)/")
 
-# Compiles .hip files into the library `name`. Whatever links it gets every object: kernels register
-# themselves during static initialisation, so nothing refers to them.
+# Compiles .hip files into the library `name`. Kernels register themselves during static initialisation, so
+# nothing refers to them and an archive would lose them. As link items, the objects reach the final link,
+# even through a static library.
 function(hipattn_add_device_library name)
   set(sources ${ARGN})
   if(NOT HIPATTN_WITH_ROCWMMA)
@@ -43,7 +44,7 @@ function(hipattn_add_device_library name)
   set(objects)
   foreach(source IN LISTS sources)
     file(RELATIVE_PATH relative ${PROJECT_SOURCE_DIR} ${source})
-    set(object ${PROJECT_BINARY_DIR}/device/${relative}.o)
+    set(object ${PROJECT_BINARY_DIR}/device/${relative}${CMAKE_CXX_OUTPUT_EXTENSION})
     cmake_path(GET object PARENT_PATH object_dir)
     file(MAKE_DIRECTORY ${object_dir})
     add_custom_command(
@@ -55,10 +56,10 @@ function(hipattn_add_device_library name)
     list(APPEND objects ${object})
   endforeach()
 
-  add_custom_target(${name}_objects DEPENDS ${objects})
+  add_custom_target(${name}_compile DEPENDS ${objects})
+  add_library(${name}_objects OBJECT IMPORTED GLOBAL)
+  set_target_properties(${name}_objects PROPERTIES IMPORTED_OBJECTS "${objects}")
   add_library(${name} INTERFACE)
-  add_dependencies(${name} ${name}_objects)
-  set_source_files_properties(${objects} PROPERTIES EXTERNAL_OBJECT TRUE GENERATED TRUE)
-  target_sources(${name} INTERFACE ${objects})
-  target_link_libraries(${name} INTERFACE hipattn_host ${HIPATTN_DEVICE_RUNTIME})
+  add_dependencies(${name} ${name}_compile)
+  target_link_libraries(${name} INTERFACE $<TARGET_OBJECTS:${name}_objects> hipattn_host ${HIPATTN_DEVICE_RUNTIME})
 endfunction()

@@ -3,7 +3,10 @@
 find_package(CUDAToolkit REQUIRED)
 set(HIPATTN_DEVICE_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
 set(HIPATTN_DEVICE_RUNTIME CUDA::cudart_static)
-list(APPEND HIPATTN_DEVICE_FLAGS -x cu --expt-relaxed-constexpr -Xcompiler=-fPIC)
+list(APPEND HIPATTN_DEVICE_FLAGS -x cu --expt-relaxed-constexpr)
+if(NOT WIN32)
+  list(APPEND HIPATTN_DEVICE_FLAGS -Xcompiler=-fPIC)
+endif()
 set(HIPATTN_WITH_ROCWMMA 1)
 set(HIPATTN_ROCWMMA_TARGETS ${HIPATTN_TARGETS})
 

@@ -1,6 +1,6 @@
 # Finds hipcc and the HIP runtime, and probes rocWMMA for each target.
 
-find_program(HIPATTN_HIPCC hipcc HINTS ENV ROCM_HOME ENV ROCM_PATH PATHS /opt/rocm PATH_SUFFIXES bin)
+find_program(HIPATTN_HIPCC hipcc HINTS ENV ROCM_HOME ENV ROCM_PATH ENV HIP_PATH PATHS /opt/rocm PATH_SUFFIXES bin)
 if(NOT HIPATTN_HIPCC)
   message(FATAL_ERROR "There is no hipcc. Install ROCm, or set ROCM_HOME to where it is.")
 endif()
@@ -12,7 +12,10 @@ cmake_path(GET rocm_root PARENT_PATH rocm_root)
 find_library(HIPATTN_DEVICE_RUNTIME amdhip64 HINTS ${rocm_root} PATH_SUFFIXES lib REQUIRED)
 
 set(HIPATTN_DEVICE_COMPILER ${CMAKE_CXX_COMPILER_LAUNCHER} ${HIPATTN_HIPCC})
-list(APPEND HIPATTN_DEVICE_FLAGS -fPIC -Wall)
+if(NOT WIN32)
+  list(APPEND HIPATTN_DEVICE_FLAGS -fPIC)
+endif()
+list(APPEND HIPATTN_DEVICE_FLAGS -Wall)
 if(HIPATTN_ROCWMMA_INCLUDE)
   if(NOT IS_DIRECTORY ${HIPATTN_ROCWMMA_INCLUDE}/rocwmma)
     message(FATAL_ERROR "HIPATTN_ROCWMMA_INCLUDE is '${HIPATTN_ROCWMMA_INCLUDE}', but must hold rocwmma/")

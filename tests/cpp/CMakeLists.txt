@@ -41,6 +41,10 @@ if(HIPATTN_WITH_GPU)
   return()
 endif()
 
+if(NOT HIPATTN_WITH_EMULATOR)
+  return()
+endif()
+
 target_sources(hipattn_test_backend PRIVATE support/emulator_backend.cpp)
 target_compile_definitions(hipattn_test_backend PRIVATE HIPATTN_PROJECT_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(hipattn_test_backend PUBLIC hipattn)
@@ -53,6 +57,18 @@ foreach(target gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1151 gfx1201)
   add_test(NAME kernels.${target} COMMAND hipattn_kernel_tests)
   set_tests_properties(kernels.${target} PROPERTIES ENVIRONMENT HIPATTN_TEST_TARGET=${target})
 endforeach()
+
+add_test(NAME package
+         COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
+                 -DGENERATOR=${CMAKE_GENERATOR} -P ${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake)
+
+# The example, built as on a system with no emulator.
+add_executable(hipattn_without_emulator ${PROJECT_SOURCE_DIR}/examples/cpp/attention.cpp
+                                        ${HIPATTN_CSRC}/emulator/absent/emulator_queue.cpp)
+target_compile_definitions(hipattn_without_emulator PRIVATE EMULATOR_SOURCES="")
+target_link_libraries(hipattn_without_emulator PRIVATE hipattn_host)
+add_test(NAME without_emulator COMMAND hipattn_without_emulator)
+set_tests_properties(without_emulator PROPERTIES PASS_REGULAR_EXPRESSION "no emulator: it needs Linux")
 
 # Some hosts make `char` unsigned. Narrowing through it, or comparing it with -1, must not compile there.
 add_library(hipattn_unsigned_char OBJECT ${host_sources} ${emulator_sources})
