@@ -67,7 +67,7 @@ configure-cpu: $(CMAKE_TOOLS)
 configure-rocm: $(CMAKE_TOOLS) $(HIPCC)
 	$(call configure,rocm,$(AMD_TARGETS),-DHIPATTN_HIPCC=$(HIPCC) -DHIPATTN_ROCWMMA_INCLUDE=$(HIPATTN_ROCWMMA_INCLUDE))
 
-CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.hip')
+CPP_FILES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h' -o -name '*.hip')
 
 lint: lint-python lint-cpp lint-kernels
 
@@ -88,7 +88,7 @@ format: $(VENV)/has-dev-tools
 	@$(CLANG_FORMAT) -i $(CPP_FILES)
 
 clean:
-	rm -rf build dist python/*.egg-info python/hipattn/*.so
+	rm -rf build dist python/*.egg-info python/hipattn/*.so python/hipattn/_built_against.txt
 
 $(VENV)/has-torch:
 	scripts/make_venv.sh $(PYTHON) $(VENV)

@@ -48,9 +48,22 @@ def _expose_installed_packages() -> None:
         site.addsitedir(folder)
 
 
+def _runs_in_the_users_environment(environ: Mapping[str, str]) -> bool:
+    """pip runs the user's interpreter. uv and others make a new environment, with no trace of the user's."""
+    return "PIP_BUILD_TRACKER" in environ and "pip-build-env" not in sys.prefix
+
+
 def torch_requirement(has_torch: bool, environ: Mapping[str, str]) -> list[str]:
     if has_torch:
         return []
+    if not _runs_in_the_users_environment(environ):
+        raise BuildError(
+            "hipattn must be built against the torch that it will run with, and this build can't see one. "
+            "Install torch, then turn build isolation off. With uv:\n"
+            "    uv pip install setuptools ninja\n"
+            "    uv pip install --no-build-isolation .\n"
+            "pip takes the same options, and `python -m build` takes --no-isolation."
+        )
     if environ.get("PYTORCH_ROCM_ARCH", "").strip():
         raise BuildError(
             "PYTORCH_ROCM_ARCH is set, but the build can't see a torch, and the one pip would download is "

@@ -21,6 +21,8 @@ class BuildKernels(build_ext):
             raise BuildError(
                 "hipattn builds against the installed torch, and there is none. Install it first."
             )
+        import torch
+
         from build_support.extension import prepare_extension
         from build_support.torch_command import torch_build_command
 
@@ -32,6 +34,9 @@ class BuildKernels(build_ext):
         command.build_temp = str(build_temp)
         command.ensure_finalized()
         command.run()
+        # hipattn._extension reads this before it loads the extension.
+        record = Path(command.get_ext_fullpath(EXTENSION_NAME)).with_name("_built_against.txt")
+        record.write_text(f"{torch.__version__}\n")
 
 
 class BuildPackage(build_py):

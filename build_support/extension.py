@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -10,27 +11,11 @@ import torch
 from setuptools import Extension
 
 from build_support import BuildError, rocwmma, sources
+from build_support.flags import flags_for
 from build_support.selection import Backend, InstalledTorch, Selection, select
 from build_support.toolkits import Toolkit, find_cuda, find_rocm
 
-# Python's own flags, which come first, hold -g.
-HOST_FLAGS = ("-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
-
-# torch turns these off for its own headers' sake. Kernel files include none, and compile as under CMake.
-_HALF_GUARDS = ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS", "BFLOAT16_CONVERSIONS")
-_DEVICE_FLAGS = ("-O3", "-std=c++17")
-HIP_FLAGS = (
-    *_DEVICE_FLAGS,
-    "-fPIC",
-    "-fvisibility=hidden",
-    *(f"-U__HIP_NO_{name}__" for name in _HALF_GUARDS),
-)
-NVCC_FLAGS = (
-    *_DEVICE_FLAGS,
-    "--expt-relaxed-constexpr",
-    "-Xcompiler=-fvisibility=hidden",
-    *(f"-U__CUDA_NO_{name}__" for name in _HALF_GUARDS),
-)
+FLAGS = flags_for(sys.platform)
 
 
 def installed_torch() -> InstalledTorch:
@@ -52,28 +37,28 @@ def prepare_extension(name: str, csrc: Path, build_temp: Path) -> tuple[Extensio
     build_dir = build_temp / f"{selection.backend}-torch{torch.__version__}"
     generated = build_temp.parent / "generated" / selection.backend
     _require_ninja()
-    launcher = _use_ccache(build_dir, toolkit)
+    launcher = _use_ccache(csrc, build_dir, toolkit)
 
     flags, rocwmma_targets = _device_options(selection, toolkit, launcher, build_dir)
     sources.write_if_changed(
         generated / sources.CONFIG_HEADER, sources.config_header(selection, rocwmma_targets)
     )
-    include_dirs = [folder.absolute() for folder in (csrc, csrc / "include", generated)]
+    source_dirs = [csrc.absolute(), csrc.absolute() / "include"]
     units = []
     if toolkit:
         suffix = ".hip" if selection.backend == "rocm" else ".cu"
         for source in sources.device_sources(csrc, with_rocwmma=bool(rocwmma_targets)):
             units.append(generated / source.relative_to(csrc).with_suffix(suffix))
-            sources.write_device_unit(source, csrc, include_dirs, units[-1])
+            sources.write_device_unit(source, csrc, [*source_dirs, generated], units[-1])
     print(f"hipattn: {_summary(selection, rocwmma_targets)}", flush=True)
 
     extension = _empty_extension(name, selection.backend, toolkit)
     # Longest first: kernels, then the files that read torch's headers.
-    host = [path for part in ("torch", "emulator", "host") for path in sources.host_sources(csrc, part)]
-    extension.sources = [str(path) for path in (*units, *host)]
-    extension.include_dirs[:0] = map(str, include_dirs)
-    extension.libraries += ["dl", "pthread"]
-    extension.extra_compile_args = {"cxx": list(HOST_FLAGS), "nvcc": flags}  # type: ignore[assignment]
+    extension.sources = [str(path) for path in (*units, *sources.host_sources(csrc, sys.platform))]
+    # ninja runs in build_dir. A relative path keeps ccache's keys the same wherever pip unpacks the source.
+    extension.include_dirs[:0] = [*map(str, source_dirs), os.path.relpath(generated, build_dir)]
+    extension.libraries += FLAGS.libraries
+    extension.extra_compile_args = {"cxx": list(FLAGS.host), "nvcc": flags}  # type: ignore[assignment]
     return extension, build_dir
 
 
@@ -92,11 +77,14 @@ def _require_ninja() -> None:
         raise BuildError("hipattn is built with ninja, which is not on PATH. Run: pip install ninja")
 
 
-def _use_ccache(build_dir: Path, toolkit: Toolkit | None) -> list[str]:
+def _use_ccache(csrc: Path, build_dir: Path, toolkit: Toolkit | None) -> list[str]:
     """Send torch's compiler calls through ccache, if there is one. Returns what to put before a command."""
     ccache = shutil.which("ccache")
-    if not ccache:
+    if not ccache or sys.platform == "win32":
         return []
+    # Not the project's root, which may hold the environment: torch's headers must keep their paths.
+    os.environ.setdefault("CCACHE_BASEDIR", str(csrc.absolute()))
+    os.environ.setdefault("CCACHE_NOHASHDIR", "1")
     if toolkit:
         os.environ.setdefault("PYTORCH_NVCC", shlex.join([ccache, str(toolkit.compiler)]))
     # torch takes CXX as one word, so ccache stands in under the compiler's name.
@@ -117,8 +105,8 @@ def _device_options(
     if toolkit is None:
         return [], []
     if selection.backend == "cuda":
-        return [*NVCC_FLAGS, *selection.target_flags], list(selection.targets)
-    flags = [*HIP_FLAGS, *toolkit.flags, *rocwmma.include_flags(os.environ)]
+        return [*FLAGS.nvcc, *selection.target_flags], list(selection.targets)
+    flags = [*FLAGS.hipcc, *toolkit.flags, *rocwmma.include_flags(os.environ)]
     command = [*launcher, str(toolkit.compiler), *flags, f"-I{toolkit.root / 'include'}"]
     supported = rocwmma.probe_targets(command, selection.targets, build_dir / "rocwmma_probe")
     return [*flags, *selection.target_flags], supported

@@ -1,5 +1,6 @@
 """Chooses the back end and its targets from the torch, the environment and the GPUs present."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -14,6 +15,8 @@ from build_support.targets import (
 )
 
 Backend = Literal["rocm", "cuda", "cpu"]
+
+OLDEST_TORCH, NEWEST_TORCH = (2, 7), (2, 14)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Selection:
 
 
 def select(torch: InstalledTorch, environ: Mapping[str, str]) -> Selection:
+    _check_version(torch.version)
     amd_list = environ.get("PYTORCH_ROCM_ARCH", "")
     if torch.backend == "rocm":
         return _select_rocm(torch, amd_list)
@@ -44,6 +48,17 @@ def select(torch: InstalledTorch, environ: Mapping[str, str]) -> Selection:
     if torch.backend == "cuda":
         return _select_cuda(torch, environ.get("TORCH_CUDA_ARCH_LIST", ""))
     return Selection("cpu", cpu_reason=f"it was built against torch {torch.version}, which is CPU-only")
+
+
+def _check_version(version: str) -> None:
+    release = tuple(map(int, version.split(".")[:2]))
+    message = "hipattn supports torch {}.{} to {}.{}, but this is torch {}.".format(
+        *OLDEST_TORCH, *NEWEST_TORCH, version
+    )
+    if release < OLDEST_TORCH:
+        raise BuildError(f"{message} Install a newer torch first.")
+    if release > NEWEST_TORCH:
+        warnings.warn(f"{message} After the build, run: python -m hipattn check", stacklevel=1)
 
 
 def _select_rocm(torch: InstalledTorch, listed: str) -> Selection:

@@ -15,8 +15,9 @@ CONFIG_TEMPLATE = Path(__file__).parent.parent / "csrc/config" / f"{CONFIG_HEADE
 _QUOTED_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 
 
-def host_sources(csrc: Path, part: str) -> list[Path]:
-    return sorted((csrc / part).glob("*.cpp"))
+def host_sources(csrc: Path, platform: str) -> list[Path]:
+    emulator = "emulator" if platform == "linux" else "emulator/absent"
+    return [path for part in ("torch", emulator, "host") for path in sorted((csrc / part).glob("*.cpp"))]
 
 
 def device_sources(csrc: Path, with_rocwmma: bool) -> list[Path]:

@@ -31,6 +31,7 @@ def find_rocm(environ: Mapping[str, str]) -> Toolkit:
     roots = _named_root(environ, "ROCM_HOME", "ROCM_PATH") or [
         *_pip_sdk_roots(),
         *_root_on_path("hipcc", environ),
+        *_named_root(environ, "HIP_PATH"),  # The Windows HIP SDK sets it.
         SYSTEM_ROCM,
     ]
     root = _first_complete(roots, "bin/hipcc", "include/hip/hip_runtime.h")
@@ -43,7 +44,8 @@ def find_rocm(environ: Mapping[str, str]) -> Toolkit:
     # The pip SDK keeps the device libraries where clang does not look.
     bitcode = root / "lib/llvm/amdgcn/bitcode"
     misplaced = bitcode.is_dir() and not (root / "amdgcn/bitcode").is_dir()
-    return Toolkit(root, root / "bin/hipcc", (f"--rocm-device-lib-path={bitcode}",) if misplaced else ())
+    flags = (f"--rocm-device-lib-path={bitcode}",) if misplaced else ()
+    return Toolkit(root, _file(root, "bin/hipcc"), flags)
 
 
 def find_cuda(environ: Mapping[str, str]) -> Toolkit:
@@ -57,7 +59,7 @@ def find_cuda(environ: Mapping[str, str]) -> Toolkit:
             "set CUDA_HOME to where it is. To build only the CPU ops and the emulator, unset "
             'TORCH_CUDA_ARCH_LIST and set CUDA_VISIBLE_DEVICES="".'
         )
-    return Toolkit(root, root / "bin/nvcc")
+    return Toolkit(root, _file(root, "bin/nvcc"))
 
 
 def _named_root(environ: Mapping[str, str], *variables: str) -> list[Path]:
@@ -74,8 +76,14 @@ def _root_on_path(program: str, environ: Mapping[str, str]) -> list[Path]:
     return [Path(found).resolve().parent.parent] if found else []
 
 
+def _file(root: Path, name: str) -> Path:
+    """A program has a suffix on Windows."""
+    spellings = [root / f"{name}{suffix}" for suffix in (".exe", ".bat", "")]
+    return next((path for path in spellings if path.is_file()), root / name)
+
+
 def _first_complete(roots: list[Path], *files: str) -> Path | None:
-    return next((root for root in roots if all((root / file).is_file() for file in files)), None)
+    return next((root for root in roots if all(_file(root, file).is_file() for file in files)), None)
 
 
 def _listed(roots: list[Path]) -> str:

@@ -101,6 +101,22 @@ def test_a_build_with_no_gpu_code_says_why(kind, environ, reason):
 
 def test_pip_downloads_a_torch_only_when_there_is_none_and_rocm_is_not_wanted():
     assert torch_requirement(True, {"PYTORCH_ROCM_ARCH": "gfx942"}) == []
-    assert torch_requirement(False, {}) == ["torch>=2.7"]
-    with pytest.raises(BuildError, match="--no-build-isolation"):
-        torch_requirement(False, {"PYTORCH_ROCM_ARCH": "gfx942"})
+    under_pip = {"PIP_BUILD_TRACKER": "folder"}
+    assert torch_requirement(False, under_pip) == ["torch>=2.7"]
+    with pytest.raises(BuildError, match=r"ROCm torch.*--no-build-isolation"):
+        torch_requirement(False, under_pip | {"PYTORCH_ROCM_ARCH": "gfx942"})
+
+
+def test_an_installer_that_hides_the_users_torch_is_told_what_to_run():
+    with pytest.raises(BuildError, match="uv pip install --no-build-isolation"):
+        torch_requirement(False, {})
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_old_torch_is_refused_and_a_new_one_gets_a_warning():
+    for version in ("2.7.0a0+git1234", "2.10.0", "2.14.1+rocm7.2"):
+        assert select(InstalledTorch(version, "cpu", list), {}).backend == "cpu"
+    with pytest.raises(BuildError, match=r"2\.7 to 2\.14, but this is torch 2\.6\.0"):
+        select(InstalledTorch("2.6.0", "cpu", list), {})
+    with pytest.warns(UserWarning, match=r"this is torch 2\.15"):
+        select(InstalledTorch("2.15.0.dev20261201", "cpu", list), {})

@@ -1,6 +1,7 @@
 """The files that a build compiles, generates and ships."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from build_support import sources
+from build_support.flags import flags_for
 from build_support.selection import Selection
 
 PROJECT = Path(__file__).parent.parent
@@ -62,6 +64,26 @@ def test_rocwmma_files_are_compiled_only_with_rocwmma(tmp_path):
     write(csrc, {"hip/op/matrix.hip": "", "hip/op/op_rocwmma_f16.hip": ""})
     assert [path.name for path in sources.device_sources(csrc, with_rocwmma=False)] == ["matrix.hip"]
     assert len(sources.device_sources(csrc, with_rocwmma=True)) == 2
+
+
+def test_windows_gets_no_posix_source_flag_or_library():
+    flags = flags_for("win32")
+    assert all(flag.startswith("/") for flag in flags.host)
+    assert not [flag for flag in (*flags.hipcc, *flags.nvcc) if "PIC" in flag or "visibility" in flag]
+    assert not flags.libraries
+
+    csrc = PROJECT / "csrc"
+    unportable = re.compile(
+        r"<(sys/\w+|unistd|dlfcn|pthread)\.h>|__attribute__|__builtin_|__u?int128|ssize_t"
+    )
+
+    def offenders(platform):
+        units = sources.host_sources(csrc, platform)
+        files = {file for unit in units for file in sources.included_files(unit, [csrc, csrc / "include"])}
+        return [file.name for file in files if unportable.search(file.read_text(encoding="utf-8"))]
+
+    assert offenders("linux")
+    assert offenders("win32") == []
 
 
 def test_a_device_unit_changes_with_the_headers_it_may_read_and_no_others(tmp_path):

@@ -9,7 +9,7 @@
 
 #if HIPATTN_WITH_GPU
 // Exported by torch's CUDA and ROCm builds alike, so that none of their headers is needed.
-extern "C" __attribute__((visibility("default"))) int32_t aoti_torch_get_current_cuda_stream(int32_t, void**);
+extern "C" C10_IMPORT int32_t aoti_torch_get_current_cuda_stream(int32_t, void**);
 #endif
 
 namespace hipattn::ops {

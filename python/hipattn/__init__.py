@@ -1,7 +1,8 @@
 """HIP kernels for PyTorch on AMD GPUs. Importing the package registers `torch.ops.hipattn`."""
 
-import torch  # noqa: F401  (loads the libraries that the extension links to)
+from hipattn import _extension  # noqa: F401  (first, as it checks the torch)
 
+# isort: split
 from hipattn import testing
 from hipattn._after_import import import_after as _import_after
 from hipattn._conv1x1 import conv1x1
