@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 from dataclasses import replace
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -112,6 +114,52 @@ def test_peers_that_the_device_lacks_are_left_out(times, run_bench):
     assert report.status == 0
     for row in report.rows.values():
         assert (list(row["peers"]), list(row["absent_peers"])) == (["flash"], ["cudnn", "efficient"])
+
+
+def test_rocm_gets_its_hidden_back_ends_and_else_unfused_attention(times, run_bench, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.delitem(contenders._SDPA_BACK_ENDS, "flash")
+    assert list(run_bench("causal").rows["causal"]["peers"]) == ["math"]
+    assert os.environ["TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"] == "1"
+
+
+def test_check_and_bench_share_a_report_of_one_gpu(times, run_bench, monkeypatch, tmp_path):
+    path = tmp_path / "report.json"
+    assert main(["check", "zero-head-size", "--target", "gfx1030", "--json", str(path)]) == 0
+    run_bench("conv")
+    report = json.loads(path.read_text())
+    assert (report["versions"]["torch"], report["device"]["target"]) == (torch.__version__, "gfx942")
+    assert report["check"]["passed"] == len(report["check"]["cases"]) > 0
+    assert {(case["target"], case["emulated"]) for case in report["check"]["cases"]} == {("gfx1030", True)}
+    assert [row["name"] for row in report["workloads"]] == ["conv"]
+
+    monkeypatch.setattr(machine, "current_gpu", lambda: {"target": "gfx1201"})
+    run_bench("conv")
+    assert "check" not in json.loads(path.read_text())
+
+
+def test_chart_shows_each_ratio_and_can_be_drawn_again(times, run_bench, tmp_path):
+    times += [10.0, 40.0, 50.0, 10.0, 5.0]
+    drawn, again = tmp_path / "drawn.svg", tmp_path / "again.svg"
+    run_bench("others", "--chart", str(drawn))
+    svg = ElementTree.parse(drawn)
+    assert {"conv", "4.00", "conv2d 40.0", "0.50"} <= {text.text for text in svg.findall("{*}text")}
+    (left, faster), (start, slower) = (
+        (float(r.get("x")), float(r.get("width"))) for r in svg.findall("{*}rect[@x]")
+    )
+    assert (start + slower, faster) == pytest.approx((left, 2 * slower), abs=0.2)
+
+    assert main(["bench", "--from", str(tmp_path / "report.json"), "--chart", str(again)]) == 0
+    assert again.read_bytes() == drawn.read_bytes()
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"check": {}}'])
+def test_chart_of_another_file_is_refused(content, tmp_path, capsys):
+    (tmp_path / "other.json").write_text(content)
+    assert main(["bench", "--from", str(tmp_path / "other.json"), "--chart", str(tmp_path / "out.svg")]) == 1
+    assert "holds no results" in capsys.readouterr().err
+    assert not (tmp_path / "out.svg").exists()
 
 
 def test_backward_rows_check_gradients(times, run_bench, monkeypatch):

@@ -5,20 +5,26 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hipattn._cli import bench, check, faults, info, workloads
+from hipattn._cli import bench, chart, check, faults, info, workloads
 from hipattn._cli.machine import NoUsableGpu
 from hipattn.testing import emulated_targets
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    parser = _parser()
+    args = parser.parse_args(argv)
     try:
         if args.command == "check":
-            return check.run(args.faults, args.target)
+            return check.run(args.faults, args.target, args.json)
+        if args.command == "bench" and args.saved:
+            if not args.chart or args.json or args.workloads:
+                parser.error("bench --from needs --chart, and takes neither --json nor workloads")
+            chart.redraw(args.saved, args.chart)
+            return 0
         if args.command == "bench":
-            return bench.run(args.workloads, args.json)
+            return bench.run(args.workloads, args.json, args.chart)
         return info.run()
-    except (NoUsableGpu, OSError) as error:
+    except (NoUsableGpu, chart.NotABenchReport, OSError) as error:
         print(f"hipattn {args.command}: {error}", file=sys.stderr)
         return 1
 
@@ -45,7 +51,14 @@ def _parser() -> argparse.ArgumentParser:
 
     timing = command("bench", "Time the ops beside torch's on the GPU.")
     _add_names(timing, "workloads", "WORKLOAD", workloads.names())
-    timing.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
+    for each in (checking, timing):
+        each.add_argument(
+            "--json", type=Path, metavar="FILE", help="add the results to FILE; check and bench can share one"
+        )
+    timing.add_argument("--chart", type=Path, metavar="FILE", help="draw the results in FILE, as SVG")
+    timing.add_argument(
+        "--from", dest="saved", type=Path, metavar="FILE", help="time nothing, and chart what --json saved"
+    )
     return parser
 
 

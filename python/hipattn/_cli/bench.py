@@ -2,29 +2,29 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 
 import hipattn
-from hipattn._cli import calls, machine, report, text, timing, workloads
-from hipattn._cli.contenders import contenders_for, peer_settings
+from hipattn._cli import calls, chart, machine, report, text, timing, workloads
+from hipattn._cli.contenders import LAST_RESORT, contenders_for, peer_settings
+from hipattn._cli.report_file import ReportFile, require_writable
 
 # A peer need only compute the same thing: its limit is this share of the largest element.
 _PEER_ERROR = 0.05
 
 
-def run(wanted: Sequence[str], json_path: Path | None) -> int:
+def run(wanted: Sequence[str], json_path: Path | None, chart_path: Path | None) -> int:
     gpu = machine.current_gpu()
-    # Opened first, so that a bad path shows before the wait.
-    with json_path.open("w") if json_path else nullcontext() as json_file:
-        device = {"name": torch.cuda.get_device_name(), **gpu}
-        print(f"{device['name']} ({gpu['target']}), {machine.describe_versions()}\n", flush=True)
-        results = _measure_all(wanted, torch.device("cuda"))
-        print(report.as_text(results))
-        if json_file:
-            json_file.write(report.as_json(results, device, machine.versions()))
+    file = ReportFile(json_path)
+    require_writable(chart_path)
+    print(f"{torch.cuda.get_device_name()} ({gpu['target']}), {machine.describe_versions()}\n", flush=True)
+    results = _measure_all(wanted, torch.device("cuda"))
+    print(report.as_text(results))
+    whole = file.write(report.as_sections(results))
+    if chart_path:
+        chart_path.write_text(chart.as_svg(whole), encoding="utf-8")
     return 1 if any(result.failure for result in results) else 0
 
 
@@ -49,6 +49,8 @@ def _measure(
     ours, peers = contenders_for(workload, device)
     _measure_ours(result, ours, flush)
     for name, peer in peers.items():
+        if name == LAST_RESORT and result.peers:
+            continue
         try:
             result.peers[name] = _time_peer(peer, ours, flush)
         except Exception as error:

@@ -6,11 +6,13 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from hipattn._cli import calls, machine, text
 from hipattn._cli.faults import FAULTS, Case
+from hipattn._cli.report_file import ReportFile
 from hipattn._cli.trial import GPU, Failure, Trial
 from hipattn.testing import emulated_targets
 
@@ -44,9 +46,10 @@ class Row:
         return "FAIL" if self.failure else "ok"
 
 
-def run(faults: Sequence[str], targets: Sequence[str]) -> int:
+def run(faults: Sequence[str], targets: Sequence[str], json_path: Path | None) -> int:
     start = time.monotonic()
     targets = _choose_targets(targets)
+    file = ReportFile(json_path)
     print(f"{machine.describe_versions()}\n{_describe_targets(targets)}\n", flush=True)
     rows = _run_jobs(jobs_for(faults or list(FAULTS), targets))
     print(_table(rows), end="\n\n")
@@ -55,6 +58,7 @@ def run(faults: Sequence[str], targets: Sequence[str]) -> int:
             print(f"{row.job.name} on {row.target}: {remark}")
     failed = sum(1 for row in rows if row.failure)
     print(f"{len(rows) - failed} passed, {failed} failed, in {time.monotonic() - start:.0f} s")
+    file.write({"check": {"passed": len(rows) - failed, "failed": failed, "cases": list(map(_fields, rows))}})
     return 1 if failed else 0
 
 
@@ -121,6 +125,20 @@ def _run_jobs(jobs: Sequence[Job]) -> list[Row]:
         return [own[job] if job in own else pooled[job].result() for job in jobs]
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _fields(row: Row) -> dict[str, object]:
+    error, limit = row.accuracy or (None, None)
+    return {
+        "case": row.job.name,
+        "target": row.target,
+        "emulated": row.job.target != GPU,
+        "paths": row.paths,
+        "error": error,
+        "limit": limit,
+        "failure": row.failure,
+        "note": row.note,
+    }
 
 
 def _table(rows: Sequence[Row]) -> str:

@@ -1,5 +1,6 @@
 """For each workload: random data, hipattn's call, and torch's ways to compute the same."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +19,9 @@ _SDPA_BACK_ENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
+# torch's unfused attention, timed only where no fused back end runs, as on RDNA2.
+LAST_RESORT = "math"
+_MOST_UNFUSED_SCORES = 1 << 30
 _EAGER_INDEXER_PRODUCTS = 1 << 29  # held at once
 
 
@@ -37,6 +41,10 @@ def contenders_for(workload: Workload, device: torch.device) -> Contenders:
 @contextmanager
 def peer_settings() -> Iterator[None]:
     """Convolutions search for their fastest algorithm, and keep fp32 accuracy as hipattn does."""
+    if torch.version.hip:
+        # Without it, torch hides its fused attention on several Radeon targets.
+        os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
+    # On ROCm, these flags are MIOpen's.
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
         yield
 
@@ -69,7 +77,10 @@ def _attention(shape: Attention, randn: calls.Random) -> Contenders:
         ours = calls.attention(q, k, v, mask, shape.causal)
     else:
         ours = calls.attention_gradients(q, k, v, grad, shape.causal)
-    return Contenders(ours, {name: partial(peer, back_end) for name, back_end in _SDPA_BACK_ENDS.items()})
+    back_ends = dict(_SDPA_BACK_ENDS)
+    if shape.batch * shape.heads * shape.queries * shape.keys <= _MOST_UNFUSED_SCORES:
+        back_ends[LAST_RESORT] = SDPBackend.MATH
+    return Contenders(ours, {name: partial(peer, back_end) for name, back_end in back_ends.items()})
 
 
 def _image(shape: Conv, randn: calls.Random) -> Tensor:

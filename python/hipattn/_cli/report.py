@@ -1,8 +1,6 @@
 """The results of `bench`, as tables and as JSON."""
 
-import json
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from statistics import geometric_mean
 
@@ -56,13 +54,10 @@ def as_text(results: Sequence[Result]) -> str:
     return "\n\n".join([*parts, "\n".join(remarks)]).rstrip()
 
 
-def as_json(results: Sequence[Result], device: Mapping[str, object], versions: Mapping[str, str]) -> str:
+def as_sections(results: Sequence[Result]) -> dict[str, object]:
     def fields(result: Result) -> dict[str, object]:
         derived = {name: getattr(result, name) for name in ("tflops", "gigabytes_per_second", "ratios")}
-        # JSON has no infinity.
-        return {
-            name: None if value == math.inf else value for name, value in (asdict(result) | derived).items()
-        }
+        return asdict(result) | derived
 
     groups = {
         group: {
@@ -70,13 +65,7 @@ def as_json(results: Sequence[Result], device: Mapping[str, object], versions: M
         }
         for group, peers in _ratios_by_group(results).items()
     }
-    whole = {
-        "device": device,
-        "versions": versions,
-        "workloads": list(map(fields, results)),
-        "groups": groups,
-    }
-    return json.dumps(whole, indent=1) + "\n"
+    return {"workloads": list(map(fields, results)), "groups": groups}
 
 
 def _workload_table(results: Sequence[Result]) -> str:

@@ -1,0 +1,104 @@
+"""Draws the report of `bench` as an SVG: a bar for each workload, from parity with its fastest peer."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+Row = Mapping[str, Any]
+
+_WIDTH, _TOP, _LINE = 800, 84, 17
+_MARGIN, _PLOT_LEFT, _PLOT_RIGHT, _OURS_RIGHT, _PEER_RIGHT = 16, 190, 530, 650, 784
+_FASTER, _SLOWER, _FAINT, _GRID = "#2a78b8", "#d9822b", "#666", "#e2e2e2"
+
+
+class NotABenchReport(Exception):
+    pass
+
+
+def redraw(report_path: Path, chart_path: Path) -> None:
+    try:
+        drawing = as_svg(json.loads(report_path.read_text()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise NotABenchReport(f"{report_path} holds no results of `bench --json`") from error
+    chart_path.write_text(drawing, encoding="utf-8")
+
+
+def as_svg(report: Mapping[str, Any]) -> str:
+    rows: Sequence[Row] = report["workloads"]
+    axis = _Axis([row["ratios"]["fastest"] for row in rows if row["ratios"]])
+    body: list[str] = []
+    y = _TOP
+    for group, members in itertools.groupby(rows, lambda row: row["group"]):
+        y += _LINE + 6
+        body.append(_text(_MARGIN, y, group, 'font-weight="bold"'))
+        for row in members:
+            y += _LINE
+            body += _row(row, axis, y)
+    height = y + _MARGIN + 4
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}" '
+            'font-family="Helvetica, Arial, DejaVu Sans, sans-serif" font-size="12">',
+            f'<rect width="{_WIDTH}" height="{height}" fill="white"/>',
+            *_heading(report),
+            *axis.grid(y + 8),
+            *body,
+            "</svg>\n",
+        ]
+    )
+
+
+class _Axis:
+    """Logarithmic, so that half as fast and twice as fast are bars of one length."""
+
+    def __init__(self, ratios: Sequence[float]) -> None:
+        self._low = math.floor(math.log2(min([0.5, *ratios])))
+        self._high = math.ceil(math.log2(max([2, *ratios])))
+
+    def x(self, ratio: float) -> float:
+        share = (math.log2(ratio) - self._low) / (self._high - self._low)
+        return round(_PLOT_LEFT + share * (_PLOT_RIGHT - _PLOT_LEFT), 1)
+
+    def grid(self, bottom: int) -> Iterator[str]:
+        for power in range(self._low, self._high + 1):
+            x, color = self.x(2.0**power), _GRID if power else _FAINT
+            yield f'<line x1="{x}" x2="{x}" y1="{_TOP + 6}" y2="{bottom}" stroke="{color}"/>'
+            yield _text(x, _TOP, f"1/{2**-power}" if power < 0 else str(2**power), anchor="middle")
+
+
+def _heading(report: Mapping[str, Any]) -> Iterator[str]:
+    title = "hipattn on {name} ({target})".format_map(report["device"])
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    yield _text(_MARGIN, 26, title, 'font-size="16" font-weight="bold"')
+    yield _text(_MARGIN, 44, "The fastest peer's time over hipattn's. Above 1, hipattn is faster.")
+    yield _text(_MARGIN, 60, versions, f'fill="{_FAINT}"')
+    yield _text(_OURS_RIGHT, _TOP, "hipattn, \u00b5s", anchor="end")
+    yield _text(_PEER_RIGHT, _TOP, "fastest peer, \u00b5s", anchor="end")
+
+
+def _row(row: Row, axis: _Axis, y: int) -> Iterator[str]:
+    yield _text(_MARGIN + 10, y, row["name"])
+    parity = axis.x(1)
+    if row["failure"]:
+        yield _text(parity + 5, y, "FAIL", 'fill="#c22" font-weight="bold"')
+        return
+    yield _text(_OURS_RIGHT, y, f"{row['microseconds']:,.1f}", anchor="end")
+    if not row["ratios"]:
+        yield _text(parity + 5, y, "no peer", f'fill="{_FAINT}"')
+        return
+    ratio = row["ratios"]["fastest"]
+    end = axis.x(ratio)
+    color, offset, anchor = (_FASTER, 4, "start") if ratio >= 1 else (_SLOWER, -4, "end")
+    length = abs(end - parity)
+    yield f'<rect x="{min(parity, end)}" y="{y - 10}" width="{length:.1f}" height="12" fill="{color}"/>'
+    yield _text(end + offset, y, f"{ratio:.2f}", anchor=anchor)
+    peer = min(row["peers"], key=row["peers"].get)
+    yield _text(_PEER_RIGHT, y, f"{peer} {row['peers'][peer]:,.1f}", f'fill="{_FAINT}"', "end")
+
+
+def _text(x: float, y: int, content: str, style: str = "", anchor: str = "start") -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" {style}>{escape(content)}</text>'
