@@ -102,6 +102,26 @@ def test_a_forced_path_that_cannot_be_taken_says_why(target, dtype, path, reason
             hipattn.indexer_topk(*inputs, 2)
 
 
+@pytest.mark.parametrize("name", ["k", "weights", "k_start", "k_end", "k_scale"])
+def test_a_batch_dimension_that_q_lacks_is_reported_as_given(name):
+    bound = zeros(3, dtype=torch.int32)
+    arguments = {"k": zeros(5, 8), "weights": zeros(3, 4), "k_scale": zeros(5, dtype=F32)}
+    arguments.update(k_start=bound, k_end=bound)
+    arguments[name] = arguments[name][None]
+    shape = re.escape(str(list(arguments[name].shape)))
+    with pytest.raises(ValueError, match=f"^{name} must be .* q has no batch dimension, .* shape {shape}"):
+        hipattn.indexer_scores(zeros(3, 4, 8), **arguments)
+
+
+def test_autocast_does_not_reach_inside_the_private_op(one_of_each):
+    """An exported graph calls it directly."""
+    inputs = make_inputs(one_of_each, dtype=F32)
+    options = (1.0, False, 0, 1, None, None, None, False, None, None, 0, None, None, "auto")
+    with torch.autocast(one_of_each.device.type, BF16):
+        scores = torch.ops.hipattn._indexer_scores(*inputs, *options)
+    assert_same(scores, hipattn.indexer_scores(*inputs))
+
+
 def test_opcheck(one_of_each):
     q, k, weights = make_inputs(one_of_each)
     options = {"causal": True, "pos0": 60, "k_end": int32([[9, 70, 0]] * 2, one_of_each)}

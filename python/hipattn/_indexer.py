@@ -4,6 +4,15 @@ from torch import Tensor
 
 from hipattn._indexer_op import dense_indexer, paged_indexer
 
+# Each tensor's place among the arguments of `dense_indexer`, and its dimensions without the batch.
+_UNBATCHED = {
+    "k": (1, ("keys", "head size")),
+    "weights": (2, ("tokens", "heads")),
+    "k_start": (8, ("tokens",)),
+    "k_end": (9, ("tokens",)),
+    "k_scale": (10, ("keys",)),
+}
+
 
 def indexer_scores(
     q: Tensor,
@@ -114,6 +123,13 @@ def _dense(*arguments: Tensor | float | None) -> Tensor:
     if not isinstance(q, Tensor) or q.dim() != 3:
         result: Tensor = dense_indexer(*arguments)
         return result
+    for name, (place, dims) in _UNBATCHED.items():
+        tensor = arguments[place]
+        if isinstance(tensor, Tensor) and tensor.dim() != len(dims):
+            raise ValueError(
+                f"{name} must be [{', '.join(dims)}], because q has no batch dimension, "
+                f"but has shape {list(tensor.shape)}"
+            )
     return _dense(
         *[x.unsqueeze(0) if isinstance(x, Tensor) and x.dim() > 0 else x for x in arguments]
     ).squeeze(0)

@@ -40,7 +40,8 @@ def _compute(*arguments: Any) -> Tensor:
         k, k_scale = _unpack(inputs.k, inputs.q.size(3), packed_dtype)
         inputs = replace(inputs, k=k, k_scale=k_scale)
     dtype = _score_type(inputs.q)
-    return scores(inputs, dtype) if topk is None else top_keys(inputs, dtype, topk)
+    with torch.autocast("cpu", enabled=False):
+        return scores(inputs, dtype) if topk is None else top_keys(inputs, dtype, topk)
 
 
 register_op("indexer_scores", fake=_allocate, cpu=_compute)
