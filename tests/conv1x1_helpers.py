@@ -36,9 +36,14 @@ def make_inputs(backend, size=(2, 40, 6, 8), channels_out=24, layout="contiguous
     )
 
 
+def aligned_copy(tensor):
+    """torch is the yardstick here, so it gets nothing that its GPU libraries might trip over."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def torch_conv(x, weight, bias=None, stride=1):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        return F.conv2d(x.contiguous(), weight.reshape(*weight.shape[:2], 1, 1), bias, stride)
+        return F.conv2d(aligned_copy(x), weight.reshape(*weight.shape[:2], 1, 1), bias, stride)
 
 
 def exact_conv(x, weight, bias=None, stride=1):
@@ -72,7 +77,7 @@ def gradients(conv, inputs, grad_out, stride=1):
 
 def check_gradients(inputs, grad_out, stride=1, slack=1e-3):
     ours = gradients(hipattn.conv1x1, inputs, grad_out, stride)
-    theirs = gradients(torch_conv, inputs, grad_out.contiguous(), stride)
+    theirs = gradients(torch_conv, inputs, aligned_copy(grad_out), stride)
     exact = gradients(exact_conv, [tensor.double() for tensor in inputs], grad_out.double(), stride)
     for name, our, their, expected in zip(("x", "weight", "bias"), ours, theirs, exact, strict=True):
         assert error_of(our, expected) <= 2 * error_of(their, expected) + slack, name
