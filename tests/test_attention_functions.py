@@ -133,6 +133,17 @@ def test_sdpa_copies_nothing_when_batch_dimensions_do_not_merge(one_of_each):
     assert_same_bits(out, sdpa(query.contiguous(), dense_key, dense_key))
 
 
+def test_slices_of_a_batch_take_the_kernel_of_the_whole(kernel_backend):
+    """Tiles of another size would give other bits. Some number of heads fills the device only when whole."""
+    kernels = set()
+    for heads in (2**power for power in range(8)):
+        query = torch.empty(3, 3, heads, 256, 128, dtype=torch.float16, device=kernel_backend.device)
+        sliced, whole = (hipattn.explain(sdpa, x, x, x) for x in (query.transpose(0, 1), query))
+        assert (sliced.kernel, sliced.tiles) == (whole.kernel, whole.tiles)
+        kernels.add(whole.kernel)
+    assert len(kernels) > 1 or whole.path == "scalar"
+
+
 def test_the_profiler_shows_the_public_op():
     q = torch.randn(1, 2, 3, 4)
     with torch.autograd.profiler.profile() as profile:

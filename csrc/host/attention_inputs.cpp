@@ -173,7 +173,8 @@ bool suits_hopper(const AttentionInputs& inputs, const Device& device, KernelPat
 
 bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int64_t fewest_blocks) {
   const int64_t tiles = tiles_for(inputs, rows, tile_rows);
-  return inputs.q.size[0] * inputs.k.size[2] * tiles >= fewest_blocks && 8 * rows >= 5 * tiles * tile_rows;
+  const int64_t blocks = inputs.batch_slices * inputs.q.size[0] * inputs.k.size[2] * tiles;
+  return blocks >= fewest_blocks && 8 * rows >= 5 * tiles * tile_rows;
 }
 
 bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& first,

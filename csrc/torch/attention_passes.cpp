@@ -67,10 +67,12 @@ struct Inputs {
   }
 };
 
-// Dropout's masks don't depend on how the batch is sliced.
+// Neither the kernel nor dropout's masks depend on how the batch is sliced.
 template <class Function>
 void for_each_slice(const BatchSlices& slices, AttentionInputs& params, Function launch) {
+  const int64_t whole_batch = params.q.size[0];
   slices.for_each([&](int64_t first, int64_t step) {
+    params.batch_slices = whole_batch == 0 ? 1 : whole_batch / params.q.size[0];
     params.dropout_first_sequence = first;
     params.dropout_sequence_step = step;
     launch();

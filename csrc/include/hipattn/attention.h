@@ -36,6 +36,8 @@ struct AttentionInputs {
   // Sequence b draws the mask of sequence first + b * step, so that a batch can be launched in slices.
   int64_t dropout_first_sequence = 0;
   int64_t dropout_sequence_step = 1;
+  // How many such slices there are. Each takes the kernel that the whole batch would, and so gives its bits.
+  int64_t batch_slices = 1;
 
   // A padded batch: i32 [B].
   std::optional<TensorView<1>> seqlens_q, seqlens_k;
