@@ -144,6 +144,16 @@ def test_slices_of_a_batch_take_the_kernel_of_the_whole(kernel_backend):
     assert len(kernels) > 1 or whole.path == "scalar"
 
 
+@pytest.mark.parametrize("batch", [(0, 2), (2, 0), (2, 0, 3)])
+def test_sdpa_with_an_empty_batch_dimension(one_of_each, batch):
+    query = one_of_each.randn(*batch, 2, 4, 64, dtype=torch.float16).requires_grad_()
+    mask = one_of_each.randn(4, 4).requires_grad_()
+    out = sdpa(query, query, query, mask)
+    out.sum().backward()
+    assert out.shape == query.grad.shape == query.shape
+    assert_same_bits(mask.grad, torch.zeros_like(mask))
+
+
 def test_the_profiler_shows_the_public_op():
     q = torch.randn(1, 2, 3, 4)
     with torch.autograd.profiler.profile() as profile:

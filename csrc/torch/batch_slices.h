@@ -27,9 +27,11 @@ class BatchSlices {
     const size_t dims = batch_.size();
     host::require(tensor.sizes().size() == dims + Rank - 1 && tensor.sizes().slice(0, dims) == batch_, name,
                   " must have the batch dimensions ", batch_, ", but has shape ", tensor.sizes());
-    view = call_.view<Rank>(
-        name, tensor.as_strided(tensor.sizes().slice(dims - 1), tensor.strides().slice(dims - 1)));
-    view.size[0] = c10::multiply_integers(batch_);
+    const int64_t total = c10::multiply_integers(batch_);
+    at::DimVector last_sizes(tensor.sizes().slice(dims - 1));
+    if (total == 0) last_sizes[0] = 0;  // there is no storage to view
+    view = call_.view<Rank>(name, tensor.as_strided(last_sizes, tensor.strides().slice(dims - 1)));
+    view.size[0] = total;
     bound_.push_back({static_cast<char*>(view.data), element_bytes(view.dtype),
                       at::DimVector(tensor.strides().slice(0, dims)), &view.data, view.size.data(),
                       view.stride.data()});
