@@ -57,20 +57,27 @@ def test_nan_comes_first_and_a_visible_key_is_listed_whatever_its_score(one_of_e
     check_topk_of(scores.repeat(200), 900, one_of_each)
 
 
-@pytest.mark.parametrize(("batch", "tokens"), [(1, 5), (5, 1)])
+@pytest.mark.parametrize("one_of_each", ["gfx942", "gpu"], indirect=True)
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 3), (3, 1)])
 def test_topk_scores_a_window_of_rows_at_a_time(one_of_each, batch, tokens):
     """Each row would fill half of the workspace, but sees few keys."""
-    keys, seen = (2**24, 90) if one_of_each.name != "cpu" else (2**21, 90)
+    keys, seen = 2**24, 90
     q, k, weights = make_inputs(one_of_each, tokens, 1, batch=batch)
     k_scale = one_of_each.randn(1, keys).expand(batch, keys)
-    k_start = int32(torch.arange(5).view(batch, tokens) * 10, one_of_each)
+    k_start = int32(torch.arange(3).view(batch, tokens) * 10, one_of_each)
     options = {"k_start": k_start, "causal": True, "pos0": seen - tokens}
     call = (hipattn.indexer_topk, q, k.expand(batch, keys, 128), weights, 60)
-    assert hipattn.explain(*call).workspace_bytes <= 128 * 2**20
+    assert hipattn.explain(*call).workspace_bytes == 2 * keys * 4
     short = hipattn.indexer_topk(
         q, k.expand(batch, seen, 128), weights, 60, k_scale=k_scale[:, :seen], **options
     )
     assert_same(call[0](*call[1:], k_scale=k_scale, **options), short)
+
+
+@pytest.mark.parametrize("one_of_each", ["cpu"], indirect=True)
+def test_the_cpu_lists_a_block_of_rows_at_a_time(one_of_each, monkeypatch):
+    monkeypatch.setattr("hipattn._plain_indexer._BLOCK_ELEMENTS", 3000)
+    check_topk(*make_inputs(one_of_each, 5), 80, causal=True, pos0=60)
 
 
 @pytest.mark.parametrize(("batch", "keys", "topk"), [(0, 5, 4), (2, 0, 4), (2, 5, 0)])

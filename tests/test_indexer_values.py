@@ -154,7 +154,7 @@ def _layouts(tensor):
     """The same values with other strides."""
     yield tensor.transpose(-1, -2).contiguous().transpose(-1, -2)
     yield tensor.transpose(0, 1).contiguous().transpose(0, 1)
-    for start, step, spare in [(1, 1, 16), (0, 1, 16), (0, 2, 0), (0, 1, 3)]:
+    for start, step, spare in [(1, 1, 16), (0, 1, 16), (0, 2, 0), (0, 1, 3), (0, 1, 4)]:
         width = tensor.size(-1) * step
         wide = torch.full(
             (*tensor.shape[:-1], width + spare), torch.nan if tensor.dtype != torch.int32 else 0

@@ -50,15 +50,14 @@ inline void require_count(const char* what, int64_t count) {
   require(count <= kMaxCount, what, " is ", count, ", but at most ", kMaxCount, " is supported");
 }
 
-// Whether every run along `dim` is contiguous and starts on a 16-byte boundary.
+// Whether every run along `dim` is contiguous and starts on a multiple of `alignment` bytes.
 template <int Rank>
-bool has_aligned_runs(const TensorView<Rank>& view, int dim) {
-  constexpr int kAlignment = 16;
+bool has_aligned_runs(const TensorView<Rank>& view, int dim, int alignment = 16) {
   const int bytes = element_bytes(view.dtype);
-  if (reinterpret_cast<uintptr_t>(view.data) % kAlignment != 0) return false;
+  if (reinterpret_cast<uintptr_t>(view.data) % alignment != 0) return false;
   for (int other = 0; other < Rank; ++other) {
     if (view.size[other] <= 1) continue;
-    if (other == dim ? view.stride[other] != 1 : view.stride[other] * bytes % kAlignment != 0) return false;
+    if (other == dim ? view.stride[other] != 1 : view.stride[other] * bytes % alignment != 0) return false;
   }
   return true;
 }

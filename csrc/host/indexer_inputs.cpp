@@ -96,9 +96,12 @@ kernels::IndexerScoresArgs indexer_args(const IndexerInputs& inputs) {
   kernels::IndexerScoresArgs args{};
   args.q = strided(inputs.q);
   args.weights = strided(inputs.weights);
-  args.keys = {strided(inputs.k), strided(inputs.k_scale), strided(inputs.block_table),
+  args.keys = {strided(inputs.k),
+               strided(inputs.k_scale),
+               strided(inputs.block_table),
                kernels::Divisor::of(static_cast<int>(std::max<int64_t>(inputs.k.size[1], 1))),
-               static_cast<int>(inputs.k.size[0])};
+               static_cast<int>(inputs.k.size[0]),
+               has_aligned_runs(inputs.k, 2, sizeof(uint32_t))};
   args.visibility = {strided(inputs.k_start),
                      strided(inputs.k_end),
                      {},

@@ -63,6 +63,7 @@ struct KeyArgs {
   Strided<2> block_table;  // [batch, page of the sequence]
   Divisor page_size;
   int pages;
+  bool has_aligned_words;  // each key is contiguous, and starts on a 4-byte boundary
 };
 
 struct IndexerScoresArgs {

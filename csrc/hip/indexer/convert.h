@@ -13,8 +13,8 @@ constexpr DType stored_type(DType multiplied, int variant) {
   return variant == kStoredAsF32 ? DType::f32 : DType::e4m3fn;
 }
 
-// The stored elements that become one chunk of `Type`.
-template <DType Type, DType Stored>
+// The stored elements that become one chunk of `Type`. With `InWords`, they need only 4-byte alignment.
+template <DType Type, DType Stored, bool InWords = false>
 struct StoredChunk {
   static constexpr int kLength = kChunkLength<Type>;
   using Part = Run<Stored, min_of(kLength, kChunkLength<Stored>)>;
@@ -31,7 +31,16 @@ struct StoredChunk {
   static HIPATTN_DEVICE StoredChunk load(const Element<Stored>* aligned) {
     StoredChunk chunk;
     HIPATTN_UNROLL
-    for (int p = 0; p < kParts; ++p) chunk.part[p] = Part::load(aligned + p * Part::kLength);
+    for (int p = 0; p < kParts; ++p) {
+      const Element<Stored>* first = aligned + p * Part::kLength;
+      if constexpr (InWords) {
+        HIPATTN_UNROLL
+        for (int w = 0; w < Part::kWords; ++w)
+          chunk.part[p].word[w] = reinterpret_cast<const uint32_t*>(first)[w];
+      } else {
+        chunk.part[p] = Part::load(first);
+      }
+    }
     return chunk;
   }
 

@@ -34,7 +34,8 @@ template <class Shape>
 class KeysInRegisters {
   using Product = typename Shape::Product;
   using Held = typename Product::template Registers<Shape::kWaveKeys, Shape::kStepDepth>;
-  using Piece = StoredChunk<Shape::kType, Shape::kStored>;
+  // AMD's wide loads need only aligned words, which is all that aiter's pages of one key and its scale have.
+  using Piece = StoredChunk<Shape::kType, Shape::kStored, true>;
 
  public:
   static constexpr bool kPrefetches = false;
@@ -42,7 +43,8 @@ class KeysInRegisters {
   HIPATTN_DEVICE KeysInRegisters(const IndexerScoresArgs& args, char* /*lds*/) : args_(args) {}
 
   HIPATTN_DEVICE void begin(const int64_t* offsets) {
-    const auto source = key_source<Shape::kStored>(args_, offsets, Shape::kWaveKeys, 0);
+    auto source = key_source<Shape::kStored>(args_, offsets, Shape::kWaveKeys, 0);
+    if (args_.keys.has_aligned_words) source.access = Access::chunks;
     const DType format = args_.keys.k.dtype;
     if (Piece::can_load(source, Shape::kSlices * Shape::kStepDepth)) {
       load([&](int row, int depth) HIPATTN_LAMBDA {
