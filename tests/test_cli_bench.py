@@ -27,6 +27,8 @@ SMALL = {
 
 def shrunk(workload):
     small = {"batch": 2, "queries": 20, "keys": 20, "tokens": 7, "height": 5, "width": 6, "pos0": 30}
+    if getattr(workload, "page_size", 0):
+        small["page_size"] = 4
     return replace(workload, **{name: size for name, size in small.items() if hasattr(workload, name)})
 
 
@@ -77,6 +79,7 @@ def test_peers_compute_what_we_do(name, workload):
     ours, peers = contenders.contenders_for(shrunk(workload), CPU)
     if isinstance(workload, Attention):
         peers = {"flash": peers["flash"]}  # torch has no other fused back end on the CPU
+    assert not ours.accuracy(ours.run()).complaint
     for peer in peers.values():
         assert not ours.accuracy(
             peer(), lambda expected: 0.03 * calls.largest_finite(expected.value)

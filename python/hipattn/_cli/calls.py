@@ -19,6 +19,7 @@ _ERROR_RATIO = 2  # to the error of plain torch ops in the input type
 _GRADIENT_SLACK = 1e-3
 _LSE_SLACK = 1e-5  # the GPU's exp2 and log2 are not correctly rounded
 _INDEXER_ERROR = 2e-4  # of the largest score
+_ROUNDED_INDEXER_ERROR = 2e-3
 _SAMPLED_ROWS = 384
 
 
@@ -163,7 +164,8 @@ def conv1x1(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) -> 
 def indexer_scores(q: Tensor, k: Tensor, weights: Tensor, **options: Any) -> Call:
     def expected() -> list[Expected]:
         exact = _plain_indexer.scores(_plain_indexer.Inputs(q, k, weights, **options), torch.float64)
-        return [Expected(exact, _INDEXER_ERROR * largest_finite(exact))]
+        share = _ROUNDED_INDEXER_ERROR if options.get("round_to_half") else _INDEXER_ERROR
+        return [Expected(exact, share * largest_finite(exact))]
 
     return Call(lambda: [hipattn.indexer_scores(q, k, weights, **options)], expected)
 

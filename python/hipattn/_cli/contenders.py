@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import hipattn
 from hipattn._cli import calls
 from hipattn._cli.workloads import Attention, Conv, Indexer, Workload
 
@@ -115,6 +116,8 @@ def _conv(shape: Conv, randn: calls.Random) -> Contenders:
 
 
 def _indexer(shape: Indexer, randn: calls.Random) -> Contenders:
+    if shape.dtype == torch.float8_e4m3fn:
+        return _fp8_indexer(shape, randn)
     q = randn(shape.batch, shape.tokens, shape.heads, shape.size, dtype=shape.dtype)
     k = randn(shape.batch, shape.keys, shape.size, dtype=shape.dtype)
     weights = randn(shape.batch, shape.tokens, shape.heads, dtype=torch.float32)
@@ -134,5 +137,29 @@ def _indexer(shape: Indexer, randn: calls.Random) -> Contenders:
             scores.masked_fill_(torch.arange(shape.keys, device=q.device) >= ends[:, None], -torch.inf)
         return [scores]
 
-    ours = calls.indexer_scores(q, k, weights, causal=shape.causal, pos0=shape.pos0, ratio=shape.ratio)
+    ours = calls.indexer_scores(q, k, weights, round_to_half=shape.dtype == torch.float32, **_causal(shape))
     return Contenders(ours, {"eager": eager})
+
+
+def _causal(shape: Indexer) -> dict[str, Any]:
+    return {"causal": shape.causal, "pos0": shape.pos0, "ratio": shape.ratio}
+
+
+def _fp8_indexer(shape: Indexer, randn: calls.Random) -> Contenders:
+    """The peer is hipattn itself, on dense bfloat16."""
+    q = randn(shape.batch, shape.tokens, shape.heads, shape.size).to(shape.dtype)
+    k = randn(shape.batch, shape.keys, shape.size).to(shape.dtype)
+    weights = randn(shape.batch, shape.tokens, shape.heads, dtype=torch.float32)
+    k_scale = randn(shape.batch, shape.keys, dtype=torch.float32).abs()
+    wide = q.bfloat16(), (k.float() * k_scale.unsqueeze(2)).bfloat16(), weights
+    ours = calls.indexer_scores(q, k, weights, k_scale=k_scale, **_causal(shape))
+
+    if shape.page_size:
+        pages = shape.batch * shape.keys // shape.page_size
+        order = randn(pages, dtype=torch.float32).argsort()
+        cache = torch.cat([x.view(torch.uint8).view(pages, -1) for x in (k, k_scale)], dim=1)[order]
+        table = order.argsort().view(shape.batch, -1).int()
+        lengths = table.new_full((shape.batch, shape.tokens), shape.keys)
+        paged = q, cache.view(pages, shape.page_size, 1, -1), weights, table, lengths
+        ours.run = lambda: [hipattn.paged_indexer_scores(*paged)]
+    return Contenders(ours, {"bf16": lambda: [hipattn.indexer_scores(*wide, **_causal(shape))]})

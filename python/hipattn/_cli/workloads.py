@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import bfloat16, float16, float32
+from torch import bfloat16, float8_e4m3fn, float16, float32
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,8 @@ class Indexer:
     dtype: torch.dtype = bfloat16
     heads: int = 64
     size: int = 128
+    page_size: int = 0
+    """Of a packed fp8 cache, or 0 for dense keys."""
 
     @property
     def flops(self) -> float:
@@ -83,7 +85,8 @@ class Indexer:
     @property
     def traffic(self) -> int:
         operands = (self.tokens * self.heads + self.keys) * self.size * self.dtype.itemsize
-        return self.batch * (operands + self.tokens * (self.heads + self.keys) * float32.itemsize)
+        scales = self.keys if self.dtype == float8_e4m3fn else 0
+        return self.batch * (operands + (scales + self.tokens * (self.heads + self.keys)) * float32.itemsize)
 
 
 Workload = Attention | Conv | Indexer
@@ -91,6 +94,8 @@ Workload = Attention | Conv | Indexer
 _LLAMA = Attention(2, 32, 8, 4096, 4096, 128, causal=True)
 _ODD_HEAD = Attention(4, 6, 6, 1024, 1024, 59, float16)
 _VIT = Attention(64, 12, 12, 197, 197, 64, float16)
+_CHUNK = Indexer(1, 2048, 33280, causal=True, ratio=4, pos0=131072)
+_DECODE_BATCH = Indexer(32, 1, 32768)
 
 GROUPS: dict[str, dict[str, Workload]] = {
     "prefill": {
@@ -135,13 +140,18 @@ GROUPS: dict[str, dict[str, Workload]] = {
     },
     "indexer": {
         "prefill-8k": Indexer(1, 8192, 2048, causal=True, ratio=4),
-        "chunk-at-128k": Indexer(1, 2048, 33280, causal=True, ratio=4, pos0=131072),
+        "chunk-at-128k": _CHUNK,
         "chunk-fp32": Indexer(1, 2048, 8704, causal=True, ratio=4, pos0=32768, dtype=float32),
         "dense-4k": Indexer(1, 4096, 4096, causal=True),
     },
     "indexer-decode": {
         "decode-1m": Indexer(1, 1, 262144),
-        "decode-batch": Indexer(32, 1, 32768),
+        "decode-batch": _DECODE_BATCH,
+    },
+    "indexer-fp8": {
+        "chunk-fp8": replace(_CHUNK, dtype=float8_e4m3fn),
+        "decode-fp8": replace(_DECODE_BATCH, dtype=float8_e4m3fn),
+        "decode-paged-fp8": replace(_DECODE_BATCH, dtype=float8_e4m3fn, page_size=64),
     },
 }
 
