@@ -25,6 +25,7 @@ void view_packed_cache(IndexerInputs& inputs, const Call& call, const Tensor& ca
                     {cache.stride(0) / kScaleBytes, 1}};
 }
 
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes a SymInt by value
 Tensor indexer_kernel(const Tensor& q, const Tensor& k, const Tensor& weights, double scale, bool causal,
                       SymInt pos0, int64_t ratio, const OptionalTensor& k_start, const OptionalTensor& k_end,
                       const OptionalTensor& k_scale, bool round_to_half, const OptionalTensor& block_table,
@@ -113,6 +114,8 @@ Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weigh
                            causal ? none : seqlens_k, k_scale, round_to_half, block_table,
                            causal ? seqlens_k : none, keys, packed_dtype, topk, resolve_path(path));
 }
+
+// NOLINTEND(performance-unnecessary-value-param)
 
 // Autocast leaves the weights as they are: the kernels keep them in fp32.
 template <class Function>
