@@ -93,8 +93,8 @@ def test_a_broadcast_cache_can_be_read_but_not_written(one_of_each):
 
 
 def test_a_path_that_is_refused_changes_nothing(one_of_each):
-    with hipattn.kernel_path("matrix"):
-        assert_refused(make_call(one_of_each, dtype=F32), RuntimeError, "matrix")
+    with hipattn.kernel_path("rocwmma"):
+        assert_refused(make_call(one_of_each, dtype=F32), RuntimeError, "rocwmma")
 
 
 @pytest.mark.parametrize("backend", ["gfx942", "gpu"], indirect=True)
