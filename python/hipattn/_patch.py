@@ -32,7 +32,8 @@ class Patch:
     """What `hipattn.patch()` returns."""
 
     def __init__(self) -> None:
-        self._calls: Counter[tuple[str, str | None]] = Counter()
+        # Not a Counter, which torch 2.7 can't make inside a compiled function.
+        self._calls: dict[tuple[str, str | None], int] = {}
 
     def enable(self) -> "Patch":
         """Starts sending calls to hipattn, in all threads. Enabling twice is the same as once."""
@@ -117,4 +118,4 @@ def holding(patches: list[Patch]) -> Iterator[None]:
 def count_call(name: str, reason: str | None) -> None:
     with _lock:
         for each in _enabled:
-            each._calls[name, reason] += 1
+            each._calls[name, reason] = each._calls.get((name, reason), 0) + 1
