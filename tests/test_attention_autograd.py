@@ -315,7 +315,25 @@ def test_a_checkpoint_changes_no_bit(one_of_each, how):
         return checkpoint(training_step, *tensors, use_reentrant=how == "reentrant")
 
     function = maybe_compiled(checkpointed, how == "compiled")
-    assert_same_bits(run_step(function, one_of_each, 37), run_step(training_step, one_of_each, 37))
+    # By default torch gives each random op of a compiled GPU checkpoint a generator of its own.
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+        assert_same_bits(run_step(function, one_of_each, 37), run_step(training_step, one_of_each, 37))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_checkpoint_drops_the_same_weights_in_both_passes(one_of_each):
+    """With the identity as v, `out` holds the kept weights, and with it as the gradient, so does v's."""
+    q, k = one_of_each.randn(2, 1, 64, 1, 64, dtype=F16)
+    identity = torch.eye(64, dtype=F16, device=one_of_each.device)[None, :, None]
+
+    def checkpointed(*tensors):
+        return checkpoint(lambda *qkv: flash_attn(*qkv, dropout_p=0.5)[0], *tensors, use_reentrant=False)
+
+    v = identity.clone().requires_grad_()
+    out = torch.compile(checkpointed, fullgraph=True)(q / 4, k, v)
+    out.backward(identity)
+    assert 0.4 < (out == 0).float().mean() < 0.6
+    assert torch.equal(out == 0, v.grad.transpose(1, 3) == 0)
 
 
 def test_the_cpu_implementation_never_holds_all_scores():

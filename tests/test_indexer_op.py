@@ -66,6 +66,7 @@ def test_bad_arguments_are_named(change, message):
         ),
         ({"k_cache": zeros(6, 4, 1, 16, dtype=FN)[..., :12]}, "each page .* must be contiguous"),
         ({"k_cache": zeros(6, 1, 1, 13, dtype=FN)}, "must lie on 4-byte boundaries"),
+        ({"k_cache": zeros(6, 4, 12, dtype=torch.uint8)}, "a uint8 k_cache must be packed"),
         ({"k_cache": zeros(6, 4, 9, dtype=FN)}, r"k_cache must have shape .* = \[6, 4, 8\]"),
         ({"k_scale": zeros(6, 4, dtype=F32)}, "k_scale must be None"),
         ({"block_table": zeros(3, 2, dtype=torch.int32)}, "block_table must have shape"),

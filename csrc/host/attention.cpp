@@ -45,7 +45,9 @@ host::PathObstacles obstacles_to(const AttentionParams& params, const Device& de
   return {host::matrix_obstacle(device, params.q.dtype)};
 }
 
-constexpr std::string_view kHopperBody = "HopperAttentionForward";
+constexpr const char* kHopperBody = "HopperAttentionForward";
+
+bool is_hopper(const KernelId& kernel) { return std::string_view(kernel.body) == kHopperBody; }
 
 // How a launch of the forward kernel divides the work, before any split of the keys.
 struct Grid {
@@ -55,7 +57,7 @@ struct Grid {
 
 ForwardTiles tiles_of(const Device& device, const KernelId& kernel) {
   const kernels::ProductKind kind{device.family, kernel.path, kernel.dtype};
-  if (kernel.body != kHopperBody) return kernels::forward_tiles(kind, kernel.size, kernel.variant);
+  if (!is_hopper(kernel)) return kernels::forward_tiles(kind, kernel.size, kernel.variant);
   return {kind,
           kernels::kHopperRows / 16,
           16,
@@ -80,12 +82,9 @@ KernelId choose_kernel(const AttentionParams& params, const Device& device, Kern
   const DType dtype = params.q.dtype;
   const bool may_be_plain = params.key_splits <= 1;
   if (may_be_plain && host::suits_hopper(params, device, path, 256, packed_rows(params))) {
-    return {"hip/hopper/forward.h",
-            kHopperBody.data(),
-            dtype,
-            path,
-            host::head_size_bucket(params, {64, 128, 192, 256}),
-            kernels::kPlainForward};
+    return {
+        "hip/hopper/forward.h", kHopperBody, dtype, path, host::head_size_bucket(params, {64, 128, 192, 256}),
+        kernels::kPlainForward};
   }
   const bool has_all_kernels = path == KernelPath::matrix && dtype != DType::f32;
   const int size = has_all_kernels ? host::head_size_bucket(params, {32, 64, 96, 128, 192, 256})
@@ -154,7 +153,7 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
   if (kernel.variant == kernels::kGeneralForward) plan.key_splits = choose_key_splits(params, device, grid);
   plan.forward = {kernel, block_order(params, device, grid, plan.key_splits).blocks(), grid.tiles.threads(),
                   grid.tiles.lds_bytes(kernel.variant)};
-  if (kernel.body == kHopperBody) {
+  if (is_hopper(kernel)) {
     plan.forward = {kernel, std::min<int64_t>(plan.forward.blocks, device.compute_units),
                     kernels::kHopperThreads, kernels::hopper_forward_tiles(kernel.size).lds_bytes()};
   }

@@ -71,7 +71,9 @@ TensorView<4> lifted_view(const Params& params, void* data) {
   return view;
 }
 
-constexpr std::string_view kHopperBody = "HopperAttentionBackward";
+constexpr const char* kHopperBody = "HopperAttentionBackward";
+
+bool is_hopper(const KernelId& kernel) { return std::string_view(kernel.body) == kHopperBody; }
 
 // Of one key head.
 int64_t owned_rows(const Params& params, int side) {
@@ -88,7 +90,7 @@ struct SideGrid {
 SideGrid side_grid(const Params& params, const Device& device, const KernelId& kernel) {
   BackwardTiles tiles =
       kernels::backward_tiles({device.family, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
-  if (kernel.body == kHopperBody) {
+  if (is_hopper(kernel)) {
     tiles.waves = kernels::kHopperRows / tiles.wave_rows;
     tiles.blocks_per_unit = kernels::kHopperSectionFactor;
   }
@@ -104,7 +106,7 @@ SideGrid side_grid(const Params& params, const Device& device, const KernelId& k
 Launch side_launch(const Params& params, const Device& device, KernelPath path, kernels::BackwardSide side) {
   const int size = host::head_size_bucket(params, {32, 64, 128});
   if (host::suits_hopper(params, device, path, 128, owned_rows(params, side))) {
-    const KernelId kernel{"hip/hopper/backward.h", kHopperBody.data(), params.q.dtype, path, size, side};
+    const KernelId kernel{"hip/hopper/backward.h", kHopperBody, params.q.dtype, path, size, side};
     return {kernel, std::min<int64_t>(side_grid(params, device, kernel).order.blocks(), device.compute_units),
             kernels::kHopperThreads,
             kernels::hopper_backward_tiles(size, side == kernels::kKeySide).lds_bytes()};

@@ -87,11 +87,11 @@ void plan_grad_weight(const Params& params, const Device& device, Conv1x1Backwar
   plan.grad_weight = host::gemm_launch(gemm, kernel, device, plan.pixel_splits);
   plan.workspace_bytes = plan.pixel_splits * partials.elements() * int64_t{sizeof(float)};
 
-  const int64_t block_elements = kernels::kMergeThreads >> merge_lanes_log2(plan.pixel_splits);
+  const int64_t block_elements = kernels::kGemmMergeThreads >> merge_lanes_log2(plan.pixel_splits);
   plan.merge = {{"hip/conv1x1/merge.h", "Conv1x1Merge"},
                 ceil_div(partials.elements(), block_elements),
-                kernels::kMergeThreads,
-                kernels::kMergeThreads * int{sizeof(float)}};
+                kernels::kGemmMergeThreads,
+                kernels::kGemmMergeThreads * int{sizeof(float)}};
 }
 
 kernels::MergeArgs merge_args(const Params& params, const kernels::GemmArgs& product, int splits) {

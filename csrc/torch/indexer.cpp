@@ -100,6 +100,9 @@ Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weigh
     check_packed_cache(k_cache, k_scale, q);
     packed_dtype = (k_cache.scalar_type() == at::kByte ? q : k_cache).scalar_type();
   } else {
+    host::require(k_cache.scalar_type() != at::kByte,
+                  "a uint8 k_cache must be packed, as [pages, page size, 1, head size + 4], but has shape ",
+                  k_cache.sym_sizes());
     check_indexer_keys(k_cache, k_scale, q, /*paged=*/true);
   }
   check_indexer_pages(block_table, seqlens_k, q);

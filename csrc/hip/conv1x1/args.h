@@ -88,7 +88,7 @@ struct MergeArgs {
   int64_t row_sum_stride;
 };
 
-inline constexpr int kMergeThreads = 256;
+inline constexpr int kGemmMergeThreads = 256;
 inline constexpr int kMergeLoadsInFlight = 8;
 
 }  // namespace hipattn::kernels

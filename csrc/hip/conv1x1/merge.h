@@ -13,7 +13,7 @@ namespace hipattn::kernels {
 template <DType, KernelPath, int, int>
 struct Conv1x1Merge {
   using Args = MergeArgs;
-  static constexpr int kThreads = kMergeThreads;
+  static constexpr int kThreads = kGemmMergeThreads;
   static constexpr int kBlocksPerUnit = 4;
   static constexpr int kLdsBytes = kThreads * sizeof(float);
 

@@ -85,7 +85,7 @@ struct StoredChunk {
 
 // A TileLoader for a source of the type `Stored`.
 template <class Tile, int Threads, DType Stored, bool Converts = Stored != Tile::kType>
-class OperandLoader {
+class ConvertingLoader {
   using Piece = StoredChunk<Tile::kType, Stored>;
   static constexpr int kChunksInRow = Tile::kColumns / Piece::kLength;
   static constexpr int kPassRows = Threads / kChunksInRow;
@@ -93,7 +93,7 @@ class OperandLoader {
   static_assert(Threads % kChunksInRow == 0 && Tile::kRows % kPassRows == 0);
 
  public:
-  HIPATTN_DEVICE explicit OperandLoader(DType format) : format_(format) {}
+  HIPATTN_DEVICE explicit ConvertingLoader(DType format) : format_(format) {}
 
   template <class Source>
   HIPATTN_DEVICE void begin(const Tile& tile, const Source& source) {
@@ -144,9 +144,9 @@ class OperandLoader {
 };
 
 template <class Tile, int Threads, DType Stored>
-class OperandLoader<Tile, Threads, Stored, false> : public TileLoader<Tile, Threads> {
+class ConvertingLoader<Tile, Threads, Stored, false> : public TileLoader<Tile, Threads> {
  public:
-  HIPATTN_DEVICE explicit OperandLoader(DType /*format*/) {}
+  HIPATTN_DEVICE explicit ConvertingLoader(DType /*format*/) {}
 };
 
 }  // namespace hipattn::kernels

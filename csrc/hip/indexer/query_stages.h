@@ -94,7 +94,7 @@ class QueryStages {
   const Stored* q_;
   const uint8_t* weights_;  // this thread's, in the first step
   char* lds_;
-  OperandLoader<Tile, Shape::kThreads, Shape::kStored> loader_;
+  ConvertingLoader<Tile, Shape::kThreads, Shape::kStored> loader_;
   uint32_t weight_bits_ = 0;
 };
 

@@ -105,7 +105,7 @@ class KeysInLds {
     HIPATTN_NO_UNROLL
     for (int index = 0; index < slices * kParts; ++index) {
       const Part part(lds_ + index * Part::kBytes);
-      OperandLoader<Part, kWaveSize, Shape::kStored> loader(args_.keys.k.dtype);
+      ConvertingLoader<Part, kWaveSize, Shape::kStored> loader(args_.keys.k.dtype);
       loader.begin(part, key_source<Shape::kStored>(args_, offsets + index % kParts * kPartRows, kPartRows,
                                                     index / kParts * Shape::kStepDepth));
       if constexpr (!kCopiesAsync) loader.finish(part);
