@@ -12,43 +12,28 @@ namespace hipattn::kernels {
 // Twice relu(x), in one instruction on every target. Unlike a maximum, it keeps a NaN.
 HIPATTN_DEVICE float doubled_relu(float x) { return x + magnitude(x); }
 
+// A lane's part of one token's score, for each of its keys.
 template <class Shape>
-class HeadSums {
+class KeyTotals {
   using Product = typename Shape::Product;
-  using Dots = Accumulator<Product, Shape::kWaveKeys, kStepHeads>;
+  using Keys = Accumulator<Product, Shape::kWaveKeys, kStepHeads>;
   static constexpr int kPeers = Product::kLanesPerRow;
 
  public:
-  static constexpr int kOwnedKeys = ceil_div(Dots::kRowSlots, kPeers);
+  static constexpr int kOwnedKeys = ceil_div(Keys::kRowSlots, kPeers);
 
   // The keys whose totals this lane takes. One that is not below kWaveKeys is none.
   static HIPATTN_DEVICE int owned_key(int index) {
-    return Dots::row(lane_index() / Product::kFirstRowPeer % kPeers + index * kPeers);
+    return Keys::row(lane_index() / Product::kFirstRowPeer % kPeers + index * kPeers);
   }
 
-  HIPATTN_DEVICE explicit HeadSums(char* /*scratch*/) {}
-
-  HIPATTN_DEVICE void clear_dots() { dots_ = {}; }
-
-  template <class Keys, class Heads>
-  HIPATTN_DEVICE void multiply(const Keys& keys, const Heads& heads) {
-    Product::multiply(dots_, keys, heads);
-  }
-
-  HIPATTN_DEVICE void add_heads(const float* weights) {
-    HIPATTN_UNROLL
-    for (int c = 0; c < Dots::kColumnSlots; ++c) {
-      const float weight = weights[Dots::column(c)];
-      HIPATTN_UNROLL
-      for (int r = 0; r < Dots::kRowSlots; ++r) {
-        sums_[r] = fused_multiply_add(weight, doubled_relu(dots_.at[r][c]), sums_[r]);
-      }
-    }
+  HIPATTN_DEVICE void add(int row_slot, float weight, float dot) {
+    sums_[row_slot] = fused_multiply_add(weight, doubled_relu(dot), sums_[row_slot]);
   }
 
   // Gives twice each sum, and starts the next token.
   HIPATTN_DEVICE void take(float (&totals)[kOwnedKeys]) {
-    fold<1, Dots::kRowSlots>();
+    fold<1, Keys::kRowSlots>();
     HIPATTN_UNROLL
     for (int index = 0; index < kOwnedKeys; ++index) totals[index] = sums_[index];
     HIPATTN_UNROLL
@@ -74,8 +59,35 @@ class HeadSums {
     }
   }
 
+  float sums_[Keys::kRowSlots] = {};
+};
+
+template <class Shape>
+class HeadSums : public KeyTotals<Shape> {
+  using Product = typename Shape::Product;
+  using Dots = Accumulator<Product, Shape::kWaveKeys, kStepHeads>;
+
+ public:
+  HIPATTN_DEVICE explicit HeadSums(char* /*scratch*/) {}
+
+  HIPATTN_DEVICE void clear_dots() { dots_ = {}; }
+
+  template <class Keys, class Heads>
+  HIPATTN_DEVICE void multiply(const Keys& keys, const Heads& heads) {
+    Product::multiply(dots_, keys, heads);
+  }
+
+  HIPATTN_DEVICE void add_heads(const float* weights) {
+    HIPATTN_UNROLL
+    for (int c = 0; c < Dots::kColumnSlots; ++c) {
+      const float weight = weights[Dots::column(c)];
+      HIPATTN_UNROLL
+      for (int r = 0; r < Dots::kRowSlots; ++r) this->add(r, weight, dots_.at[r][c]);
+    }
+  }
+
+ private:
   Dots dots_;
-  float sums_[Dots::kRowSlots] = {};
 };
 
 }  // namespace hipattn::kernels

@@ -1,4 +1,4 @@
-// Streams q and the weights through two stages of LDS. A stage holds one step: kStepHeads heads of one token,
+// Streams q and the weights through two stages of LDS. A stage holds one step: some heads of one token,
 // to the depth of one slice. Heads and columns past the end are zeros.
 #pragma once
 
@@ -18,14 +18,16 @@ struct IndexerStep {
   HIPATTN_DEVICE IndexerStep next(const IndexerScoresArgs& args) const {
     if (Shape::kSlices > 1 && (slice + 1) * Shape::kStepDepth < args.head_size)
       return {tokens, head, slice + 1};
-    if (head + kStepHeads < args.heads) return {tokens, head + kStepHeads, 0};
+    constexpr int kHeads = Shape::QueryTile::kRows;
+    if (head + kHeads < args.heads) return {tokens, head + kHeads, 0};
     return {tokens & (tokens - 1), 0, 0};
   }
 };
 
 template <class Shape>
 class QueryStages {
-  using Tile = typename Shape::template Tile<kStepHeads>;
+  using Tile = typename Shape::QueryTile;
+  static constexpr int kHeads = Tile::kRows;
   using Stored = Element<Shape::kStored>;
 
  public:
@@ -45,7 +47,7 @@ class QueryStages {
     const int depth = step.slice * Shape::kStepDepth;
     const int heads = args_.heads - step.head;
     const Stored* first = q_ + token * q.stride[1] + step.head * q.stride[2] + depth * q.stride[3];
-    if (heads >= kStepHeads && args_.has_whole_rows) {
+    if (heads >= kHeads && args_.has_whole_rows) {
       loader_.begin_whole(tile(stage), first, q.stride[2], Shape::kStepDepth);
     } else {
       const auto row_address = [&](int row) HIPATTN_LAMBDA { return first + row * q.stride[2]; };
@@ -54,14 +56,14 @@ class QueryStages {
     }
 
     weight_bits_ = 0;
-    if (thread_index() < min_of(heads, kStepHeads)) {
+    if (thread_index() < min_of(heads, kHeads)) {
       weight_bits_ = load_weight(token * args_.weights.stride[1] + step.head * args_.weights.stride[2]);
     }
   }
 
   // After the next block_sync, everybody may read the stage.
   HIPATTN_DEVICE void finish(int stage) {
-    if (thread_index() < kStepHeads) weights(stage)[thread_index()] = decode(weight_bits_);
+    if (thread_index() < kHeads) weights(stage)[thread_index()] = decode(weight_bits_);
     loader_.finish(tile(stage));
   }
 

@@ -97,7 +97,7 @@ class ScoreBlock {
 
   // The first step is in its stage already.
   HIPATTN_DEVICE void score_tokens(uint32_t seers, int first_key, const float (&scales)[kOwned]) {
-    const uint32_t wave_seers = tokens_that_see(first_key, kWaveKeys);
+    [[maybe_unused]] const uint32_t wave_seers = tokens_that_see(first_key, kWaveKeys);
     Sums sums(lds_ + kScratchAt + wave_ * kWaveScratchBytes);
     int steps = 0;
     HIPATTN_NO_UNROLL
@@ -105,11 +105,17 @@ class ScoreBlock {
       const Step next = step.next(args_);
       if (next.tokens != 0 && !queries_stay_) queries_.begin(stage_ ^ 1, next);
 
-      if (step.slice == 0 || Shape::kSlices == 1) sums.clear_dots();
-      if ((wave_seers >> step.token() & 1) != 0) {
-        keys_.with_slice(step.slice, [&](const auto& keys)
-                                         HIPATTN_LAMBDA { sums.multiply(keys, queries_.heads(stage_)); });
-        if (next.slice == 0) sums.add_heads(queries_.weights(stage_));
+      if constexpr (Shape::kTiles.uses_wgmma) {
+        keys_.with_slice(0, [&](const auto& keys) HIPATTN_LAMBDA {
+          sums.add_step(keys, queries_.heads(stage_), queries_.weights(stage_));
+        });
+      } else {
+        if (step.slice == 0 || Shape::kSlices == 1) sums.clear_dots();
+        if ((wave_seers >> step.token() & 1) != 0) {
+          keys_.with_slice(step.slice, [&](const auto& keys)
+                                           HIPATTN_LAMBDA { sums.multiply(keys, queries_.heads(stage_)); });
+          if (next.slice == 0) sums.add_heads(queries_.weights(stage_));
+        }
       }
       if (next.tokens != step.tokens) store_scores(sums, step.token(), first_key, scales);
 

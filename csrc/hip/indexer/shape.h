@@ -27,6 +27,7 @@ struct IndexerShape {
 
   template <int Rows>
   using Tile = LdsTile<Product, Rows, kStepDepth, Sum::over_columns>;
+  using QueryTile = Tile<kStepHeads>;
 };
 
 }  // namespace hipattn::kernels
