@@ -28,12 +28,31 @@ HIPATTN_DEVICE const Args& reread(const Args& kernel_arguments) {
 #endif
 }
 
+// For a part of the kernel's arguments that a hot loop reads. AMD's compiler would load it again, and wait,
+// after each barrier. NVIDIA's instructions read it in place.
+#if HIPATTN_NVIDIA
+template <class Value>
+using HotArgument = const Value&;
+#else
+template <class Value>
+using HotArgument = const Value;
+#endif
+
 // Makes this the first use of a word that was loaded earlier. AMD's compiler then waits for the load here,
 // and neither repacks the word as soon as it is loaded nor waits again on paths that it can't rule out.
 HIPATTN_DEVICE void await_load([[maybe_unused]] uint32_t& word) {
 #if defined(__HIPCC__) && HIPATTN_DEVICE_PASS
   asm volatile("" : "+v"(word));
 #endif
+}
+
+// Keeps CDNA's compiler from pairing the arithmetic that made `value` into a packed instruction, which
+// can't take a magnitude for free.
+HIPATTN_DEVICE float unpaired(float value) {
+#if defined(HIPATTN_MFMA) && defined(__HIPCC__)
+  asm("" : "+v"(value));
+#endif
+  return value;
 }
 
 }  // namespace hipattn::kernels

@@ -49,7 +49,7 @@ class OperandLoader {
   // The tiles start at (first_outer, first_depth). What lies from `outer_end` or `depth_end` reads as 0.
   HIPATTN_DEVICE OperandLoader(const StridedMatrix& matrix, char* lds, int first_outer, int outer_end,
                                int first_depth, int depth_end)
-      : matrix_(matrix), slots_(reinterpret_cast<Element<kType>*>(lds)), depth_end_(depth_end) {
+      : matrix_(matrix), hot_(matrix), slots_(reinterpret_cast<Element<kType>*>(lds)), depth_end_(depth_end) {
     if (copies_halves()) {
       place<kDirect ? kLength / 2 : kLength>();
     } else {
@@ -74,7 +74,7 @@ class OperandLoader {
     } else {
       copy_lines<kLength>(share_of(slot));
     }
-    offset_ += kDepth * matrix_.inner_stride;
+    offset_ += kDepth * hot_.inner_stride;
     depth_ += kDepth;
   }
 
@@ -111,7 +111,7 @@ class OperandLoader {
   // A thread's lines and pieces start at multiples of their count, so its gaps lie as a first thread's do.
   static HIPATTN_DEVICE int start_of(int outer) { return row_start<kType, kPitch, kHasGaps>(outer); }
 
-  HIPATTN_DEVICE bool depth_is_minor() const { return matrix_.minor == Index::inner; }
+  HIPATTN_DEVICE bool depth_is_minor() const { return hot_.minor == Index::inner; }
   HIPATTN_DEVICE bool copies_halves() const { return kDirect && matrix_.piece_bytes != kChunkBytes; }
   HIPATTN_DEVICE bool lies_across() const { return kDirect && !depth_is_minor(); }
   HIPATTN_DEVICE Element<kType>* share_of(int slot) const {
@@ -138,11 +138,11 @@ class OperandLoader {
     }
   }
 
-  HIPATTN_DEVICE bool lines_are_uneven() const { return matrix_.walk == Walk::uneven_lines; }
+  HIPATTN_DEVICE bool lines_are_uneven() const { return hot_.walk == Walk::uneven_lines; }
 
   // Of the first line, where lines lie evenly apart.
   HIPATTN_DEVICE int64_t even_offset() const {
-    if (HIPATTN_RARELY(matrix_.walk == Walk::uneven_tiles)) return offset_ + matrix_.jumps_before(depth_);
+    if (HIPATTN_RARELY(hot_.walk == Walk::uneven_tiles)) return offset_ + matrix_.jumps_before(depth_);
     return offset_;
   }
 
@@ -173,11 +173,11 @@ class OperandLoader {
     const bool reads = lines_ > 0 && !lines_are_uneven();
     const uint32_t last = reads ? lines_ - 1 : 0;
     const int64_t offset = even_offset();
-    const char* first = matrix_.data + (reads ? offset : 0);
+    const char* first = hot_.data + (reads ? offset : 0);
     int64_t offsets[kLines];
     HIPATTN_UNROLL
     for (int line = 0; line < kLines; ++line) {
-      offsets[line] = static_cast<int64_t>(uint64_t{min_of<uint32_t>(line, last)} * matrix_.line_stride);
+      offsets[line] = static_cast<int64_t>(uint64_t{min_of<uint32_t>(line, last)} * hot_.line_stride);
     }
     if (kLength > 1 && HIPATTN_RARELY(lines_are_uneven())) {
       HIPATTN_UNROLL
@@ -245,6 +245,7 @@ class OperandLoader {
   }
 
   const StridedMatrix& matrix_;
+  HotArgument<StridedMatrix> hot_;  // the same, for the fields that every step reads
   Element<kType>* slots_;
   int depth_end_;
   int outer_ = 0;  // these two place the thread's first piece of the next tile

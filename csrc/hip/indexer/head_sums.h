@@ -5,12 +5,13 @@
 //   take(totals)                                                               for each token
 #pragma once
 
+#include "hip/arch/hints.h"
 #include "hip/indexer/shape.h"
 
 namespace hipattn::kernels {
 
 // Twice relu(x), in one instruction on every target. Unlike a maximum, it keeps a NaN.
-HIPATTN_DEVICE float doubled_relu(float x) { return x + magnitude(x); }
+HIPATTN_DEVICE float doubled_relu(float x) { return unpaired(x + magnitude(x)); }
 
 // A lane's part of one token's score, for each of its keys.
 template <class Shape>

@@ -2,6 +2,7 @@
 // to the depth of one slice. Heads and columns past the end are zeros.
 #pragma once
 
+#include "hip/arch/hints.h"
 #include "hip/indexer/shape.h"
 
 namespace hipattn::kernels {
@@ -33,6 +34,7 @@ class QueryStages {
  public:
   HIPATTN_DEVICE QueryStages(const IndexerScoresArgs& args, int batch, int first_token, char* lds)
       : args_(args),
+        has_whole_rows_(args.has_whole_rows),
         q_(args.q.address<Stored>(batch, first_token)),
         weights_(static_cast<const uint8_t*>(args.weights.data) +
                  (args.weights.offset(batch, first_token) + thread_index() * args.weights.stride[2]) *
@@ -47,7 +49,7 @@ class QueryStages {
     const int depth = step.slice * Shape::kStepDepth;
     const int heads = args_.heads - step.head;
     const Stored* first = q_ + token * q.stride[1] + step.head * q.stride[2] + depth * q.stride[3];
-    if (heads >= kHeads && args_.has_whole_rows) {
+    if (heads >= kHeads && has_whole_rows_) {
       loader_.begin_whole(tile(stage), first, q.stride[2], Shape::kStepDepth);
     } else {
       const auto row_address = [&](int row) HIPATTN_LAMBDA { return first + row * q.stride[2]; };
@@ -60,6 +62,10 @@ class QueryStages {
       weight_bits_ = load_weight(token * args_.weights.stride[1] + step.head * args_.weights.stride[2]);
     }
   }
+
+  // Call it on every path to the next `begin`. Having waited only under `finish`'s branches, AMD's compiler
+  // would wait again there, for the loads that it has just started.
+  HIPATTN_DEVICE void await_loads() { await_load(weight_bits_); }
 
   // After the next block_sync, everybody may read the stage.
   HIPATTN_DEVICE void finish(int stage) {
@@ -93,6 +99,7 @@ class QueryStages {
   }
 
   const IndexerScoresArgs& args_;
+  HotArgument<bool> has_whole_rows_;
   const Stored* q_;
   const uint8_t* weights_;  // this thread's, in the first step
   char* lds_;

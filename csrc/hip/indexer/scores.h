@@ -100,6 +100,7 @@ class ScoreBlock {
     [[maybe_unused]] const uint32_t wave_seers = tokens_that_see(first_key, kWaveKeys);
     Sums sums(lds_ + kScratchAt + wave_ * kWaveScratchBytes);
     int steps = 0;
+    queries_.await_loads();
     HIPATTN_NO_UNROLL
     for (Step step{seers};;) {
       const Step next = step.next(args_);
@@ -117,6 +118,7 @@ class ScoreBlock {
           if (next.slice == 0) sums.add_heads(queries_.weights(stage_));
         }
       }
+      queries_.await_loads();
       if (next.tokens != step.tokens) store_scores(sums, step.token(), first_key, scales);
 
       stage_ ^= 1;
