@@ -10,8 +10,8 @@
 //          the streamed queries' RowTerms          on the key side
 //          dropout's keep bits
 //
-// Each streamed tile loads during a product that reads the other. Heads wider than `width` pass through in
-// pieces, with a block for each piece of the gradients.
+// Each streamed tile loads during a product that reads the other, or both during the whole step before.
+// Heads wider than `width` pass through in pieces, with a block for each piece of the gradients.
 #pragma once
 
 #include "hip/attention/gradient_sums.h"
@@ -35,6 +35,11 @@ class AttentionBackward {
   static constexpr int kScratch = Layout::kTiles.scratch();
   static constexpr bool kOwnsKeys = Gradients::kOwnsKeys;
   static constexpr bool kInPieces = kWidth < Size;
+  // AMD runs too few of these waves to hide a load behind one 16-bit product.
+  static constexpr bool kFetchesBoth = Product::kKind.is_matrix() && Type != DType::f32 &&
+                                       (is_cdna(kFamily) || (is_rdna(kFamily) && kOwnsKeys && kWidth > 64));
+  using FirstLoader = TileLoader<typename Gradients::FirstTile, Gradients::kThreads>;
+  using SecondLoader = TileLoader<typename Gradients::SecondTile, Gradients::kThreads>;
   using Sums = Accumulator<Product, Gradients::kWaveRows, kWidth>;
 
  public:
@@ -75,8 +80,16 @@ class AttentionBackward {
       Gradients tile(args_, owned_, owned_.key_head() * heads + member, lds_);
       if constexpr (kInPieces) {
         walk.for_each_edge_tile([&](int first) HIPATTN_LAMBDA { step_in_pieces(tile, first); });
+      } else if constexpr (kFetchesBoth) {
+        load_both<false>(tile, walk.first(), true, []() HIPATTN_LAMBDA {});
+        walk.for_each_tile([&](auto interior, int first, bool is_last) HIPATTN_LAMBDA {
+          constexpr bool kInterior = decltype(interior)::kValue;
+          block_sync();
+          load_both<kInterior>(tile, first + kStreamed, !is_last,
+                               [&]() HIPATTN_LAMBDA { add_loaded_tiles<kInterior>(tile, first); });
+        });
       } else {
-        TileLoader<typename Gradients::SecondTile, kThreads> loader;
+        SecondLoader loader;
         tile.second_rows.template begin_load<false>(loader, tile.second_tile, walk.first());
         loader.finish(tile.second_tile);
         walk.for_each_tile([&](auto interior, int first, bool is_last)
@@ -90,7 +103,7 @@ class AttentionBackward {
   HIPATTN_DEVICE void step(Gradients& tile, int first, bool is_last) {
     const bool computes = Interior || tile.wave_reaches(first);
     block_sync();
-    TileLoader<typename Gradients::FirstTile, kThreads> first_loader;
+    FirstLoader first_loader;
     tile.first_rows.template begin_load<Interior>(first_loader, tile.first_tile, first);
     tile.side.begin_terms(first);
     Scores grads{};
@@ -99,7 +112,7 @@ class AttentionBackward {
     first_loader.finish(tile.first_tile);
     block_sync();
 
-    TileLoader<typename Gradients::SecondTile, kThreads> second_loader;
+    SecondLoader second_loader;
     const auto prefetch = [&]() HIPATTN_LAMBDA {
       if (!is_last)
         tile.second_rows.template begin_load<Interior>(second_loader, tile.second_tile, first + kStreamed);
@@ -117,6 +130,49 @@ class AttentionBackward {
     if constexpr (!kPrefetchesFirst) prefetch();
     if (computes) add_to_first(tile, grads);
     if (!is_last) second_loader.finish(tile.second_tile);
+  }
+
+  // Replaces both streamed tiles with those from `first`, if they exist. `meanwhile` may read the old ones.
+  template <bool Interior, class Work>
+  HIPATTN_DEVICE void load_both(Gradients& tile, int first, bool exist, const Work& meanwhile) {
+    FirstLoader first_loader;
+    SecondLoader second_loader;
+    auto first_source = tile.first_rows.source(first);
+    auto second_source = tile.second_rows.source(first);
+    if (!exist) first_source.rows = second_source.rows = 0;
+    // RDNA can't hold the tiles in registers beside a mask's loads.
+    constexpr bool kLoadsLast = !Interior && is_rdna(kFamily);
+    if constexpr (kLoadsLast) meanwhile();
+    tile.side.begin_terms(first);
+    if constexpr (Interior) {
+      tile.first_rows.template begin_load<true>(first_loader, tile.first_tile, first);
+      tile.second_rows.template begin_load<true>(second_loader, tile.second_tile, first);
+    } else {
+      first_loader.locate(first_source);
+      second_loader.locate(second_source);
+      first_loader.fetch(tile.first_tile, first_source);
+      second_loader.fetch(tile.second_tile, second_source);
+    }
+    if constexpr (!kLoadsLast) meanwhile();
+    if (!exist) return;
+    block_sync();
+    tile.side.finish_terms();
+    first_loader.finish(tile.first_tile);
+    second_loader.finish(tile.second_tile);
+    first_loader.copy_unfetched(tile.first_tile, first_source);
+    second_loader.copy_unfetched(tile.second_tile, second_source);
+  }
+
+  template <bool Interior>
+  HIPATTN_DEVICE void add_loaded_tiles(Gradients& tile, int first) {
+    if (!Interior && !tile.wave_reaches(first)) return;
+    Scores grads{};
+    Product::multiply(grads, operands_.second.operand(), tile.second_tile.rows_from());
+    Scores scores{};
+    Product::multiply(scores, operands_.first.operand(), tile.first_tile.rows_from());
+    tile.template differentiate<Interior>(scores, grads, first);
+    add_to_second(tile, scores);
+    add_to_first(tile, grads);
   }
 
   HIPATTN_DEVICE void step_in_pieces(Gradients& tile, int first) {

@@ -59,6 +59,7 @@ struct ScoreGradients {
   const BackwardArgs& args;
   const Owned& owned;
   char* lds;
+  HotArgument<AttentionArgs> hot;  // args.inputs
   int first_row;
   Side side;
   TokenRows<kType> first_rows, second_rows;
@@ -70,6 +71,7 @@ struct ScoreGradients {
       : args(all),
         owned(rows),
         lds(block_lds),
+        hot(args.inputs),
         first_row(wave_index() * kWaveRows),
         side(args, owned, first_row, streamed_head, lds + kRowTerms),
         first_rows(args.inputs.batch, Side::streamed_view(args, false),
@@ -133,7 +135,7 @@ struct ScoreGradients {
     });
     if constexpr (!Interior) apply_rules(scores, grads, first, through_cap);
 
-    const float unit = inputs.logit_unit() * kLog2OfE;
+    const float unit = hot.logit_unit() * kLog2OfE;
     scores.for_each([&](float& score, int r, int c) HIPATTN_LAMBDA {
       const RowTerms terms = side.terms(r, c);
       score = boosted_probability<kType>(score, terms, unit);
