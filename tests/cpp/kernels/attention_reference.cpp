@@ -1,6 +1,7 @@
 #include "kernels/attention_reference.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -11,6 +12,21 @@ double dot(const double* a, const double* b, int count) { return std::inner_prod
 
 void add_scaled(double* to, double factor, const double* from, int count) {
   for (int e = 0; e < count; ++e) to[e] += factor * from[e];
+}
+
+// What dropout multiplies a probability by, from the counters that hip/attention/dropout.h describes.
+double dropout_factor(const AttentionCase& shape, uint32_t head_in_batch, uint32_t query, uint32_t key) {
+  if (shape.dropout == 0) return 1;
+  std::array<uint32_t, 4> words{key / 8, query, head_in_batch, shape.dropout_stream};
+  for (uint32_t round = 0; round < 10; ++round) {
+    const uint64_t a = words[0] * uint64_t{0xd2511f53};
+    const uint64_t b = words[2] * uint64_t{0xcd9e8d57};
+    words = {static_cast<uint32_t>(b >> 32) ^ words[1] ^ (shape.dropout_key + round * 0x9e3779b9),
+             static_cast<uint32_t>(b), static_cast<uint32_t>(a >> 32) ^ words[3] ^ (round * 0xbb67ae85),
+             static_cast<uint32_t>(a)};
+  }
+  const uint32_t draw = words[key % 8 / 2] >> key % 2 * 16 & 0xffff;
+  return draw < shape.dropout * 65536 ? 0 : 1 / (1 - shape.dropout);
 }
 
 void attend_row(const AttentionCase& shape, const AttentionValues& in, int b, int i, int h,
@@ -31,6 +47,7 @@ void attend_row(const AttentionCase& shape, const AttentionValues& in, int b, in
   const double* grad_out = in.grad_out.data() + row * width;
   double* out = results.out.data() + row * width;
 
+  const auto kept = [&](int j) { return dropout_factor(shape, b * shape.heads + h, i, j); };
   Values logits(shape.keys);
   Values cap_slope(shape.keys, 1);
   const double sink = shape.sinks.empty() ? -HUGE_VAL : shape.sinks[h];
@@ -48,18 +65,19 @@ void attend_row(const AttentionCase& shape, const AttentionValues& in, int b, in
   }
   results.lse[stat] = std::log(total);
   for (int j = begin; j < end; ++j)
-    add_scaled(out, std::exp(logits[j]) / total, in.v.data() + key_row(j) * width, width);
+    add_scaled(out, kept(j) * std::exp(logits[j]) / total, in.v.data() + key_row(j) * width, width);
 
   const double delta = dot(grad_out, out, width) - in.grad_lse[stat];
   if (!shape.sinks.empty()) results.grad_sinks[h] -= std::exp(sink) / total * delta;
   for (int j = begin; j < end; ++j) {
     const double probability = std::exp(logits[j]) / total;
-    const double grad_logit = probability * (dot(grad_out, in.v.data() + key_row(j) * width, width) - delta);
+    const double grad_logit =
+        probability * (kept(j) * dot(grad_out, in.v.data() + key_row(j) * width, width) - delta);
     const double grad_score = grad_logit * cap_slope[j] * shape.scale;
     if (!shape.bias.empty()) results.grad_bias[bias_row + j] += grad_logit;
     add_scaled(results.grad_q.data() + row * depth, grad_score, in.k.data() + key_row(j) * depth, depth);
     add_scaled(results.grad_k.data() + key_row(j) * depth, grad_score, q, depth);
-    add_scaled(results.grad_v.data() + key_row(j) * width, probability, grad_out, width);
+    add_scaled(results.grad_v.data() + key_row(j) * width, kept(j) * probability, grad_out, width);
   }
 }
 

@@ -13,6 +13,8 @@ struct AttentionCase {
   double scale = 0.125;
   int window_left = -1, window_right = -1;
   double softcap = 0;
+  double dropout = 0;
+  uint32_t dropout_key = 0, dropout_stream = 0;
   std::vector<int> key_lengths;  // [B], or empty
   Values bias;                   // [H, Sq, Sk], or empty
   Values slopes, sinks;          // [H], or empty

@@ -27,6 +27,11 @@ class AttentionRun {
     inputs_.window_left = shape.window_left;
     inputs_.window_right = shape.window_right;
     inputs_.softcap = static_cast<float>(shape.softcap);
+    if (shape.dropout > 0) {
+      inputs_.dropout = static_cast<float>(shape.dropout);
+      inputs_.dropout_seed =
+          filled<1>(DType::i64, {2}, {1.0 * shape.dropout_key, 1.0 * shape.dropout_stream});
+    }
     if (!shape.key_lengths.empty()) {
       inputs_.seqlens_k =
           filled<1>(DType::i32, {batch}, Values(shape.key_lengths.begin(), shape.key_lengths.end()));
@@ -170,6 +175,16 @@ TEST_CASE("attention: every option at once") {
     run.check_forward();
     run.check_backward();
   }
+}
+
+TEST_CASE("attention: both passes drop the same weights") {
+  AttentionCase shape = shaped(DType::bf16, 2, 2, 1, 35, 70, 128, 128);
+  shape.dropout = 0.25;
+  shape.dropout_key = 20240611;
+  shape.dropout_stream = 5;
+  AttentionRun run(shape);
+  run.check_forward();
+  run.check_backward();
 }
 
 TEST_CASE("attention: heads that pass through in pieces") {

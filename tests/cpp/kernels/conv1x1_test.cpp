@@ -201,6 +201,7 @@ TEST_CASE("conv1x1: the gradients equal the reference in every layout") {
       {"no input channels", kBf16, {2, 0, 4, 4}, 8},
       {"no output channels", kBf16, {2, 8, 4, 4}, 0},
       {"no pixels", kBf16, {0, 8, 4, 4}, 8},
+      {"fp16", DType::f16, {2, 40, 4, 4}, 24},
       {"fp32, transposed", DType::f32, {2, 7, 5, 4}, 9, kTransposed},
   };
   for (const Case& test : cases) {

@@ -17,6 +17,8 @@ const BothPaths<DType::f16, 256> f16;
 const BothPaths<DType::f16, 128, kStoredAsFp8> fp8;
 const KernelSet<IndexerScores, DType::f16, KernelPath::matrix, Ints<128>, Ints<kStoredAsF32>> rounded(
     "IndexerScores");
+const KernelSet<IndexerScores, DType::e4m3fn, KernelPath::matrix, Ints<128>> e4m3fn("IndexerScores");
+const KernelSet<IndexerScores, DType::e4m3fnuz, KernelPath::matrix, Ints<128>> e4m3fnuz("IndexerScores");
 const BothPaths<DType::f32, 128> f32;
 const KernelSet<IndexerSelect, DType::f32, KernelPath::scalar, Ints<0>> select("IndexerSelect");
 

@@ -75,6 +75,19 @@ TEST_CASE("indexer: each fp8 tensor is decoded by its own type") {
   check_scores(problem, problem.run_scores());
 }
 
+TEST_CASE("indexer: fp8 of one format runs on that format's matrix units, where there are some") {
+  for (const DType dtype : {DType::e4m3fn, DType::e4m3fnuz}) {
+    INFO(std::string(name_of(dtype)));
+    IndexerProblem problem{dtype, dtype, 1, 2, 70, 64, 128};
+    problem.k_scale = random_values(DType::f32, 70, 4);
+    problem.k[3 * 128 + 7] = NAN;
+    const bool has_units = has_matrix_product(test_queue().device().family, dtype);
+    check_scores(problem, problem.run_scores(KernelPath::automatic, [&](const IndexerPlan& plan) {
+      CHECK(plan.scores.kernel.dtype == (has_units ? dtype : DType::f16));
+    }));
+  }
+}
+
 TEST_CASE("indexer: top-k lists the scores in order, a window of rows at a time") {
   IndexerProblem problem{kBf16, kBf16, 1, 3, 600, 2, 72};
   problem.k_start = {0, 590, 7};
