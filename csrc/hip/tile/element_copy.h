@@ -11,6 +11,10 @@ class ElementCopy {
   static constexpr DType kType = Tile::kType;
   // Wide tiles belong to kernels that have no registers to spare.
   static constexpr int kInFlight = Tile::kColumns <= 64 && kCopiesDirectly ? 32 : 8;
+  // NVIDIA's compiler waits for a load that stands under a branch, or that shares its register. So what lies
+  // outside the source repeats a load from inside, and is zeroed afterwards.
+  static constexpr bool kClamps = kFamily == Family::nvidia;
+  using Held = Choose<kClamps, uint32_t, Element<kType>>;
 
  public:
   template <class Source>
@@ -46,23 +50,38 @@ class ElementCopy {
          column += kBatchColumns * kColumnStep) {
       HIPATTN_NO_UNROLL
       for (auto row = static_cast<int>(first_row); row < Tile::kRows; row += kBatchRows * Down) {
-        Element<kType> elements[kBatchRows][kBatchColumns][Length] = {};
-        for_each_run<kBatchRows, kBatchColumns>([&](int r, int c) HIPATTN_LAMBDA {
-          const bool has_row = row + r * Down < rows;
-          const int first = column + c * kColumnStep;
-          const Element<kType>* address = has_row ? source.row_address(row + r * Down) : nullptr;
-          HIPATTN_UNROLL
-          for (int e = 0; e < Length; ++e) {
-            if (has_row && first + e < columns)
-              elements[r][c][e] = address[static_cast<unsigned>(first + e) * source.column_stride];
-          }
-        });
+        Held elements[kBatchRows][kBatchColumns][Length] = {};
+        if (!kClamps || (rows > 0 && columns > 0)) {
+          for_each_run<kBatchRows, kBatchColumns>([&](int r, int c) HIPATTN_LAMBDA {
+            load(source, row + r * Down, rows, column + c * kColumnStep, columns, elements[r][c]);
+          });
+        }
         for_each_run<kBatchRows, kBatchColumns>([&](int r, int c) HIPATTN_LAMBDA {
           if (Tile::kRows % Down != 0 && row + r * Down >= Tile::kRows) return;
           if (Tile::kColumns % kColumnStep != 0 && column + c * kColumnStep >= Tile::kColumns) return;
+          if constexpr (kClamps) {
+            HIPATTN_UNROLL
+            for (int e = 0; e < Length; ++e) {
+              if (row + r * Down >= rows || column + c * kColumnStep + e >= columns) elements[r][c][e] = 0;
+            }
+          }
           store(tile, row + r * Down, column + c * kColumnStep, elements[r][c]);
         });
       }
+    }
+  }
+
+  template <int Length, class Source>
+  static HIPATTN_DEVICE void load(const Source& source, int row, int rows, int first, int columns,
+                                  Held (&elements)[Length]) {
+    const bool has_row = kClamps || row < rows;
+    const Element<kType>* address =
+        has_row ? source.row_address(kClamps ? min_of(row, rows - 1) : row) : nullptr;
+    HIPATTN_UNROLL
+    for (int e = 0; e < Length; ++e) {
+      const int column = kClamps ? min_of(first + e, columns - 1) : first + e;
+      if (kClamps || (has_row && column < columns))
+        elements[e] = address[static_cast<unsigned>(column) * source.column_stride];
     }
   }
 
@@ -73,8 +92,7 @@ class ElementCopy {
   }
 
   template <int Length>
-  static HIPATTN_DEVICE void store(const Tile& tile, int row, int column,
-                                   const Element<kType> (&elements)[Length]) {
+  static HIPATTN_DEVICE void store(const Tile& tile, int row, int column, const Held (&elements)[Length]) {
     if constexpr (Tile::kUpright) {
       Run<kType, Length> run{};
       HIPATTN_UNROLL
