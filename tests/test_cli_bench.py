@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import hipattn
-from hipattn._cli import bench, calls, contenders, machine, main, timing, workloads
+from hipattn._cli import bench, calls, ceilings, contenders, machine, main, timing, workloads
 from hipattn._cli.workloads import Attention, Conv, Indexer
 
 CPU = torch.device("cpu")
@@ -56,7 +56,8 @@ def times(monkeypatch):
         )
 
     monkeypatch.setattr(timing, "Replay", replay)
-    monkeypatch.setattr(timing, "timing_stream", contextlib.nullcontext)
+    monkeypatch.setattr(timing, "timing_stream", lambda: contextlib.nullcontext(torch.empty(0)))
+    monkeypatch.setattr(ceilings, "_SIDE", 10)
     monkeypatch.setattr(machine, "current_gpu", lambda: {"target": "gfx942"})
     monkeypatch.setattr(machine, "with_extra_memory", lambda call: (call(), 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Stand-in")
@@ -70,6 +71,10 @@ def test_runs_on_the_gpu(gpu, run_bench):
     for name in report.rows:
         assert report.rows[name]["microseconds"] > 0
         assert report.rows[name]["peers"], report.rows[name]["absent_peers"]
+    with contextlib.suppress(ImportError):
+        import triton  # noqa: F401
+
+        assert "triton" in report.rows["indexer"]["peers"], report.rows["indexer"]["absent_peers"]
 
 
 @pytest.mark.parametrize(
@@ -110,6 +115,15 @@ def test_ratios_and_means(times, run_bench):
     assert "conv2d 20.0 (2.00), gemm 40.0 (4.00)" in report.out
     assert "fastest 4.00, conv2d 2.00 (1 of 2 rows)" in report.out
     assert "Stand-in (gfx942)" in report.out
+
+
+@pytest.mark.parametrize(("gemm", "copy", "share"), [(0.1, 0.1, 0.0768), (0.01, 1.0, 0.1968)])
+def test_a_row_is_held_against_its_nearer_ceiling(gemm, copy, share, times, run_bench):
+    """The row is 15,360 FLOP and 3,152 bytes, and the ceilings' are 2,000 and 1,600."""
+    times += [10.0, 20.0, 40.0, gemm, copy]
+    report = run_bench("conv")
+    assert report.rows["conv"]["share_of_ceiling"] == pytest.approx(share, rel=0.01)
+    assert f" {share:.0%} " in report.out
 
 
 def test_peers_that_the_device_lacks_are_left_out(times, run_bench):

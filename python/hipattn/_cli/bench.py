@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import hipattn
-from hipattn._cli import calls, chart, machine, report, text, timing, workloads
+from hipattn._cli import calls, ceilings, chart, machine, report, text, timing, workloads
 from hipattn._cli.contenders import LAST_RESORT, contenders_for, peer_settings
 from hipattn._cli.report_file import ReportFile, require_writable
 
@@ -20,26 +20,27 @@ def run(wanted: Sequence[str], json_path: Path | None, chart_path: Path | None) 
     file = ReportFile(json_path)
     require_writable(chart_path)
     print(f"{torch.cuda.get_device_name()} ({gpu['target']}), {machine.describe_versions()}\n", flush=True)
-    results = _measure_all(wanted, torch.device("cuda"))
-    print(report.as_text(results))
-    whole = file.write(report.as_sections(results))
+    with timing.timing_stream() as flush, peer_settings():
+        results = _measure_all(wanted, torch.device("cuda"), flush)
+        best = ceilings.measure(flush)
+    print(report.as_text(results, best))
+    whole = file.write(report.as_sections(results, best))
     if chart_path:
         chart_path.write_text(chart.as_svg(whole), encoding="utf-8")
     return 1 if any(result.failure for result in results) else 0
 
 
-def _measure_all(wanted: Sequence[str], device: torch.device) -> list[report.Result]:
+def _measure_all(wanted: Sequence[str], device: torch.device, flush: torch.Tensor) -> list[report.Result]:
     selected = workloads.select(wanted)
     results = []
-    with timing.timing_stream() as flush, peer_settings():
-        for group, name, workload in selected:
-            result = report.Result(name, group, workload.flops, workload.traffic)
-            try:
-                _measure(result, workload, device, flush)
-            except Exception as error:
-                result.failure = text.describe_error(error)
-            results.append(result)
-            text.progress(len(results), len(selected), f"{name}: {result.summary}")
+    for group, name, workload in selected:
+        result = report.Result(name, group, workload.flops, workload.traffic)
+        try:
+            _measure(result, workload, device, flush)
+        except Exception as error:
+            result.failure = text.describe_error(error)
+        results.append(result)
+        text.progress(len(results), len(selected), f"{name}: {result.summary}")
     return results
 
 

@@ -164,7 +164,8 @@ def conv1x1(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) -> 
 def indexer_scores(q: Tensor, k: Tensor, weights: Tensor, **options: Any) -> Call:
     def expected() -> list[Expected]:
         exact = _plain_indexer.scores(_plain_indexer.Inputs(q, k, weights, **options), torch.float64)
-        share = _ROUNDED_INDEXER_ERROR if options.get("round_to_half") else _INDEXER_ERROR
+        is_rounded = options.get("round_to_half") or q.element_size() == 1
+        share = _ROUNDED_INDEXER_ERROR if is_rounded else _INDEXER_ERROR
         return [Expected(exact, share * largest_finite(exact))]
 
     return Call(lambda: [hipattn.indexer_scores(q, k, weights, **options)], expected)

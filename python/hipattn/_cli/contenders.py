@@ -137,8 +137,13 @@ def _indexer(shape: Indexer, randn: calls.Random) -> Contenders:
             scores.masked_fill_(torch.arange(shape.keys, device=q.device) >= ends[:, None], -torch.inf)
         return [scores]
 
+    def fused() -> calls.Outputs:
+        from hipattn._cli import triton_indexer  # Not every torch comes with Triton.
+
+        return [triton_indexer.scores(q, k, weights, **_causal(shape))]
+
     ours = calls.indexer_scores(q, k, weights, round_to_half=shape.dtype == torch.float32, **_causal(shape))
-    return Contenders(ours, {"eager": eager})
+    return Contenders(ours, {"eager": eager, "triton": fused} if q.is_cuda else {"eager": eager})
 
 
 def _causal(shape: Indexer) -> dict[str, Any]:

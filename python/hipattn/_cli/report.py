@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from statistics import geometric_mean
 
 from hipattn._cli import text
+from hipattn._cli.ceilings import Ceilings
 
 _FASTEST = "fastest"
 
@@ -43,21 +44,26 @@ class Result:
     def gigabytes_per_second(self) -> float | None:
         return self.traffic_bytes / self.microseconds / 1e3 if self.microseconds else None
 
+    def share_of(self, ceilings: Ceilings) -> float | None:
+        return (
+            ceilings.share(self.flops, self.traffic_bytes, self.microseconds) if self.microseconds else None
+        )
+
     @property
     def summary(self) -> str:
         return "FAIL" if self.failure else f"{self.microseconds:.1f} us"
 
 
-def as_text(results: Sequence[Result]) -> str:
-    parts = [_workload_table(results), _group_table(results)]
+def as_text(results: Sequence[Result], ceilings: Ceilings) -> str:
+    parts = [_workload_table(results, ceilings), str(ceilings), _group_table(results)]
     remarks = [f"{result.name}: {result.failure}" for result in results if result.failure]
     return "\n\n".join([*parts, "\n".join(remarks)]).rstrip()
 
 
-def as_sections(results: Sequence[Result]) -> dict[str, object]:
+def as_sections(results: Sequence[Result], ceilings: Ceilings) -> dict[str, object]:
     def fields(result: Result) -> dict[str, object]:
         derived = {name: getattr(result, name) for name in ("tflops", "gigabytes_per_second", "ratios")}
-        return asdict(result) | derived
+        return asdict(result) | derived | {"share_of_ceiling": result.share_of(ceilings)}
 
     groups = {
         group: {
@@ -65,13 +71,12 @@ def as_sections(results: Sequence[Result]) -> dict[str, object]:
         }
         for group, peers in _ratios_by_group(results).items()
     }
-    return {"workloads": list(map(fields, results)), "groups": groups}
+    return {"workloads": list(map(fields, results)), "groups": groups, "ceilings": ceilings._asdict()}
 
 
-def _workload_table(results: Sequence[Result]) -> str:
-    rows = [
-        ["workload", "path", "us", "TFLOP/s", "GB/s", "extra MB", "ratio", "peers: us (their time / ours)"]
-    ]
+def _workload_table(results: Sequence[Result], ceilings: Ceilings) -> str:
+    figures = ["us", "TFLOP/s", "GB/s", "ceiling", "extra MB", "ratio"]
+    rows = [["workload", "path", *figures, "peers: us (their time / ours)"]]
     for result in results:
         ratios = result.ratios
         rows.append(
@@ -81,6 +86,7 @@ def _workload_table(results: Sequence[Result]) -> str:
                 text.number(result.microseconds, ".1f"),
                 text.number(result.tflops, ".1f"),
                 text.number(result.gigabytes_per_second, ".0f"),
+                text.number(result.share_of(ceilings), ".0%"),
                 text.number(None if result.extra_bytes is None else result.extra_bytes / 1e6, ".2f"),
                 "FAIL" if result.failure else text.number(ratios.get(_FASTEST), ".2f"),
                 ", ".join(
@@ -89,7 +95,7 @@ def _workload_table(results: Sequence[Result]) -> str:
                 ),
             ]
         )
-    return text.table(rows, right_aligned=range(2, 7))
+    return text.table(rows, right_aligned=range(2, 2 + len(figures)))
 
 
 def _group_table(results: Sequence[Result]) -> str:
