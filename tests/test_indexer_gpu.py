@@ -11,6 +11,7 @@ from indexer_helpers import (
     assert_same,
     assert_scores,
     expected_scores,
+    fp8_share,
     int32,
     make_inputs,
     pack,
@@ -29,8 +30,15 @@ def test_every_kernel(gpu, path):
         for head_size in (64, 128, 131, 256):
             inputs = make_inputs(gpu, 70, 700, 40, head_size, dtype=dtype)
             with hipattn.kernel_path(path):
-                share = 2e-3 if dtype == F32 else 2e-4
+                share = 2e-3 if dtype == F32 else fp8_share(*inputs[:2])
                 run_and_check(*inputs, share=share, causal=True, pos0=500, round_to_half=True)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, F32, FN], ids=str)
+@pytest.mark.parametrize(("heads", "head_size"), [(64, 128), (130, 72), (33, 59)])
+def test_small_integers_give_exact_scores(gpu, dtype, heads, head_size):
+    q, k, weights = (x.round() for x in make_inputs(gpu, 70, 1500, heads, head_size, dtype=F32))
+    run_and_check(q.to(dtype), k.to(dtype), weights, share=0, causal=True, pos0=1460, round_to_half=True)
 
 
 def test_a_chunk_at_128k_is_right_and_repeats(gpu):
@@ -62,7 +70,7 @@ def test_keys_past_4_gib(gpu, paged):
         scores = hipattn.paged_indexer_scores(q, k.view(-1, 64, 128), weights, table, int32([tail], gpu))
     else:
         scores = hipattn.indexer_scores(q, k, weights)[..., -tail:]
-    assert_scores(scores, expected_scores(q, last, weights), 2e-4)
+    assert_scores(scores, expected_scores(q, last, weights), fp8_share(q, k))
 
 
 def test_top_2048_of_131072_keys_for_8192_tokens_takes_under_512_mb(gpu):
@@ -89,5 +97,6 @@ def test_a_replayed_graph_sees_new_lengths(gpu):
         scores, lists = hipattn.paged_indexer_scores(*inputs), hipattn.paged_indexer_topk(*inputs, 512)
     lengths = inputs[-1].random_(16385)
     graph.replay()
-    assert_scores(scores, expected_scores(q, k, weights, k_scale=k_scale, k_end=lengths[:, None]), 2e-4)
+    expected = expected_scores(q, k, weights, k_scale=k_scale, k_end=lengths[:, None])
+    assert_scores(scores, expected, fp8_share(q, k))
     assert_same(lists, hipattn.indexer_topk(q, k, weights, 512, k_scale=k_scale, k_end=lengths[:, None]))

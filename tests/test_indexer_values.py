@@ -14,6 +14,7 @@ from indexer_helpers import (
     assert_same,
     assert_scores,
     expected_scores,
+    fp8_share,
     int32,
     make_inputs,
     run_and_check,
@@ -142,8 +143,10 @@ def test_all_256_bytes_in_each_pair_of_fp8_formats(backend, q_type, k_type):
 def test_fp8_with_scales(backend, dtype):
     for heads, head_size in [(64, 128), (3, 80), (33, 7)]:
         q, k, weights = make_inputs(backend, 3, 300, heads, head_size, dtype=dtype)
-        run_and_check(q, k, weights, share=2e-4, k_scale=backend.randn(2, 300), causal=True, pos0=255)
-    run_and_check(q, k, weights.to(dtype), share=2e-4)
+        run_and_check(
+            q, k, weights, share=fp8_share(q, k), k_scale=backend.randn(2, 300), causal=True, pos0=255
+        )
+    run_and_check(q, k, weights.to(dtype), share=fp8_share(q, k))
 
 
 def test_fp8_with_the_largest_head_size(one_of_each):

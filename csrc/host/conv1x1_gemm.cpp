@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "hip/hopper/tiles.h"
 #include "host/checks.h"
 
 namespace hipattn::host {
@@ -30,6 +31,23 @@ int64_t pixel_run(const TensorView<4>& a, const TensorView<4>& b) {
   return 1;
 }
 
+constexpr const char* kHopperBody = "HopperConv1x1";
+
+bool is_hopper(const KernelId& kernel) { return std::string_view(kernel.body) == kHopperBody; }
+
+// The width whose rounds of tiles end soonest. A tile also pays for its rows, whatever its width. With one
+// tile of rows the product waits for memory, and narrow tiles end more evenly.
+KernelId hopper_kernel(const Gemm& gemm, const Device& device) {
+  const KernelId narrow{"hip/hopper/gemm.h", kHopperBody, gemm.left.dtype, KernelPath::matrix, 128, 0};
+  KernelId wide = narrow;
+  wide.size = 256;
+  const auto cost = [&](const KernelId& kernel) {
+    return ceil_div<int64_t>(tile_count(gemm, tiles_of(kernel, device)), device.compute_units) *
+           (kernel.size + 64);
+  };
+  return gemm.rows() > kernels::kHopperRows && cost(wide) < cost(narrow) ? wide : narrow;
+}
+
 }  // namespace
 
 Gemm gemm_over_channels(const TensorView<4>& in, const Matrix& weight,
@@ -45,6 +63,7 @@ Gemm gemm_over_channels(const TensorView<4>& in, const Matrix& weight,
 }
 
 GemmTiles tiles_of(const KernelId& kernel, const Device& device) {
+  if (is_hopper(kernel)) return kernels::HopperGemmTiles{kernel.size}.as_gemm_tiles(kernel.dtype);
   return kernels::gemm_tiles({device.family, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
 }
 
@@ -67,6 +86,9 @@ KernelId choose_gemm_kernel(const Gemm& gemm, const Device& device, KernelPath p
     if (dtype == DType::f32 && (gemm.rows() <= kernels::kTinyTile || leaves_units_idle())) {
       kernel.size = kernels::kTinyTile;
     }
+  } else if (device.has_wgmma && gathers == 0 && !gemm.writes_partials &&
+             2 * tile_count(gemm, tiles_of(kernel, device)) >= device.compute_units) {
+    return hopper_kernel(gemm, device);
   } else if ((gathers & kernels::kLeft) != 0) {
     kernel.variant = kernels::kBothSides;
   } else if (gemm.rows() <= kernels::kSmallTile || leaves_units_idle()) {
@@ -79,7 +101,9 @@ Launch gemm_launch(const Gemm& gemm, const KernelId& kernel, const Device& devic
   const GemmTiles tiles = tiles_of(kernel, device);
   const Launch launch{kernel, tile_count(gemm, tiles) * splits, tiles.threads, tiles.lds_bytes()};
   require_count("the number of blocks", launch.blocks);
-  return launch;
+  if (!is_hopper(kernel)) return launch;
+  return {kernel, std::min<int64_t>(launch.blocks, device.compute_units), kernels::kHopperThreads,
+          kernels::HopperGemmTiles{kernel.size}.lds_bytes()};
 }
 
 Launch plan_gemm(const Gemm& gemm, const Device& device, KernelPath path) {
@@ -88,7 +112,8 @@ Launch plan_gemm(const Gemm& gemm, const Device& device, KernelPath path) {
 
 kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device& device, int splits) {
   const GemmTiles tiles = tiles_of(launch.kernel, device);
-  require(launch.kernel.dtype == gemm.left.dtype && launch.blocks == tile_count(gemm, tiles) * splits &&
+  require(launch.kernel.dtype == gemm.left.dtype &&
+              launch.blocks == gemm_launch(gemm, launch.kernel, device, splits).blocks &&
               (gathers_needed(gemm, tiles.kind) & ~tiles.variant) == 0,
           "the plan was made for other types, shapes, strides or alignments");
   kernels::GemmArgs args{};

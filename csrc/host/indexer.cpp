@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "hip/hopper/tiles.h"
 #include "hip/indexer/tiles.h"
 #include "host/checks.h"
 #include "host/indexer_inputs.h"
@@ -26,6 +27,14 @@ host::PathObstacles obstacles_to(const IndexerInputs& inputs, const Device& devi
           device.has_rocwmma ? narrow : "this build has no rocWMMA kernel for the target"};
 }
 
+constexpr const char* kHopperBody = "HopperIndexerScores";
+
+// Never by the numbers of tokens and keys, so that a score has the same bits in prefill and in decode.
+bool suits_hopper(const KernelId& kernel, int64_t heads, const Device& device) {
+  return device.has_wgmma && kernel.path == KernelPath::matrix && kernel.size <= 128 &&
+         kernel.variant != kernels::kStoredAsFp8 && (is_fp8(kernel.dtype) || heads > kernels::kStepHeads);
+}
+
 KernelId kernel_for(const IndexerInputs& inputs, const Device& device, KernelPath path) {
   const int64_t head_size = inputs.q.size[3];
   const DType dtype = inputs.q.dtype;
@@ -45,10 +54,16 @@ KernelId kernel_for(const IndexerInputs& inputs, const Device& device, KernelPat
     kernel.size = 64;
   }
   if (kernel.variant != kernels::kStoredAsMultiplied) kernel.dtype = DType::f16;
+  if (suits_hopper(kernel, inputs.q.size[2], device)) {
+    kernel.header = "hip/hopper/indexer.h";
+    kernel.body = kHopperBody;
+  }
   return kernel;
 }
 
 IndexerTiles tiles_of(const KernelId& kernel, const Device& device) {
+  if (std::string_view(kernel.body) == kHopperBody)
+    return kernels::hopper_indexer_tiles(kernel.dtype, kernel.size, kernel.variant);
   return kernels::indexer_tiles(device.family, kernel.path, kernel.dtype, kernel.size, kernel.variant);
 }
 
@@ -102,7 +117,7 @@ Explanation explain(const IndexerInputs& inputs, const IndexerPlan& plan, const 
                           {},
                           {{"keys", tiles.keys()},
                            {"tokens", plan.block_tokens},
-                           {"heads", kernels::kStepHeads},
+                           {"heads", tiles.step_heads()},
                            {"depth", tiles.step_depth},
                            {"key_splits", plan.key_splits}},
                           plan.workspace_bytes,

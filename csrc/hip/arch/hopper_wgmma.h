@@ -32,25 +32,35 @@ HIPATTN_DEVICE void acquire_for_wgmma() { asm volatile("fence.proxy.async.shared
 #define HIPATTN_SUMS_32(c) HIPATTN_SUMS_8(c), HIPATTN_SUMS_8((c) + 2), HIPATTN_SUMS_8((c) + 4), HIPATTN_SUMS_8((c) + 6)
 #define HIPATTN_SUMS_64 HIPATTN_SUMS_32(0), HIPATTN_SUMS_32(8)
 #define HIPATTN_SUMS_128 HIPATTN_SUMS_64, HIPATTN_SUMS_32(16), HIPATTN_SUMS_32(24)
+#define HIPATTN_SUMS_256 \
+  HIPATTN_SUMS_128, HIPATTN_SUMS_32(32), HIPATTN_SUMS_32(40), HIPATTN_SUMS_32(48), HIPATTN_SUMS_32(56)
 #define HIPATTN_NAMES_64 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define HIPATTN_NAMES_128 HIPATTN_NAMES_64 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define HIPATTN_NAMES_256 HIPATTN_NAMES_128 ", " \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define HIPATTN_WGMMA_OF(type, n, operands, ...) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" HIPATTN_NAMES_##n "}, " operands \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n type " {" HIPATTN_NAMES_##n "}, " operands \
                : HIPATTN_SUMS_##n : __VA_ARGS__)
 #define HIPATTN_WGMMA(...) \
-  if constexpr (Type == DType::f16) { HIPATTN_WGMMA_OF("f16", __VA_ARGS__); } \
-  else { HIPATTN_WGMMA_OF("bf16", __VA_ARGS__); }
+  if constexpr (Type == DType::f16) { HIPATTN_WGMMA_OF("k16.f32.f16.f16", __VA_ARGS__); } \
+  else { HIPATTN_WGMMA_OF("k16.f32.bf16.bf16", __VA_ARGS__); }
 
-// 64 x Columns x 16. `top` and `bottom` are a lane's two rows of sums, which it overwrites unless it `Adds`.
-template <DType Type, int Columns, bool Adds, bool RightIsDepthMinor>
-HIPATTN_DEVICE void wgmma(float* top, float* bottom, const Chunk<Type>& left, uint64_t right) {
+// 64 x Columns x 32 bytes. `top` and `bottom` are a lane's two rows of sums, which it overwrites unless it `Adds`.
+template <DType Type, int Columns, bool Adds, bool RightIsDepthMinor, bool LeftIsDepthMinor, DType Held>
+HIPATTN_DEVICE void wgmma(float* top, float* bottom, const Run<Held, 8>& left, uint64_t right) {
 #define HIPATTN_INPUTS "r"(left.word[0]), "r"(left.word[1]), "r"(left.word[2]), "r"(left.word[3]), "l"(right), \
                        "n"(Adds ? 1 : 0), "n"(RightIsDepthMinor ? 0 : 1)
-  if constexpr (Columns == 64) {
+  if constexpr (Type == DType::e4m3fn) {
+    static_assert(Columns == 64 && RightIsDepthMinor);
+    HIPATTN_WGMMA_OF("k32.f32.e4m3.e4m3", 64, "{%32, %33, %34, %35}, %36, %37, 1, 1;", HIPATTN_INPUTS);
+  } else if constexpr (Columns == 64) {
     HIPATTN_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;", HIPATTN_INPUTS)
   } else {
     HIPATTN_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70;", HIPATTN_INPUTS)
@@ -58,14 +68,17 @@ HIPATTN_DEVICE void wgmma(float* top, float* bottom, const Chunk<Type>& left, ui
 #undef HIPATTN_INPUTS
 }
 
-// The same with a left operand in LDS, whose depth is minor.
-template <DType Type, int Columns, bool Adds, bool RightIsDepthMinor>
+// The same with a left operand in LDS.
+template <DType Type, int Columns, bool Adds, bool RightIsDepthMinor, bool LeftIsDepthMinor>
 HIPATTN_DEVICE void wgmma(float* top, float* bottom, uint64_t left, uint64_t right) {
-#define HIPATTN_INPUTS "l"(left), "l"(right), "n"(Adds ? 1 : 0), "n"(RightIsDepthMinor ? 0 : 1)
+#define HIPATTN_INPUTS "l"(left), "l"(right), "n"(Adds ? 1 : 0), "n"(LeftIsDepthMinor ? 0 : 1), \
+                       "n"(RightIsDepthMinor ? 0 : 1)
   if constexpr (Columns == 64) {
-    HIPATTN_WGMMA(64, "%32, %33, %34, 1, 1, 0, %35;", HIPATTN_INPUTS)
+    HIPATTN_WGMMA(64, "%32, %33, %34, 1, 1, %35, %36;", HIPATTN_INPUTS)
+  } else if constexpr (Columns == 128) {
+    HIPATTN_WGMMA(128, "%64, %65, %66, 1, 1, %67, %68;", HIPATTN_INPUTS)
   } else {
-    HIPATTN_WGMMA(128, "%64, %65, %66, 1, 1, 0, %67;", HIPATTN_INPUTS)
+    HIPATTN_WGMMA(256, "%128, %129, %130, 1, 1, %131, %132;", HIPATTN_INPUTS)
   }
 #undef HIPATTN_INPUTS
 }

@@ -105,7 +105,11 @@ class TiledGemm {
     }
     block_sync();
     if (!wave_has_output) return;
-    output.store(sums, row_bias + wave_row, column_bias + wave_column, lds + kLeftOffset);
+    row_bias += wave_row;
+    column_bias += wave_column;
+    output.store(sums, lds + kLeftOffset, wave_index(), [&](float sum, int r, int c) HIPATTN_LAMBDA {
+      return sum + (row_bias[r] + column_bias[c]);
+    });
   }
 
  private:

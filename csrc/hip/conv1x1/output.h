@@ -24,13 +24,13 @@ class GemmOutput {
   HIPATTN_DEVICE GemmOutput(const GemmArgs& args, int row, int column)
       : args_(args), row_(row), column_(column) {}
 
-  // The biases start at the wave's first row and column. No wave may be using `lds` for anything else.
-  template <class Sums>
-  HIPATTN_DEVICE void store(const Sums& sums, const float* row_bias, const float* column_bias,
-                            char* lds) const {
+  // Stores `finish(sum, row, column)`, counted from the wave's corner. No wave may be using `lds` for
+  // anything else.
+  template <class Sums, class Finish>
+  HIPATTN_DEVICE void store(const Sums& sums, char* lds, int wave, const Finish& finish) const {
     constexpr int kPassSlots = Sums::kRowSlots / kPasses;
     static_assert(kPassSlots * kPasses == Sums::kRowSlots);
-    auto* staged = reinterpret_cast<Element<kType>*>(lds) + wave_index() * kPassRows * kPitch;
+    auto* staged = reinterpret_cast<Element<kType>*>(lds) + wave * kPassRows * kPitch;
     HIPATTN_NO_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       sums.template emit<DType::f32>([&](int slot, int column, const auto& run) HIPATTN_LAMBDA {
@@ -39,7 +39,7 @@ class GemmOutput {
         float values[kLength];
         HIPATTN_UNROLL
         for (int e = 0; e < kLength; ++e) {
-          values[e] = bit_cast<float>(run.word[e]) + (row_bias[Sums::row(slot)] + column_bias[column + e]);
+          values[e] = finish(bit_cast<float>(run.word[e]), Sums::row(slot), column + e);
         }
         round_run<kType, kLength>(values).store(staged + Sums::row(slot % kPassSlots) * kPitch + column);
       });

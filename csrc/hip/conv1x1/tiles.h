@@ -64,8 +64,9 @@ constexpr GemmTiles gemm_tiles(ProductKind kind, int size, int variant) {
     return is_nvidia ? tiles(64, depth, 128, 64, 2, 3) : tiles(128, depth, 256, 64, 2, 2, 2);
   }
   if (is_nvidia) {
-    if (size == kLargeTile) return tiles(128, 32, variant == kBothSides ? 128 : 256, 64, 4, 2);
-    return variant == 0 ? tiles(128, 32, 256, 32, 4, 3) : tiles(128, 64, 256, 32, 2, 2);
+    if (variant == kBothSides) return tiles(128, 32, 256, 64, 2, 2);
+    if (size == kLargeTile) return tiles(128, 64, variant == 0 ? 256 : 128, 64, 2, 2);
+    return variant == 0 ? tiles(128, 64, 128, 64, 2, 4) : tiles(128, 64, 256, 32, 2, 2);
   }
   // Twice the waves, because each holds two sets of sums (see wave_sums.h).
   if ((flushes_subnormals(kind) || kind.dtype == DType::f32) && size == kLargeTile)

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "hip/arch/hopper_wgmma.h"
+#include "hip/tile/fp8_product.h"
 #include "hip/tile/product.h"
 
 namespace hipattn::kernels {
@@ -16,10 +17,17 @@ namespace hipattn::kernels {
 inline constexpr int kGroupWaves = 4;
 inline constexpr int kGroupThreads = kGroupWaves * kWaveSize;
 
-// A tile of `Rows` rows lies in panels of 64 columns, each [Rows, 128 bytes], aligned to 1024 bytes.
-template <int Rows>
+inline constexpr int kSwizzleBytes = 1024;
+
+// A tile of `Rows` rows lies in panels of [Rows, 128 bytes], aligned to kSwizzleBytes.
+template <DType Type>
+inline constexpr int kPanelColumns = 128 / element_bytes(Type);
+
+template <DType Type, int Rows>
 HIPATTN_DEVICE int swizzled_offset(unsigned row, unsigned column) {
-  return static_cast<int>(column / 64 * (Rows * 64) + row * 64 + (column % 64 ^ row % 8 * 8));
+  constexpr unsigned kWidth = kPanelColumns<Type>;
+  return static_cast<int>(column / kWidth * (Rows * kWidth) + row * kWidth +
+                          (column % kWidth ^ row % 8 * kChunkLength<Type>));
 }
 
 template <DType Type, int Rows, int Depth, bool DepthIsMinor>
@@ -32,20 +40,22 @@ struct SwizzledOperand {
   int first;
 
   HIPATTN_DEVICE const Element<Type>* address(int index, int depth) const {
-    return tile + (DepthIsMinor ? swizzled_offset<Rows>(first + index, depth)
-                                : swizzled_offset<Rows>(depth, first + index));
+    return tile + (DepthIsMinor ? swizzled_offset<Type, Rows>(first + index, depth)
+                                : swizzled_offset<Type, Rows>(depth, first + index));
   }
 
   // From the multiple of 64 that `first` lies in.
   HIPATTN_DEVICE uint64_t descriptor(int index, int depth) const {
-    const int start = (first & -64) * (DepthIsMinor ? 64 : Rows);
-    const int step = DepthIsMinor ? swizzled_offset<Rows>(index, depth) : swizzled_offset<Rows>(depth, index);
-    return matrix_descriptor(lds_address(tile + start), Rows * 128) + step / 8;
+    const int start = (first & -64) * (DepthIsMinor ? kPanelColumns<Type> : Rows);
+    const int step =
+        DepthIsMinor ? swizzled_offset<Type, Rows>(index, depth) : swizzled_offset<Type, Rows>(depth, index);
+    return matrix_descriptor(lds_address(tile + start), Rows * 128) + step / kChunkLength<Type>;
   }
 };
 
+// fp8 lies in a fragment as pairs of bytes, and only with its depth minor.
 template <DType Type>
-struct GroupProduct : MatrixProduct<Type> {
+struct GroupProduct : Choose<is_fp8(Type), Fp8Product<Type, MatrixAtom<DType::f16>>, MatrixProduct<Type>> {
   template <int Pending, class... Tiles>
   static HIPATTN_DEVICE void wait(Tiles&... tiles) {
     wgmma_wait<Pending>();
@@ -54,7 +64,8 @@ struct GroupProduct : MatrixProduct<Type> {
 
   template <bool Adds, class Tile, class Left, class Right>
   static HIPATTN_DEVICE void start(Tile& tile, const Left& left, const Right& right) {
-    static_assert(Left::kDepth == Right::kDepth && (Left::kInRegisters || Tile::kRows == 16));
+    static_assert(Left::kDepth / 16 == Right::kDepth / kStepDepth &&
+                  (Left::kInRegisters || Tile::kRows == 16));
     wgmma_begin();
     issue_step<Adds>(tile, left, right, 0);
     HIPATTN_UNROLL
@@ -69,18 +80,30 @@ struct GroupProduct : MatrixProduct<Type> {
   }
 
  private:
+  static constexpr int kStepDepth = 2 * kChunkLength<Type>;
+
+  template <class Left>
+  static constexpr bool depth_is_minor() {
+    if constexpr (Left::kInRegisters) {
+      return true;
+    } else {
+      return Left::kDepthIsMinor;
+    }
+  }
+
   template <bool Adds, class Tile, class Left, class Right>
   static HIPATTN_DEVICE void issue_step(Tile& tile, const Left& left, const Right& right, int step) {
-    constexpr int kColumns = Tile::kColumns % 128 == 0 ? 128 : 64;
+    // Each instruction reads a left operand in LDS again, so those are as wide as they come.
+    constexpr int kColumns = min_of(Tile::kColumns & -Tile::kColumns, Left::kInRegisters ? 128 : 256);
     static_assert(Tile::kColumns % kColumns == 0);
     HIPATTN_UNROLL
     for (int block = 0; block < Tile::kRows / 16; ++block) {
       HIPATTN_UNROLL
       for (int column = 0; column < Tile::kColumns; column += kColumns) {
         const auto with_left = [&](const auto& piece) HIPATTN_LAMBDA {
-          wgmma<Type, kColumns, Adds, Right::kDepthIsMinor>(&tile.at[2 * block][column / 4],
-                                                            &tile.at[2 * block + 1][column / 4], piece,
-                                                            right.descriptor(column, 16 * step));
+          wgmma<Type, kColumns, Adds, Right::kDepthIsMinor, depth_is_minor<Left>()>(
+              &tile.at[2 * block][column / 4], &tile.at[2 * block + 1][column / 4], piece,
+              right.descriptor(column, kStepDepth * step));
         };
         if constexpr (Left::kInRegisters) {
           with_left(left.fragment[block][step]);
@@ -95,13 +118,13 @@ struct GroupProduct : MatrixProduct<Type> {
 // An LdsTile for GroupProduct, which reads it in either orientation. See acquire_for_wgmma.
 template <DType Type, int Rows, int Columns>
 class SwizzledTile {
-  static_assert(Rows % 8 == 0 && Columns % 64 == 0 && element_bytes(Type) == 2);
+  static_assert(Rows % 8 == 0 && Columns % kPanelColumns<Type> == 0);
 
  public:
   static constexpr DType kType = Type;
   static constexpr int kRows = Rows;
   static constexpr int kColumns = Columns;
-  static constexpr int kBytes = Rows * Columns * 2;
+  static constexpr int kBytes = Rows * Columns * element_bytes(Type);
   static constexpr bool kUpright = true;
   static constexpr bool kTransposed = false;
   static constexpr bool kHasGaps = false;
@@ -116,7 +139,7 @@ class SwizzledTile {
   }
 
   HIPATTN_DEVICE Element<Type>* upright(int row, int column) const {
-    return data_ + swizzled_offset<Rows>(row, column);
+    return data_ + swizzled_offset<Type, Rows>(row, column);
   }
 
  private:

@@ -19,6 +19,7 @@ class KeyTotals {
   using Product = typename Shape::Product;
   using Keys = Accumulator<Product, Shape::kWaveKeys, kStepHeads>;
   static constexpr int kPeers = Product::kLanesPerRow;
+  static_assert((Keys::kRowSlots & (Keys::kRowSlots - 1)) == 0, "fold halves the rows");
 
  public:
   static constexpr int kOwnedKeys = ceil_div(Keys::kRowSlots, kPeers);

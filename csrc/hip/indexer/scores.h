@@ -135,6 +135,7 @@ class ScoreBlock {
   HIPATTN_DEVICE void publish_stage() {
     if (queries_stay_) return;
     queries_.finish(stage_);
+    if constexpr (Shape::kTiles.uses_wgmma) Sums::show_stage();
     block_sync();
   }
 

@@ -51,6 +51,20 @@ TEST_CASE("conv1x1 plan: gathers only what can't be read in pieces") {
   CHECK(variant(dense_params({8, 63, 7, 7}, 64)) == kernels::kBothSides);
 }
 
+TEST_CASE("conv1x1 plan: Hopper's blocks stay, unless the product is small or gathers") {
+  Device hopper = describe_device("sm_90", 32, 132);
+  hopper.has_wgmma = true;
+  const auto launch = [&](const Shape& x, int64_t channels_out) {
+    return plan_conv1x1(dense_params(x, channels_out), hopper).product;
+  };
+  CHECK(name_of(launch({64, 512, 16, 16}, 512).kernel) == "HopperConv1x1<bf16, matrix, 256, 0>");
+  CHECK(name_of(launch({64, 512, 16, 16}, 128).kernel) == "HopperConv1x1<bf16, matrix, 128, 0>");
+  CHECK(launch({64, 512, 16, 16}, 512).blocks == 132);
+  CHECK(launch({64, 512, 16, 16}, 128).blocks == 128);
+  CHECK(std::string(launch({1, 512, 16, 16}, 512).kernel.body) == "Conv1x1");
+  CHECK(std::string(launch({64, 512, 15, 15}, 512).kernel.body) == "Conv1x1");
+}
+
 TEST_CASE("conv1x1 plan: every launch fits LDS on every family") {
   for (const char* target :
        {"gfx90a", "gfx942", "gfx950", "gfx908", "gfx1030", "gfx1100", "gfx1201", "sm_80"}) {

@@ -55,6 +55,20 @@ TEST_CASE("indexer plan: fp8 units take their own format, and all else is widene
   CHECK(kernel_on("gfx942", fnuz) == widened);
 }
 
+TEST_CASE("indexer plan: Hopper takes the same kernel in prefill and in decode") {
+  Device hopper = device_named("sm_90");
+  hopper.has_wgmma = true;
+  const auto kernel = [&](DType dtype, int64_t tokens, int64_t head_size) {
+    return name_of(plan_indexer_scores(scores_of(dtype, 1, tokens, 999, head_size), hopper).scores.kernel);
+  };
+  for (const int64_t tokens : {1, 4096}) {
+    CHECK(kernel(DType::e4m3fn, tokens, 128) == "HopperIndexerScores<e4m3fn, matrix, 128, 0>");
+    CHECK(kernel(DType::bf16, tokens, 64) == "HopperIndexerScores<bf16, matrix, 64, 0>");
+    CHECK(kernel(DType::bf16, tokens, 129) == "IndexerScores<bf16, matrix, 256, 0>");
+    CHECK(kernel(DType::e4m3fnuz, tokens, 128) == "IndexerScores<f16, matrix, 128, 2>");
+  }
+}
+
 TEST_CASE("indexer plan: a forced path is used, or refused with the reason") {
   Device device = device_named("gfx1201");
   const IndexerScoresParams params = scores_of(DType::bf16, 1, 9, 99);

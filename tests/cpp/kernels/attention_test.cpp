@@ -19,6 +19,7 @@ class AttentionRun {
         values_(random_attention_values(shape)),
         expected_(reference_attention(shape, values_)) {
     device_.compute_units = 1;
+    device_.has_wgmma = false;  // Hopper's kernels are left to the Python tests
     const int64_t batch = shape.batch;
     inputs_.q = filled<4>(shape.dtype, {batch, shape.queries, shape.heads, shape.head_size}, values_.q);
     inputs_.k = filled<4>(shape.dtype, {batch, shape.keys, shape.key_heads, shape.head_size}, values_.k);

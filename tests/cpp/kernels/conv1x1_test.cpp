@@ -107,6 +107,7 @@ struct Case {
 Device small_device(int compute_units) {
   Device device = test_queue().device();
   device.compute_units = compute_units;
+  device.has_wgmma = false;  // Hopper's kernels are left to the Python tests
   return device;
 }
 

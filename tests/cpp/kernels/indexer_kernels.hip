@@ -2,6 +2,10 @@
 #include "hip/indexer/select.h"
 #include "hip/runtime/kernel_set.h"
 
+#if HIPATTN_NVIDIA
+#include "hip/hopper/indexer.h"
+#endif
+
 namespace hipattn::kernels {
 namespace {
 
@@ -21,6 +25,10 @@ const KernelSet<IndexerScores, DType::e4m3fn, KernelPath::matrix, Ints<128>> e4m
 const KernelSet<IndexerScores, DType::e4m3fnuz, KernelPath::matrix, Ints<128>> e4m3fnuz("IndexerScores");
 const BothPaths<DType::f32, 128> f32;
 const KernelSet<IndexerSelect, DType::f32, KernelPath::scalar, Ints<0>> select("IndexerSelect");
+#if HIPATTN_NVIDIA
+const KernelSet<HopperIndexerScores, DType::bf16, KernelPath::matrix, Ints<128>> hopper(
+    "HopperIndexerScores");
+#endif
 
 }  // namespace
 }  // namespace hipattn::kernels
