@@ -17,6 +17,21 @@ def test_strides_give_the_bits_of_a_dense_copy(backend, layout, size):
     assert_same_bits(flash_attn(*strided), flash_attn(*dense))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("size", [27, 32])
+def test_whole_tiles_of_narrow_heads_in_any_layout(gpu, dtype, size):
+    def results(*qkv):
+        leaves = [x.detach().requires_grad_() for x in qkv]
+        out = flash_attn(*leaves)[0]
+        return out, *torch.autograd.grad(out, leaves, qkv[0])
+
+    dense = make_qkv(gpu, 200, 200, heads=4, key_heads=2, size=size, dtype=dtype)
+    run_and_check(*dense)
+    assert_same_bits(results(*(x.movedim(1, 3).contiguous().movedim(3, 1) for x in dense)), results(*dense))
+    for layout in LAYOUTS.values():
+        assert_same_bits(results(*(layout(x, index) for index, x in enumerate(dense))), results(*dense))
+
+
 @pytest.mark.parametrize("dim", range(4))
 def test_stride_zero(backend, dim):
     expanded = [x.narrow(dim, 0, 1).expand_as(x) for x in make_qkv(backend)]

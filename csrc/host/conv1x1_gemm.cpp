@@ -35,8 +35,7 @@ constexpr const char* kHopperBody = "HopperConv1x1";
 
 bool is_hopper(const KernelId& kernel) { return std::string_view(kernel.body) == kHopperBody; }
 
-// The width whose rounds of tiles end soonest. A tile also pays for its rows, whatever its width. With one
-// tile of rows the product waits for memory, and narrow tiles end more evenly.
+// The width whose rounds of tiles end soonest. A tile also pays for its rows, whatever its width.
 KernelId hopper_kernel(const Gemm& gemm, const Device& device) {
   const KernelId narrow{"hip/hopper/gemm.h", kHopperBody, gemm.left.dtype, KernelPath::matrix, 128, 0};
   KernelId wide = narrow;
@@ -45,7 +44,7 @@ KernelId hopper_kernel(const Gemm& gemm, const Device& device) {
     return ceil_div<int64_t>(tile_count(gemm, tiles_of(kernel, device)), device.compute_units) *
            (kernel.size + 64);
   };
-  return gemm.rows() > kernels::kHopperRows && cost(wide) < cost(narrow) ? wide : narrow;
+  return cost(wide) < cost(narrow) ? wide : narrow;
 }
 
 }  // namespace

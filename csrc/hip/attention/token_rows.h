@@ -33,6 +33,13 @@ class TokenRows {
     if constexpr (Interior) {
       loader.begin_whole(tile, data_ + first * view_.position_stride, view_.position_stride, columns_);
     } else {
+      if constexpr (Loader::kCopiesEvenly) {
+        if (view_.access != Access::chunks && !is_paged() && tokens_.length - first >= Tile::kRows &&
+            loader.begin_even(data_ + offset_of(first), view_.position_stride, view_.column_stride,
+                              columns_)) {
+          return;
+        }
+      }
       loader.begin(tile, source(first));
     }
   }

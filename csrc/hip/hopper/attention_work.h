@@ -27,6 +27,7 @@ HIPATTN_DEVICE void for_each_head_tile(const BlockOrder& order, const Divisor& k
 template <class Rows, class Tile>
 HIPATTN_DEVICE void begin_tokens(const Rows& rows, const Tile& tile, int first, bool is_whole) {
   TileLoader<Tile, kGroupThreads> loader;
+  static_assert(!TileLoader<Tile, kGroupThreads>::kCopiesEvenly, "nothing calls finish");
   if (is_whole) {
     rows.template begin_load<true>(loader, tile, first);
   } else {

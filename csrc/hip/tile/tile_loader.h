@@ -11,6 +11,7 @@
 
 #include "hip/arch/load_or_zeros.h"
 #include "hip/tile/element_copy.h"
+#include "hip/tile/even_copy.h"
 #include "hip/tile/lds_tile.h"
 #include "hip/tile/tile_source.h"
 
@@ -38,6 +39,9 @@ class TileLoader {
   static_assert(Tile::kRows % kPassRows == 0 && Threads % kThreadsInStripe == 0);
 
  public:
+  // Elsewhere its registers would come on top of the chunks that wait in theirs.
+  static constexpr bool kCopiesEvenly = kDirect && EvenCopy<Tile, Threads>::kFits;
+
   template <class Source>
   HIPATTN_DEVICE void begin(const Tile& tile, const Source& source) {
     thread_ = recomputed(thread_index());
@@ -56,6 +60,12 @@ class TileLoader {
                   exists ? source.columns : 0);
       }
     }
+  }
+
+  // See EvenCopy. If this returns false, call `begin`.
+  HIPATTN_DEVICE bool begin_even(const Element<kType>* first, int64_t row_stride, int64_t column_stride,
+                                 int columns) {
+    return even_.begin(first, row_stride, column_stride, columns);
   }
 
   // `begin` in three parts, for chunks that wait in registers. Only the last needs the tile to be free. Loads
@@ -108,6 +118,7 @@ class TileLoader {
 
   HIPATTN_DEVICE void finish(const Tile& tile) {
     if constexpr (kDirect) {
+      if constexpr (kCopiesEvenly) even_.finish(tile);
       wait_for_copies();
     } else if (staged_) {
       HIPATTN_UNROLL
@@ -121,6 +132,8 @@ class TileLoader {
   }
 
  private:
+  struct Unused {};
+
   HIPATTN_DEVICE int first_row() const {
     return static_cast<int>(thread_ % kThreadsInStripe / kThreadsInRow) * kGroup;
   }
@@ -166,6 +179,7 @@ class TileLoader {
   // Left unset on some path, these would hold their registers all round the caller's loop.
   Chunk<kType> chunks_[kRowPasses][kColumnPasses][kGroup] = {};
   const Element<kType>* starts_[kRowPasses * kGroup] = {};
+  Choose<kCopiesEvenly, EvenCopy<Tile, Threads>, Unused> even_;
   unsigned thread_ = 0;
   bool staged_ = false;
 };
