@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from attention_helpers import assert_accurate, assert_same_bits, flash_attn, make_qkv
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hipattn
@@ -97,6 +98,15 @@ def test_sdpa_groups_heads_as_torch_does(one_of_each, batch, key_heads, value_he
     assert_matches_torch(query, key, value, one_of_each.randn(12, 7, 7) > -1, enable_gqa=True)
 
 
+@pytest.mark.parametrize(("bias", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 4)])
+@pytest.mark.parametrize("value_heads", [2, 3])
+def test_sdpa_takes_torchs_causal_bias(one_of_each, bias, diagonal, value_heads):
+    q, k, v = (one_of_each.randn(1, *size, 16) for size in ((6, 3), (2, 7), (value_heads, 7)))
+    visible = torch.ones(3, 7, dtype=torch.bool, device=q.device).tril(diagonal)
+    expected = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    torch.testing.assert_close(sdpa(q, k, v, bias(3, 7), enable_gqa=True), expected)
+
+
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))), ids=str)
 def test_sdpa_writes_in_the_order_of_the_query(one_of_each, order):
     dense = [one_of_each.randn(2, 3, 5, 64, dtype=torch.float16) for _ in range(3)]
@@ -172,6 +182,8 @@ def test_the_profiler_shows_the_public_op():
         ((2, 4, 5, 7), {}, "head size"),
         ((2, 4, 5, 8), {"attn_mask": torch.ones(1, 2, 4, 5, 5)}, "mask must broadcast"),
         ((4, 5, 8), {"attn_mask": torch.ones(1, 2, 4, 5, 5)}, "attn_mask may have at most 4 dimensions"),
+        ((2, 4, 5, 8), {"attn_mask": causal_lower_right(5, 6)}, "must be for 5 queries and 5 keys"),
+        ((2, 4, 5, 8), {"attn_mask": causal_upper_left(5, 5), "is_causal": True}, "is_causal must be False"),
     ],
 )
 def test_sdpa_refuses_bad_shapes(key_shape, options, message):

@@ -126,12 +126,31 @@ def test_calls_left_to_torch(backend, reason):
 
 
 @emulated
-def test_subclass_that_compares_functions(backend):
+def test_causal_bias_is_taken_or_left_whole(backend, fresh_compiler):
     q, k = backend.randn(1, 2, 3, 16), backend.randn(1, 2, 7, 16)
     expected = F.scaled_dot_product_attention(q, k, k, torch.ones(3, 7).tril(4).bool())
-    with hipattn.patch():
-        assert_near(F.scaled_dot_product_attention(q, k, k, causal_lower_right(3, 7)), expected)
-        assert runs_our_attention(attend, q)
+
+    def run(q, k, bias):
+        return F.scaled_dot_product_attention(q, k, k, bias)
+
+    bias = causal_lower_right(3, 7)
+    with hipattn.patch() as patch:
+        assert_near(run(q.double(), k.double(), bias), expected)  # torch compares its functions by identity
+        assert_near(run(q, k, bias), expected)
+        assert_near(torch.compile(run, fullgraph=True, backend="aot_eager")(q, k, bias), expected)
+    assert patch.report().taken == {SDPA: 2}
+    assert list(patch.report().left) == [(SDPA, "the type is not float16, bfloat16 or float32")]
+
+
+def test_patch_that_ends_during_a_call_on_a_subclass():
+    class Ending(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            patch.disable()
+
+    patch = hipattn.patch().enable()
+    attend(torch.ones(1, 1, 1, 1).as_subclass(Ending))
+    assert F.conv2d is torch.conv2d
 
 
 IMAGES = {
@@ -259,6 +278,38 @@ def test_patch_inside_a_compiled_function(backend, fresh_compiler):
     with profiled_ops() as ops:
         both(x)
     assert (ops.count("hipattn::_flash_attn"), ops.count(f"aten::{SDPA}")) == (1, 1)
+    assert not runs_our_attention(attend, x)
+
+
+@emulated
+def test_patch_around_a_graph_break(backend, fresh_compiler):
+    def breaking(x):
+        torch._dynamo.graph_break()
+        return attend(x).sin()
+
+    @torch.compile(backend="eager")
+    def run(x):
+        with hipattn.patch() as patch:
+            return checkpoint(breaking, x, use_reentrant=False), patch
+
+    x = backend.randn(1, 1, 4, 16).requires_grad_()
+    out, patch = run(x)
+    assert patch.report().taken == {SDPA: 1}
+    assert_all_near(*(torch.autograd.grad(each.sum(), x) for each in (out, breaking(x))))
+    assert F.conv2d is torch.conv2d
+
+
+@emulated
+def test_enable_and_disable_inside_a_compiled_function(backend, fresh_compiler):
+    @torch.compile(backend="eager")
+    def run(x):
+        patch = hipattn.patch().enable()
+        out = attend(x)
+        patch.disable()
+        return out
+
+    x = backend.randn(1, 1, 4, 16)
+    assert runs_our_attention(run, x)
     assert not runs_our_attention(attend, x)
 
 

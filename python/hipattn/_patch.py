@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch._C._dynamo import eval_frame
+from torch._compile import _disable_dynamo
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,12 @@ class Patch:
 
     def enable(self) -> "Patch":
         """Starts sending calls to hipattn, in all threads. Enabling twice is the same as once."""
-        with _lock:
-            if self not in _enabled:
-                self._hold()
+        _enable(self)
         return self
 
     def disable(self) -> None:
         """Undoes `enable`. torch is as it was once no patch is enabled."""
-        with _lock:
-            while self in _enabled:
-                self._release()
+        _disable(self)
 
     def report(self) -> PatchReport:
         """The calls made while this patch was enabled."""
@@ -89,6 +87,27 @@ class Patch:
 
 _lock = threading.RLock()
 _enabled: Counter[Patch] = Counter()  # how many times each has been entered
+
+
+@_disable_dynamo
+def _enable(patch: Patch) -> None:
+    with _lock:
+        if patch not in _enabled:
+            patch._hold()
+
+
+@_disable_dynamo
+def _disable(patch: Patch) -> None:
+    with _lock:
+        while patch in _enabled:
+            patch._release()
+
+
+# Dynamo may follow a `with` as part of the function that holds it. Where that function runs eagerly, as it
+# does if the block has a graph break, dynamo must not trace these alone: the patch would be half entered.
+for _method in (Patch.__enter__, Patch.__exit__, Patch._hold, Patch._release):
+    _skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(_method.__code__, eval_frame._FrameExecStrategy(_skip, _skip))
 
 
 def patch() -> Patch:

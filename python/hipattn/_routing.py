@@ -48,11 +48,14 @@ def scaled_dot_product_attention(
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
     if not is_enabled:
         return torch_sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
-    reason = _why_not(query, key, value, attn_mask) or _why_not_attention(query, value)
+    is_bias = attn_mask is not None and _sdpa.is_causal_bias(attn_mask)
+    reason = _why_not(query, key, value, None if is_bias else attn_mask) or _why_not_attention(query, value)
     _count("scaled_dot_product_attention", reason)
     if reason is None:
         return _sdpa.scaled_dot_product_attention(*arguments, scale, enable_gqa)
-    return _leave(reason, torch_sdpa, *arguments, scale=scale, enable_gqa=enable_gqa)
+    return _leave(
+        _SUBCLASS if is_bias else reason, torch_sdpa, *arguments, scale=scale, enable_gqa=enable_gqa
+    )
 
 
 def conv2d(
@@ -136,7 +139,7 @@ def _count(name: str, reason: str | None) -> bool:
 
 
 def _leave(reason: str, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    if reason != _SUBCLASS:
+    if reason != _SUBCLASS or F.scaled_dot_product_attention is torch_sdpa:
         return function(*args, **kwargs)
     # A subclass, such as torch's CausalBias, may ask whether `func is F.scaled_dot_product_attention`.
     bound = F.scaled_dot_product_attention, F.conv2d
@@ -144,7 +147,7 @@ def _leave(reason: str, function: Callable[..., Tensor], *args: Any, **kwargs: A
     try:
         return function(*args, **kwargs)
     finally:
-        if bound[0] is not torch_sdpa:  # else another thread is here too, and will restore them
+        if is_enabled:  # another thread may have ended the patch meanwhile
             F.scaled_dot_product_attention, F.conv2d = bound
 
 

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any, Literal
 
 from torch import Tensor
 
 from hipattn._attention_op import flash_attn
+
+_Causal = Literal["top left", "bottom right"] | None
 
 
 def scaled_dot_product_attention(
@@ -23,6 +26,9 @@ def scaled_dot_product_attention(
     Batch and head dimensions broadcast, and `is_causal` aligns top left. In memory, the output's dimensions
     are in the order of the query's, with the head size innermost.
     """
+    causal: _Causal = "top left" if is_causal else None
+    if attn_mask is not None and is_causal_bias(attn_mask):
+        causal, attn_mask = _corner_of(attn_mask, query, key, is_causal), None
     q_size, k_size, v_size = query.shape, key.shape, value.shape
     if (
         len(q_size) == len(k_size) == len(v_size) == 4
@@ -30,7 +36,7 @@ def scaled_dot_product_attention(
         and k_size[1] == v_size[1]
         and (enable_gqa or k_size[1] == q_size[1])
     ):
-        return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale)
+        return _attend(query, key, value, attn_mask, dropout_p, causal, scale)
 
     rank = max(len(q_size), len(k_size), len(v_size))
     if attn_mask is not None and attn_mask.dim() > rank:
@@ -39,12 +45,30 @@ def scaled_dot_product_attention(
         )
     query, key, value = _broadcast(query, key, value, max(rank, 4), enable_gqa)
     if key.size(-3) == value.size(-3):
-        out = _attend(query, key, value, attn_mask, dropout_p, is_causal, scale)
+        out = _attend(query, key, value, attn_mask, dropout_p, causal, scale)
     else:
-        out = _attend_unequal_groups(query, key, value, attn_mask, dropout_p, is_causal, scale)
+        out = _attend_unequal_groups(query, key, value, attn_mask, dropout_p, causal, scale)
     for _ in range(4 - rank):
         out = out.squeeze(0)
     return out
+
+
+def is_causal_bias(mask: Tensor) -> bool:
+    """Whether it is torch's `CausalBias`, whose elements mean nothing. That class is slow to import."""
+    return isinstance(mask, Tensor) and hasattr(mask, "seq_len_kv")
+
+
+def _corner_of(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> _Causal:
+    if is_causal:
+        raise ValueError("is_causal must be False when attn_mask is a CausalBias")
+    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+        return "top left"
+    if bias.seq_len_kv - bias.seq_len_q != key.size(-2) - query.size(-2):
+        raise ValueError(
+            f"attn_mask must be for {query.size(-2)} queries and {key.size(-2)} keys, but is "
+            f"causal_lower_right({bias.seq_len_q}, {bias.seq_len_kv})"
+        )
+    return "bottom right"
 
 
 def _attend(
@@ -53,11 +77,19 @@ def _attend(
     value: Tensor,
     mask: Tensor | None,
     dropout_p: float,
-    causal: bool,
+    causal: _Causal,
     scale: float | None,
 ) -> Tensor:
     outputs: tuple[Tensor, Tensor] = flash_attn(
-        query, key, value, mask, scale, causal, causal_top_left=True, dropout_p=dropout_p, _heads_first=True
+        query,
+        key,
+        value,
+        mask,
+        scale,
+        causal is not None,
+        causal_top_left=causal != "bottom right",
+        dropout_p=dropout_p,
+        _heads_first=True,
     )
     return outputs[0]
 
@@ -107,7 +139,7 @@ def _attend_unequal_groups(
     value: Tensor,
     mask: Tensor | None,
     dropout_p: float,
-    causal: bool,
+    causal: _Causal,
     scale: float | None,
 ) -> Tensor:
     """Key and value differ in heads. Each run of query heads that shares both is a call of its own."""
@@ -120,7 +152,7 @@ def _attend_unequal_groups(
             raise ValueError(f"attn_mask must broadcast to {heads} heads, but has shape {list(mask.shape)}")
     # A call with no keys gives zeros of the right type and layout.
     no_keys, no_values = (tensor.detach()[..., :1, :0, :] for tensor in (key, value))
-    out = _attend(query.detach(), no_keys, no_values, None, 0.0, False, scale)
+    out = _attend(query.detach(), no_keys, no_values, None, 0.0, None, scale)
     for head in range(0, heads, step):
         out[..., head : head + step, :, :] = _attend(
             query.narrow(-3, head, step),
