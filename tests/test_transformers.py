@@ -136,6 +136,48 @@ def test_offsets_from_a_collator(backend):
     assert_near(actual, torch.cat([eager(part[None]).logits for part in ids.split(11)], 1))
 
 
+@on_kernels
+@pytest.mark.parametrize("beside", ["padding", "static cache", "compiled"])
+@torch.no_grad()
+def test_offsets_beside_a_mask(backend, beside, fresh_compiler):
+    ours, eager = decoders(backend, "llama")
+    inputs = packed_batch(backend)
+    expected = eager(**inputs).logits[:, :-2]
+    length = inputs["input_ids"].size(1)
+    offsets = torch.tensor([0, 9, length, length + 1, 2 * length - 3, 2 * length], dtype=torch.int32)
+    inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    if beside == "static cache":
+        inputs["past_key_values"] = transformers.StaticCache(config=ours.config, max_cache_len=length + 9)
+    else:
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        inputs["attention_mask"][:, -2:] = beside != "padding"
+    if beside == "compiled":
+        ours.compile(fullgraph=True, backend="eager")
+    assert_near(ours(**inputs).logits[:, :-2], expected)
+
+
+@on_kernels
+@torch.no_grad()
+def test_keys_chosen_by_an_indexer(backend):
+    sizes = dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim"), 8)
+    config = transformers.AutoConfig.for_model(
+        "deepseek_v32",
+        **SMALL,
+        **sizes,
+        num_key_value_heads=2,
+        intermediate_size=8,
+        v_head_dim=16,
+        index_topk=4,
+        index_head_dim=16,
+        initializer_range=0.3,
+    )
+    ours, eager = pair(backend, config)
+    for inputs in (batch(backend), batch(backend, "left"), packed_batch(backend)):
+        with profiled_ops() as ops:
+            assert_near(logits(ours, inputs), logits(eager, inputs))
+        assert ops.count("hipattn::_flash_attn") == 2
+
+
 @torch.no_grad()
 def test_no_quadratic_mask():
     config = transformers.AutoConfig.for_model(
@@ -196,6 +238,17 @@ def test_mask_that_the_caller_has_changed(backend):
     assert_near(ours(ids, attention_mask=mask).logits, eager(ids, attention_mask=expected).logits)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_mask_of_one_query_that_the_caller_has_changed(mode):
+    config = transformers.LlamaConfig(attn_implementation="hipattn")
+    q, (k, v) = torch.randn(1, 1, 1, 8), torch.randn(2, 1, 1, 5, 8)
+    with mode():
+        mask = transformers.masking_utils.create_bidirectional_mask(config, q[0], None, k[0])
+        mask[..., 1:] = -torch.inf
+        out, _ = transformers.AttentionInterface()["hipattn"](None, q, k, v, mask)
+    torch.testing.assert_close(out, v[:, :, :1])
+
+
 @on_kernels
 @pytest.mark.parametrize("part", ["model", "layers"])
 @torch.no_grad()
@@ -209,8 +262,8 @@ def test_compiled(backend, part, fresh_compiler):
 
 def test_keywords_with_no_kernel_are_refused():
     x = torch.randn(1, 1, 4, 8)
-    with pytest.raises(NotImplementedError, match="passes indices"):
-        transformers.AttentionInterface()["hipattn"](None, x, x, x, None, indices=x)
+    with pytest.raises(NotImplementedError, match="passes block_indices"):
+        transformers.AttentionInterface()["hipattn"](None, x, x, x, None, block_indices=x)
 
 
 @emulated

@@ -47,9 +47,11 @@ def make_mask(
     arguments["mask_function"] = mask_function
     pattern = _find_pattern(**arguments)
     compute = partial(masks.eager_mask, **{**arguments, **_NEVER_NONE})
-    # The compiler drops a mask that nothing reads, and one query's mask is small.
-    if torch.compiler.is_compiling() or arguments["q_length"] == 1:
+    if torch.compiler.is_compiling():  # which drops a mask that nothing reads
         mask: Any = compute()
+    elif arguments["q_length"] == 1:  # small, and `generate` hands it to a compiled model
+        with torch.inference_mode(False):  # so that it counts its writes
+            mask = compute()
     else:
         size = (arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"])
         element = torch.empty((), dtype=arguments.get("dtype"), device=arguments.get("device"))
@@ -61,7 +63,10 @@ def make_mask(
 
 
 def pattern_of(mask: Tensor) -> Pattern | None:
-    return getattr(mask, "hipattn_pattern", None)
+    pattern: Pattern | None = getattr(mask, "hipattn_pattern", None)
+    if pattern is None or torch.compiler.is_compiling() or mask.is_inference():
+        return pattern
+    return pattern if mask._version == 0 else None
 
 
 def _find_pattern(**arguments: Any) -> Pattern:
