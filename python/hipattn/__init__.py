@@ -3,7 +3,7 @@
 from hipattn import _extension  # noqa: F401  (first, as it checks the torch)
 
 # isort: split
-from hipattn import testing
+from hipattn import bert_padding, flash_attn_interface, testing
 from hipattn._after_import import import_after as _import_after
 from hipattn._conv1x1 import conv1x1
 from hipattn._explain import Explanation, explain
@@ -26,9 +26,11 @@ __all__ = [
     "Explanation",
     "Patch",
     "PatchReport",
+    "bert_padding",
     "conv1x1",
     "explain",
     "flash_attn_func",
+    "flash_attn_interface",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",

@@ -1,10 +1,13 @@
 """flash-attn's functions."""
 
+from typing import Any
+
 from torch import Tensor
 
 from hipattn._attention_op import flash_attn, flash_attn_varlen
 
-_Result = Tensor | tuple[Tensor, Tensor] | tuple[Tensor, Tensor, None]
+# A tuple on request. Naming its type here would have every caller prove to a type checker that it got none.
+_Result = Tensor | Any
 
 
 def flash_attn_func(

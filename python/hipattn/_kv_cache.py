@@ -34,7 +34,7 @@ def flash_attn_with_kvcache(
     *,
     return_lse: bool = False,
     sinks: Tensor | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | Any:
     """Writes k and v into the caches at `cache_seqlens`, and attends to the caches, as in flash-attn 2.8.
 
     q is `[B, Sq, H, D]`. The caches are `[sequences, length, Hk, D or Dv]`, or with `block_table`
