@@ -26,7 +26,7 @@ configure = cmake -S . -B build/$(1) -G Ninja -DHIPATTN_BACKEND=$(1) '-DHIPATTN_
             -DHIPATTN_DOCTEST_INCLUDE=$(abspath $(DOCTEST_INCLUDE)) $(3) $(CMAKE_ARGS)
 
 .PHONY: demo install test python-tests cpp-tests device-tests cuda-tests isa-report lint lint-python lint-cpp \
-        lint-kernels format clean configure-cpu configure-rocm
+        lint-kernels sanitizer-tests planted-faults format clean configure-cpu configure-rocm
 .NOTPARALLEL:
 
 demo: install
@@ -45,6 +45,18 @@ python-tests: install $(VENV)/has-dev-tools
 cpp-tests: configure-cpu
 	cmake --build build/cpu -j $(JOBS)
 	ctest --test-dir build/cpu -j $(JOBS) --output-on-failure --no-tests=error
+
+# Each target runs its waves in another order than it does in cpp-tests.
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZED_TARGETS ?= gfx942 gfx1151
+sanitizer-tests: $(CMAKE_TOOLS)
+	$(call configure,cpu,,-B build/sanitized -DCMAKE_BUILD_TYPE=None '-DCMAKE_CXX_FLAGS=-Og $(SANITIZE)')
+	cmake --build build/sanitized -j $(JOBS) --target hipattn_host_tests hipattn_emulator_tests hipattn_kernel_tests
+	HIPATTN_EMULATOR_FLAGS='$(SANITIZE)' HIPATTN_EMULATOR_SEED=1 ctest --test-dir build/sanitized -j $(JOBS) \
+	  --output-on-failure --no-tests=error -R '^(host|emulator$(subst $() ,,$(SANITIZED_TARGETS:%=|kernels.%)))$$'
+
+planted-faults: install $(VENV)/has-dev-tools
+	$(VENV_PYTHON) -m scripts.planted_faults
 
 device-tests: configure-rocm
 	cmake --build build/rocm -j $(JOBS) --target hipattn_device_tests

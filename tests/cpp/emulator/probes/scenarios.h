@@ -18,7 +18,8 @@ struct ScenarioProbe {
     return depth == 0 ? 0 : descend(depth - 1) + frame[0];
   }
 
-  static int play(const Args& args, int block, int* lds) {
+  // These mistakes are the emulator's to catch.
+  [[gnu::no_sanitize("address", "undefined")]] static int play(const Args& args, int block, int* lds) {
     using probes::Scenario;
     const int thread = thread_index(), parameter = args.parameter;
     switch (args.scenario) {
