@@ -1,0 +1,178 @@
+"""Plants each fault in a copy of the kernels' source, and requires the tests to fail on the emulator."""
+
+import argparse
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+PROJECT = Path(__file__).resolve().parents[1]
+_TESTS_FAILED = 1  # pytest's exit status
+
+
+class Fault(NamedTuple):
+    file: str
+    """In csrc/hip."""
+    right: str
+    wrong: str
+    tests: str
+    """A file of tests, and then what picks some from it. Any other test may catch the fault too."""
+
+
+_LENGTHS = "test_attention_values.py test_lengths and "
+
+FAULTS = {
+    "tail-predicate": Fault(
+        "tile/tile_loader.h",
+        "const bool exists = row < source.rows;",
+        "const bool exists = true;",
+        "test_attention_layouts.py test_no_read_beside and gfx1201 and 656",
+    ),
+    "store-predicate": Fault(
+        "indexer/scores.h",
+        "owned < kWaveKeys && key < args_.out_keys",
+        "owned < kWaveKeys",
+        "test_indexer_values.py test_tails and gfx942",
+    ),
+    "attention-barrier": Fault("attention/forward.h", "if (!is_last) block_sync();", "", _LENGTHS + "gfx942"),
+    "conv1x1-barrier": Fault(
+        "conv1x1/gemm.h",
+        "if constexpr (kStages == 1) block_sync();",
+        "",
+        "test_conv1x1_values.py test_every_layout and gfx942",
+    ),
+    "mfma-layout": Fault(
+        "arch/mfma.h", "lane % 16 / 4 * 8 + lane % 4", "lane % 4 * 8 + lane % 16 / 4", _LENGTHS + "gfx942"
+    ),
+    "mfma-f32-layout": Fault(
+        "arch/mfma_f32.h",
+        ".read(row(0), column(0))",
+        ".read(row(0) ^ 1, column(0))",
+        "test_conv1x1_values.py test_other_types and float32 and gfx90a",
+    ),
+    "gfx11-layout": Fault(
+        "arch/wmma.h", "kDuplicatesHalves ? r % 2 * 8 + r / 2 : r", "r", _LENGTHS + "gfx1151"
+    ),
+    "gfx12-layout": Fault(
+        "arch/wmma.h",
+        "read(row, lane_index() / 16 * 8)",
+        "read(row, 8 - lane_index() / 16 * 8)",
+        _LENGTHS + "gfx1201",
+    ),
+    "scalar-layout": Fault(
+        "tile/scalar_product.h",
+        "return lane_index() % 8 + slot * 8;",
+        "return lane_index() / 4 + slot * 8;",
+        _LENGTHS + "gfx1030",
+    ),
+    "empty-matrix-body": Fault(
+        "arch/wmma.h",
+        "return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(bit_cast<Shorts>(a), bit_cast<Shorts>(b), sums);",
+        "return sums;",
+        "test_indexer_values.py test_tails and gfx1151",
+    ),
+    "32-bit-offset": Fault(
+        "attention/args.h",
+        "return batch * batch_stride + position",
+        "return static_cast<int>(batch * batch_stride) + position",
+        "test_attention_layouts.py test_offsets_past and gfx942",
+    ),
+    "ignored-stride": Fault(
+        "conv1x1/gemm.h",
+        "[channel * args.bias_stride]",
+        "[channel]",
+        "test_conv1x1_values.py test_strided_weight_and_bias and gfx",
+    ),
+    "truncated-bf16": Fault(
+        "arch/amd_lanes.h",
+        "bits + 0x7fffU + (bits >> 16 & 1U)",
+        "bits",
+        "test_conv1x1_values.py test_other_types and bfloat16 and gfx942",
+    ),
+    "truncated-bf16-weights": Fault(
+        "arch/amd_lanes.h",
+        "bit_cast<uint32_t>(first) + 0x8000U, bit_cast<uint32_t>(second) + 0x8000U",
+        "bit_cast<uint32_t>(first), bit_cast<uint32_t>(second)",
+        "test_attention_values.py test_rounding_has_no_bias and gfx942",
+    ),
+}
+
+
+@contextmanager
+def _copy_of_package() -> Iterator[Path]:
+    """Yields a folder for PYTHONPATH. Its hipattn is the installed one, with this checkout's kernels."""
+    spec = importlib.util.find_spec("hipattn")
+    if spec is None or spec.origin is None:
+        sys.exit("hipattn is not installed: run `make planted-faults`")
+    with tempfile.TemporaryDirectory() as folder:
+        package = Path(folder, "hipattn")
+        shutil.copytree(Path(spec.origin).parent, package, ignore=shutil.ignore_patterns("_csrc"))
+        shutil.copytree(PROJECT / "csrc", package / "_csrc")
+        yield Path(folder)
+
+
+def _run_tests(fault: Fault, folder: Path) -> subprocess.CompletedProcess[str]:
+    file, pick = fault.tests.split(" ", 1)
+    return subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-xq",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+            f"tests/{file}",
+            "-k",
+            pick,
+        ],
+        cwd=PROJECT,
+        env=os.environ | {"PYTHONPATH": str(folder)},
+        capture_output=True,
+        text=True,
+    )
+
+
+def _verdict(fault: Fault, folder: Path) -> tuple[bool, str]:
+    """Only a test that passes without the fault, and fails with it once it compiles, has caught it."""
+    if (control := _run_tests(fault, folder)).returncode != 0:
+        return False, f"the tests don't pass without it:\n{control.stdout}{control.stderr}"
+    path = folder / "hipattn/_csrc/hip" / fault.file
+    source = path.read_text()
+    path.write_text(source.replace(fault.right, fault.wrong))
+    result = _run_tests(fault, folder)
+    path.write_text(source)
+    if result.returncode == 0:
+        return False, "MISSED"
+    if result.returncode < 0:
+        return True, "caught: the tests crash"
+    if result.returncode != _TESTS_FAILED or "could not compile" in result.stdout:
+        return False, f"the tests did not run:\n{result.stdout}{result.stderr}"
+    failure = next(line for line in result.stdout.splitlines() if line.startswith("FAILED "))
+    return True, "caught by " + failure.removeprefix("FAILED ").partition(" - ")[0]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="FAULT", help=f"by default all of {', '.join(FAULTS)}")
+    names = parser.parse_args().names or list(FAULTS)
+    if unknown := [name for name in names if name not in FAULTS]:
+        parser.error(f"there is no fault {unknown[0]}")
+    caught = 0
+    with _copy_of_package() as folder:
+        for name in names:
+            is_caught, verdict = _verdict(FAULTS[name], folder)
+            caught += is_caught
+            print(f"{name:24}{verdict}", flush=True)
+    print(f"{caught} of {len(names)} caught")
+    return 0 if caught == len(names) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
