@@ -100,23 +100,26 @@ KernelId choose_kernel(const AttentionParams& params, const Device& device, Kern
 }
 
 // Splits fill an idle device once, and no more: a second, part-filled round of blocks costs more than it
-// gives.
+// gives. But the scalar product of many rows is slow enough to repay several rounds, which end evenly.
 int choose_key_splits(const AttentionParams& params, const Device& device, const Grid& grid) {
   if (grid.blocks == 0) return 1;
   if (params.key_splits > 0) return params.key_splits;
   // A split's part of the output should be small beside the keys that it reads.
-  const int fewest_tiles = packed_rows(params) <= grid.tiles.wave_rows ? 1 : 2;
+  const bool has_few_rows = packed_rows(params) <= grid.tiles.wave_rows;
+  const int fewest_tiles = has_few_rows ? 1 : 2;
+  const int rounds = has_few_rows || grid.tiles.kind.is_matrix() ? 1 : 3;
   int64_t keys = host::key_capacity(params);
   if (params.window_left >= 0 && params.window_right >= 0) {
     keys = std::min(
         keys, std::min(params.window_left, keys) + std::min(params.window_right, keys) + params.q.size[1]);
   }
   const int64_t room = int64_t{device.compute_units} * std::max(2, grid.tiles.blocks_per_unit);
+  if (2 * grid.blocks > room) return 1;
   const int64_t tiles = ceil_div<int64_t>(keys, grid.tiles.keys);
   constexpr int kTilesWorthMerging = 4;
   if (tiles < kTilesWorthMerging) return 1;
   const int64_t most =
-      std::clamp<int64_t>(std::min(room / grid.blocks, tiles / fewest_tiles), 1, kMaxKeySplits);
+      std::clamp<int64_t>(std::min(rounds * room / grid.blocks, tiles / fewest_tiles), 1, kMaxKeySplits);
   // The fewest that end as soon.
   return static_cast<int>(ceil_div(tiles, ceil_div(tiles, most)));
 }
