@@ -48,8 +48,10 @@ std::optional<py::dict> emulated_device() {
   return emulator ? std::optional(to_dict(emulator->device())) : std::nullopt;
 }
 
-void set_emulator(const std::optional<std::string>& target, const std::string& source_root) {
+void set_emulator(const std::optional<std::string>& target, const std::string& source_root,
+                  int compute_units) {
   EmulatorOptions options;
+  options.compute_units = compute_units;
   options.source_roots = {source_root};
   thread_state().emulator = target ? std::make_shared<EmulatorQueue>(*target, std::move(options)) : nullptr;
 }
@@ -75,7 +77,7 @@ PYBIND11_MODULE(_C, module) {
     const EmulatorOptions options = emulator::with_defaults({});
     return std::pair(options.compiler, options.cache_dir);
   });
-  module.def("set_emulator", &set_emulator);
+  module.def("set_emulator", &set_emulator, "target"_a, "source_root"_a, "compute_units"_a = 0);
   module.def("exchange_path", [](const std::string& name) {
     return name_of(std::exchange(thread_state().path, path_named(name)));
   });
