@@ -101,8 +101,10 @@ def add_gradients(
             blind = (weights == 0).all(3, keepdim=True)
             incoming = _heads_first(grad_out[of_queries], dtype).masked_fill(blind, 0)
             grad_weights = step.dropped(_grouped_product(incoming, step.values.mT))
-            delta = (weights * grad_weights).sum(3, keepdim=True) - grad_lse[of_scores][..., None]
-            grads = (weights * (grad_weights - delta)).masked_fill(blind, 0)
+            mean, by_lse = (weights * grad_weights).sum(3, keepdim=True), grad_lse[of_scores][..., None]
+            # In a sharp softmax the first two cancel exactly, and must not take digits from the third.
+            grads = (weights * (grad_weights - mean + by_lse)).masked_fill(blind, 0)
+            delta = mean - by_lse
 
             if sums.sinks is not None:
                 sink_weights = step.weights[..., keys:]
