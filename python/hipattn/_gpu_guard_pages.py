@@ -1,4 +1,4 @@
-"""GPU tensors that end at an unmapped page, through the virtual-memory API that HIP and CUDA share."""
+"""GPU tensors beside unmapped pages, through the virtual-memory API that HIP and CUDA share."""
 
 import ctypes
 import weakref
@@ -8,6 +8,8 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
 
 import torch
+
+from hipattn._guard_pages import FOUR_GIB
 
 _PINNED, _ON_DEVICE, _READ_WRITE, _SMALLEST = 1, 1, 3, 0
 
@@ -28,17 +30,19 @@ class _Access(ctypes.Structure):
 
 
 class _Mapping:
-    """`span` bytes that end where mapped memory does. torch keeps it alive as long as a tensor views it."""
+    """The memory of `fenced_bytes`. torch keeps it alive as long as a tensor views it."""
 
-    def __init__(self, span: int, device: int) -> None:
+    def __init__(self, size: int, device: int) -> None:
         properties = _Properties(kind=_PINNED, location=_ON_DEVICE, device=device)
-        page, start, handle = c_size_t(), c_void_p(), c_uint64()
+        page, base, handle = c_size_t(), c_void_p(), c_uint64()
         _call("MemGetAllocationGranularity", byref(page), byref(properties), _SMALLEST)
-        mapped = c_size_t(-(-span // page.value) * page.value)
-        reserved = c_size_t(mapped.value + page.value)
+        half = -(-size // (2 * page.value)) * page.value
+        mapped, reserved = c_size_t(2 * half), c_size_t(2 * (half + page.value) + FOUR_GIB)
         with ExitStack() as undo:
-            _call("MemAddressReserve", byref(start), reserved, c_size_t(0), None, c_uint64(0))
-            undo.callback(_driver_function("MemAddressFree"), start, reserved)
+            _call("MemAddressReserve", byref(base), reserved, c_size_t(0), None, c_uint64(0))
+            undo.callback(_driver_function("MemAddressFree"), base, reserved)
+            self.address = -(-((base.value or 0) + page.value + half) // FOUR_GIB) * FOUR_GIB - half
+            start = c_void_p(self.address)
             _call("MemCreate", byref(handle), mapped, byref(properties), c_uint64(0))
             undo.callback(_driver_function("MemRelease"), handle)
             _call("MemMap", start, mapped, c_size_t(0), handle, c_uint64(0))
@@ -46,31 +50,36 @@ class _Mapping:
             _call("MemSetAccess", start, mapped, byref(_Access(_ON_DEVICE, device, _READ_WRITE)), c_size_t(1))
             undo.callback(_finish_work, device)
             weakref.finalize(self, undo.pop_all().close).atexit = False
-        self.address = (start.value or 0) + mapped.value - span
         self.__cuda_array_interface__ = {
-            "shape": (span,),
+            "shape": (mapped.value,),
             "typestr": "|u1",
             "data": (self.address, False),
             "version": 2,
         }
 
 
-def guarded(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy, with the same strides, of a GPU tensor that is neither empty nor expanded.
+def fenced_bytes(size: int, device: torch.device) -> torch.Tensor:
+    """At least `size` bytes between two unmapped pages. Their middle lies at a multiple of 4 GiB.
 
     Raises OSError if the driver can't map memory page by page.
     """
-    elements = 1 + sum(
-        (extent - 1) * step for extent, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    mapping = _Mapping(elements * tensor.element_size(), tensor.device.index)
+    mapping = _Mapping(size, device.index)
     try:
-        memory = torch.as_tensor(mapping, device=tensor.device)
+        memory = torch.as_tensor(mapping, device=device)
     except RuntimeError as error:  # It needs NumPy, for one.
         raise OSError(f"torch can't view mapped memory: {error}") from error
     if memory.data_ptr() != mapping.address:
         raise OSError("torch copied the mapped memory in place of viewing it")
-    return memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    return memory
+
+
+def guarded(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides, which ends at an unmapped page. The tensor is not empty or expanded."""
+    elements = 1 + sum(
+        (extent - 1) * step for extent, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    memory = fenced_bytes(elements * tensor.element_size(), tensor.device).view(tensor.dtype)
+    return memory[-elements:].as_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def _finish_work(device: int) -> None:

@@ -9,6 +9,8 @@ import torch
 
 Side = Literal["end", "start"]
 
+FOUR_GIB = 1 << 32
+
 _PROT_NONE = 0
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
@@ -26,8 +28,7 @@ def guarded_empty(
     span = elements * dtype.itemsize
     page = mmap.PAGESIZE
     usable = -(-span // page) * page
-    memory = mmap.mmap(-1, usable + 2 * page, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    memory, address = _reserve(usable + 2 * page)
     _forbid_access(address)
     _forbid_access(address + page + usable)
     offset = page + (usable - span if side == "end" else 0)
@@ -40,6 +41,22 @@ def guarded(tensor: torch.Tensor, side: Side = "end") -> torch.Tensor:
     distinct = tuple(slice(1) if step == 0 else slice(None) for step in tensor.stride())
     copy[distinct] = tensor.detach()[distinct]
     return copy
+
+
+def fenced_bytes(size: int) -> torch.Tensor:
+    """At least `size` bytes between two unmapped pages. Their middle lies at a multiple of 4 GiB."""
+    page = mmap.PAGESIZE
+    half = -(-size // (2 * page)) * page
+    memory, address = _reserve(2 * (half + page) + FOUR_GIB)
+    middle = -(-(address + page + half) // FOUR_GIB) * FOUR_GIB
+    _forbid_access(middle - half - page)
+    _forbid_access(middle + half)
+    return torch.frombuffer(memory, dtype=torch.uint8, count=2 * half, offset=middle - half - address)
+
+
+def _reserve(size: int) -> tuple[mmap.mmap, int]:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return memory, ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def _forbid_access(page_address: int) -> None:
