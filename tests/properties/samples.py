@@ -11,7 +11,17 @@ _TRAINED = {"wanted": ("q", "k", "v", "mask", "sinks"), "incoming": ("out", "lse
 _BIASED = {"slopes": 2, "sinks": torch.float32}
 _APPENDS = {"new": 19, "rotary_pairs": 16, "spare_rows": 1}
 _SCORES = {"batch": 2, "tokens": 3, "keys": 131, "heads": 5, "size": 128, "has_key_scales": True, "topk": 40}
+_IMAGES = {
+    "batch": 2,
+    "channels": 72,
+    "height": 5,
+    "width": 8,
+    "has_bias": True,
+    "wanted": ("x", "weight", "bias"),
+}
 _FILLS_DEVICE = {"units": 1, "batch": 1, "queries": 125, "keys": 170, "key_heads": 1}
+# A GPU's compute units can't be made fewer, so these calls grow. On Hopper they take its own kernels.
+_ON_GPU = {"tall-attention": {"batch": 2, "key_heads": 48}, "large-conv1x1": {"batch": 231}}
 
 ATTENTION = {
     "attention": (Attention, {**_HEADS, **_TRAINED, **_BIASED, "mask": Mask(torch.float16), "padded": "qk"}),
@@ -23,14 +33,11 @@ ATTENTION = {
     "paged-kv-cache": (KvCache, {**_HEADS, **_APPENDS, "page_size": 16, "splits": 2, "interleaved": False}),
 }
 CONV1X1 = {
-    "conv1x1": (
-        Conv1x1,
-        {"batch": 2, "channels": 72, "filters": 41, "height": 5, "width": 8, "has_bias": True}
-        | {"wanted": ("x", "weight", "bias")},
-    ),
+    "conv1x1": (Conv1x1, {**_IMAGES, "filters": 41}),
+    "large-conv1x1": (Conv1x1, {**_IMAGES, "filters": 136, "units": 1}),
 }
 INDEXER = {
-    "indexer": (Indexer, {**_SCORES, "dtype": torch.bfloat16, "bounds": ("k_start", "k_end")}),
+    "indexer": (Indexer, {**_SCORES, "dtype": torch.bfloat16, "heads": 35, "bounds": ("k_start", "k_end")}),
     "paged-indexer": (PagedIndexer, {**_SCORES, "dtype": torch.bfloat16, "page_size": 16}),
     "packed-indexer": (
         PagedIndexer,
@@ -43,8 +50,8 @@ ALL = {**ATTENTION, **CONV1X1, **INDEXER}
 def sample(op, backend, **changes):
     """Changes to fields that the op lacks are left out."""
     kind, fields = ALL[op]
-    if op == "tall-attention" and backend.is_gpu:
-        fields = {**fields, "units": 0, "batch": 2, "key_heads": 48}
+    if backend.is_gpu:
+        fields = {**fields, **_ON_GPU.get(op, {})}
     own = {name: value for name, value in changes.items() if name in kind.__dataclass_fields__}
     return kind(**{"target": backend.name, "seed": 3, **fields, **own})
 

@@ -270,7 +270,14 @@ def conv1x1(draw, scope):
     width = draw(_count(min(pixels / height, 130)))
     batch = draw(_count(min(pixels / height / width, 70)))
     sizes = {"batch": batch, "channels": channels, "filters": filters, "height": height, "width": width}
-    if draw(_mostly(False, True, odds=2)):  # as in most models
+    fills_gpu = scope.is_gpu and draw(_choice(False, False, True))
+    if fills_gpu:
+        # From half a round of tiles to several, as the larger kernels and Hopper's need.
+        sizes.update(channels=draw(_count(520)), filters=draw(st.integers(65, 520)))
+        sizes.update(height=draw(st.integers(4, 40)), width=draw(st.integers(4, 40)))
+        pixels = draw(st.integers(70, 500)) * 128 * 128 // max(sizes["filters"], sizes["channels"], 128)
+        sizes["batch"] = -(-pixels // (sizes["height"] * sizes["width"]))
+    if draw(_choice(False, True, fills_gpu, fills_gpu)):  # as in most models
         sizes.update({name: -(-sizes[name] // 8) * 8 for name in ("channels", "filters", "width")})
     if empty := draw(_mostly(None, *sizes, odds=20)):
         sizes[empty] = 0
@@ -301,6 +308,10 @@ def _indexer(draw, scope, names):
     batch = draw(_count(3))
     tokens = draw(_count(scores / batch / 128))
     keys = draw(_count(scores / batch / tokens * 2))
+    if scope.is_gpu and draw(_mostly(False, True)):
+        # More tiles than the GPU runs at once, so that a block takes several tokens.
+        tokens = draw(st.integers(300, 1200)) // batch
+        keys = draw(_count(2 * scores / batch / tokens))
     sizes = {"batch": batch, "tokens": tokens, "keys": keys, "heads": heads, "size": size}
     if empty := draw(_mostly(None, *sizes, odds=20)):
         sizes[empty] = 0
@@ -313,7 +324,7 @@ def _indexer(draw, scope, names):
         "scale": draw(_choice(1.0, 1.0, 0.011, 0.011, -3.0, 0.0)),
         "has_key_scales": draw(st.booleans()),
         "wild": draw(_mostly(False, True)),
-        "topk": draw(st.none() | _count(keys + 70, least=0)) if batch * tokens <= scores / 100 else None,
+        "topk": draw(st.none() | _count(keys + 70, least=0)),
     }
 
 
