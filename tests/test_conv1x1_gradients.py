@@ -8,6 +8,7 @@ from conv1x1_helpers import LAYOUTS, check_gradients, gradients, make_image, mak
 
 import hipattn
 from hipattn._guard_pages import guarded, guarded_empty
+from hipattn._place import current_place
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -38,7 +39,9 @@ def test_many_pixels_are_summed_in_splits_to_the_same_bits(one_of_each, dtype, l
     assert all(map(torch.equal, first, gradients(hipattn.conv1x1, inputs, grad_out)))
     if one_of_each.name != "cpu":
         backward = torch.ops.hipattn._conv1x1_backward
-        plan = hipattn.explain(backward, grad_out, *inputs[:2], (1, 1), (True, True, True), "auto")
+        plan = hipattn.explain(
+            backward, grad_out, *inputs[:2], current_place(grad_out), (1, 1), (True, True, True), "auto"
+        )
         assert plan.tiles["pixel_splits"] > 8
 
 
@@ -105,6 +108,29 @@ def test_backward_takes_the_forwards_path(kernel_backend):
         out = hipattn.conv1x1(x.requires_grad_(), weight, bias)
     with torch.autograd.set_multithreading_enabled(False):
         assert hipattn.explain(out.backward, torch.ones_like(out)).path == "scalar"
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_backward_runs_where_the_forward_ran(backend, fresh_compiler, compiles):
+    x, weight, _ = make_inputs(backend)
+    convolve = torch.compile(hipattn.conv1x1, backend="aot_eager") if compiles else hipattn.conv1x1
+    with hipattn.testing.emulate("gfx942"):
+        emulated = convolve(x.requires_grad_(), weight)
+    plain = convolve(x, weight)
+    with hipattn.testing.emulate("gfx1201"):
+        assert hipattn.explain(plain.sum().backward).target == "cpu"
+    assert hipattn.explain(emulated.sum().backward).target == "gfx942"
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_second_derivatives_run_where_the_forward_ran(backend):
+    x, weight = (tensor.requires_grad_() for tensor in make_inputs(backend)[:2])
+    with hipattn.testing.emulate("gfx942"):
+        loss = hipattn.conv1x1(x, weight, stride=2).square().sum()
+    grad_x, grad_weight = torch.autograd.grad(loss, (x, weight), create_graph=True)
+    plan = hipattn.explain((grad_x.sum() + grad_weight.sum()).backward)
+    assert {call.target for call in (plan, *plan.later_calls)} == {"gfx942"}
 
 
 def test_first_and_second_derivatives_in_float64(monkeypatch):

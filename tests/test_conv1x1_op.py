@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from conv1x1_helpers import LAYOUTS, gradients, make_image, make_inputs, run_and_check
 
 import hipattn
+from hipattn._place import current_place
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 ops = torch.ops.hipattn
@@ -66,7 +67,10 @@ def test_opcheck(one_of_each):
     for op, args in [
         (ops.conv1x1.default, (x, weight, bias, [2, 1])),
         (ops._conv1x1.default, (x, weight, None, [2, 1], None, "auto")),
-        (ops._conv1x1_backward.default, (grad_out, x, weight, [2, 1], [True, True, False], "auto")),
+        (
+            ops._conv1x1_backward.default,
+            (grad_out, x, weight, current_place(x), [2, 1], [True, True, False], "auto"),
+        ),
     ]:
         assert torch.Tag.needs_fixed_stride_order in op.tags
         torch.library.opcheck(op, args)

@@ -15,25 +15,24 @@ using host::join;
 
 struct EmulatedTarget {
   const char* name;
-  int lanes;
   int compute_units;  // as HIP reports them: on RDNA it counts pairs
 };
 
 constexpr EmulatedTarget kTargets[] = {
-    {"gfx90a", 64, 110},  // one die of an MI250X
-    {"gfx942", 64, 304},  // MI300X
-    {"gfx950", 64, 256},  // MI355X
-    {"gfx1030", 32, 40},  // RX 6900 XT
-    {"gfx1100", 32, 48},  // RX 7900 XTX
-    {"gfx1151", 32, 20},  // Radeon 8060S
-    {"gfx1201", 32, 32},  // RX 9070 XT
+    {"gfx90a", 110},  // one die of an MI250X
+    {"gfx942", 304},  // MI300X
+    {"gfx950", 256},  // MI355X
+    {"gfx1030", 40},  // RX 6900 XT
+    {"gfx1100", 48},  // RX 7900 XTX
+    {"gfx1151", 20},  // Radeon 8060S
+    {"gfx1201", 32},  // RX 9070 XT
 };
 
 Device describe_target(std::string_view name, int compute_units) {
   std::string known;
   for (const EmulatedTarget& target : kTargets) {
     if (name == target.name) {
-      return describe_device(name, target.lanes, compute_units > 0 ? compute_units : target.compute_units);
+      return describe_device(name, compute_units > 0 ? compute_units : target.compute_units);
     }
     known += std::string(known.empty() ? "" : ", ") + target.name;
   }
@@ -78,30 +77,42 @@ const emulator::KernelExport& resident_kernel(const KernelId& kernel, const std:
   return *resident.try_emplace(key, std::move(loaded)).first->second;
 }
 
+// Checks the launch, and calls `use` with its kernel. Errors get the names of the kernel and the target.
+template <class Function>
+void with_kernel(const Launch& launch, const Device& device, const EmulatorOptions& options, Function use) {
+  if (launch.blocks == 0) return;
+  try {
+    check_limits(launch, device.family);
+    const emulator::KernelExport& kernel = resident_kernel(launch.kernel, device.target, options);
+    if (launch.threads != kernel.threads) {
+      throw DeviceError(join("the launch has ", launch.threads, " threads, but the kernel is written for ",
+                             kernel.threads));
+    }
+    use(kernel);
+  } catch (const DeviceError& error) {
+    throw DeviceError(join(name_of(launch.kernel), " on the ", device.target, " emulator: ", error.what()));
+  }
+}
+
 }  // namespace
 
 EmulatorQueue::EmulatorQueue(std::string_view target, EmulatorOptions options)
     : device_(describe_target(target, options.compute_units)),
       options_(emulator::with_defaults(std::move(options))) {}
 
+void EmulatorQueue::prepare(const Launch& launch) {
+  with_kernel(launch, device_, options_, [](const emulator::KernelExport& /*kernel*/) {});
+}
+
 void EmulatorQueue::launch(const Launch& launch, const void* args) {
-  if (launch.blocks == 0) return;
-  try {
-    check_limits(launch, device_.family);
-    const emulator::KernelExport& kernel = resident_kernel(launch.kernel, device_.target, options_);
-    if (launch.threads != kernel.threads) {
-      throw DeviceError(join("the launch has ", launch.threads, " threads, but the kernel is written for ",
-                             kernel.threads));
-    }
+  with_kernel(launch, device_, options_, [&](const emulator::KernelExport& kernel) {
     emulator::BankTally banks{device_.family};
     const bool counts_banks = options_.on_bank_counts && emulator::has_bank_model(device_.family);
     emulator::run_grid({&kernel, args, static_cast<unsigned>(launch.blocks), wave_size(device_.family),
                         launch.lds_bytes, options_.seed.value_or(0), counts_banks ? &banks : nullptr},
                        options_.threads);
     if (counts_banks) options_.on_bank_counts(launch.kernel, {banks.reads, banks.conflicts});
-  } catch (const DeviceError& error) {
-    throw DeviceError(join(name_of(launch.kernel), " on the ", device_.target, " emulator: ", error.what()));
-  }
+  });
 }
 
 std::vector<std::string> emulated_targets() {

@@ -35,6 +35,7 @@ void check_outputs(const AttentionParams& params) {
 }
 
 void check_output_strides(const AttentionParams& params) {
+  if (params.softmax_state) host::require_dense_state(*params.softmax_state);
   if (params.out.numel() == 0) return;
   host::require_contiguous_rows("out", params.out);
   require(!params.out_residual || params.out_residual->stride == params.out.stride,
@@ -198,8 +199,7 @@ void launch_attention(const AttentionParams& params, const AttentionPlan& plan, 
                       Queue& queue) {
   if (plan.forward.blocks == 0) return;
   check_output_strides(params);
-  require(plan.workspace_bytes == 0 || workspace != nullptr, "this plan needs ", plan.workspace_bytes,
-          " bytes of workspace");
+  host::require_workspace(workspace, plan.workspace_bytes);
   const Grid grid = grid_for(params, queue.device(), plan.forward.kernel);
 
   kernels::ForwardArgs args{};

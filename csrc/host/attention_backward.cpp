@@ -6,7 +6,7 @@
 #include "hip/attention/backward_tiles.h"
 #include "hip/hopper/tiles.h"
 #include "host/attention_inputs.h"
-#include "host/checks.h"
+#include "host/limits.h"
 #include "host/path_choice.h"
 
 namespace hipattn {
@@ -34,7 +34,7 @@ void check_params(const Params& params) {
           "attention to a key cache has no backward");
   const auto& [batch, queries, heads, head_size] = params.q.size;
   const DType dtype = params.q.dtype;
-  host::require_count("the number of query rows", batch * queries * heads);
+  host::check_backward_rows(batch, queries, heads);
   require_tensor("out", params.out, dtype, {batch, queries, heads, params.v.size[3]});
   require_tensor("grad_out", params.grad_out, dtype, params.out.size);
   require(params.out_residual.has_value() == (dtype != DType::f32),
@@ -136,6 +136,7 @@ kernels::BackwardArgs shared_args(const Params& params, const TensorView<4>& ope
   if (params.out_residual) args.out_residual = host::heads_view(*params.out_residual);
   args.grad_out = host::heads_view(params.grad_out);
   if (params.grad_lse) args.grad_lse = host::heads_first_view(*params.grad_lse);
+  host::require_dense_state(params.softmax_state);
   args.softmax_state = static_cast<const kernels::SoftmaxState*>(params.softmax_state.data);
   args.state_batch_stride = params.softmax_state.stride[0] / 2;
   args.rows = static_cast<int>(query_rows(params));
@@ -223,8 +224,7 @@ Explanation explain_attention_backward(const Params& params, const Device& devic
 
 void launch_attention_backward(const Params& params, const AttentionBackwardPlan& plan, void* workspace,
                                Queue& queue) {
-  require(plan.workspace_bytes == 0 || workspace != nullptr, "this plan needs ", plan.workspace_bytes,
-          " bytes of workspace");
+  host::require_workspace(workspace, plan.workspace_bytes);
   const TensorView<4> grad_out =
       plan.row_terms.kernel.variant == 1
           ? lifted_view(params, static_cast<char*>(workspace) + row_terms_bytes(params))

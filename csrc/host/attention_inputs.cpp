@@ -6,7 +6,7 @@
 
 #include "hip/attention/forward_tiles.h"
 #include "hip/hopper/tiles.h"
-#include "host/checks.h"
+#include "host/limits.h"
 
 namespace hipattn::host {
 namespace {
@@ -23,10 +23,10 @@ void check_heads(const AttentionInputs& inputs) {
           " heads of k must divide the ", heads, " heads of q");
   require(std::max(key_size, value_size) <= kMaxAttentionHeadSize, "head sizes must be at most ",
           kMaxAttentionHeadSize, ", but q has ", key_size, " and v has ", value_size);
-  require_count("the query length times the query heads of a key head", queries * group_size(inputs));
-  require_count("the key length", key_capacity(inputs));
-  require_count("the first size of k", key_batch);
-  require_count("the batch size times the heads", std::max<int64_t>(1, sequence_count(inputs)) * heads);
+  require(std::min(key_size, value_size) >= 0, "a head size is negative: q has ", key_size, " and v has ",
+          value_size);
+  check_attention_sizes({sequence_count(inputs), queries, heads, key_batch, keys, key_heads,
+                         inputs.block_table ? inputs.block_table->size[1] : 1});
 }
 
 void check_batch(const AttentionInputs& inputs) {
@@ -63,8 +63,7 @@ void check_batch(const AttentionInputs& inputs) {
 void check_options(const AttentionInputs& inputs) {
   const int64_t heads = inputs.q.size[2];
   require(std::isfinite(inputs.scale), "scale must be finite, but is ", inputs.scale);
-  require(std::isfinite(inputs.softcap) && inputs.softcap >= 0,
-          "softcap must be 0 or positive and finite, but is ", inputs.softcap);
+  check_softcap(inputs.softcap, inputs.scale);
   require(inputs.dropout >= 0 && inputs.dropout <= 1, "dropout must be from 0 to 1, but is ", inputs.dropout);
   if (inputs.dropout > 0) {
     require(inputs.dropout_seed.has_value(), "dropout needs dropout_seed");
@@ -184,7 +183,8 @@ bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& firs
 
 kernels::BlockOrder block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
                                 const Device& device, int blocks_per_unit) {
-  require_count("the number of blocks", 2 * heads * tiles);  // an order rounds the heads up
+  require_count("the number of blocks", product_of({heads, tiles}),
+                kMaxCount / 2);  // an order rounds the heads up
   if (heads == 0 || tiles == 0) return {};
   // A causal tile has up to twice the mean work, so a section needs a few rounds of blocks to even out.
   const bool is_uneven = (inputs.window_left >= 0) != (inputs.window_right >= 0);
@@ -230,6 +230,15 @@ kernels::HeadsView heads_first_view(const TensorView<1>& view) {
 void require_contiguous_rows(const char* name, const TensorView<4>& view) {
   require(view.numel() == 0 || view.size[3] == 1 || view.stride[3] == 1, "the last stride of ", name,
           " must be 1, but is ", view.stride[3]);
+}
+
+void require_dense_state(const TensorView<4>& state) {
+  const auto dense = dense_view<4>(state.data, state.dtype, state.size);
+  bool fits = has_aligned_runs(state, 3, alignof(kernels::SoftmaxState));
+  for (const int dim : {1, 2}) fits &= state.size[dim] == 1 || state.stride[dim] == dense.stride[dim];
+  require(fits || state.numel() == 0,
+          "softmax_state must be dense within each batch, and aligned to 8 bytes, but has the strides ",
+          state.stride);
 }
 
 kernels::AttentionArgs attention_args(const AttentionInputs& inputs) {

@@ -40,6 +40,8 @@ int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> s
 
 // Throws InvalidArgument unless kernels can store runs in the tensor's rows.
 void require_contiguous_rows(const char* name, const TensorView<4>& view);
+// The same, unless they can index it by row.
+void require_dense_state(const TensorView<4>& state);
 
 kernels::HeadsView heads_view(const TensorView<4>& view);
 // For a tensor whose heads come before its positions.

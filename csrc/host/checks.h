@@ -4,6 +4,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
+#include <limits>
 #include <sstream>
 #include <string>
 
@@ -46,8 +48,25 @@ void require_tensor(const char* name, const TensorView<Rank>& view, DType dtype,
   require(view.size == size, name, " must have shape ", size, ", but has ", view.size);
 }
 
-inline void require_count(const char* what, int64_t count) {
-  require(count <= kMaxCount, what, " is ", count, ", but at most ", kMaxCount, " is supported");
+// Of sizes. It stops at the largest int64_t, which the sizes of tensors that hold nothing can pass.
+constexpr int64_t product_of(std::initializer_list<int64_t> sizes) {
+  constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
+  int64_t product = 1;
+  for (const int64_t size : sizes) {
+    const bool is_safe = (product | size) >> 31 == 0;  // spares the division
+    product = is_safe || size <= 0 || product <= kLargest / size ? product * size : kLargest;
+  }
+  return product;
+}
+
+inline void require_count(const char* what, int64_t count, int64_t most = kMaxCount) {
+  require(count >= 0, what, " must not be negative, but is ", count);
+  require(count <= most, what, " is ", count, ", but at most ", most, " is supported");
+}
+
+inline void require_workspace(const void* workspace, int64_t bytes) {
+  require(bytes == 0 || (workspace != nullptr && reinterpret_cast<uintptr_t>(workspace) % 16 == 0),
+          "this plan needs ", bytes, " bytes of workspace, aligned to 16 bytes");
 }
 
 // Whether every run along `dim` is contiguous and starts on a multiple of `alignment` bytes.

@@ -120,7 +120,7 @@ kernels::GemmArgs grad_weight_args(const Params& params, const Conv1x1BackwardPl
                                    const Device& device) {
   const Gemm gemm = grad_weight_gemm(params);
   const Partials partials(params, gemm);
-  host::require(workspace != nullptr, "this plan needs ", plan.workspace_bytes, " bytes of workspace");
+  host::require_workspace(workspace, plan.workspace_bytes);
   host::require(plan.workspace_bytes == plan.pixel_splits * partials.elements() * int64_t{sizeof(float)},
                 "the plan was made for other gradients or shapes");
   kernels::GemmArgs args = host::gemm_args(gemm, plan.grad_weight, device, plan.pixel_splits);

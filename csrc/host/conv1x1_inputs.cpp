@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "host/conv1x1_gemm.h"
+#include "host/limits.h"
 
 namespace hipattn {
 
@@ -14,13 +15,7 @@ std::array<int64_t, 4> conv1x1_output_size(const Conv1x1Inputs& inputs) {
   require(inputs.weight.size[0] >= 0, "weight has a negative size: ", inputs.weight.size);
   require_tensor("weight", inputs.weight, x.dtype, {inputs.weight.size[0], x.size[1]});
   require(inputs.stride[0] > 0 && inputs.stride[1] > 0, "stride must be positive, but is ", inputs.stride);
-  require_count("x's number of channels", x.size[1]);
-  require_count("weight's number of output channels", inputs.weight.size[0]);
-  int64_t pixels = 1;
-  for (const int dim : {0, 2, 3}) {
-    require_count("a size of x", x.size[dim]);
-    require_count("x's number of pixels", pixels *= x.size[dim]);
-  }
+  check_conv1x1_sizes(x.size, inputs.weight.size[0]);
   std::array<int64_t, 4> size = visited_pixels(x, inputs.stride).size;
   size[1] = inputs.weight.size[0];
   return size;

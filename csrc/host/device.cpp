@@ -20,19 +20,21 @@ constexpr ListedTarget kListedTargets[] = {
     {"gfx1201", Family::rdna4},
 };
 
-Family family_of(std::string_view target, int lanes) {
+Family family_of(std::string_view target) {
   if (target.substr(0, 3) == "sm_") return Family::nvidia;
   for (const ListedTarget& listed : kListedTargets) {
     if (listed.name == target) return listed.family;
   }
-  return lanes == 64 ? Family::scalar64 : Family::scalar32;
+  // Waves have 64 lanes up to gfx9, whose names have three digits. The runtime's warpSize may be another size
+  // than code is compiled for: on Windows it follows GPU_ENABLE_WAVE32_MODE.
+  return target.size() == std::string_view("gfx908").size() ? Family::scalar64 : Family::scalar32;
 }
 
 }  // namespace
 
-Device describe_device(std::string_view name, int lanes, int compute_units) {
+Device describe_device(std::string_view name, int compute_units) {
   const std::string_view target = name.substr(0, name.find(':'));
-  return {std::string(target), family_of(target, lanes), compute_units};
+  return {std::string(target), family_of(target), compute_units};
 }
 
 const char* name_of(Family family) {

@@ -207,8 +207,7 @@ void launch_indexer_topk(const IndexerTopkParams& params, const IndexerPlan& pla
                          Queue& queue) {
   if (plan.select.blocks == 0) return;
   check_last_stride(params.out);
-  require(plan.workspace_bytes == 0 || workspace != nullptr, "this plan needs ", plan.workspace_bytes,
-          " bytes of workspace");
+  host::require_workspace(workspace, plan.workspace_bytes);
   const auto& [all_batches, all_tokens, topk] = params.out.size;
   kernels::IndexerScoresArgs scores = host::indexer_args(params);
   kernels::IndexerSelectArgs select{static_cast<const float*>(workspace),

@@ -3,16 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
-#include "host/checks.h"
+#include "host/limits.h"
 
 namespace hipattn::host {
 namespace {
 
 using kernels::Access;
 using kernels::Strided;
-
-// Leaves room to add a token and a position.
-constexpr int64_t kMaxPosition = int64_t{1} << 62;
 
 void check_operands(const IndexerInputs& inputs) {
   const auto& [batch, tokens, heads, head_size] = inputs.q.size;
@@ -31,17 +28,14 @@ void check_operands(const IndexerInputs& inputs) {
   require_tensor("weights", inputs.weights, inputs.weights.dtype, {batch, tokens, heads});
   if (inputs.k_scale) require_tensor("k_scale", *inputs.k_scale, DType::f32, {k_size[0], k_size[1]});
   require(std::isfinite(inputs.scale), "scale must be finite, but is ", inputs.scale);
-  require_count("the batch size", batch);
-  require_count("the number of tokens", tokens);
-  require_count("the number of heads", heads);
-  require_count("the number of keys", key_count(inputs));
+  require_count("the head size", head_size);
+  check_indexer_sizes(batch, tokens, heads, key_count(inputs));
 }
 
 void check_visibility(const IndexerInputs& inputs) {
   const int64_t batch = inputs.q.size[0];
   require(inputs.ratio >= 1, "ratio must be at least 1, but is ", inputs.ratio);
-  require(inputs.pos0 >= -kMaxPosition && inputs.pos0 <= kMaxPosition,
-          "pos0 must lie within 2^62 of 0, but is ", inputs.pos0);
+  check_first_position(inputs.pos0);
   if (inputs.positions) require_tensor("positions", *inputs.positions, DType::i32, {batch});
   if (inputs.k_start) require_tensor("k_start", *inputs.k_start, DType::i32, {batch, inputs.q.size[1]});
   if (inputs.k_end) require_tensor("k_end", *inputs.k_end, DType::i32, {batch, inputs.q.size[1]});
@@ -55,9 +49,7 @@ void check_pages(const IndexerInputs& inputs) {
   require_tensor("block_table", *inputs.block_table, DType::i32,
                  {inputs.q.size[0], inputs.block_table->size[1]});
   require(inputs.paged_keys >= 0, "paged_keys must not be negative, but is ", inputs.paged_keys);
-  require_count("the number of pages", inputs.k.size[0]);
-  require_count("the page size", inputs.k.size[1]);
-  require_count("the length of block_table", inputs.block_table->size[1]);
+  check_indexer_page_sizes(inputs.k.size[0], inputs.k.size[1], inputs.block_table->size[1]);
 }
 
 // The keys of a row that have a place in k.
@@ -83,9 +75,9 @@ Strided<2> strided(const std::optional<TensorView<2>>& view) { return view ? str
 }  // namespace
 
 void check_indexer_inputs(const IndexerInputs& inputs) {
+  check_pages(inputs);
   check_operands(inputs);
   check_visibility(inputs);
-  check_pages(inputs);
 }
 
 int64_t key_count(const IndexerInputs& inputs) {

@@ -83,7 +83,7 @@ RowCopy row_copy(const TensorView<4>& from, const TensorView<4>& to, int rotated
   RowCopy copy{};
   if (from.numel() == 0) return copy;
   const auto& [batch, tokens, heads, columns] = from.size;
-  host::require_count("the number of rows to append or rotate", batch * tokens * heads);
+  host::require_count("the number of rows to append or rotate", host::product_of({batch, tokens, heads}));
   copy.from = host::heads_view(from);
   copy.to = host::heads_view(to);
   copy.heads = Divisor::of(static_cast<int>(heads));
@@ -154,16 +154,20 @@ Explanation explain_kv_cache(const KvCacheParams& params, const Device& device, 
 
 void launch_kv_cache(const KvCacheParams& params, const KvCachePlan& plan, void* workspace, Queue& queue) {
   host::require_contiguous_rows("out", params.out);
-  require(plan.workspace_bytes == 0 || workspace != nullptr, "this plan needs ", plan.workspace_bytes,
-          " bytes of workspace");
+  host::require_workspace(workspace, plan.workspace_bytes);
   AttentionParams attention = attention_params(params);
   if (plan.append.blocks > 0) {
     require_writable("k", params.k);
     require_writable("v", params.v);
+    require(params.k.data != params.v.data || params.k.numel() == 0 || params.v.numel() == 0,
+            "k_cache and v_cache are written, so they can't be the same memory");
     kernels::AppendArgs args{};
     set_copies(args, params, workspace);
     args.batch = host::attention_args(attention).batch;
     args.rotary = rotary_args(params);
+    // A call that throws must not have written to the cache.
+    queue.prepare(plan.attention.forward);
+    queue.prepare(plan.attention.merge);
     queue.launch(plan.append, &args);
   }
   const int64_t query_bytes = rotated_query_bytes(params);

@@ -21,11 +21,20 @@ const c10::TypedOperatorHandle<decltype(attention_forward)>& forward_op() {
   return op;
 }
 
+int64_t known_batch(const Tensor& q) {
+  int64_t batch = 1;
+  for (int64_t dim = 0; dim < q.dim() - 3; ++dim) batch = host::product_of({batch, known(q.sym_size(dim))});
+  return batch;
+}
+
+// Refuses now a backward pass that is too large.
 bool needs_gradient(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
                     const OptionalTensor& sinks) {
-  return c10::GradMode::is_enabled() &&
-         (q.requires_grad() || k.requires_grad() || v.requires_grad() || (mask && mask->requires_grad()) ||
-          (sinks && sinks->requires_grad()));
+  const bool is_needed =
+      c10::GradMode::is_enabled() && (q.requires_grad() || k.requires_grad() || v.requires_grad() ||
+                                      (mask && mask->requires_grad()) || (sinks && sinks->requires_grad()));
+  if (is_needed) host::check_backward_rows(known_batch(q), known(q.sym_size(-3)), known(q.sym_size(-2)));
+  return is_needed;
 }
 
 // The seed is drawn on the device, so each replay of a graph gets a new one. Inductor would put a generator
@@ -63,6 +72,9 @@ Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, 
                    const OptionalTensor& seqlens_q, const OptionalTensor& seqlens_k, int64_t window_left,
                    int64_t window_right, double softcap, const OptionalTensor& alibi_slopes,
                    const OptionalTensor& sinks, double dropout_p, bool heads_first, OptionalPath path) {
+  require_strided("q", query);
+  require_strided("k", key);
+  require_strided("v", value);
   const auto swapped = [&](const Tensor& tensor) { return heads_first ? tensor.transpose(-3, -2) : tensor; };
   const Tensor q = swapped(query), k = swapped(key), v = swapped(value);
 
@@ -75,17 +87,20 @@ Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, 
   if (alibi_slopes) check_alibi_slopes(*alibi_slopes, q);
   if (sinks) check_sinks(*sinks, q);
   check_attention_numbers(scale, softcap, window_left, window_right);
+  check_attention_sizes(known_batch(q), q, k, std::nullopt);
+  const bool for_backward = needs_gradient(q, k, v, mask, sinks);
 
   const at::DimVector order = heads_first ? order_like(query) : at::DimVector{0, 1, 2};
   ForwardOutputs outputs = forward_op().call(
       q, k, v, mask, seqlens_q, seqlens_k, alibi_slopes, sinks, scale, window_left, causal ? 0 : window_right,
       causal_top_left, softcap, dropout_p, draw_dropout_seed(dropout_p, q), std::nullopt, std::nullopt,
-      std::nullopt, order, needs_gradient(q, k, v, mask, sinks), resolve_path(path));
+      std::nullopt, order, for_backward, resolve_path(path));
   return {swapped(std::get<0>(outputs)), std::move(std::get<1>(outputs))};
 }
 
 // `packed` as a batch of one.
 Tensor unpacked(const char* name, const Tensor& packed) {
+  require_strided(name, packed);
   require(packed.dim() == 3, name, " must be [tokens, heads, head size], but has shape ", packed.sym_sizes());
   return packed.unsqueeze(0);
 }
@@ -110,6 +125,8 @@ c10::SymInt check_offsets(const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k
 void check_pages(const Tensor& block_table, const Tensor& q, const Tensor& k, const Tensor& v,
                  const c10::SymInt& sequences) {
   check_int32("block_table", block_table, q);
+  require_strided("k", k);
+  require_strided("v", v);
   require(block_table.dim() == 2 && block_table.sym_size(0) == sequences,
           "block_table must have a row for each of the ", sequences, " sequences, but has shape ",
           block_table.sym_sizes());
@@ -131,11 +148,13 @@ Outputs flash_attn_varlen(const Tensor& query, const Tensor& key, const Tensor& 
   if (alibi_slopes) check_alibi_slopes(*alibi_slopes, q, sequences);
   if (sinks) check_sinks(*sinks, q);
   check_attention_numbers(scale, softcap, window_left, window_right);
+  check_attention_sizes(known(sequences), q, k, block_table);
+  const bool for_backward = needs_gradient(q, k, v, std::nullopt, sinks);
 
   const ForwardOutputs outputs = forward_op().call(
       q, k, v, std::nullopt, std::nullopt, std::nullopt, alibi_slopes, sinks, scale, window_left,
       causal ? 0 : window_right, false, softcap, dropout_p, draw_dropout_seed(dropout_p, q), cu_seqlens_q,
-      cu_seqlens_k, block_table, {0, 1, 2}, needs_gradient(q, k, v, std::nullopt, sinks), resolve_path(path));
+      cu_seqlens_k, block_table, {0, 1, 2}, for_backward, resolve_path(path));
   return {std::get<0>(outputs).squeeze(0), std::get<1>(outputs).squeeze(0)};
 }
 

@@ -34,6 +34,14 @@ inline void check_attention_operands(const at::Tensor& q, const at::Tensor& k, c
           " heads, but must have a number that divides q's ", heads);
 }
 
+inline void check_attention_sizes(int64_t sequences, const at::Tensor& q, const at::Tensor& k,
+                                  const OptionalTensor& block_table) {
+  const int64_t heads = known(q.sym_size(-2));
+  host::check_attention_sizes({sequences, known(q.sym_size(-3)), heads, known(k.sym_size(0)),
+                               known(k.sym_size(-3)), k.sym_size(-2).maybe_as_int().value_or(heads),
+                               block_table ? known(block_table->sym_size(1)) : 1});
+}
+
 inline void check_attention_mask(const at::Tensor& mask, const at::Tensor& q, const at::Tensor& k) {
   require_same_device("mask", mask, "q", q);
   host::require(mask.scalar_type() == at::kBool || is_float_type(mask), "mask must be bool or float, but is ",
@@ -83,8 +91,7 @@ inline void check_attention_numbers(std::optional<double> scale, double softcap,
   using host::require;
   require(std::isfinite(static_cast<float>(scale.value_or(1))), "scale must be finite in float32, but is ",
           scale.value_or(1));
-  require(std::isfinite(static_cast<float>(softcap)) && softcap >= 0,
-          "softcap must be finite and positive, or 0 for none, but is ", softcap);
+  host::check_softcap(softcap, static_cast<float>(scale.value_or(1)));
   require(window_left >= -1 && window_right >= -1,
           "each side of the window must be a number of keys, or -1 for no limit, but they are (", window_left,
           ", ", window_right, ")");

@@ -25,8 +25,16 @@ std::ostream& operator<<(std::ostream& stream, TypeName name) {
   return stream << c10::getDtypeNames(name.type).first;
 }
 
+void require_strided(const char* name, const at::Tensor& tensor) {
+  host::require(tensor.defined(), name, " must be a tensor, but is None");
+  host::require(!tensor.is_nested(), name, " must be a strided tensor, but is nested");
+  const at::Layout layout = tensor.layout();
+  host::require(layout == at::kStrided, name, " must be a strided tensor, but has the layout ", layout);
+}
+
 void require_same_device(const char* name, const at::Tensor& tensor, const char* first_name,
                          const at::Tensor& first) {
+  require_strided(name, tensor);
   host::require(tensor.device() == first.device(), name, " must be on ", first_name, "'s device, ",
                 first.device(), ", but is on ", tensor.device());
 }
@@ -84,7 +92,13 @@ void Call::record(Explanation explanation) const {
 
 void* Call::data_of(const char* name, const at::Tensor& tensor) const {
   require_same_device(name, tensor, first_name_, first_);
-  return const_cast<void*>(tensor.const_data_ptr());
+  // Libraries that shard weights free their storage, and a kernel takes a null tensor for an absent one.
+  host::require(tensor.numel() == 0 || tensor.storage().nbytes() > 0, name,
+                " has elements, but its storage has been freed");
+  const void* data = tensor.const_data_ptr();
+  host::require((reinterpret_cast<uintptr_t>(data) & (tensor.itemsize() - 1)) == 0, name,
+                " must start on a multiple of its element size, but starts at ", data);
+  return const_cast<void*>(data);
 }
 
 DType Call::dtype_of(const char* name, const at::Tensor& tensor) {

@@ -10,7 +10,7 @@
 
 #include "hipattn/queue.h"
 #include "hipattn/tensor.h"
-#include "host/checks.h"
+#include "host/limits.h"
 #include "torch/thread_state.h"
 
 namespace hipattn::ops {
@@ -28,7 +28,14 @@ inline bool is_float_type(const at::Tensor& tensor) {
   return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble;
 }
 
-// Throws InvalidArgument unless `tensor` is on the device of the op's first tensor.
+// For a check against a limit. A symbolic size counts as 1, since a guard on it would bound an exported
+// dimension. The plan checks it when the graph runs.
+inline int64_t known(const c10::SymInt& size) { return size.maybe_as_int().value_or(1); }
+
+// Throws InvalidArgument for None, and for a sparse or nested tensor, which may not even have sizes.
+void require_strided(const char* name, const at::Tensor& tensor);
+
+// The same, and unless `tensor` is on the device of the op's first tensor.
 void require_same_device(const char* name, const at::Tensor& tensor, const char* first_name,
                          const at::Tensor& first);
 
@@ -64,7 +71,7 @@ class Call {
     return tensor ? std::optional(view<Rank>(name, *tensor)) : std::nullopt;
   }
 
-  // Checks the device alone, for memory that a view must read as another type.
+  // Checks the device and the storage alone, for memory that a view must read as another type.
   void* data_of(const char* name, const at::Tensor& tensor) const;
 
   // A view with the stride 0 in each dimension that `tensor` lacks or has only once.

@@ -42,20 +42,23 @@ Tensor image_like(const Call& call, const Tensor& x, const std::array<int64_t, 4
   return call.output(size, {row * std::max<int64_t>(size[2], 1), 1, row, pixel}, x.scalar_type());
 }
 
-Tensor conv1x1_kernel(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-                      at::IntArrayRef stride, std::optional<bool> channels_last, std::string_view path) {
+// The second output says where CPU tensors ran, and Python fills it in.
+std::tuple<Tensor, OptionalTensor> conv1x1_kernel(const Tensor& x, const Tensor& weight,
+                                                  const OptionalTensor& bias, at::IntArrayRef stride,
+                                                  std::optional<bool> channels_last, std::string_view path) {
   const Call call("conv1x1", "x", x);
   Conv1x1Params params{inputs_of(call, x, weight, stride), call.view<1>("bias", bias), {}};
   Tensor out = image_like(call, x, conv1x1_output_size(params), channels_last);
   params.out = call.view<4>("out", out);
   call.run(params, path_named(path), plan_conv1x1, explain_conv1x1, launch_conv1x1);
-  return out;
+  return {std::move(out), std::nullopt};
 }
 
 // A gradient that is not `needed` comes back with no elements.
 std::tuple<Tensor, Tensor, Tensor> conv1x1_backward_kernel(const Tensor& grad_out, const Tensor& x,
-                                                           const Tensor& weight, at::IntArrayRef stride,
-                                                           std::array<bool, 3> needed,
+                                                           const Tensor& weight,
+                                                           const OptionalTensor& /*ran_on*/,
+                                                           at::IntArrayRef stride, std::array<bool, 3> needed,
                                                            std::string_view path) {
   const Call call("conv1x1_backward", "x", x);
   Conv1x1BackwardParams params{
@@ -86,6 +89,7 @@ bool torch_sees_channels_last(const Tensor& tensor) {
 // hipattn.patch, whose callers may rely on the layout that F.conv2d gives its output.
 Tensor conv1x1(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, at::IntArrayRef stride,
                bool torch_layout, OptionalPath path) {
+  require_strided("x", x);
   require(is_float_type(x), "x must be float16, bfloat16, float32 or (on the CPU) float64, but is ",
           TypeName{x.scalar_type()});
   require(x.dim() == 4 || x.dim() == 3, "x must be [N, C, H, W] or [C, H, W], but has shape ", x.sym_sizes());
@@ -99,12 +103,15 @@ Tensor conv1x1(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
             weight.sym_size(0), "], but has ", bias->sym_sizes());
   }
   const std::array<int64_t, 2> steps = checked_stride(stride);
+  host::check_conv1x1_sizes({x.dim() == 3 ? 1 : known(x.sym_size(0)), known(x.sym_size(-3)),
+                             known(x.sym_size(-2)), known(x.sym_size(-1))},
+                            known(weight.sym_size(0)));
 
   static const auto op = find_op<decltype(conv1x1_kernel)>("hipattn::_conv1x1");
   const Tensor batch = x.dim() == 3 ? x.unsqueeze(0) : x;
   std::optional<bool> channels_last;
   if (torch_layout) channels_last = torch_sees_channels_last(batch) || torch_sees_channels_last(weight);
-  const Tensor out = op.call(batch, weight, bias, steps, channels_last, resolve_path(path));
+  const Tensor out = std::get<0>(op.call(batch, weight, bias, steps, channels_last, resolve_path(path)));
   return x.dim() == 3 ? out.squeeze(0) : out;
 }
 
@@ -121,15 +128,14 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
 
   library.def(
       "_conv1x1(Tensor x, Tensor weight, Tensor? bias, int[2] stride, bool? channels_last, "
-      "str path) -> Tensor",
+      "str path) -> (Tensor out, Tensor? ran_on)",
       tags);
   library.impl("_conv1x1", c10::DispatchKey::CUDA, TORCH_FN(conv1x1_kernel));
   register_autograd_shortcut(library, "_conv1x1");
 
   library.def(
-      "_conv1x1_backward(Tensor grad_out, Tensor x, Tensor weight, int[2] stride, bool[3] needed, str path) "
-      "-> "
-      "(Tensor grad_x, Tensor grad_weight, Tensor grad_bias)",
+      "_conv1x1_backward(Tensor grad_out, Tensor x, Tensor weight, Tensor? ran_on, int[2] stride, "
+      "bool[3] needed, str path) -> (Tensor grad_x, Tensor grad_weight, Tensor grad_bias)",
       tags);
   library.impl("_conv1x1_backward", c10::DispatchKey::CUDA, TORCH_FN(conv1x1_backward_kernel));
   register_autograd_shortcut(library, "_conv1x1_backward");

@@ -45,15 +45,18 @@ class AutocastKernel final : public c10::OperatorKernel {
 };
 
 void autograd_shortcut(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  bool requires_grad = false;
+  bool requires_grad = false, is_transformed = false;
   for (const c10::IValue* value = first_argument(op, stack); value != stack->data() + stack->size();
        ++value) {
     if (!value->isTensor() || !value->toTensor().defined()) continue;
     TORCH_CHECK_NOT_IMPLEMENTED(!value->toTensor()._fw_grad(0).defined(),
                                 "hipattn's ops have no forward-mode derivative");
     requires_grad |= value->toTensor().requires_grad();
+    is_transformed |= value->toTensor().key_set().has(DispatchKey::FuncTorchGradWrapper);
   }
   if (requires_grad && c10::GradMode::is_enabled()) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!is_transformed,
+                                "torch.func can't differentiate hipattn's ops: use torch.autograd.grad");
     return op.callBoxedForDispatchKey(DispatchKey::Autograd, *stack);
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;

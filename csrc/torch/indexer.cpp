@@ -79,6 +79,8 @@ Tensor dense_indexer(const Tensor& q, const Tensor& k, const Tensor& weights, Op
   check_indexer_range("k_start", k_start, q);
   check_indexer_range("k_end", k_end, q);
   check_indexer_numbers(scale, ratio, topk);
+  check_indexer_sizes(q, k.sym_size(1));
+  host::check_first_position(known(pos0));
   return private_op().call(q, k, weights, scale, causal, std::move(pos0), ratio, k_start, k_end, k_scale,
                            round_to_half, std::nullopt, std::nullopt, 0, std::nullopt, topk,
                            resolve_path(path));
@@ -95,6 +97,7 @@ Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weigh
                      const Tensor& seqlens_k, OptionalCount topk, double scale, const OptionalTensor& k_scale,
                      std::optional<SymInt> max_keys, bool round_to_half, OptionalPath path) {
   check_indexer_queries(q, weights);
+  require_strided("k_cache", k_cache);
   OptionalType packed_dtype;
   if (k_cache.dim() == 4) {
     check_packed_cache(k_cache, k_scale, q);
@@ -107,8 +110,11 @@ Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weigh
   }
   check_indexer_pages(block_table, seqlens_k, q);
   check_indexer_numbers(scale, 1, topk);
+  host::check_indexer_page_sizes(known(k_cache.sym_size(0)), known(k_cache.sym_size(1)),
+                                 known(block_table.sym_size(1)));
   const SymInt keys = max_keys.value_or(block_table.sym_size(1) * k_cache.sym_size(1));
   host::require(keys >= 0, "max_keys must not be negative, but is ", keys);
+  check_indexer_sizes(q, keys);
 
   // With one length for each sequence, its tokens stand at its end, and are causal.
   const bool causal = seqlens_k.dim() == 1;

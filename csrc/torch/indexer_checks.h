@@ -27,6 +27,8 @@ inline void check_indexer_tensor(const char* name, const at::Tensor& tensor, con
 
 inline void check_indexer_queries(const at::Tensor& q, const at::Tensor& weights) {
   using host::require;
+  require_strided("q", q);
+  require_strided("weights", weights);
   const at::ScalarType type = q.scalar_type(), weight_type = weights.scalar_type();
   const auto is_wide = [](at::ScalarType t) {
     return t == at::kHalf || t == at::kBFloat16 || t == at::kFloat;
@@ -48,6 +50,7 @@ inline void check_indexer_queries(const at::Tensor& q, const at::Tensor& weights
 inline void check_indexer_keys(const at::Tensor& k, const OptionalTensor& k_scale, const at::Tensor& q,
                                bool paged) {
   const char* name = paged ? "k_cache" : "k";
+  require_strided(name, k);
   const char* layout = paged ? "[pages, page size, head size]" : "[batch, keys, head size]";
   host::require(k.dim() == 3, name, " must be ", layout,
                 paged ? " or [pages, page size, 1, head size + 4]" : "", ", but has shape ", k.sym_sizes());
@@ -84,6 +87,7 @@ inline void check_packed_cache(const at::Tensor& cache, const OptionalTensor& k_
 
 inline void check_indexer_pages(const at::Tensor& block_table, const at::Tensor& seqlens_k,
                                 const at::Tensor& q) {
+  require_strided("block_table", block_table);
   host::require(block_table.dim() == 2, "block_table must be [batch, pages of a sequence], but has shape ",
                 block_table.sym_sizes());
   check_indexer_tensor("block_table", block_table, q, at::kInt, "[batch, pages of a sequence]",
@@ -97,11 +101,15 @@ inline void check_indexer_range(const char* name, const OptionalTensor& bound, c
   if (bound) check_indexer_tensor(name, *bound, q, at::kInt, "[batch, tokens]", q.sym_sizes().slice(0, 2));
 }
 
+inline void check_indexer_sizes(const at::Tensor& q, const c10::SymInt& keys) {
+  host::check_indexer_sizes(known(q.sym_size(0)), known(q.sym_size(1)), known(q.sym_size(2)), known(keys));
+}
+
 inline void check_indexer_numbers(double scale, int64_t ratio, std::optional<int64_t> topk) {
   using host::require;
   require(std::isfinite(static_cast<float>(scale)), "scale must be finite in float32, but is ", scale);
   require(ratio >= 1, "ratio must be at least 1, but is ", ratio);
-  require(topk.value_or(0) >= 0, "topk must not be negative, but is ", topk.value_or(0));
+  host::require_count("topk", topk.value_or(0));
 }
 
 }  // namespace hipattn::ops

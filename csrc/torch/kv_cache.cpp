@@ -27,6 +27,11 @@ Outputs cache_kernel(const Tensor& q, const Tensor& k_cache, const Tensor& v_cac
                      int64_t window_right, double softcap, bool rotary_interleaved, int64_t num_splits,
                      std::string_view path) {
   const Call call("flash_attn_with_kvcache", "q", q);
+  if (k) {
+    // A cache that shares its memory until it is written gets its own here.
+    k_cache.mutable_data_ptr();
+    v_cache.mutable_data_ptr();
+  }
   KvCacheParams params;
   params.q = call.view<4>("q", q);
   params.k = call.view<4>("k_cache", k_cache);

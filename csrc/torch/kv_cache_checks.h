@@ -7,9 +7,9 @@
 namespace hipattn::ops {
 
 inline void check_like_q(const char* name, const at::Tensor& tensor, const at::Tensor& q) {
+  require_same_device(name, tensor, "q", q);
   host::require(tensor.dim() == 4, name, " must be [batch, length, heads, head size], but has shape ",
                 tensor.sym_sizes());
-  require_same_device(name, tensor, "q", q);
   host::require(tensor.scalar_type() == q.scalar_type(), name, " must have q's type, ",
                 TypeName{q.scalar_type()}, ", but is ", TypeName{tensor.scalar_type()});
   host::require(tensor.sym_size(3) <= kMaxAttentionHeadSize, name, " has the head size ", tensor.sym_size(3),
@@ -18,6 +18,7 @@ inline void check_like_q(const char* name, const at::Tensor& tensor, const at::T
 
 inline void check_caches(const at::Tensor& q, const at::Tensor& k_cache, const at::Tensor& v_cache) {
   using host::require;
+  require_strided("q", q);
   require(is_float_type(q), "q must be float16, bfloat16, float32 or (on the CPU) float64, but is ",
           TypeName{q.scalar_type()});
   check_like_q("q", q, q);
@@ -41,6 +42,7 @@ inline c10::SymInt check_cache_layout(const at::Tensor& q, const at::Tensor& k_c
     require(batch_idx || k_cache.sym_size(0) >= q.sym_size(0), "k_cache must hold at least q's ",
             q.sym_size(0), " sequences, or come with cache_batch_idx or block_table, but has shape ",
             k_cache.sym_sizes());
+    check_attention_sizes(known(q.sym_size(0)), q, k_cache, block_table);
     return k_cache.sym_size(1);
   }
   require(!batch_idx, "block_table and cache_batch_idx are both given, but at most one may be");
@@ -52,6 +54,7 @@ inline c10::SymInt check_cache_layout(const at::Tensor& q, const at::Tensor& k_c
           block_table->sym_sizes());
   require(k_cache.sym_size(1) % kPageSizeMultiple == 0, "k_cache's page size must be a multiple of ",
           kPageSizeMultiple, ", but is ", k_cache.sym_size(1));
+  check_attention_sizes(known(q.sym_size(0)), q, k_cache, block_table);
   return k_cache.sym_size(1) * block_table->sym_size(1);
 }
 
@@ -62,6 +65,8 @@ inline void check_appended(const char* name, const at::Tensor& tokens, const at:
   host::require(tokens.sym_sizes() == c10::SymIntArrayRef(size), name,
                 " must have shape [batch, new tokens, cache heads, head size] = ", c10::SymIntArrayRef(size),
                 ", but has ", tokens.sym_sizes());
+  host::require_count("the number of rows to append",
+                      host::product_of({known(size[0]), known(size[1]), known(size[2])}));
   for (int64_t dim = 0; dim < 4; ++dim) {
     host::require(cache.sym_stride(dim) != 0 || cache.sym_size(dim) == 1 || cache.sym_numel() == 0, name,
                   "_cache is written, so it can't be broadcast, but has strides ", cache.sym_strides());

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hipattn import _C, testing
 from hipattn._attention_inputs import Inputs, parts_of, split_arguments
 from hipattn._paths import obey_kernel_path
+from hipattn._place import current_place, running_in
 from hipattn._plain_attention import Gradients, add_gradients, attend
 from hipattn._registration import refuse_gradients, register_op
 
@@ -17,9 +17,6 @@ flash_attn_varlen = torch.ops.hipattn._flash_attn_varlen.default
 _forward_op = torch.ops.hipattn._flash_attn.default
 _backward_op = torch.ops.hipattn._flash_attn_backward.default
 
-# Where CPU tensors can run. None is plain torch ops.
-_PLACES = (None, *testing.emulated_targets())
-
 
 class _Outputs(NamedTuple):
     out: Tensor
@@ -27,7 +24,6 @@ class _Outputs(NamedTuple):
     out_residual: Tensor | None = None
     softmax_state: Tensor | None = None
     ran_on: Tensor | None = None
-    """An index into `_PLACES`. It is a tensor so that it also reaches a compiled backward pass."""
 
 
 class _BackwardArguments(NamedTuple):
@@ -62,7 +58,7 @@ def _allocate_outputs(*arguments: Any) -> tuple[Any, ...]:
         return tuple(_Outputs(out, lse))
     residual = _empty(q, out.shape, out_order) if q.dtype.itemsize == 2 else None
     state = q.new_empty((*lse.shape, 2), dtype=torch.float32)
-    return out, lse, residual, state, q.new_empty((), dtype=torch.int32) if q.is_cpu else None
+    return out, lse, residual, state, current_place(q)
 
 
 def _compute_outputs(*arguments: Any) -> tuple[Any, ...]:
@@ -81,16 +77,11 @@ def _note_place(run: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
     outputs = _Outputs(*run(*arguments))
     if outputs.softmax_state is None:
         return tuple(outputs)
-    device = _C.emulated_device()
-    place = _PLACES.index(device["target"] if device else None)
-    return tuple(outputs._replace(ran_on=outputs.out.new_full((), place, dtype=torch.int32)))
+    return tuple(outputs._replace(ran_on=current_place(outputs.out)))
 
 
 def _run_in_noted_place(run: Callable[..., Any], *arguments: Any) -> Any:
-    ran_on = _BackwardArguments(*split_arguments(arguments)[1][:-1]).ran_on
-    if ran_on is None:
-        raise ValueError(f"all tensors must be on q's device, {arguments[0].device}")
-    with testing._running_on(_PLACES[int(ran_on)]):
+    with running_in(_BackwardArguments(*split_arguments(arguments)[1][:-1]).ran_on):
         return run(*arguments)
 
 

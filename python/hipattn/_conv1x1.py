@@ -1,14 +1,16 @@
 """`conv1x1`, and the fake, CPU and autograd implementations of its private ops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hipattn import _plain_conv1x1 as plain
+from hipattn._place import current_place, running_in
 from hipattn._registration import register_op
 
+_Outputs = tuple[Tensor, Tensor | None]
 _Gradients = tuple[Tensor, Tensor, Tensor]
 
 
@@ -35,21 +37,36 @@ def _visited(image: Tensor, stride: Sequence[int]) -> Tensor:
 
 def _allocate(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], channels_last: bool | None
-) -> Tensor:
+) -> _Outputs:
     height, width = ((size - 1) // step + 1 for size, step in zip(x.shape[2:], stride, strict=True))
-    return _image_like(x, (x.size(0), weight.size(0), height, width), channels_last)
+    return _image_like(x, (x.size(0), weight.size(0), height, width), channels_last), current_place(x)
 
 
 def _compute(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], channels_last: bool | None
-) -> Tensor:
-    out = _allocate(x, weight, bias, stride, channels_last)
+) -> _Outputs:
+    out, ran_on = _allocate(x, weight, bias, stride, channels_last)
     plain.mix_channels(_visited(x, stride), weight.flatten(1), bias, out)
-    return out
+    return out, ran_on
+
+
+def _note_place(run: Callable[..., _Outputs], *arguments: Any) -> _Outputs:
+    out, _ = run(*arguments)
+    return out, current_place(out)
+
+
+def _run_in_noted_place(run: Callable[..., _Gradients], *arguments: Any) -> _Gradients:
+    with running_in(arguments[3]):
+        return run(*arguments)
 
 
 def _allocate_gradients(
-    grad_out: Tensor, x: Tensor, weight: Tensor, stride: Sequence[int], needed: Sequence[bool]
+    grad_out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    ran_on: Tensor | None,
+    stride: Sequence[int],
+    needed: Sequence[bool],
 ) -> _Gradients:
     return (
         _image_like(x, x.shape) if needed[0] else x.new_empty(0),
@@ -59,9 +76,14 @@ def _allocate_gradients(
 
 
 def _compute_gradients(
-    grad_out: Tensor, x: Tensor, weight: Tensor, stride: Sequence[int], needed: Sequence[bool]
+    grad_out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    ran_on: Tensor | None,
+    stride: Sequence[int],
+    needed: Sequence[bool],
 ) -> _Gradients:
-    grad_x, grad_weight, grad_bias = _allocate_gradients(grad_out, x, weight, stride, needed)
+    grad_x, grad_weight, grad_bias = _allocate_gradients(grad_out, x, weight, ran_on, stride, needed)
     if needed[0]:
         plain.mix_channels(grad_out, weight.flatten(1).t(), None, _visited(grad_x.zero_(), stride))
     if needed[1]:
@@ -71,12 +93,12 @@ def _compute_gradients(
     return grad_x, grad_weight, grad_bias
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: _Outputs) -> None:
     x, weight, _, ctx.stride, _, ctx.path = inputs
-    ctx.save_for_backward(x, weight)
+    ctx.save_for_backward(x, weight, output[1])
 
 
-def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
     needed = ctx.needs_input_grad[:3]
     grads = _backward(grad_out, *ctx.saved_tensors, ctx.stride, needed, ctx.path)
     return *(grad if wanted else None for grad, wanted in zip(grads, needed, strict=True)), None, None, None
@@ -89,30 +111,42 @@ def _save_again(ctx: Any, inputs: tuple[Any, ...], output: _Gradients) -> None:
 
 
 def _differentiate_again(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The gradients are linear in each input, so the same two ops give their derivatives."""
-    grad_out, x, weight = ctx.saved_tensors
+    """The gradients are linear in each input, so the same op gives their derivatives."""
+    grad_out, x, weight, ran_on = ctx.saved_tensors
+
+    def gradient(index: int, *tensors: Tensor, stride: Sequence[int] = ctx.stride) -> Tensor:
+        needed = [each == index for each in range(3)]
+        result: Tensor = _backward(*tensors, ran_on, stride, needed, ctx.path)[index]
+        return result
+
+    def convolve(image: Tensor, weights: Tensor) -> Tensor:
+        """As the gradient of the transposed convolution, which runs where the forward did."""
+        return gradient(0, _visited(image, ctx.stride), grad_out, weights.transpose(0, 1), stride=(1, 1))
+
     by_x, by_weight, by_bias = (
         grad if computed else None for grad, computed in zip(grads, ctx.computed, strict=True)
     )
     out_terms, to_x, to_weight = [], None, None
     if by_x is not None:
         if ctx.needs_input_grad[0]:
-            out_terms.append(_forward(by_x, weight, None, ctx.stride, None, ctx.path))
+            out_terms.append(convolve(by_x, weight))
         if ctx.needs_input_grad[2]:
-            to_weight = _backward(grad_out, by_x, weight, ctx.stride, (False, True, False), ctx.path)[1]
+            to_weight = gradient(1, grad_out, by_x, weight)
     if by_weight is not None:
         if ctx.needs_input_grad[0]:
-            out_terms.append(_forward(x, by_weight, None, ctx.stride, None, ctx.path))
+            out_terms.append(convolve(x, by_weight))
         if ctx.needs_input_grad[1]:
-            to_x = _backward(grad_out, x, by_weight, ctx.stride, (True, False, False), ctx.path)[0]
+            to_x = gradient(0, grad_out, x, by_weight)
     if by_bias is not None and ctx.needs_input_grad[0]:
         out_terms.append(by_bias[:, None, None].expand_as(grad_out))
     to_grad_out = sum(out_terms[1:], out_terms[0]) if out_terms else None
-    return to_grad_out, to_x, to_weight, None, None, None
+    return to_grad_out, to_x, to_weight, None, None, None, None
 
 
-register_op("conv1x1", fake=_allocate, cpu=_compute)
-register_op("conv1x1_backward", fake=_allocate_gradients, cpu=_compute_gradients)
+register_op("conv1x1", fake=_allocate, cpu=_compute, around_cpu=_note_place)
+register_op(
+    "conv1x1_backward", fake=_allocate_gradients, cpu=_compute_gradients, around_cpu=_run_in_noted_place
+)
 
 _public = torch.ops.hipattn.conv1x1.default
 _forward = torch.ops.hipattn._conv1x1.default

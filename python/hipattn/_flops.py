@@ -48,14 +48,15 @@ def _cached_attention(*arguments: Any, out_val: Any = None) -> int:
     return 2 * scores * (call.q.size(-1) + call.v_cache.size(-1))
 
 
-def _conv1x1(x: Tensor, *arguments: Any, out_val: Tensor) -> int:
-    return 2 * out_val.numel() * x.size(1)
+def _conv1x1(x: Tensor, *arguments: Any, out_val: tuple[Tensor, Any]) -> int:
+    return 2 * out_val[0].numel() * x.size(1)
 
 
 def _conv1x1_backward(
     grad_out: Tensor,
     x: Tensor,
     weight: Tensor,
+    ran_on: Any,
     stride: Any,
     needed: list[bool],
     path: str,

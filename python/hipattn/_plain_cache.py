@@ -1,5 +1,6 @@
 """`flash_attn_with_kvcache` in plain torch ops, a sequence at a time. It serves CPU tensors."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -42,7 +43,7 @@ class CacheCall:
 
     def places(self, sequence: int, begin: int, end: int) -> tuple[Tensor, Tensor]:
         """The first two indices into the caches of those positions that exist. The first may be wild."""
-        positions = torch.arange(self.capacity)[max(begin, 0) : end]
+        positions = torch.arange(*slice(max(begin, 0), max(begin, end, 0)).indices(self.capacity))
         if self.block_table is not None:
             page_size = self.k_cache.size(1)
             return self.block_table[sequence, positions // page_size].long(), positions % page_size
@@ -52,20 +53,28 @@ class CacheCall:
 
 def append_and_attend(call: CacheCall, out: Tensor, lse: Tensor) -> None:
     """Fills `out` and `lse`. Every append comes first, as sequences may share pages."""
-    for sequence in range(call.q.size(0)):
-        _append(call, sequence)
-    for sequence in range(call.q.size(0)):
-        _attend(call, sequence, out[sequence, None], lse[sequence, None])
+    # Attention allocates as it goes, so it may fail after the appends.
+    with ExitStack() as undo:
+        for sequence in range(call.q.size(0)):
+            _append(call, sequence, undo)
+        for sequence in range(call.q.size(0)):
+            _attend(call, sequence, out[sequence, None], lse[sequence, None])
+        undo.pop_all()
 
 
-def _append(call: CacheCall, sequence: int) -> None:
+def _append(call: CacheCall, sequence: int, undo: ExitStack) -> None:
     length = call.length(sequence)
     if call.k is None or call.v is None or length < 0:
         return
+    if call.k_cache.data_ptr() == call.v_cache.data_ptr() and call.k_cache.numel() and call.v_cache.numel():
+        raise ValueError("k_cache and v_cache are written, so they can't be the same memory")
     rows, slots = call.places(sequence, length, length + call.k.size(1))
     tokens = ((rows >= 0) & (rows < call.k_cache.size(0))).nonzero()[:, 0]
-    call.k_cache[rows[tokens], slots[tokens]] = _rotated(call, call.k[sequence, tokens], length + tokens)
-    call.v_cache[rows[tokens], slots[tokens]] = call.v[sequence, tokens]
+    places = rows[tokens], slots[tokens]
+    keys = _rotated(call, call.k[sequence, tokens], length + tokens)
+    for cache, new in ((call.k_cache, keys), (call.v_cache, call.v[sequence, tokens])):
+        undo.callback(cache.index_put_, places, cache[places])
+        cache[places] = new
 
 
 def _attend(call: CacheCall, sequence: int, out: Tensor, lse: Tensor) -> None:

@@ -93,19 +93,24 @@ def _attention_backward(*arguments: Any) -> list[_Rule]:
 
 def _conv1x1(x: Any, weight: Any, bias: Any, *options: Any) -> list[_Rule]:
     return [
-        ([batch], [*_present((batch, Replicate(), Replicate()), (x, weight, bias)), *[None] * len(options)])
+        (
+            _where((batch, Replicate()), (True, x.mesh.device_type == "cpu")),
+            [*_present((batch, Replicate(), Replicate()), (x, weight, bias)), *[None] * len(options)],
+        )
         for batch in (Replicate(), Shard(0))
     ]
 
 
-def _conv1x1_backward(grad_out: Any, x: Any, weight: Any, stride: Any, needed: Any, path: str) -> list[_Rule]:
+def _conv1x1_backward(
+    grad_out: Any, x: Any, weight: Any, ran_on: Any, stride: Any, needed: Any, path: str
+) -> list[_Rule]:
     return [
         (
             [
                 each if wanted else Replicate()
                 for each, wanted in zip((batch, sums, sums), needed, strict=True)
             ],
-            [batch, batch, Replicate(), None, None, None],
+            [batch, batch, Replicate(), *_present([Replicate()], [ran_on]), None, None, None],
         )
         for batch, sums in ((Replicate(), Replicate()), (Shard(0), Partial()))
     ]

@@ -1,4 +1,5 @@
 # host/      plans, which need no device
+# runtime/   the GPU queue, on a stand-in for HIP
 # emulator/  the lane emulator itself
 # kernels/   *.cpp: the same tests for every back end. *.hip: the kernels they launch, for GPU builds.
 # support/   the harness
@@ -29,6 +30,10 @@ endfunction()
 
 hipattn_add_test_program(hipattn_host_tests host hipattn_test_support)
 add_test(NAME host COMMAND hipattn_host_tests)
+
+hipattn_add_test_program(hipattn_runtime_tests runtime hipattn_test_support)
+target_include_directories(hipattn_runtime_tests BEFORE PRIVATE runtime/stand_in)
+add_test(NAME runtime COMMAND hipattn_runtime_tests)
 
 if(HIPATTN_WITH_GPU)
   # Only the kernels that the tests launch, so that many targets compile in little time.

@@ -12,6 +12,8 @@ namespace {
 
 EmulatorQueue::EmulatorQueue(std::string_view /*target*/, EmulatorOptions /*options*/) { refuse(); }
 
+void EmulatorQueue::prepare(const Launch& /*launch*/) { refuse(); }
+
 void EmulatorQueue::launch(const Launch& /*launch*/, const void* /*args*/) { refuse(); }
 
 std::vector<std::string> emulated_targets() { return {}; }

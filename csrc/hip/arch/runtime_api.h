@@ -19,7 +19,6 @@ inline constexpr Status kSuccess = HIPATTN_RUNTIME(Success);
 
 struct Properties {
   std::string target;  // with any feature suffixes
-  int lanes = 0;
   int compute_units = 0;
 };
 
@@ -27,6 +26,20 @@ struct Properties {
 inline std::string describe(Status status) {
   static_cast<void>(HIPATTN_RUNTIME(GetLastError)());
   return HIPATTN_RUNTIME(GetErrorString)(status);
+}
+
+inline Status current_device(int& index) { return HIPATTN_RUNTIME(GetDevice)(&index); }
+inline Status count_devices(int& count) { return HIPATTN_RUNTIME(GetDeviceCount)(&count); }
+
+// Some HIP releases load a file's code for no GPU when it has none for one of them, such as an integrated
+// one.
+inline bool may_be_another_gpus_fault([[maybe_unused]] Status status) {
+#if HIPATTN_NVIDIA
+  return false;
+#else
+  return status == hipErrorInvalidDeviceFunction || status == hipErrorNoBinaryForGpu ||
+         status == hipErrorInvalidImage;
+#endif
 }
 
 inline Status query(int index, Properties& result) {
@@ -39,7 +52,6 @@ inline Status query(int index, Properties& result) {
   const Status status = hipGetDeviceProperties(&properties, index);
   result.target = properties.gcnArchName;
 #endif
-  result.lanes = properties.warpSize;
   result.compute_units = properties.multiProcessorCount;
   return status;
 }

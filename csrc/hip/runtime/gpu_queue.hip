@@ -28,9 +28,25 @@ std::map<KernelKey, Kernel>& registry() {
   return kernels;
 }
 
+std::string advice_on_other_gpus() {
+  int count = 0;
+  if (runtime::count_devices(count) != runtime::kSuccess) return "";
+  for (int index = 0; index < count; ++index) {
+    runtime::Properties other;
+    if (runtime::query(index, other) != runtime::kSuccess || host::runs_on(built_targets(), other.target))
+      continue;
+    return ". This build has no code for GPU " + std::to_string(index) + ", which is " + other.target +
+           ", and HIP may then load none for the others. Hide it with HIP_VISIBLE_DEVICES, or add it to "
+           "PYTORCH_ROCM_ARCH and reinstall.";
+  }
+  return "";
+}
+
 void check(runtime::Status status, const char* action, const KernelId& kernel) {
   if (status == runtime::kSuccess) return;
-  throw DeviceError(std::string(action) + " " + name_of(kernel) + " failed: " + runtime::describe(status));
+  const std::string advice = runtime::may_be_another_gpus_fault(status) ? advice_on_other_gpus() : "";
+  throw DeviceError(std::string(action) + " " + name_of(kernel) + " failed: " + runtime::describe(status) +
+                    advice);
 }
 
 Device query_device(int index) {
@@ -39,7 +55,7 @@ Device query_device(int index) {
     throw DeviceError("can't query GPU " + std::to_string(index) + ": " + runtime::describe(status));
   }
   host::require_code_for(built_targets(), properties.target);
-  Device device = describe_device(properties.target, properties.lanes, properties.compute_units);
+  Device device = describe_device(properties.target, properties.compute_units);
   device.has_rocwmma = host::runs_on(host::split_targets(HIPATTN_ROCWMMA_TARGETS), properties.target);
   const std::vector<std::string> built = built_targets();
   device.has_wgmma = device.target == "sm_90" &&
@@ -65,6 +81,21 @@ void allow_lds(Kernel& kernel, int index, const Launch& launch) {
   allowed = launch.lds_bytes;
 }
 
+const void* ready_function(int index, const Launch& launch) {
+  const KernelId& id = launch.kernel;
+  // The null stream is the current device's, which could be of another family than the plan is for.
+  int current = 0;
+  check(runtime::current_device(current), "finding the GPU for", id);
+  if (current != index) {
+    throw DeviceError("this queue is for GPU " + std::to_string(index) +
+                      ", but the thread's current GPU is " + std::to_string(current));
+  }
+  const auto found = registry().find({id.size, id.variant, id.dtype, id.path, id.body});
+  if (found == registry().end()) throw DeviceError("this build lacks the kernel " + name_of(id));
+  allow_lds(found->second, index, launch);
+  return found->second.function;
+}
+
 }  // namespace
 
 void kernels::register_kernel(const char* body, DType dtype, KernelPath path, int size, int variant,
@@ -76,12 +107,13 @@ std::vector<std::string> built_targets() { return host::split_targets(HIPATTN_TA
 
 GpuQueue::GpuQueue(int index, void* stream) : index_(index), stream_(stream), device_(&device_at(index)) {}
 
+void GpuQueue::prepare(const Launch& launch) {
+  if (launch.blocks > 0) ready_function(index_, launch);
+}
+
 void GpuQueue::launch(const Launch& launch, const void* args) {
   if (launch.blocks == 0) return;
-  const KernelId& id = launch.kernel;
-  const auto found = registry().find({id.size, id.variant, id.dtype, id.path, id.body});
-  if (found == registry().end()) throw DeviceError("this build lacks the kernel " + name_of(id));
-  allow_lds(found->second, index_, launch);
+  const void* function = ready_function(index_, launch);
 
   // HIP takes fewer than 2^32 threads in a launch.
   const int64_t slice = ((int64_t{1} << 32) - 1) / launch.threads;
@@ -89,9 +121,8 @@ void GpuQueue::launch(const Launch& launch, const void* args) {
     auto first_block = static_cast<unsigned>(first);
     void* arguments[] = {const_cast<void*>(args), &first_block};
     const auto blocks = static_cast<unsigned>(std::min(slice, launch.blocks - first));
-    check(
-        runtime::launch(found->second.function, blocks, launch.threads, arguments, launch.lds_bytes, stream_),
-        "launching", id);
+    check(runtime::launch(function, blocks, launch.threads, arguments, launch.lds_bytes, stream_),
+          "launching", launch.kernel);
   }
 }
 

@@ -16,9 +16,8 @@ struct Device {
   bool has_wgmma = false;    // it is sm_90, and this build holds machine code for it
 };
 
-// `name` may carry features, as in "gfx90a:sramecc+:xnack-". `lanes` is the wave size that the device
-// reports, which decides the family of a target that no family lists.
-Device describe_device(std::string_view name, int lanes, int compute_units);
+// `name` may carry features, as in "gfx90a:sramecc+:xnack-".
+Device describe_device(std::string_view name, int compute_units);
 
 const char* name_of(Family family);
 const char* name_of(KernelPath path);

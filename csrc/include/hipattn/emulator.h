@@ -46,6 +46,7 @@ class EmulatorQueue final : public Queue {
   // Throws InvalidArgument if `target` is not one of emulated_targets(). Compiles nothing.
   EmulatorQueue(std::string_view target, EmulatorOptions options);
   const Device& device() const override { return device_; }
+  void prepare(const Launch& launch) override;
   // Compiles the kernel unless it is cached, and returns when it has run. Throws DeviceError if it can't be
   // compiled, or if it breaks a rule of the device.
   void launch(const Launch& launch, const void* args) override;

@@ -13,6 +13,8 @@ class Queue {
  public:
   virtual ~Queue() = default;
   virtual const Device& device() const = 0;
+  // Throws now the DeviceError that would keep this launch from starting.
+  virtual void prepare(const Launch& /*launch*/) {}
   // `args` points to the body's `Args`. A launch of no blocks does nothing. Throws DeviceError.
   virtual void launch(const Launch& launch, const void* args) = 0;
 };
@@ -23,6 +25,7 @@ class GpuQueue final : public Queue {
   // Throws DeviceError if this build has no code for the device.
   GpuQueue(int index, void* stream);
   const Device& device() const override { return *device_; }
+  void prepare(const Launch& launch) override;
   void launch(const Launch& launch, const void* args) override;
 
  private:

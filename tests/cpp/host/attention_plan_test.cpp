@@ -31,18 +31,12 @@ AttentionBackwardParams backward_of(const AttentionParams& forward) {
   return params;
 }
 
-Device mi300() { return describe_device("gfx942", 64, 304); }
+Device mi300() { return describe_device("gfx942", 304); }
 
 TEST_CASE("attention plan: every launch fits its device, in whole waves") {
-  for (const auto& [name, lanes] : {std::pair{"gfx90a", 64},
-                                    {"gfx942", 64},
-                                    {"gfx950", 64},
-                                    {"gfx908", 64},
-                                    {"gfx1030", 32},
-                                    {"gfx1151", 32},
-                                    {"gfx1201", 32},
-                                    {"sm_86", 32}}) {
-    const Device device = describe_device(name, lanes, 40);
+  for (const char* name :
+       {"gfx90a", "gfx942", "gfx950", "gfx908", "gfx1030", "gfx1151", "gfx1201", "sm_86"}) {
+    const Device device = describe_device(name, 40);
     for (const DType dtype : {DType::f16, DType::bf16, DType::f32}) {
       for (int64_t head_size = 8; head_size <= kMaxAttentionHeadSize; head_size += 8) {
         for (const int64_t queries : {1, 4096}) {
@@ -51,7 +45,7 @@ TEST_CASE("attention plan: every launch fits its device, in whole waves") {
           for (const Launch& launch :
                {plan_attention(params, device).forward, backward.queries, backward.keys}) {
             INFO(device.target, " ", name_of(launch.kernel));
-            REQUIRE((launch.blocks > 0 && launch.threads % lanes == 0 &&
+            REQUIRE((launch.blocks > 0 && launch.threads % wave_size(device.family) == 0 &&
                      launch.lds_bytes <= lds_limit(device.family)));
           }
         }
@@ -63,12 +57,12 @@ TEST_CASE("attention plan: every launch fits its device, in whole waves") {
 TEST_CASE(
     "attention plan: the path follows the type and the target, and a forced one is refused with its reason") {
   const AttentionParams half = params_for(DType::f16, 1, 1, 1, 8, 8, 64);
-  const Device gfx1030 = describe_device("gfx1030", 32, 40);
+  const Device gfx1030 = describe_device("gfx1030", 40);
   CHECK(plan_attention(half, mi300()).path == KernelPath::matrix);
   CHECK(plan_attention(half, mi300(), KernelPath::scalar).path == KernelPath::scalar);
   CHECK(plan_attention(params_for(DType::f32, 1, 1, 1, 8, 8, 64), mi300()).path == KernelPath::matrix);
   CHECK(plan_attention(half, gfx1030).path == KernelPath::scalar);
-  CHECK(plan_attention(params_for(DType::f32, 1, 1, 1, 8, 8, 64), describe_device("gfx1100", 32, 48)).path ==
+  CHECK(plan_attention(params_for(DType::f32, 1, 1, 1, 8, 8, 64), describe_device("gfx1100", 48)).path ==
         KernelPath::scalar);
   CHECK_THROWS_WITH_AS(plan_attention(half, gfx1030, KernelPath::matrix),
                        doctest::Contains("no matrix units"), DeviceError);

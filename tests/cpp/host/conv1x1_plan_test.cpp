@@ -11,7 +11,7 @@ namespace {
 using doctest::Contains;
 using Shape = std::array<int64_t, 4>;
 
-const Device kMi300 = describe_device("gfx942", 64, 304);
+const Device kMi300 = describe_device("gfx942", 304);
 
 class CountingQueue final : public Queue {
  public:
@@ -52,7 +52,7 @@ TEST_CASE("conv1x1 plan: gathers only what can't be read in pieces") {
 }
 
 TEST_CASE("conv1x1 plan: Hopper's blocks stay, unless the product is small or gathers") {
-  Device hopper = describe_device("sm_90", 32, 132);
+  Device hopper = describe_device("sm_90", 132);
   hopper.has_wgmma = true;
   const auto launch = [&](const Shape& x, int64_t channels_out) {
     return plan_conv1x1(dense_params(x, channels_out), hopper).product;
@@ -68,7 +68,7 @@ TEST_CASE("conv1x1 plan: Hopper's blocks stay, unless the product is small or ga
 TEST_CASE("conv1x1 plan: every launch fits LDS on every family") {
   for (const char* target :
        {"gfx90a", "gfx942", "gfx950", "gfx908", "gfx1030", "gfx1100", "gfx1201", "sm_80"}) {
-    const Device device = describe_device(target, target[3] == '9' ? 64 : 32, 60);
+    const Device device = describe_device(target, 60);
     for (const DType dtype : {DType::f16, DType::f32}) {
       for (const int64_t size : {7, 8, 255, 256}) {
         for (const int64_t channels : {63, 64}) {

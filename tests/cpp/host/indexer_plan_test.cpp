@@ -8,7 +8,7 @@ namespace {
 
 using doctest::Contains;
 
-Device device_named(const char* name) { return describe_device(name, name[3] == '9' ? 64 : 32, 100); }
+Device device_named(const char* name) { return describe_device(name, 100); }
 
 IndexerScoresParams scores_of(DType dtype, int64_t batch, int64_t tokens, int64_t keys,
                               int64_t head_size = 128) {

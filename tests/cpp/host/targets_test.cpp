@@ -11,14 +11,14 @@ namespace {
 bool runs(const char* built, const char* device) { return host::runs_on(host::split_targets(built), device); }
 
 TEST_CASE("targets: a family lists exact targets, and the rest are scalar at their own wave size") {
-  CHECK(describe_device("gfx90a:sramecc+:xnack-", 64, 1).target == "gfx90a");
-  CHECK(describe_device("gfx90a:sramecc+:xnack-", 64, 1).family == Family::cdna2);
-  CHECK(describe_device("gfx1152", 32, 1).family == Family::rdna3);
-  CHECK(describe_device("gfx1200", 32, 1).family == Family::rdna4);
-  CHECK(describe_device("gfx1250", 32, 1).family == Family::scalar32);
-  CHECK(describe_device("gfx1036", 32, 1).family == Family::scalar32);
-  CHECK(describe_device("gfx908", 64, 1).family == Family::scalar64);
-  CHECK(describe_device("sm_86", 32, 1).family == Family::nvidia);
+  CHECK(describe_device("gfx90a:sramecc+:xnack-", 1).target == "gfx90a");
+  CHECK(describe_device("gfx90a:sramecc+:xnack-", 1).family == Family::cdna2);
+  CHECK(describe_device("gfx1152", 1).family == Family::rdna3);
+  CHECK(describe_device("gfx1200", 1).family == Family::rdna4);
+  CHECK(describe_device("gfx1250", 1).family == Family::scalar32);
+  CHECK(describe_device("gfx1036", 1).family == Family::scalar32);
+  CHECK(describe_device("gfx908", 1).family == Family::scalar64);
+  CHECK(describe_device("sm_86", 1).family == Family::nvidia);
 }
 
 TEST_CASE("targets: AMD code runs on its own target, if the features that it names agree") {
