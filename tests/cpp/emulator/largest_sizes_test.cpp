@@ -10,6 +10,7 @@
 #include "hipattn/indexer.h"
 #include "hipattn/kv_cache.h"
 #include "host/checks.h"
+#include "support/backend.h"
 
 namespace hipattn::test {
 namespace {
@@ -95,7 +96,7 @@ class GridEnds : public Queue {
 
  private:
   // So many compute units that no block takes a long walk.
-  Device device_ = describe_device("gfx942", 1 << 24);
+  Device device_ = describe_device(test_queue().device().target, 1 << 24);
   EmulatorOptions options_ = emulator::with_defaults(emulator_options());
   std::list<emulator::Mapping> mappings_;
 };
@@ -154,6 +155,28 @@ TEST_CASE_FIXTURE(GridEnds, "largest sizes: the convolution's pixels and output 
     launch_conv1x1(params, plan_conv1x1(params, device()), nullptr, *this);
     CHECK(last_of(params.out) == 7);
   }
+}
+
+TEST_CASE_FIXTURE(GridEnds, "largest sizes: the convolution's gradients") {
+  const auto run = [&](int64_t pixels, int64_t channels_out, bool of_weights) {
+    Conv1x1BackwardParams params;
+    params.x = tensor<4>({1, 8, 1, pixels}, 2);
+    params.weight = tensor<2>({channels_out, 8}, 3);
+    params.grad_out = tensor<4>({1, channels_out, 1, pixels}, 5);
+    if (of_weights) {
+      params.grad_weight = tensor<2>(params.weight.size);
+      params.grad_bias = tensor<1>({channels_out});
+    } else {
+      params.grad_x = tensor<4>(params.x.size);
+    }
+    const Conv1x1BackwardPlan plan = plan_conv1x1_backward(params, device());
+    launch_conv1x1_backward(params, plan, memory(plan.workspace_bytes), *this);
+    return of_weights ? last_of(*params.grad_weight) + last_of(*params.grad_bias) : last_of(*params.grad_x);
+  };
+  CHECK(run(kMost, 1, false) == 5 * 3);
+  CHECK(run(1, kMost / 16, true) == 5 * 2 + 5);
+  CHECK_THROWS_WITH_AS(run(1, kMost / 16 + 1, true), Contains("weight's number of elements"),
+                       InvalidArgument);
 }
 
 TEST_CASE_FIXTURE(GridEnds, "largest sizes: the indexer's batch, tokens and keys") {
