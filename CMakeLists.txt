@@ -57,6 +57,8 @@ if(HIPATTN_WITH_GPU)
 
   file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS csrc/hip/*.hip)
   list(REMOVE_ITEM kernel_sources ${runtime_sources})
+  # Only the Python package reads the tuned choices that launch these.
+  list(FILTER kernel_sources EXCLUDE REGEX "/hip/alternatives/[^/]*$")
   hipattn_add_device_library(hipattn_kernels ${kernel_sources})
   target_link_libraries(hipattn INTERFACE "$<BUILD_INTERFACE:hipattn_kernels;hipattn_runtime>")
 endif()

@@ -47,7 +47,8 @@ def prepare_extension(name: str, csrc: Path, build_temp: Path) -> tuple[Extensio
     units = []
     if toolkit:
         suffix = ".hip" if selection.backend == "rocm" else ".cu"
-        for source in sources.device_sources(csrc, with_rocwmma=bool(rocwmma_targets)):
+        with_alternatives = sources.has_matrix_target(csrc, selection.targets)
+        for source in sources.device_sources(csrc, bool(rocwmma_targets), with_alternatives):
             units.append(generated / source.relative_to(csrc).with_suffix(suffix))
             sources.write_device_unit(source, csrc, [*source_dirs, generated], units[-1])
     print(f"hipattn: {_summary(selection, rocwmma_targets)}", flush=True)

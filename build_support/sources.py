@@ -20,10 +20,19 @@ def host_sources(csrc: Path, platform: str) -> list[Path]:
     return [path for part in ("torch", emulator, "host") for path in sorted((csrc / part).glob("*.cpp"))]
 
 
-def device_sources(csrc: Path, with_rocwmma: bool) -> list[Path]:
+def device_sources(csrc: Path, with_rocwmma: bool, with_alternatives: bool = True) -> list[Path]:
     return sorted(
-        path for path in (csrc / "hip").rglob("*.hip") if with_rocwmma or "rocwmma" not in path.name
+        path
+        for path in (csrc / "hip").rglob("*.hip")
+        if (with_rocwmma or "rocwmma" not in path.name)
+        and (with_alternatives or path.parent.name != "alternatives")
     )
+
+
+def has_matrix_target(csrc: Path, targets: Sequence[str]) -> bool:
+    """Only such a target can run the kernels of hip/alternatives."""
+    listed = re.findall(r"defined\(__(gfx\w+)__\)", (csrc / "hip/arch/target.h").read_text(encoding="utf-8"))
+    return any(name.startswith("sm_") or without_features(name) in listed for name in targets)
 
 
 def emulator_headers(csrc: Path) -> list[Path]:

@@ -83,6 +83,24 @@ def gpu():
     yield from _entered("gpu")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _untuned(tmp_path_factory):
+    """Tests expect the default kernels, whatever the user has saved."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HIPATTN_TUNING_FILE", str(tmp_path_factory.mktemp("untuned") / "absent.txt"))
+        yield
+
+
+@pytest.fixture
+def tuning_path(tmp_path, monkeypatch):
+    """A place for this test's own tuned choices."""
+    path = tmp_path / "config" / "tuning.txt"
+    monkeypatch.setenv("HIPATTN_TUNING_FILE", str(path))
+    hipattn._C.forget_saved_tuning()
+    yield path
+    hipattn._C.forget_saved_tuning()
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -66,6 +66,16 @@ def test_rocwmma_files_are_compiled_only_with_rocwmma(tmp_path):
     assert len(sources.device_sources(csrc, with_rocwmma=True)) == 2
 
 
+def test_a_build_for_scalar_targets_has_no_alternative_tiles():
+    csrc = PROJECT / "csrc"
+    for targets in (["gfx1030"], ["gfx908:xnack-", "gfx1250"], ["gfx110"]):
+        assert not sources.has_matrix_target(csrc, targets)
+    for targets in (["gfx1030", "gfx1151"], ["gfx90a:xnack-"], ["sm_80+PTX"]):
+        assert sources.has_matrix_target(csrc, targets)
+    left_out = set(sources.device_sources(csrc, True)) - set(sources.device_sources(csrc, True, False))
+    assert left_out == set((csrc / "hip/alternatives").iterdir())
+
+
 def test_windows_gets_no_posix_source_flag_or_library():
     flags = flags_for("win32")
     assert all(flag.startswith("/") for flag in flags.host)

@@ -13,8 +13,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from tuning_helpers import place_of
 
 import hipattn
+from hipattn._cli import tune_calls, tuning_file
 
 CSRC = Path(__file__).parents[1] / "csrc"
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -75,7 +77,7 @@ def attention_calls(empty):
     for dtype, size in itertools.product(FLOATS, (32, 64, 96, 128, 192, 256, 512)):
         # Enough rows to fill a device, and then few enough to split the keys.
         many, one, keys = (
-            empty(*shape, size, dtype=dtype) for shape in ((2, 512, 48), (1, 1, 1), (1, 512, 1))
+            empty(*shape, size, dtype=dtype) for shape in ((2, 512, 96), (1, 1, 1), (1, 512, 1))
         )
         yield with_backward(hipattn.flash_attn_func, many, many, many)
         yield with_backward(biased, one, keys, empty(512), empty(1))
@@ -111,3 +113,27 @@ def test_plans_name_only_kernels_that_are_built(kernel_backend, registered, call
             named |= {launch.kernel for plan in (first, *first.later_calls) for launch in plan.launches}
     assert named
     assert named <= registered
+
+
+@pytest.mark.parametrize("kernel_backend", ["gfx942", "gfx1151", "gpu"], indirect=True)
+def test_tuned_plans_name_only_kernels_that_are_built(kernel_backend, registered, tuning_path):
+    def empty(*size, dtype=torch.float32):
+        return torch.empty(size, dtype=dtype, device=kernel_backend.device)
+
+    def kernels_named():
+        plans = [hipattn.explain(call) for calls in (attention_calls, conv1x1_calls) for call in calls(empty)]
+        return {x.kernel for first in plans for plan in (first, *first.later_calls) for x in plan.launches}
+
+    place = place_of(kernel_backend)
+    choices = tune_calls.choices_for(place)
+    if not choices:
+        pytest.skip("needs matrix units")
+    named = set()
+    for candidate in ("short", "no-wgmma", "alternative"):
+        tuning_file.save(place, {each.name: candidate for each in choices if candidate in each.candidates})
+        named |= kernels_named()
+    assert named <= registered
+    alternative = re.compile(r"Attention\w+<.*, [23]>|Conv1x1<\w+, matrix, 256, \d>")
+    assert any(map(alternative.fullmatch, named))
+    if kernel_backend.name == "gfx942":
+        assert named >= set(filter(alternative.fullmatch, registered)), "these are built in vain"

@@ -32,7 +32,9 @@ Device describe_target(std::string_view name, int compute_units) {
   std::string known;
   for (const EmulatedTarget& target : kTargets) {
     if (name == target.name) {
-      return describe_device(name, compute_units > 0 ? compute_units : target.compute_units);
+      Device device = describe_device(name, compute_units > 0 ? compute_units : target.compute_units);
+      device.model = "emulator";
+      return device;
     }
     known += std::string(known.empty() ? "" : ", ") + target.name;
   }

@@ -8,10 +8,12 @@
 #include "host/attention_inputs.h"
 #include "host/checks.h"
 #include "host/path_choice.h"
+#include "host/tuning.h"
 
 namespace hipattn {
 namespace {
 
+using host::Candidate;
 using host::require;
 using host::require_tensor;
 using kernels::ceil_div;
@@ -81,23 +83,39 @@ Grid grid_for(const AttentionParams& params, const Device& device, const KernelI
 
 KernelId choose_kernel(const AttentionParams& params, const Device& device, KernelPath path) {
   const DType dtype = params.q.dtype;
-  const bool may_be_plain = params.key_splits <= 1;
-  if (may_be_plain && host::suits_hopper(params, device, path, 256, packed_rows(params))) {
+  const bool has_all_kernels = path == KernelPath::matrix && dtype != DType::f32;
+  const int size = has_all_kernels ? host::head_size_bucket(params, {32, 64, 96, 128, 192, 256})
+                                   : host::head_size_bucket(params, {32, 64, 128});
+  const KernelId kernel{"hip/attention/forward.h", "AttentionForward", dtype, path, size,
+                        kernels::kPlainForward};
+  const auto with_variant = [&](int variant) {
+    KernelId other = kernel;
+    other.variant = variant;
+    return other;
+  };
+  if (params.key_splits > 1 || !has_all_kernels || size == kernels::kAnyHeadSize ||
+      host::needs_general_kernel(params)) {
+    return with_variant(kernels::kGeneralForward);
+  }
+
+  // The taller tiles pay when they keep the device busy. Only such calls were timed by `tune`.
+  const auto keeps_busy = [&](int variant) {
+    const int rows = tiles_of(device, with_variant(variant)).rows();
+    return host::fills_tiles(params, packed_rows(params), rows, device.compute_units);
+  };
+  const bool is_large = keeps_busy(kernels::kPlainForward);
+  const Candidate tuned =
+      is_large ? host::tuned_candidate(device, {host::Tunable::forward, size, dtype}) : Candidate::standard;
+  if (tuned == Candidate::short_tiles) return with_variant(kernels::kGeneralForward);
+  if (tuned == Candidate::alternative && keeps_busy(kernels::kAlternativeForward)) {
+    return with_variant(kernels::kAlternativeForward);
+  }
+  if (tuned != Candidate::no_wgmma && host::suits_hopper(params, device, path, 256, packed_rows(params))) {
     return {
         "hip/hopper/forward.h", kHopperBody, dtype, path, host::head_size_bucket(params, {64, 128, 192, 256}),
         kernels::kPlainForward};
   }
-  const bool has_all_kernels = path == KernelPath::matrix && dtype != DType::f32;
-  const int size = has_all_kernels ? host::head_size_bucket(params, {32, 64, 96, 128, 192, 256})
-                                   : host::head_size_bucket(params, {32, 64, 128});
-  KernelId kernel{"hip/attention/forward.h", "AttentionForward", dtype, path, size, kernels::kPlainForward};
-  // The taller tiles pay when they keep the device busy.
-  const bool is_plain =
-      may_be_plain && has_all_kernels && size != kernels::kAnyHeadSize &&
-      !host::needs_general_kernel(params) &&
-      host::fills_tiles(params, packed_rows(params), tiles_of(device, kernel).rows(), device.compute_units);
-  if (!is_plain) kernel.variant = kernels::kGeneralForward;
-  return kernel;
+  return is_large ? kernel : with_variant(kernels::kGeneralForward);
 }
 
 // Splits fill an idle device once, and no more: a second, part-filled round of blocks costs more than it

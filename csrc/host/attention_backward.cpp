@@ -8,10 +8,12 @@
 #include "host/attention_inputs.h"
 #include "host/limits.h"
 #include "host/path_choice.h"
+#include "host/tuning.h"
 
 namespace hipattn {
 namespace {
 
+using host::Candidate;
 using host::require;
 using host::require_tensor;
 using kernels::BackwardTiles;
@@ -94,24 +96,45 @@ SideGrid side_grid(const Params& params, const Device& device, const KernelId& k
     tiles.waves = kernels::kHopperRows / tiles.wave_rows;
     tiles.blocks_per_unit = kernels::kHopperSectionFactor;
   }
-  const int64_t columns =
-      std::max(params.q.size[3], kernel.variant == kernels::kKeySide ? params.v.size[3] : 0);
+  const int64_t columns = std::max(params.q.size[3], tiles.side == kernels::kKeySide ? params.v.size[3] : 0);
   const int64_t pieces = ceil_div<int64_t>(columns, tiles.width);
   return {tiles, static_cast<int>(pieces),
           host::block_order(params, params.q.size[0] * params.k.size[2] * pieces,
-                            host::tiles_for(params, owned_rows(params, kernel.variant), tiles.rows()), device,
+                            host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows()), device,
                             tiles.blocks_per_unit)};
+}
+
+int variant_for(Candidate candidate, int side) {
+  return candidate == Candidate::alternative ? side | kernels::kAlternativeBackward : side;
+}
+
+// `tune` times only calls that keep the device busy, and whose scores nothing but a window changes.
+Candidate tuned_for(const Params& params, const Device& device, KernelPath path, int size, int side) {
+  const DType dtype = params.q.dtype;
+  const host::Tunable kernel = side == kernels::kKeySide ? host::Tunable::dkv : host::Tunable::dq;
+  const Candidate tuned = host::tuned_candidate(device, {kernel, size, dtype});
+  if (tuned == Candidate::standard || path != KernelPath::matrix || host::needs_general_kernel(params)) {
+    return Candidate::standard;
+  }
+  const int rows =
+      kernels::backward_tiles({device.family, path, dtype}, size, variant_for(tuned, side)).rows();
+  return host::fills_tiles(params, owned_rows(params, side), rows, device.compute_units)
+             ? tuned
+             : Candidate::standard;
 }
 
 Launch side_launch(const Params& params, const Device& device, KernelPath path, kernels::BackwardSide side) {
   const int size = host::head_size_bucket(params, {32, 64, 128});
-  if (host::suits_hopper(params, device, path, 128, owned_rows(params, side))) {
+  const Candidate tuned = tuned_for(params, device, path, size, side);
+  if (tuned == Candidate::standard &&
+      host::suits_hopper(params, device, path, 128, owned_rows(params, side))) {
     const KernelId kernel{"hip/hopper/backward.h", kHopperBody, params.q.dtype, path, size, side};
     return {kernel, std::min<int64_t>(side_grid(params, device, kernel).order.blocks(), device.compute_units),
             kernels::kHopperThreads,
             kernels::hopper_backward_tiles(size, side == kernels::kKeySide).lds_bytes()};
   }
-  const KernelId kernel{"hip/attention/backward.h", "AttentionBackward", params.q.dtype, path, size, side};
+  const KernelId kernel{"hip/attention/backward.h", "AttentionBackward", params.q.dtype, path, size,
+                        variant_for(tuned, side)};
   const SideGrid grid = side_grid(params, device, kernel);
   return {kernel, grid.order.blocks(), grid.tiles.threads(), grid.tiles.lds_bytes()};
 }

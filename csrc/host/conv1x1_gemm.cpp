@@ -4,6 +4,7 @@
 
 #include "hip/hopper/tiles.h"
 #include "host/checks.h"
+#include "host/tuning.h"
 
 namespace hipattn::host {
 namespace {
@@ -47,6 +48,23 @@ KernelId hopper_kernel(const Gemm& gemm, const Device& device) {
   return cost(wide) < cost(narrow) ? wide : narrow;
 }
 
+// The rows of the tile that `tune` chose, or 0. It times only products that fill the device with large tiles.
+int tuned_tile(const Gemm& gemm, int gathers, const Device& device) {
+  using kernels::kHugeTile, kernels::kLargeTile, kernels::kSmallTile;
+  const kernels::ProductKind kind{device.family, KernelPath::matrix, gemm.left.dtype};
+  const Candidate tuned = tuned_candidate(device, {Tunable::conv1x1, 0, kind.dtype});
+  const auto fills_device = [&](int tile) {
+    return tile_count(gemm, kernels::gemm_tiles(kind, tile, gathers)) >= device.compute_units;
+  };
+  if (tuned == Candidate::standard || gemm.writes_partials || (gathers & kernels::kLeft) != 0 ||
+      gemm.rows() <= kSmallTile || !fills_device(kLargeTile)) {
+    return 0;
+  }
+  if (tuned != Candidate::alternative) return tuned == Candidate::short_tiles ? kSmallTile : kLargeTile;
+  const auto padded = [&](int64_t tile) { return ceil_div(gemm.rows(), tile) * tile; };
+  return 8 * padded(kHugeTile) <= 9 * padded(kLargeTile) && fills_device(kHugeTile) ? kHugeTile : 0;
+}
+
 }  // namespace
 
 Gemm gemm_over_channels(const TensorView<4>& in, const Matrix& weight,
@@ -85,6 +103,8 @@ KernelId choose_gemm_kernel(const Gemm& gemm, const Device& device, KernelPath p
     if (dtype == DType::f32 && (gemm.rows() <= kernels::kTinyTile || leaves_units_idle())) {
       kernel.size = kernels::kTinyTile;
     }
+  } else if (const int tile = tuned_tile(gemm, gathers, device); tile > 0) {
+    kernel.size = tile;
   } else if (device.has_wgmma && gathers == 0 && !gemm.writes_partials &&
              2 * tile_count(gemm, tiles_of(kernel, device)) >= device.compute_units) {
     return hopper_kernel(gemm, device);

@@ -33,8 +33,11 @@ Family family_of(std::string_view target) {
 }  // namespace
 
 Device describe_device(std::string_view name, int compute_units) {
-  const std::string_view target = name.substr(0, name.find(':'));
-  return {std::string(target), family_of(target), compute_units};
+  Device device;
+  device.target = name.substr(0, name.find(':'));
+  device.family = family_of(device.target);
+  device.compute_units = compute_units;
+  return device;
 }
 
 const char* name_of(Family family) {

@@ -9,6 +9,7 @@
 #include "host/checks.h"
 #include "host/indexer_inputs.h"
 #include "host/path_choice.h"
+#include "host/tuning.h"
 
 namespace hipattn {
 namespace {
@@ -23,8 +24,12 @@ host::PathObstacles obstacles_to(const IndexerInputs& inputs, const Device& devi
   const bool keeps_f32 = inputs.q.dtype == DType::f32 && !inputs.round_to_half;
   if (narrow == nullptr && keeps_f32)
     narrow = "it would round fp32 inputs to fp16, which needs round_to_half";
+  const int64_t head_size = inputs.q.size[3];
+  const bool prefers_rocwmma = head_size > 64 && head_size <= 128 &&
+                               host::tuned_candidate(device, {host::Tunable::indexer, 128, inputs.q.dtype}) ==
+                                   host::Candidate::rocwmma;
   return {keeps_f32 && has_matrix_product(device.family, DType::f32) ? nullptr : narrow,
-          device.has_rocwmma ? narrow : "this build has no rocWMMA kernel for the target"};
+          device.has_rocwmma ? narrow : "this build has no rocWMMA kernel for the target", prefers_rocwmma};
 }
 
 constexpr const char* kHopperBody = "HopperIndexerScores";

@@ -23,6 +23,7 @@ const char* matrix_obstacle(const Device& device, DType dtype) {
 KernelPath choose_path(const char* op, KernelPath requested, const PathObstacles& obstacles,
                        const Device& device) {
   if (requested == KernelPath::automatic) {
+    if (obstacles.prefers_rocwmma && obstacles.rocwmma == nullptr) return KernelPath::rocwmma;
     return obstacles.matrix == nullptr ? KernelPath::matrix : KernelPath::scalar;
   }
   if (const char* obstacle = obstacle_to(requested, obstacles)) {
@@ -41,8 +42,10 @@ std::vector<std::pair<KernelPath, std::string>> paths_passed_over(KernelPath req
       reasons.emplace_back(path, obstacle);
     } else if (requested != KernelPath::automatic) {
       reasons.emplace_back(path, join("the path \"", name_of(requested), "\" is forced"));
+    } else if (path == KernelPath::matrix) {
+      reasons.emplace_back(path, "tuning found rocWMMA faster on this device");
     } else {
-      reasons.emplace_back(path, path == KernelPath::rocwmma ? "it runs only when forced"
+      reasons.emplace_back(path, path == KernelPath::rocwmma ? "it runs only when forced, or chosen by tuning"
                                                              : "the matrix units can take this call");
     }
   }

@@ -13,6 +13,7 @@ namespace hipattn::host {
 struct PathObstacles {
   const char* matrix = nullptr;
   const char* rocwmma = "only indexer_scores has a rocWMMA kernel";
+  bool prefers_rocwmma = false;  // `tune` found it faster than the matrix path
 };
 
 // Why the device's matrix units can't multiply this type, or null.

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "hipattn_build_config.h"
+#include "torch/saved_tuning.h"
 
 #if HIPATTN_WITH_GPU
 // Exported by torch's CUDA and ROCm builds alike, so that none of their headers is needed.
@@ -41,10 +42,12 @@ void require_same_device(const char* name, const at::Tensor& tensor, const char*
 
 Call::Call(const char* op, const char* first_name, const at::Tensor& first)
     : op_(op), first_name_(first_name), first_(first) {
+  const std::optional<Device>& trial = thread_state().trial;
   if (!first.is_cuda()) {
     queue_ = thread_state().emulator.get();
     host::require(first.is_cpu() && queue_ != nullptr, first_name, " is on ", first.device(), ", but ", op,
                   " was given GPU tensors: all must be on one device");
+    device_ = trial ? &*trial : &with_saved_tuning(queue_->device());
     return;
   }
 #if HIPATTN_WITH_GPU
@@ -55,6 +58,7 @@ Call::Call(const char* op, const char* first_name, const at::Tensor& first)
     throw DeviceError(host::join("torch gave no current stream for ", first.device()));
   }
   queue_ = &gpu_queue_.emplace(index, stream);
+  device_ = trial ? &*trial : &with_saved_tuning(queue_->device(), index);
 #else
   throw DeviceError(host::join(op, " was given a tensor on ", first.device(),
                                ", but hipattn was built without GPU code (" HIPATTN_CPU_REASON

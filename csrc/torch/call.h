@@ -53,7 +53,8 @@ class Call {
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
-  const Device& device() const { return queue_->device(); }
+  // The queue's, with its tuned choices.
+  const Device& device() const { return *device_; }
   Queue& queue() const { return *queue_; }
 
   // Checks the device, the number of dimensions, and that kernels take the type.
@@ -112,6 +113,7 @@ class Call {
   c10::OptionalDeviceGuard guard_;
   std::optional<GpuQueue> gpu_queue_;
   Queue* queue_ = nullptr;
+  const Device* device_ = nullptr;
 };
 
 }  // namespace hipattn::ops

@@ -1,4 +1,4 @@
-// hipattn._C: the build, devices, and the calling thread's switches. Importing it registers the ops.
+// hipattn._C: the build, devices, tuning, and the calling thread's switches. Importing it registers the ops.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -7,7 +7,10 @@
 
 #include "emulator/options.h"
 #include "hipattn/emulator.h"
+#include "hipattn/tensor.h"
 #include "hipattn_build_config.h"
+#include "host/tuning_file.h"
+#include "torch/saved_tuning.h"
 #include "torch/thread_state.h"
 
 namespace hipattn::ops {
@@ -35,9 +38,9 @@ py::dict to_dict(const ExplainedCall& call) {
                   "passed_over"_a = passed_over);
 }
 
-py::dict gpu_device([[maybe_unused]] int index) {
+Device gpu_at([[maybe_unused]] int index) {
 #if HIPATTN_WITH_GPU
-  return to_dict(GpuQueue(index, nullptr).device());
+  return GpuQueue(index, nullptr).device();
 #else
   throw DeviceError("hipattn was built without GPU code: " HIPATTN_CPU_REASON);
 #endif
@@ -53,6 +56,7 @@ void set_emulator(const std::optional<std::string>& target, const std::string& s
   EmulatorOptions options;
   options.compute_units = compute_units;
   options.source_roots = {source_root};
+  options.compute_units = compute_units;
   thread_state().emulator = target ? std::make_shared<EmulatorQueue>(*target, std::move(options)) : nullptr;
 }
 
@@ -60,6 +64,45 @@ py::list take_explained() {
   py::list calls;
   for (const ExplainedCall& call : std::exchange(thread_state().explained, {})) calls.append(to_dict(call));
   return calls;
+}
+
+// A GPU's index, or nothing for this thread's emulator.
+using Place = std::optional<int>;
+
+Device device_at(Place place) {
+  if (place) return gpu_at(*place);
+  if (!thread_state().emulator) throw InvalidArgument("this thread emulates no target");
+  return thread_state().emulator->device();
+}
+
+py::list tuning_choices(Place place) {
+  const Device device = device_at(place);
+  py::list choices;
+  for (const host::Choice& choice : host::choices_for(device)) {
+    py::list candidates;
+    for (const host::Candidate each : host::candidates_for(choice, device)) candidates.append(name_of(each));
+    choices.append(py::make_tuple(name_of(choice), name_of(choice.kernel), choice.size, name_of(choice.dtype),
+                                  candidates));
+  }
+  return choices;
+}
+
+// Paths and the file's text cross as bytes, since they need not be UTF-8.
+void define_tuning(py::module_& module) {
+  module.def("tuning_choices", &tuning_choices);
+  module.def("set_trial", [](Place place, const std::optional<host::NamedChoices>& choices) {
+    thread_state().trial =
+        choices ? std::optional(host::with_choices(device_at(place), *choices)) : std::nullopt;
+  });
+  module.def("tuning_file_path", [] { return py::bytes(host::tuning_file_path()); });
+  module.def("read_tuning", [](Place place) {
+    const host::SavedTuning saved = host::read_tuning(host::tuning_file_path(), device_at(place));
+    return std::pair(saved.has_entry ? std::optional(saved.choices) : std::nullopt, py::bytes(saved.problem));
+  });
+  module.def("tuning_file_with", [](Place place, const host::NamedChoices& choices) {
+    return py::bytes(host::tuning_file_with(host::tuning_file_path(), device_at(place), choices));
+  });
+  module.def("forget_saved_tuning", &forget_saved_tuning);
 }
 
 }  // namespace
@@ -70,7 +113,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("ROCWMMA_TARGETS") = HIPATTN_ROCWMMA_TARGETS;
   module.attr("CPU_REASON") = HIPATTN_CPU_REASON;
 
-  module.def("gpu_device", &gpu_device);
+  module.def("gpu_device", [](int index) { return to_dict(gpu_at(index)); });
   module.def("emulated_device", &emulated_device);
   module.def("emulated_targets", &emulated_targets);
   module.def("emulator_settings", [] {
@@ -83,6 +126,7 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("set_explaining", [](bool explaining) { thread_state().explaining = explaining; });
   module.def("take_explained", &take_explained);
+  define_tuning(module);
 }
 
 }  // namespace hipattn::ops

@@ -1,7 +1,8 @@
-// What `kernel_path`, `emulate` and `explain` set for the calling thread.
+// What `kernel_path`, `emulate`, `explain` and `tune` set for the calling thread.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,6 +24,7 @@ struct ThreadState {
   std::shared_ptr<Queue> emulator;  // runs the kernels of CPU tensors
   bool explaining = false;          // ops add to `explained` and launch nothing
   std::vector<ExplainedCall> explained;
+  std::optional<Device> trial;  // plans read this in place of the device with its saved choices
 };
 
 inline ThreadState& thread_state() {

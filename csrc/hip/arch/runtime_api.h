@@ -19,6 +19,7 @@ inline constexpr Status kSuccess = HIPATTN_RUNTIME(Success);
 
 struct Properties {
   std::string target;  // with any feature suffixes
+  std::string model;
   int compute_units = 0;
 };
 
@@ -52,6 +53,7 @@ inline Status query(int index, Properties& result) {
   const Status status = hipGetDeviceProperties(&properties, index);
   result.target = properties.gcnArchName;
 #endif
+  result.model = properties.name;
   result.compute_units = properties.multiProcessorCount;
   return status;
 }

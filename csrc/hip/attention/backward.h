@@ -1,4 +1,4 @@
-// Flash attention, backward. `Size` bounds the head sizes, and `Variant` is a BackwardSide.
+// Flash attention, backward. `Size` bounds the head sizes, and `Variant` holds a BackwardSide.
 //
 // A block owns `rows` queries and sums dQ over the keys, or owns `rows` keys and sums dK and dV over the
 // queries of all their heads (backward_tiles.h). Each side recomputes the scores, so no sum crosses blocks:

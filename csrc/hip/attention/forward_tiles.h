@@ -6,8 +6,8 @@
 namespace hipattn::kernels {
 
 // `plain` has taller tiles, and spends the registers for them by leaving out masks, biases, dropout and
-// pages.
-enum ForwardVariant : int { kGeneralForward, kPlainForward };
+// pages. `alternative` is `plain` with other tiles, and runs only where `tune` found it faster.
+enum ForwardVariant : int { kGeneralForward, kPlainForward, kAlternativeForward };
 
 // The size that takes every head, in pieces.
 inline constexpr int kAnyHeadSize = 512;
@@ -33,10 +33,22 @@ struct ForwardTiles {
   }
 };
 
+// For the sizes 64 and 128.
+constexpr ForwardTiles alternative_forward_tiles(ProductKind kind, int size) {
+  const auto tiles = [&](int waves, int wave_rows, int keys, int blocks_per_unit) {
+    return ForwardTiles{kind, waves, wave_rows, keys, size, size, blocks_per_unit};
+  };
+  if (kind.family == Family::nvidia) return size == 64 ? tiles(8, 16, 64, 2) : tiles(8, 16, 64, 1);
+  if (is_rdna(kind.family)) return size == 64 ? tiles(4, 32, 32, 1) : tiles(8, 16, 32, 1);
+  // One large block reads K and V half as often. Two small ones work during each other's barriers.
+  return size == 64 ? tiles(8, 32, 64, 1) : tiles(4, 32, kind.family == Family::cdna4 ? 64 : 32, 2);
+}
+
 constexpr ForwardTiles forward_tiles(ProductKind kind, int size, int variant) {
   const Family family = kind.family;
   const bool plain = variant == kPlainForward;
   if (kind.stands_in()) return {kind, 1, 16, 16, 16, 16, 1};
+  if (variant == kAlternativeForward) return alternative_forward_tiles(kind, size);
   if (!kind.is_matrix()) {
     const int width = min_of(size, 128);
     const int wave_rows = wave_size(family) / 2;

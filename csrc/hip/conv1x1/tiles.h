@@ -12,6 +12,7 @@ inline constexpr int kLeft = 2;
 inline constexpr int kBothSides = kLeft | kRight;
 
 // A kernel's size is the rows of its tile.
+inline constexpr int kHugeTile = 256;  // runs only where `tune` found it faster
 inline constexpr int kLargeTile = 128;
 inline constexpr int kSmallTile = 64;
 inline constexpr int kTinyTile = 32;
@@ -62,6 +63,10 @@ constexpr GemmTiles gemm_tiles(ProductKind kind, int size, int variant) {
   if (!kind.is_matrix()) {
     if (size == kTinyTile) return tiles(64, 32, 128, 32, 2, 2);
     return is_nvidia ? tiles(64, depth, 128, 64, 2, 3) : tiles(128, depth, 256, 64, 2, 2, 2);
+  }
+  if (size == kHugeTile) {
+    if (is_nvidia) return tiles(128, 32, 256, 64, 3, 1);
+    return kind.family == Family::cdna4 ? tiles(128, 32, 512, 64, 2, 1) : tiles(128, 32, 512, 64, 1, 1, 2);
   }
   if (is_nvidia) {
     if (variant == kBothSides) return tiles(128, 32, 256, 64, 2, 2);

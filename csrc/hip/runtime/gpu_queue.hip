@@ -56,6 +56,7 @@ Device query_device(int index) {
   }
   host::require_code_for(built_targets(), properties.target);
   Device device = describe_device(properties.target, properties.compute_units);
+  device.model = properties.model;
   device.has_rocwmma = host::runs_on(host::split_targets(HIPATTN_ROCWMMA_TARGETS), properties.target);
   const std::vector<std::string> built = built_targets();
   device.has_wgmma = device.target == "sm_90" &&

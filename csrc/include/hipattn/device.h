@@ -1,6 +1,7 @@
 // What a plan needs to know of a device.
 #pragma once
 
+#include <array>
 #include <string>
 #include <string_view>
 
@@ -14,6 +15,9 @@ struct Device {
   int compute_units = 1;
   bool has_rocwmma = false;  // this build holds the rocWMMA kernels for the target
   bool has_wgmma = false;    // it is sm_90, and this build holds machine code for it
+  std::string model;         // the driver's name for it, or "emulator"
+  // The kernels that `python -m hipattn tune` chose, in a private form. Leave it 0, for the defaults.
+  std::array<uint8_t, 32> tuning{};
 };
 
 // `name` may carry features, as in "gfx90a:sramecc+:xnack-".

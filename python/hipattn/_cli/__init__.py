@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hipattn._cli import bench, chart, check, faults, info, workloads
+from hipattn._cli import bench, chart, check, faults, info, tune, tune_calls, workloads
 from hipattn._cli.machine import NoUsableGpu
 from hipattn.testing import emulated_targets
 
@@ -23,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         if args.command == "bench":
             return bench.run(args.workloads, args.json, args.chart)
+        if args.command == "tune":
+            return tune.run(args.kernels)
         return info.run()
     except (NoUsableGpu, chart.NotABenchReport, OSError) as error:
         print(f"hipattn {args.command}: {error}", file=sys.stderr)
@@ -59,6 +61,9 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument(
         "--from", dest="saved", type=Path, metavar="FILE", help="time nothing, and chart what --json saved"
     )
+
+    tuning = command("tune", "Check and time each kernel's candidates on the GPU, and save the fastest.")
+    _add_names(tuning, "kernels", "KERNEL", list(tune_calls.KERNELS))
     return parser
 
 

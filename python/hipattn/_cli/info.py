@@ -8,7 +8,7 @@ import torch
 
 import hipattn
 from hipattn import _C
-from hipattn._cli import machine, text
+from hipattn._cli import machine, text, tuning_file
 
 if TYPE_CHECKING:
     from hipattn._C import _Device
@@ -62,9 +62,11 @@ class _Report:
                 self.facts.append((label, f"{properties.name}, {properties.total_memory / 2**30:.0f} GiB"))
                 with torch.cuda.device(index):
                     device = _C.gpu_device(index)
+                    tuning = tuning_file.describe(index)
                 self.facts.append(
                     ("", "{target}, {compute_units} compute units, waves of {wave_size}".format(**device))
                 )
+                self.facts.append(("", tuning))
                 self._add_paths(label, device, torch.device("cuda", index))
             except RuntimeError as error:
                 self.facts.append((label, f"can't be used: {error}"))

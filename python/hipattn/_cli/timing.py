@@ -35,9 +35,9 @@ class Replay:
             output.fill_(torch.nan)
         self._graph.replay()
 
-    def median_microseconds(self, flush: torch.Tensor) -> float:
+    def median_microseconds(self, flush: torch.Tensor, budget: float = _BUDGET_MICROSECONDS) -> float:
         (first,) = self._time(1, flush)
-        replays = int(_BUDGET_MICROSECONDS / max(first, 1))
+        replays = int(budget / max(first, 1))
         return statistics.median(self._time(min(max(replays, _FEWEST_REPLAYS), _MOST_REPLAYS), flush))
 
     def _time(self, replays: int, flush: torch.Tensor) -> list[float]:

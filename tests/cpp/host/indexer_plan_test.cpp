@@ -77,7 +77,8 @@ TEST_CASE("indexer plan: a forced path is used, or refused with the reason") {
   device.has_rocwmma = true;
   CHECK(name_of(plan_indexer_scores(params, device, KernelPath::rocwmma).scores.kernel) ==
         "IndexerRocwmma<bf16, rocwmma, 128, 0>");
-  CHECK(explain_indexer_scores(params, device).passed_over.back().second == "it runs only when forced");
+  CHECK(explain_indexer_scores(params, device).passed_over.back().second ==
+        "it runs only when forced, or chosen by tuning");
   for (const KernelPath path : {KernelPath::matrix, KernelPath::rocwmma}) {
     CHECK_THROWS_WITH_AS(plan_indexer_scores(scores_of(DType::f32, 1, 9, 99), device, path),
                          Contains("round_to_half"), DeviceError);

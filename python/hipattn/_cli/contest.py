@@ -1,0 +1,118 @@
+"""Checks and times the candidates of one choice, and names the winner."""
+
+import statistics
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+import hipattn
+from hipattn import _C
+from hipattn._cli import calls, text, timing
+from hipattn._cli.tune_calls import Choice
+
+# Candidates take turns, so that a clock that rises or falls favours none.
+_ROUNDS = 3
+_TURN_MICROSECONDS = 10_000
+_LEAST_GAIN = 1.03  # in every round, over all the calls
+_MOST_LOSS = 0.98  # on any one call
+_SAME_KERNELS = "these calls would run the same kernels as the default"
+
+
+@dataclass
+class Entrant:
+    name: str
+    times: list[list[float]] = field(default_factory=list)
+    """In microseconds, for each call and each round."""
+    failure: str = ""
+    not_applicable: str = ""
+    """Why it is no different from the default, for as long as no call has shown a difference."""
+
+    @property
+    def microseconds(self) -> float:
+        return statistics.geometric_mean(map(statistics.median, self.times))
+
+    def clearly_beats(self, other: "Entrant") -> bool:
+        speeds = [
+            [theirs / ours for ours, theirs in zip(*pair, strict=True)]
+            for pair in zip(self.times, other.times, strict=True)
+        ]
+        return (
+            min(map(statistics.geometric_mean, zip(*speeds, strict=True))) >= _LEAST_GAIN
+            and min(map(statistics.median, speeds)) >= _MOST_LOSS
+        )
+
+
+class Contest:
+    def __init__(self, choice: Choice, place: int | None) -> None:
+        self.choice = choice
+        self._place = place
+        self.default = Entrant(choice.candidates[0])
+        self.rivals = [Entrant(name, not_applicable=_SAME_KERNELS) for name in choice.candidates[1:]]
+
+    @property
+    def timed_rivals(self) -> list[Entrant]:
+        if self.default.failure:
+            return []
+        return [rival for rival in self.rivals if not rival.failure and not rival.not_applicable]
+
+    @property
+    def winner(self) -> Entrant:
+        faster = [rival for rival in self.timed_rivals if rival.clearly_beats(self.default)]
+        return min(faster, key=lambda rival: rival.microseconds, default=self.default)
+
+    def run(self, all_calls: Iterable[calls.Call], flush: torch.Tensor) -> None:
+        try:
+            for call in all_calls:
+                self._compare_on(call, flush)
+        except Exception as error:
+            self.default.failure = text.describe_error(error)
+
+    def _compare_on(self, call: calls.Call, flush: torch.Tensor) -> None:
+        with self._using(self.default):
+            default_kernels = _kernels_of(hipattn.explain(call.run))
+        replays: list[tuple[Entrant, timing.Replay]] = []
+        untimed = []
+        for entrant in (self.default, *self.rivals):
+            if entrant.failure or self.default.failure:
+                continue
+            with self._using(entrant):
+                plan = hipattn.explain(call.run)
+                if entrant is not self.default and _kernels_of(plan) == default_kernels:
+                    if entrant.not_applicable:
+                        entrant.not_applicable = plan.passed_over.get(entrant.name, _SAME_KERNELS)
+                    untimed.append(entrant)
+                    continue
+                entrant.not_applicable = ""
+                try:
+                    call.run()  # Loading a kernel can't be captured.
+                    replay = timing.Replay(call.run)
+                except Exception as error:
+                    entrant.failure = text.describe_error(error)
+                    continue
+            entrant.failure = call.accuracy(replay.outputs).complaint
+            if not entrant.failure:
+                entrant.times.append([])
+                replays.append((entrant, replay))
+
+        for _ in range(_ROUNDS):
+            for entrant, replay in replays:
+                entrant.times[-1].append(replay.median_microseconds(flush, _TURN_MICROSECONDS))
+            replays.reverse()
+        for entrant in untimed:
+            entrant.times.append(self.default.times[-1])
+
+    @contextmanager
+    def _using(self, entrant: Entrant) -> Iterator[None]:
+        _C.set_trial(self._place, {self.choice.name: entrant.name})
+        try:
+            # A backward pass would otherwise run in another thread, which has no trial.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            _C.set_trial(self._place, None)
+
+
+def _kernels_of(plan: hipattn.Explanation) -> list[str]:
+    return [launch.kernel for each in (plan, *plan.later_calls) for launch in each.launches]

@@ -1,0 +1,78 @@
+"""The choices that `tune` makes, and the calls on which it compares their candidates."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hipattn import _C
+from hipattn._cli import calls
+from hipattn._cli.contenders import contenders_for
+from hipattn._cli.workloads import Attention, Conv, Indexer, Workload
+
+KERNELS = ("forward", "dq", "dkv", "conv1x1", "indexer")
+_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Choice(NamedTuple):
+    name: str
+    kernel: str
+    size: int
+    dtype: torch.dtype
+    candidates: list[str]
+    """The default comes first."""
+
+
+def choices_for(place: int | None) -> list[Choice]:
+    return [
+        Choice(name, kernel, size, _TYPES[dtype], candidates)
+        for name, kernel, size, dtype, candidates in _C.tuning_choices(place)
+        if len(candidates) > 1
+    ]
+
+
+def shapes_for(choice: Choice, compute_units: int) -> list[Workload]:
+    """They grow with the device, so that every tile fills it several times, and a small one finishes soon."""
+    quarter = -(-compute_units // 4)
+    dtype, size = choice.dtype, choice.size
+    if choice.kernel == "conv1x1":
+        return [
+            Conv(2 * quarter, 256, 28, 28, 512, "nhwc", dtype),
+            Conv(quarter, 512, 32, 32, 512, "nchw", dtype),
+            Conv(4 * quarter, 768, 14, 14, 512, "nchw", dtype),  # in runs too short for whole loads
+        ]
+    if choice.kernel == "indexer":
+        return [
+            Indexer(1, 32 * quarter, 4096, dtype=dtype, size=size),
+            Indexer(quarter, 1, 16384, dtype=dtype, size=size),
+        ]
+    return [
+        Attention(1, quarter, quarter, 4096, 4096, size, dtype),
+        Attention(1, 4 * quarter, quarter, 2048, 2048, size, dtype, causal=True),
+    ]
+
+
+def calls_for(choice: Choice, compute_units: int, device: torch.device) -> Iterator[calls.Call]:
+    for shape in shapes_for(choice, compute_units):
+        if isinstance(shape, Attention) and choice.kernel != "forward":
+            yield _one_side_of_backward(shape, choice.kernel == "dq", calls.Random(device))
+        else:
+            yield contenders_for(shape, device).ours
+
+
+def _one_side_of_backward(shape: Attention, of_queries: bool, randn: calls.Random) -> calls.Call:
+    """The forward, and then the gradient of q alone, or those of k and v."""
+    q, grad = (randn(shape.batch, shape.queries, shape.heads, shape.size, dtype=shape.dtype) for _ in "qg")
+    k, v = (randn(shape.batch, shape.keys, shape.key_heads, shape.size, dtype=shape.dtype) for _ in "kv")
+
+    def attend(*leaves: Tensor) -> Tensor:
+        operands = (*leaves, k, v) if of_queries else (q, *leaves)
+        out: Tensor = torch.ops.hipattn.flash_attn(*operands, causal=shape.causal)[0]
+        return out
+
+    def expected() -> list[calls.Expected]:
+        out, grad_q, grad_k, grad_v = calls.attention_gradients(q, k, v, grad, shape.causal).expected
+        return [out, grad_q] if of_queries else [out, grad_k, grad_v]
+
+    return calls.Call(lambda: calls.with_gradients(attend, [q] if of_queries else [k, v], grad), expected)

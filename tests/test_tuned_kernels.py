@@ -1,0 +1,65 @@
+"""The kernels of hip/alternatives are right. The emulator takes one type for each family, and a GPU both."""
+
+import re
+
+import pytest
+import torch
+from attention_helpers import assert_same_bits, flash_attn
+from conv1x1_helpers import make_inputs, run_and_check
+from gradient_helpers import check_gradients, differentiate, incoming_for, make_call
+from tuning_helpers import compute_units, device_of, kernels_of, place_of, shrink
+
+import hipattn
+from hipattn._cli import tune_calls, tuning_file
+
+pytestmark = pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        ("gfx90a", torch.float16),
+        ("gfx950", torch.bfloat16),
+        ("gfx1151", torch.bfloat16),
+        ("gfx1201", torch.float16),
+        ("gpu", torch.float16),
+        ("gpu", torch.bfloat16),
+    ],
+    indirect=["backend"],
+    ids=lambda value: str(value).removeprefix("torch."),
+)
+
+
+@pytest.fixture(autouse=True)
+def _alternatives(backend, tuning_path, monkeypatch, capfd):
+    monkeypatch.setenv("HIPATTN_EMULATOR_BANKS", "1")
+    shrink(backend, monkeypatch)
+    choices = tune_calls.choices_for(place_of(backend))
+    if not choices:
+        pytest.skip("needs matrix units")
+    tuning_file.save(
+        place_of(backend), {each.name: "alternative" for each in choices if "alternative" in each.candidates}
+    )
+    yield
+    if backend.name == "gfx950":
+        assert set(re.findall(r"(\d+) bank conflicts", capfd.readouterr().err)) == {"0"}
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_attention_and_its_gradients(backend, dtype, size):
+    heads = -(-compute_units(backend) // 2)
+    call = make_call(backend, 251, 333, batch=2, heads=2 * heads, key_heads=heads, size=size, dtype=dtype)
+    call["causal"] = True
+    incoming = incoming_for(call)
+    kernels = kernels_of(differentiate, flash_attn, call, incoming)
+    key_side = "1" if size == 128 and device_of(backend)["family"].startswith("rdna") else "3"
+    assert [kernel[-2] for kernel in kernels if f"matrix, {size}," in kernel] == ["2", key_side, "2"]
+    result = check_gradients(call, incoming)
+
+    if backend.is_gpu or size == 64:
+        unaligned = {name: torch.cat([call[name][..., :1], call[name]], -1)[..., 1:] for name in "qkv"}
+        assert_same_bits(differentiate(flash_attn, call | unaligned, incoming), result)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels-last", "crop"])
+def test_convolution(backend, dtype, layout):
+    inputs = make_inputs(backend, (3 * compute_units(backend), 104, 10, 16), 232, layout, dtype)
+    assert hipattn.explain(hipattn.conv1x1, *inputs).tiles["rows"] == 256
+    run_and_check(*inputs)
