@@ -38,7 +38,9 @@ const Device& with_saved_tuning(const Device& device) {
   slot = &tuned;
   const bool warns = !saved.problem.empty() && known().warnings.insert(saved.problem).second;
   lock.unlock();
-  if (warns) TORCH_WARN(saved.problem);
+  if (warns) {
+    TORCH_WARN(saved.problem);
+  }
   return tuned;
 }
 
