@@ -149,6 +149,15 @@ def test_the_farthest_position(one_of_each, sign):
                 select(causal=True, pos0=sign * pos0)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "gfx942"], indirect=True)
+def test_a_dynamic_position_is_checked_when_the_graph_runs(backend, fresh_compiler):
+    compiled = torch.compile(hipattn.indexer_scores, fullgraph=True, dynamic=True, backend="aot_eager")
+    inputs = vast(1, 1, 1), vast(1, 1), vast(1, 1)
+    assert compiled(*inputs, causal=True, pos0=5).item() == 1
+    with pytest.raises(ValueError, match="pos0 must lie within"):
+        compiled(*inputs, causal=True, pos0=2**63 - 1)
+
+
 def test_the_last_positions_of_the_longest_cache(one_of_each):
     """Nothing may cost time or memory in proportion to the capacity."""
     call = make_call(one_of_each, (13,), capacity=16, page_size=16)

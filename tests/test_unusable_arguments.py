@@ -76,8 +76,9 @@ def assert_each_is_refused(function, call, spoil, message, error=ValueError):
     [
         (torch.Tensor.to_sparse, "has the layout Sparse"),
         (lambda x: torch.nested.nested_tensor([x]), "is nested"),
+        (lambda x: torch.nested.nested_tensor([x], layout=torch.jagged), "is nested"),
     ],
-    ids=["sparse", "nested"],
+    ids=["sparse", "nested", "jagged"],
 )
 def test_a_tensor_that_is_not_strided_is_named(backend, op, spoil, message):
     assert_each_is_refused(*op(backend), spoil, "^{name} must be a strided tensor, but " + message)

@@ -36,6 +36,8 @@ def _allocate(*arguments: Any) -> Tensor:
 def _compute(*arguments: Any) -> Tensor:
     *operands, packed_dtype, topk = arguments
     inputs = Inputs(*operands)
+    if abs(inputs.pos0) > 2**62:  # A compiled graph's is known only now.
+        raise ValueError(f"pos0 must lie within 2^62 of 0, but is {inputs.pos0}")
     if packed_dtype is not None and inputs.k.numel() > 0:
         k, k_scale = _unpack(inputs.k, inputs.q.size(3), packed_dtype)
         inputs = replace(inputs, k=k, k_scale=k_scale)
