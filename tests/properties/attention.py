@@ -3,12 +3,13 @@
 import itertools
 import math
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 import hipattn
-from hipattn import _reference
+from hipattn import _plain_attention, _reference
 from properties.case import GRADIENT_SLACK, Case, Error, beside_torch, widened, with_gradients
 from properties.record import Record
 from properties.values import INT32_MAX, past
@@ -132,9 +133,9 @@ class AttentionCase(Case):
         exact, plain = (self.expected(tensors, dtype) for dtype in (torch.float64, self.dtype))
         pairs = ((plain[name], exact[name]) for name in exact if name not in own_rule)
         if self.plain_in_float32 or not all(torch.equal(x.isfinite(), y.isfinite()) for x, y in pairs):
-            plain = {
-                name: x.to(results[name].dtype) for name, x in self.expected(tensors, torch.float32).items()
-            }
+            with _rounding_score_gradients(self.dtype):
+                wide = self.expected(tensors, torch.float32)
+            plain = {name: x.to(results[name].dtype) for name, x in wide.items()}
         return exact, plain
 
     def lse_error(self, lse, exact):
@@ -296,6 +297,19 @@ class Varlen(AttentionCase):
         real = (~past(starts_q.diff(), self.queries + 1)).flatten().nonzero()[:, 0]
         rows = F.pad(real, self.margins, value=self.queries)
         return {"out": out.flatten(0, 1)[rows], "lse": lse.transpose(0, 1).flatten(1)[:, rows]}
+
+
+def _rounding_score_gradients(dtype):
+    """Only the scores outgrow the input type. Their gradients are still rounded to it, as plain ops do."""
+    exact_product = _plain_attention._grouped_product
+
+    def product(left, right):
+        result = exact_product(left, right)
+        if result.requires_grad:
+            result.register_hook(lambda grad: grad.to(dtype).to(grad.dtype))
+        return result
+
+    return mock.patch.object(_plain_attention, "_grouped_product", product)
 
 
 def _padded(packed, starts, length):

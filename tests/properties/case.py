@@ -21,6 +21,7 @@ GRADIENT_SLACK = 1e-3
 # either can be small by luck: of two equally accurate ways to compute one number, the first has over twice
 # the error of the second 3 times in 10. So a case that misses a limit is drawn again with other values, and
 # the same limit must hold over all the draws, as if they were one batch. A less accurate kernel still fails.
+# Every second draw repeats no row: equal rows round alike, so torch's errors in them can cancel exactly.
 _DRAWS = (1, 8, 64)
 _BEYOND_LUCK = 30  # times the limit, over several draws
 

@@ -11,13 +11,13 @@ INT32_MAX = 2**31 - 1
 
 
 class Values:
-    """Collects a call's tensors by name. Each `draw` has other floats, and the same lengths and pages."""
+    """Collects a call's tensors by name. Each `draw` has other floats, and odd ones expand nothing."""
 
     def __init__(self, seed, draw, device, layouts):
         self.device, self.integers = device, random.Random(seed)
         self.tensors, self._unused = {}, {}
         self._floats = torch.Generator(device).manual_seed(random.Random(f"{seed} {draw}").getrandbits(32))
-        self._layouts = layouts
+        self._layouts = layouts if draw % 2 == 0 else {}
 
     def normal(self, *size):
         return torch.randn(size, generator=self._floats, device=self.device)
