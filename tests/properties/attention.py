@@ -198,6 +198,10 @@ class Sdpa(AttentionCase):
     """Pairs of an input's name and a batch dimension, counted from the last, in which it has the size 1."""
     mask: Mask | None = None
 
+    @property
+    def summed_in_any_order(self):
+        return [f"d{name}" for name, _ in self.shared] + ["dmask"] * bool(self.outer)
+
     def fill(self, values):
         def batch_of(name):
             sizes = (*self.outer, self.batch)

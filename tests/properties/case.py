@@ -68,6 +68,8 @@ class Case(Record):
 
     written = ()
     """The inputs that the op may change. They count as results."""
+    summed_in_any_order = ()
+    """The results whose last bits may depend on the strides."""
 
     @property
     def device(self):
@@ -118,9 +120,9 @@ class Case(Record):
         if self.repeats_dense:
             with self.on_target():
                 again = self.run(dense_copies(values.tensors))
-            for name, result in again.items():
+            for name in again.keys() - set(self.summed_in_any_order):
                 assert_same_bits(
-                    name, results[name], result, "differs from the result of dense, clean inputs"
+                    name, results[name], again[name], "differs from the result of dense, clean inputs"
                 )
         return self.errors(dense_copies(values.tensors), results)
 
