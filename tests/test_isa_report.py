@@ -36,7 +36,7 @@ NESTED_LOOPS = """
 """
 
 # 32 scores a lane, at its budget of 11 vector and 2 LDS instructions for each.
-AT_BUDGET = Counts(matrix=128, vector=352, lds=64, matrix_flop=128 * 8192)
+AT_BUDGET = Counts(matrix=128, vector=352, lds=64, matrix_flop=128 * 8192, overlapped=128)
 FORWARD = Kernel(
     "gfx942", "AttentionForward", "bf16", "matrix", 128, 1, 512, 256, 0, 40000, True, AT_BUDGET, AT_BUDGET
 )
@@ -66,7 +66,27 @@ def hipcc():
 
 
 def test_the_main_loop_is_the_innermost_with_all_its_branches():
-    assert Code(NESTED_LOOPS).main_loop() == Counts(matrix=1, vector=2, lds=1, memory=1, matrix_flop=16384)
+    assert Code(NESTED_LOOPS).main_loop() == Counts(
+        matrix=1, vector=2, lds=1, memory=1, matrix_flop=16384, overlapped=1
+    )
+
+
+@pytest.mark.parametrize(
+    ("load", "wait", "overlapped"),
+    [
+        ("global_load_dwordx4", "s_waitcnt vmcnt(1)", 3),
+        ("global_load_dwordx4", "s_waitcnt lgkmcnt(0)", 3),
+        ("global_load_dwordx4", "s_waitcnt vmcnt(0) lgkmcnt(0)", 2),
+        ("buffer_load_b128", "s_wait_loadcnt 0x0", 2),
+        ("buffer_load_b128", "s_wait_loadcnt_dscnt 0x3", 2),
+        ("buffer_load_b128", "s_wait_loadcnt_dscnt 0x100", 3),
+        ("global_load_ushort", "s_waitcnt vmcnt(1)", 0),
+    ],
+)
+def test_a_wide_load_overlaps_products_until_a_wait_for_all_loads(load, wait, overlapped):
+    product = "v_mfma_f32_16x16x16_bf16"
+    loop = [product, wait, product, load, product, "s_cbranch_scc0 L0", "s_endpgm"]
+    assert Code("\n    ".join(["<L0>:", *loop])).main_loop().overlapped == overlapped
 
 
 def test_a_kernel_at_its_budget_passes():
@@ -82,6 +102,7 @@ def test_a_kernel_at_its_budget_passes():
         ({"loop": Counts()}, "has no loop with a matrix instruction"),
         ({"loop": dataclasses.replace(AT_BUDGET, vector=353)}, "takes 11.03 vector instructions"),
         ({"loop": dataclasses.replace(AT_BUDGET, lds=65)}, "takes 2.03 LDS instructions"),
+        ({"loop": dataclasses.replace(AT_BUDGET, overlapped=96)}, "overlaps 75% of its products"),
         ({"threads": 256, "registers": 257, "lds_bytes": 100}, "fits 1 waves"),
         ({"threads": 256}, "fits 1 waves"),
         ({"lds_bytes": 0}, "has no kLdsBytes"),
@@ -120,3 +141,12 @@ def test_a_fault_fails_the_command(hipcc, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(budgets.BUDGETS, "AttentionSinkGradient<f32, scalar, 0, 0>", impossible)
     assert report.main(arguments) == 1
     assert "but must fit 9" in capsys.readouterr().out
+
+
+def test_a_run_that_compiles_nothing_fails(hipcc, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(report.rocwmma, "probe_targets", lambda *_: [])
+    monkeypatch.setattr(report.sources, "device_sources", lambda *_: [])
+    assert report.main(["--hipcc", hipcc, "--targets", "gfx942", "--out", str(tmp_path)]) == 1
+    printed = capsys.readouterr().out
+    assert "no kernel was compiled" in printed
+    assert f"{FORWARD.name} has a budget, but was not compiled" in printed

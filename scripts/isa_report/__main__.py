@@ -15,7 +15,7 @@ from .budgets import faults_of, missing_kernels
 from .kernels import TARGETS, Kernel, read_kernels
 
 CSRC = Path(__file__).resolve().parent.parent.parent / "csrc"
-_ROW = "{:<52}{:>10}{:>8}{:>7}{:>6} |{:>7}{:>7}{:>5}{:>7} |{:>7}{:>6}"
+_ROW = "{:<52}{:>10}{:>8}{:>7}{:>6} |{:>7}{:>7}{:>5}{:>7}{:>11} |{:>7}{:>6}"
 
 
 def compile_unit(command: list[str], source: Path, target: str, folder: Path) -> Path:
@@ -39,7 +39,8 @@ def row_of(kernel: Kernel) -> str:
     loop = kernel.loop
     per_score = [f"{kernel.per_score(count):.2f}" if loop.matrix else "" for count in (loop.vector, loop.lds)]
     resources = kernel.registers, kernel.scratch_bytes, kernel.lds_bytes, f"{kernel.waves_per_simd:g}"
-    return _ROW.format(kernel.name, *resources, loop.matrix, loop.vector, loop.lds, loop.memory, *per_score)
+    counts = loop.matrix, loop.vector, loop.lds, loop.memory, loop.overlapped
+    return _ROW.format(kernel.name, *resources, *counts, *per_score)
 
 
 def report(target: str, options: argparse.Namespace) -> list[str]:
@@ -60,12 +61,9 @@ def report(target: str, options: argparse.Namespace) -> list[str]:
 
     with ThreadPoolExecutor(options.jobs) as pool:
         kernels = [kernel for unit in pool.map(kernels_in, units) for kernel in unit]
-    print(f"\n{target:<84}| main loop{'| for each score':>33}")
-    print(
-        _ROW.format(
-            "", "registers", "scratch", "LDS", "waves", "matrix", "vector", "LDS", "memory", "vector", "LDS"
-        )
-    )
+    print(f"\n{target:<84}| main loop{'| for each score':>44}")
+    counts = "matrix", "vector", "LDS", "memory", "overlapped"
+    print(_ROW.format("", "registers", "scratch", "LDS", "waves", *counts, "vector", "LDS"))
     print(*map(row_of, kernels), sep="\n", flush=True)
     faults = [f"{target}: {kernel.name} {fault}" for kernel in kernels for fault in faults_of(kernel)]
     if not kernels:

@@ -8,11 +8,12 @@ from .kernels import TARGETS, Kernel
 
 @dataclass(frozen=True)
 class Budget:
-    """The most instructions for each score in the main loop, and the fewest waves on a SIMD."""
+    """Limits on the main loop."""
 
-    vector: float
+    vector: float  # these two are the most instructions for each score
     lds: float
-    waves: float
+    waves: float  # the fewest on a SIMD
+    overlapped: float = 0.9  # the least share of matrix instructions that can run beside a load
 
 
 def _by_family(cdna: Budget, gfx950: Budget, gfx11: Budget, gfx12: Budget) -> dict[str, Budget]:
@@ -29,6 +30,22 @@ def _by_family(cdna: Budget, gfx950: Budget, gfx11: Budget, gfx12: Budget) -> di
 BUDGETS = {
     "AttentionForward<bf16, matrix, 128, 1>": _by_family(
         Budget(11, 2, 2), Budget(7.8, 1.6, 2), Budget(13, 5, 4), Budget(11, 3, 4)
+    ),
+    # The rest guard against regressions, a little above what clang 22 gives.
+    "AttentionForward<bf16, matrix, 128, 0>": _by_family(
+        Budget(13.5, 3.3, 2), Budget(10, 2.9, 2), Budget(16, 5, 6), Budget(14, 2.8, 6)
+    ),
+    "AttentionBackward<bf16, matrix, 128, 0>": _by_family(
+        Budget(5.7, 2.9, 2), Budget(4.3, 2.9, 2), Budget(7, 6.4, 2), Budget(5.1, 2.6, 4)
+    ),
+    "AttentionBackward<bf16, matrix, 128, 1>": _by_family(
+        Budget(7.3, 3.7, 2), Budget(6, 3.7, 2), Budget(9, 8, 2), Budget(6.3, 4.8, 2)
+    ),
+    "Conv1x1<bf16, matrix, 128, 0>": _by_family(
+        Budget(39, 2.9, 2), Budget(38, 2.9, 3), Budget(35, 5.1, 4), Budget(32, 3.5, 4)
+    ),
+    "IndexerScores<bf16, matrix, 128, 0>": _by_family(
+        Budget(26, 1.7, 3), Budget(22, 1.7, 3), Budget(24, 3.1, 6), Budget(24, 2, 8)
     ),
 }
 
@@ -49,6 +66,8 @@ def faults_of(kernel: Kernel) -> Iterator[str]:
     if kernel.loop.matrix == 0:
         yield "has no loop with a matrix instruction"
         return
+    if (share := kernel.loop.overlapped / kernel.loop.matrix) < budget.overlapped:
+        yield f"overlaps {share:.0%} of its products with loads, but must overlap {budget.overlapped:.0%}"
     for unit, count, most in (
         ("vector", kernel.loop.vector, budget.vector),
         ("LDS", kernel.loop.lds, budget.lds),

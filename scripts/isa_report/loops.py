@@ -2,13 +2,17 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _LABEL = re.compile(r"(?:[0-9a-f]+ )?<(L\d+)>:")
 _INSTRUCTION = re.compile(r"\s+([a-z]\w+)\s*(\S*)")
 _MATRIX = re.compile(r"v_(?:mfma|wmma)_\w+?_(\d+)x(\d+)x(\d+)")
 _MULTIPLY_ADD = re.compile(r"v_(pk_|dual_)?(fma|dot2)")
 _MEMORY = ("global_load", "global_store", "global_atomic", "buffer_load", "buffer_store", "flat_", "scratch_")
+_WIDE_LOAD = re.compile(r"(global|buffer)_load_(dwordx4|b128)")
+# gfx12's combined wait holds the count of loads in its second byte.
+_WAIT_FOR_ALL_LOADS = re.compile(r"\s+s_(waitcnt vmcnt\(0\)|wait_loadcnt 0x0\b|wait_loadcnt_dscnt 0x\w\w?\b)")
+_LOADS_ARRIVE = "s_wait_for_all_loads"  # stands for those, among the opcodes
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class Counts:
     lds: int = 0
     memory: int = 0
     matrix_flop: int = 0
+    overlapped: int = 0  # matrix instructions of a loop that can run while a 16-byte load is in flight
 
     @staticmethod
     def of(opcodes: list[str]) -> "Counts":
@@ -42,6 +47,8 @@ class Code:
             if label := _LABEL.match(line):
                 labels[label[1]] = len(self._blocks)
                 self._blocks.append([])
+            elif _WAIT_FOR_ALL_LOADS.match(line):
+                self._blocks[-1].append(_LOADS_ARRIVE)
             elif instruction := _INSTRUCTION.match(line):
                 self._blocks[-1].append(instruction[1])
                 if instruction[1].startswith(("s_branch", "s_cbranch")):
@@ -69,7 +76,23 @@ class Code:
         loops = [loop for loop in loops if any(multiplies[index] for index in loop)] or loops
         innermost = [loop for loop in loops if not any(other < loop for other in loops)]
         main = max(innermost, key=lambda loop: sum(multiplies[index] for index in loop), default=set[int]())
-        return Counts.of([opcode for index in main for opcode in self._blocks[index]])
+        counts = Counts.of([opcode for index in main for opcode in self._blocks[index]])
+        return replace(counts, overlapped=self._count_overlapped(main))
+
+    def _count_overlapped(self, loop: set[int]) -> int:
+        overlapped = set()
+        pending = [(index, False) for index in loop]
+        seen = set(pending)
+        while pending:
+            index, loading = pending.pop()
+            for place, opcode in enumerate(self._blocks[index]):
+                loading = bool(_WIDE_LOAD.match(opcode)) or (loading and opcode != _LOADS_ARRIVE)
+                if loading and _MATRIX.match(opcode):
+                    overlapped.add((index, place))
+            reached = {(after, loading) for after in self._successors[index] if after in loop} - seen
+            seen |= reached
+            pending += reached
+        return len(overlapped)
 
     def _loops(self) -> list[set[int]]:
         predecessors = defaultdict(list)
