@@ -8,6 +8,7 @@ import torch
 from attention_helpers import assert_same_bits, flash_attn, int32
 from gradient_helpers import check_gradients, differentiate, incoming_for, make_call
 
+import hipattn
 from hipattn import _plain_attention, _reference
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -262,3 +263,17 @@ def test_empty_inputs_have_gradients_of_zero(backend, empty):
     call |= {"mask": backend.randn(1, call["k"].size(1)), "sinks": backend.randn(call["q"].size(2))}
     result = differentiate(flash_attn, call, incoming_for(call))
     assert_same_bits({name: result[name] for name in call}, {n: torch.zeros_like(x) for n, x in call.items()})
+
+
+@pytest.mark.parametrize("target", ["gfx942", pytest.param(None, id="gpu", marks=pytest.mark.gpu)])
+def test_a_sink_far_above_huge_logits_takes_the_whole_gradient(target, monkeypatch):
+    """A GPU's compiler fuses multiplications into additions, and not alike in both passes."""
+    if target is None and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    monkeypatch.setenv("HIPATTN_EMULATOR_FLAGS", "-O2 -ffp-contract=fast")
+    device = "cpu" if target else "cuda"
+    q, k = (torch.randn(2, length, 2, 32, device=device).abs() * 32768 for length in (40, 9))
+    sinks = torch.randn(2, device=device, requires_grad=True)
+    with hipattn.testing.emulate(target or "gfx942"):
+        _, lse = flash_attn(q, -k, k, sinks=sinks, scale=0.3)
+        assert torch.autograd.grad(lse.sum(), sinks)[0].tolist() == [80, 80]

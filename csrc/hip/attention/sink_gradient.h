@@ -13,7 +13,10 @@ namespace hipattn::kernels {
 // For a row that sees a key.
 HIPATTN_DEVICE float sink_probability(const AttentionArgs& args, const RowTerms& terms, float sink) {
   const float lead = (sink - terms.max * args.logit_unit()) * kLog2OfE;
-  return fast_exp2(min_of(0.0F, lead - terms.log2_sum));
+  // With such a lead the sink has it all. log2_sum then holds the forward's rounding of the lead, which can
+  // be far from this one where the compiler fuses other operations.
+  constexpr float kWholeLead = 64;
+  return lead > kWholeLead ? 1 : fast_exp2(min_of(0.0F, lead - terms.log2_sum));
 }
 
 HIPATTN_DEVICE float grad_lse_at(const BackwardArgs& args, int batch, int position, int head) {
