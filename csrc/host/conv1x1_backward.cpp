@@ -61,10 +61,12 @@ struct Partials {
 
 // As many as fill the device once, while each still has enough steps to pay for writing its sums.
 int choose_pixel_splits(const Gemm& gemm, const kernels::GemmTiles& tiles, const Device& device) {
-  constexpr int64_t kFewestSteps = 8;
+  constexpr int kEnoughSteps = 8;
+  constexpr int kEnoughPixels = 256;
+  const int64_t fewest_steps = std::min(kEnoughSteps, kEnoughPixels / tiles.depth);
   const int64_t steps = std::max<int64_t>(ceil_div<int64_t>(gemm.depth(), tiles.depth), 1);
   const int64_t room = int64_t{device.compute_units} * tiles.blocks_per_unit / host::tile_count(gemm, tiles);
-  const int64_t splits = std::max<int64_t>(std::min(room, steps / kFewestSteps), 1);
+  const int64_t splits = std::max<int64_t>(std::min(room, steps / fewest_steps), 1);
   return static_cast<int>(ceil_div(steps, ceil_div(steps, splits)));
 }
 
