@@ -32,5 +32,5 @@ def measure(flush: torch.Tensor) -> Ceilings:
     matrices = calls.Random(flush.device)(4, _SIDE, _SIDE, dtype=torch.float16)
     return Ceilings(
         2 * _SIDE**3 / microseconds(lambda: [matrices[0] @ matrices[1].T]) / 1e6,
-        2 * matrices.nbytes / microseconds(lambda: [matrices.clone()]) / 1e3,
+        2 * matrices.nbytes / microseconds(lambda: [-matrices]) / 1e3,
     )

@@ -16,16 +16,16 @@ _PROGRAMS_PER_UNIT = 4
     key=["tokens", "keys", "span"],
 )
 @triton.jit(do_not_specialize=["tokens", "span", "pos0", "ratio"])
-def _score(
-    q: Tensor,
-    k: Tensor,
-    weights: Tensor,
-    out: Tensor,
-    tokens: int,
-    keys: int,
-    span: int,
-    pos0: int,
-    ratio: int,
+def _score(  # type: ignore[no-untyped-def]  # Triton would compile the annotations.
+    q,
+    k,
+    weights,
+    out,
+    tokens,
+    keys,
+    span,
+    pos0,
+    ratio,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     STEP: tl.constexpr,
