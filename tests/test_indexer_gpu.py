@@ -11,12 +11,12 @@ from indexer_helpers import (
     assert_same,
     assert_scores,
     expected_scores,
-    fp8_share,
     int32,
     make_inputs,
     pack,
     paginate,
     run_and_check,
+    usual_share,
 )
 
 import hipattn
@@ -30,7 +30,7 @@ def test_every_kernel(gpu, path):
         for head_size in (64, 128, 131, 256):
             inputs = make_inputs(gpu, 70, 700, 40, head_size, dtype=dtype)
             with hipattn.kernel_path(path):
-                share = 2e-3 if dtype == F32 else fp8_share(*inputs[:2])
+                share = 2e-3 if dtype == F32 else usual_share(inputs[0], dtype)
                 run_and_check(*inputs, share=share, causal=True, pos0=500, round_to_half=True)
 
 
@@ -70,7 +70,7 @@ def test_keys_past_4_gib(gpu, paged):
         scores = hipattn.paged_indexer_scores(q, k.view(-1, 64, 128), weights, table, int32([tail], gpu))
     else:
         scores = hipattn.indexer_scores(q, k, weights)[..., -tail:]
-    assert_scores(scores, expected_scores(q, last, weights), fp8_share(q, k))
+    assert_scores(scores, expected_scores(q, last, weights), usual_share(q, k.dtype))
 
 
 def test_top_2048_of_131072_keys_for_8192_tokens_takes_under_512_mb(gpu):
@@ -98,5 +98,5 @@ def test_a_replayed_graph_sees_new_lengths(gpu):
     lengths = inputs[-1].random_(16385)
     graph.replay()
     expected = expected_scores(q, k, weights, k_scale=k_scale, k_end=lengths[:, None])
-    assert_scores(scores, expected, fp8_share(q, k))
+    assert_scores(scores, expected, usual_share(q, k.dtype))
     assert_same(lists, hipattn.indexer_topk(q, k, weights, 512, k_scale=k_scale, k_end=lengths[:, None]))

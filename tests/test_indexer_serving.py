@@ -10,11 +10,11 @@ from indexer_helpers import (
     assert_scores,
     expected_scores,
     expected_topk,
-    fp8_share,
     int32,
     make_inputs,
     pack,
     paginate,
+    usual_share,
     visible_keys,
 )
 
@@ -107,7 +107,7 @@ def test_the_packed_cache_of_deepgemm_and_aiter(backend, dtype):
         (q, pages, *rest), scales, _, expected = make_paged(backend, tokens, page_size, dtype)
         cache = pack(pages, scales, padding)
         cache = guarded(cache) if backend.is_emulated else cache
-        assert_scores(hipattn.paged_indexer_scores(q, cache, *rest), expected, fp8_share(q, pages))
+        assert_scores(hipattn.paged_indexer_scores(q, cache, *rest), expected, usual_share(q, dtype))
 
 
 def test_a_packed_cache_with_an_fp8_type_is_decoded_by_it(one_of_each):

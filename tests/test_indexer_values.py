@@ -14,10 +14,10 @@ from indexer_helpers import (
     assert_same,
     assert_scores,
     expected_scores,
-    fp8_share,
     int32,
     make_inputs,
     run_and_check,
+    usual_share,
 )
 
 import hipattn
@@ -144,9 +144,9 @@ def test_fp8_with_scales(backend, dtype):
     for heads, head_size in [(64, 128), (3, 80), (33, 7)]:
         q, k, weights = make_inputs(backend, 3, 300, heads, head_size, dtype=dtype)
         run_and_check(
-            q, k, weights, share=fp8_share(q, k), k_scale=backend.randn(2, 300), causal=True, pos0=255
+            q, k, weights, share=usual_share(q, k.dtype), k_scale=backend.randn(2, 300), causal=True, pos0=255
         )
-    run_and_check(q, k, weights.to(dtype), share=fp8_share(q, k))
+    run_and_check(q, k, weights.to(dtype), share=usual_share(q, k.dtype))
 
 
 def test_fp8_with_the_largest_head_size(one_of_each):

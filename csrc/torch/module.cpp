@@ -56,7 +56,6 @@ void set_emulator(const std::optional<std::string>& target, const std::string& s
   EmulatorOptions options;
   options.compute_units = compute_units;
   options.source_roots = {source_root};
-  options.compute_units = compute_units;
   thread_state().emulator = target ? std::make_shared<EmulatorQueue>(*target, std::move(options)) : nullptr;
 }
 

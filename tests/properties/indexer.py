@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
-from indexer_helpers import expected_scores, pack, visible_keys
+from indexer_helpers import expected_scores, pack, usual_share, visible_keys
 
 import hipattn
 from hipattn import _reference
 from properties.case import Case, Error
 from properties.memory import bits
 
-_SHARE, _SHARE_IF_ROUNDED = 2e-4, 2e-3
+_SHARE_IF_ROUNDED = 2e-3
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -60,7 +60,8 @@ class IndexerCase(Case):
             is_right = torch.equal(results["topk"], listed.int())
             assert is_right or scores.isnan().any(), "topk is not the order of the scores"
         largest = exact.nan_to_num(0, 0, 0).abs().max().item() if exact.numel() else 0.0
-        share = _SHARE_IF_ROUNDED if self.round_to_half and self.dtype == torch.float32 else _SHARE
+        is_rounded = self.round_to_half and self.dtype == torch.float32
+        share = _SHARE_IF_ROUNDED if is_rounded else usual_share(tensors["q"], self.key_dtype or self.dtype)
         return {"scores": Error(_reference.largest_error(scores, exact), share * largest)}
 
 

@@ -28,6 +28,8 @@ const KernelSet<IndexerSelect, DType::f32, KernelPath::scalar, Ints<0>> select("
 #if HIPATTN_NVIDIA
 const KernelSet<HopperIndexerScores, DType::bf16, KernelPath::matrix, Ints<128>> hopper(
     "HopperIndexerScores");
+const KernelSet<HopperIndexerScores, DType::e4m3fn, KernelPath::matrix, Ints<128>> hopper_e4m3fn(
+    "HopperIndexerScores");
 #endif
 
 }  // namespace

@@ -82,9 +82,11 @@ TEST_CASE("indexer: fp8 of one format runs on that format's matrix units, where 
     problem.k_scale = random_values(DType::f32, 70, 4);
     problem.k[3 * 128 + 7] = NAN;
     const bool has_units = has_matrix_product(test_queue().device().family, dtype);
-    check_scores(problem, problem.run_scores(KernelPath::automatic, [&](const IndexerPlan& plan) {
+    const Values scores = problem.run_scores(KernelPath::automatic, [&](const IndexerPlan& plan) {
       CHECK(plan.scores.kernel.dtype == (has_units ? dtype : DType::f16));
-    }));
+    });
+    // Hopper's fp8 units keep fewer bits of a sum than float32 does, and get the documented limit.
+    check_scores(problem, scores, has_units && test_queue().device().has_wgmma ? 2e-3 : 1e-5);
   }
 }
 
