@@ -9,8 +9,8 @@ namespace hipattn::kernels {
 
 #if HIPATTN_NVIDIA
 
-// Hopper has fp8 units only behind wgmma: ptxas turns its fp8 mma.sync into conversions, fp16 products and
-// extra additions. Widening each fragment as it is read saves the additions, and serves sm_80 too.
+// Widens each fragment as it is read, which serves every NVIDIA target. Hopper's fp8 units lie behind wgmma
+// alone (hopper/indexer.h): ptxas turns its fp8 mma.sync into conversions and fp16 products.
 struct Fp8Atom : MatrixAtom<DType::f16> {
   using Halves = MatrixAtom<DType::f16>;
   struct Left {
