@@ -39,6 +39,7 @@ class QueryStages {
         weights_(static_cast<const uint8_t*>(args.weights.data) +
                  (args.weights.offset(batch, first_token) + thread_index() * args.weights.stride[2]) *
                      element_bytes(args.weights.dtype)),
+        weight_bytes_(element_bytes(args.weights.dtype)),
         lds_(lds),
         loader_(args.q.dtype) {}
 
@@ -57,19 +58,23 @@ class QueryStages {
                                                              q.stride[3], q.access));
     }
 
-    weight_bits_ = 0;
+    HIPATTN_UNROLL
+    for (uint32_t& part : weight_parts_) part = 0;
     if (thread_index() < min_of(heads, kHeads)) {
-      weight_bits_ = load_weight(token * args_.weights.stride[1] + step.head * args_.weights.stride[2]);
+      load_weight(token * args_.weights.stride[1] + step.head * args_.weights.stride[2]);
     }
   }
 
   // Call it on every path to the next `begin`. Having waited only under `finish`'s branches, AMD's compiler
   // would wait again there, for the loads that it has just started.
-  HIPATTN_DEVICE void await_loads() { await_load(weight_bits_); }
+  HIPATTN_DEVICE void await_loads() {
+    HIPATTN_UNROLL
+    for (uint32_t& part : weight_parts_) await_load(part);
+  }
 
   // After the next block_sync, everybody may read the stage.
   HIPATTN_DEVICE void finish(int stage) {
-    if (thread_index() < kHeads) weights(stage)[thread_index()] = decode(weight_bits_);
+    if (thread_index() < kHeads) weights(stage)[thread_index()] = decode(weight_bits());
     loader_.finish(tile(stage));
   }
 
@@ -80,11 +85,34 @@ class QueryStages {
 
  private:
   static constexpr int kStageBytes = Shape::kTiles.stage_bytes();
+  // AMD's compiler waits between loads that stand in two branches. So there a weight of any type comes in
+  // parts of the narrowest, and those past its end repeat the first.
+  static constexpr bool kLoadsParts = kFamily != Family::nvidia;
+  using WeightPart = Choose<is_fp8(Shape::kStored), uint8_t, uint16_t>;
+  static constexpr int kPartBytes = sizeof(WeightPart);
+  static constexpr int kWeightParts = kLoadsParts ? 4 / kPartBytes : 1;
 
   HIPATTN_DEVICE Tile tile(int stage) const { return Tile(lds_ + stage * kStageBytes); }
 
   // Decoding is left to `finish`, so that nothing waits for this load.
-  HIPATTN_DEVICE uint32_t load_weight(int64_t index) const {
+  HIPATTN_DEVICE void load_weight(int64_t index) {
+    if constexpr (kLoadsParts) {
+      const auto* parts = reinterpret_cast<const WeightPart*>(weights_ + index * weight_bytes_);
+      HIPATTN_UNROLL
+      for (int p = 0; p < kWeightParts; ++p) weight_parts_[p] = parts[p * kPartBytes < weight_bytes_ ? p : 0];
+    } else {
+      weight_parts_[0] = whole_weight(index);
+    }
+  }
+
+  HIPATTN_DEVICE uint32_t weight_bits() const {
+    uint32_t bits = 0;
+    HIPATTN_UNROLL
+    for (int p = 0; p < kWeightParts; ++p) bits |= weight_parts_[p] << 8 * kPartBytes * p;
+    return bits;
+  }
+
+  HIPATTN_DEVICE uint32_t whole_weight(int64_t index) const {
     const DType dtype = args_.weights.dtype;
     if (dtype == DType::f32) return reinterpret_cast<const uint32_t*>(weights_)[index];
     if (is_fp8(Shape::kStored) && is_fp8(dtype)) return weights_[index];
@@ -102,9 +130,10 @@ class QueryStages {
   HotArgument<bool> has_whole_rows_;
   const Stored* q_;
   const uint8_t* weights_;  // this thread's, in the first step
+  int weight_bytes_;
   char* lds_;
   ConvertingLoader<Tile, Shape::kThreads, Shape::kStored> loader_;
-  uint32_t weight_bits_ = 0;
+  uint32_t weight_parts_[kWeightParts] = {};
 };
 
 }  // namespace hipattn::kernels

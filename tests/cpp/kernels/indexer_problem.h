@@ -14,9 +14,10 @@ namespace hipattn::test {
 struct IndexerProblem {
   DType q_type, k_type;
   int64_t batch, tokens, keys, heads, head_size;
+  DType weights_type = DType::f32;
   Values q = random_values(q_type, batch * tokens * heads * head_size, 1);
   Values k = random_values(k_type, batch * keys * head_size, 2);
-  Values weights = random_values(DType::f32, batch * tokens * heads, 3);
+  Values weights = random_values(weights_type, batch * tokens * heads, 3);
   Values k_scale{}, k_start{}, k_end{};
   IndexerInputs options{};
   int64_t page_size = 0;  // if it is not 0, it divides `keys`, and the pages lie in reverse order
@@ -107,7 +108,7 @@ struct IndexerProblem {
     IndexerInputs inputs = options;
     inputs.q = add(q_type, q).view<4>({batch, tokens, heads, head_size});
     inputs.k = add(k_type, paged(k, head_size)).view<3>({pages, slots, head_size});
-    inputs.weights = add(DType::f32, weights).view<3>({batch, tokens, heads});
+    inputs.weights = add(weights_type, weights).view<3>({batch, tokens, heads});
     if (!k_scale.empty()) inputs.k_scale = add(DType::f32, paged(k_scale, 1)).view<2>({pages, slots});
     if (!k_start.empty()) inputs.k_start = add(DType::i32, k_start).view<2>({batch, tokens});
     if (!k_end.empty()) inputs.k_end = add(DType::i32, k_end).view<2>({batch, tokens});

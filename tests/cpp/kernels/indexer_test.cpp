@@ -90,6 +90,15 @@ TEST_CASE("indexer: fp8 of one format runs on that format's matrix units, where 
   }
 }
 
+TEST_CASE("indexer: takes weights of every width") {
+  constexpr DType kFp8 = DType::e4m3fn;
+  for (const auto& [type, weights] :
+       {std::pair{kBf16, kBf16}, {kBf16, DType::f16}, {kFp8, kBf16}, {kFp8, kFp8}}) {
+    const IndexerProblem problem{type, type, 1, 2, 20, 33, 128, weights};
+    check_scores(problem, problem.run_scores());
+  }
+}
+
 TEST_CASE("indexer: top-k lists the scores in order, a window of rows at a time") {
   IndexerProblem problem{kBf16, kBf16, 1, 3, 600, 2, 72};
   problem.k_start = {0, 590, 7};
