@@ -46,6 +46,15 @@ HIPATTN_DEVICE void await_load([[maybe_unused]] uint32_t& word) {
 #endif
 }
 
+// For the way into a loop, when no load is in flight. Before clang 22, CDNA's compiler can't rule one out,
+// and would wait in every round, for the loads that the round has just started.
+HIPATTN_DEVICE void await_all_loads() {
+#if defined(HIPATTN_MFMA) && defined(__HIPCC__)
+  constexpr int kOnlyVmcntIsZero = 0x0f70;
+  __builtin_amdgcn_s_waitcnt(kOnlyVmcntIsZero);
+#endif
+}
+
 // Keeps CDNA's compiler from pairing the arithmetic that made `value` into a packed instruction, which
 // can't take a magnitude for free.
 HIPATTN_DEVICE float unpaired(float value) {

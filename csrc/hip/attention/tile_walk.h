@@ -1,6 +1,7 @@
 // The tiles that a block streams past its own rows, and which of them can skip masks and bounds.
 #pragma once
 
+#include "hip/arch/hints.h"
 #include "hip/attention/sequence.h"
 
 namespace hipattn::kernels {
@@ -52,6 +53,7 @@ class TileWalk {
     HIPATTN_NO_UNROLL
     for (int tile = tiles_.begin; tile < tiles_.end; ++tile) {
       if (tile >= interior_.begin) {
+        await_all_loads();
         HIPATTN_NO_UNROLL
         for (; tile < interior_end; ++tile) step(Flag<true>{}, tile * Size, false);
       }
