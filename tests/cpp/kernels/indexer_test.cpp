@@ -10,6 +10,11 @@ void check_scores(const IndexerProblem& problem, const Values& scores, double sh
   CHECK_CLOSE(scores, expected, {share_of_largest * largest_magnitude(expected), 0});
 }
 
+// Hopper's fp8 units keep fewer bits of a sum than float32 does, and get the documented limit.
+double share_for(DType q_and_k) {
+  return q_and_k == DType::e4m3fn && test_queue().device().has_wgmma ? 2e-3 : 1e-5;
+}
+
 // The best path, and rocWMMA where the build has it.
 std::vector<KernelPath> fast_paths() {
   if (!test_queue().device().has_rocwmma) return {KernelPath::automatic};
@@ -85,8 +90,7 @@ TEST_CASE("indexer: fp8 of one format runs on that format's matrix units, where 
     const Values scores = problem.run_scores(KernelPath::automatic, [&](const IndexerPlan& plan) {
       CHECK(plan.scores.kernel.dtype == (has_units ? dtype : DType::f16));
     });
-    // Hopper's fp8 units keep fewer bits of a sum than float32 does, and get the documented limit.
-    check_scores(problem, scores, has_units && test_queue().device().has_wgmma ? 2e-3 : 1e-5);
+    check_scores(problem, scores, share_for(dtype));
   }
 }
 
@@ -95,7 +99,7 @@ TEST_CASE("indexer: takes weights of every width") {
   for (const auto& [type, weights] :
        {std::pair{kBf16, kBf16}, {kBf16, DType::f16}, {kFp8, kBf16}, {kFp8, kFp8}}) {
     const IndexerProblem problem{type, type, 1, 2, 20, 33, 128, weights};
-    check_scores(problem, problem.run_scores());
+    check_scores(problem, problem.run_scores(), share_for(type));
   }
 }
 

@@ -32,6 +32,7 @@ struct hipDeviceProp_t {
   const char* gcnArchName;
   int warpSize, multiProcessorCount;
   size_t sharedMemPerBlock;
+  const char* name = "Stand-in";
 };
 
 struct StandInHip {
