@@ -45,7 +45,7 @@ Candidate tuned_candidate(const Device& device, const Choice& choice);
 // The device with these choices and no others. Throws InvalidArgument for a name that it doesn't have.
 Device with_choices(Device device, const NamedChoices& choices);
 
-// Changes whenever a candidate's kernel or tiles do, so that another build's timings are not trusted.
+// Of each candidate's name and geometry in one sample call, so that timings of other tiles are not trusted.
 std::string digest_of_candidates(const Device& device);
 
 }  // namespace hipattn::host
