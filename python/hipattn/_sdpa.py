@@ -80,17 +80,13 @@ def _attend(
     causal: _Causal,
     scale: float | None,
 ) -> Tensor:
-    outputs: tuple[Tensor, Tensor] = flash_attn(
-        query,
-        key,
-        value,
-        mask,
-        scale,
-        causal is not None,
-        causal_top_left=causal != "bottom right",
-        dropout_p=dropout_p,
-        _heads_first=True,
-    )
+    # Each keyword adds nearly a microsecond, so defaults are left out.
+    options: dict[str, Any] = {"_heads_first": True}
+    if causal == "top left":
+        options["causal_top_left"] = True
+    if dropout_p != 0:
+        options["dropout_p"] = dropout_p
+    outputs: tuple[Tensor, Tensor] = flash_attn(query, key, value, mask, scale, causal is not None, **options)
     return outputs[0]
 
 
