@@ -12,8 +12,6 @@ namespace hipattn::kernels {
 template <DType Type>
 struct MatrixAtom {
   static constexpr int kSpan = 16;
-  static constexpr int kRowSlotsPerBlock = 2;
-  static constexpr int kSlotsPerSpan = 4;
   static constexpr int kFirstRowPeer = 1;
   static constexpr int kLanesPerRow = 4;
   static constexpr int kReadsAhead = 0;

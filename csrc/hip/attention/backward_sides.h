@@ -17,7 +17,7 @@ namespace hipattn::kernels {
 // For a query that is not there: all its probabilities are 0.
 HIPATTN_DEVICE RowTerms no_row_terms() { return {0, kInfinity, 0, 0}; }
 
-template <class Scores, int Rows, int Threads>
+template <class Scores, int Rows>
 class QuerySide {
  public:
   using Owned = QueryTile<Rows>;

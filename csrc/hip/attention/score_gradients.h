@@ -32,8 +32,7 @@ struct ScoreGradients {
   static_assert(kTiles.lds_bytes() <= lds_limit(kFamily));
 
   using Scores = Accumulator<Product, kWaveRows, kStreamed>;
-  using Side =
-      Choose<kOwnsKeys, KeySide<Scores, kTiles.rows(), kThreads>, QuerySide<Scores, kTiles.rows(), kThreads>>;
+  using Side = Choose<kOwnsKeys, KeySide<Scores, kTiles.rows(), kThreads>, QuerySide<Scores, kTiles.rows()>>;
   using Owned = typename Side::Owned;
   using OwnedOperand = Choose<kTiles.owned_in_lds, ResidentInLds<Product, kTiles.waves, kWaveRows, kWidth>,
                               ResidentInRegisters<Product, kTiles.waves, kWaveRows, kWidth>>;

@@ -25,8 +25,7 @@ class HopperBackward {
   static constexpr int kStreamed = kTiles.streamed;
   using Scores = Accumulator<Product, 16, kStreamed>;
   using Sums = Accumulator<Product, 16, Size>;
-  using Side = Choose<kOwnsKeys, KeySide<Scores, kHopperRows, kGroupThreads>,
-                      QuerySide<Scores, kHopperRows, kGroupThreads>>;
+  using Side = Choose<kOwnsKeys, KeySide<Scores, kHopperRows, kGroupThreads>, QuerySide<Scores, kHopperRows>>;
   using Owned = typename Side::Owned;
   using Walk = TileWalk<kStreamed>;
   using OwnedTile = SwizzledTile<Type, kHopperRows, Size>;

@@ -39,11 +39,6 @@ struct SwizzledOperand {
   const Element<Type>* tile;
   int first;
 
-  HIPATTN_DEVICE const Element<Type>* address(int index, int depth) const {
-    return tile + (DepthIsMinor ? swizzled_offset<Type, Rows>(first + index, depth)
-                                : swizzled_offset<Type, Rows>(depth, first + index));
-  }
-
   // From the multiple of 64 that `first` lies in.
   HIPATTN_DEVICE uint64_t descriptor(int index, int depth) const {
     const int start = (first & -64) * (DepthIsMinor ? kPanelColumns<Type> : Rows);

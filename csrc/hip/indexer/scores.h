@@ -11,7 +11,6 @@
 //         each token's range of keys      [32 tokens]
 #pragma once
 
-#include "hip/arch/entry.h"
 #include "hip/indexer/head_sums.h"
 #include "hip/indexer/query_stages.h"
 #include "hip/indexer/wave_keys.h"

@@ -9,7 +9,6 @@
 //         the number of ranks gathered
 #pragma once
 
-#include "hip/arch/entry.h"
 #include "hip/indexer/tiles.h"
 #include "hip/tile/elements.h"
 
