@@ -129,10 +129,4 @@ HIPATTN_DEVICE const Element* add_bytes(const Element* uniform, uint32_t offset)
   return reinterpret_cast<const Element*>(reinterpret_cast<const char*>(uniform) + offset);
 }
 
-// Tiles pass through registers, so that the compiler places every wait count.
-inline constexpr bool kCopiesDirectly = false;
-template <class Element>
-HIPATTN_DEVICE void copy_chunk_async(Element* lds, const Element* global, bool present) = delete;
-HIPATTN_DEVICE void wait_for_copies() {}
-
 }  // namespace hipattn::kernels

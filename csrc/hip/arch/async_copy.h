@@ -1,5 +1,5 @@
-// Copies from global memory to LDS that stay in flight for several steps of a loop, where kCopiesDirectly.
-// Each thread closes its copies into groups, and waits for the older groups.
+// Copies from global memory to LDS that pass through no register, where kCopiesDirectly. A thread waits for
+// all of its copies, or closes them into groups and waits for the older groups.
 #pragma once
 
 #include "hip/arch/lanes.h"
@@ -7,6 +7,8 @@
 namespace hipattn::kernels {
 
 #if HIPATTN_NVIDIA
+
+inline constexpr bool kCopiesDirectly = true;
 
 // Copies 8 or 16 aligned bytes. If they are not `present`, it reads nothing and writes zeros.
 template <int Bytes>
@@ -22,6 +24,8 @@ HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present) {
   }
 }
 
+HIPATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 HIPATTN_DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until no more than the latest `Pending` groups are in flight.
@@ -32,8 +36,12 @@ HIPATTN_DEVICE void wait_for_copy_groups() {
 
 #else
 
+// Tiles pass through registers, so that the compiler places the waits for them.
+inline constexpr bool kCopiesDirectly = false;
+
 template <int Bytes>
 HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present) = delete;
+HIPATTN_DEVICE void wait_for_copies() {}
 HIPATTN_DEVICE void close_copy_group() {}
 template <int Pending>
 HIPATTN_DEVICE void wait_for_copy_groups() {}

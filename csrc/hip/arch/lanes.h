@@ -6,7 +6,6 @@
 //   half_to_float, pack_halves, pack_bfloats, ...        conversions, all to nearest
 //   low_halves, high_halves                              16-bit shuffles within a lane
 //   recomputed, add_bytes                                hints that keep address arithmetic cheap
-//   kCopiesDirectly, copy_chunk_async, wait_for_copies   global memory to LDS without registers
 #pragma once
 
 #include "hip/arch/target.h"

@@ -90,17 +90,4 @@ HIPATTN_DEVICE uint32_t lds_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-inline constexpr bool kCopiesDirectly = true;
-
-// Copies 16 aligned bytes. If they are not `present`, it reads nothing and writes zeros.
-template <class Element>
-HIPATTN_DEVICE void copy_chunk_async(Element* lds, const Element* global, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :
-               : "r"(lds_address(lds)), "l"(global), "r"(present ? 16 : 0)
-               : "memory");
-}
-
-HIPATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 }  // namespace hipattn::kernels

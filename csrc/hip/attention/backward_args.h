@@ -17,11 +17,9 @@ struct alignas(16) RowTerms {
   float unlift;
 };
 
-// gfx90a's matrix units read a subnormal fp16 as 0, and incoming gradients are often that small. There the
-// row terms' kernel writes dO again, with each row lifted by a power of two.
-constexpr bool lifts_grad_out(ProductKind kind) {
-  return kind.family == Family::cdna2 && kind.dtype == DType::f16 && kind.is_matrix();
-}
+// Incoming gradients are often subnormal in fp16. Where a product would read those as 0, the row terms'
+// kernel writes dO again, with each row lifted by a power of two.
+constexpr bool lifts_grad_out(ProductKind kind) { return kind.flushes_subnormals(); }
 
 struct BackwardArgs {
   AttentionArgs inputs;

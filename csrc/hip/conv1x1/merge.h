@@ -33,9 +33,9 @@ struct Conv1x1Merge {
     float sum = 0;
     for (int lane = 0; lane < lanes; ++lane) sum += sums[lane * width];
     if (column < args.columns) {
-      store(args.out, args.dtype, row * args.row_stride + column * args.column_stride, sum);
+      store_float(args.out, args.dtype, row * args.row_stride + column * args.column_stride, sum);
     } else {
-      store(args.row_sums, args.dtype, row * args.row_sum_stride, sum);
+      store_float(args.row_sums, args.dtype, row * args.row_sum_stride, sum);
     }
   }
 
@@ -54,15 +54,6 @@ struct Conv1x1Merge {
       for (const float part : parts) sum += part;
     }
     return sum;
-  }
-
-  static HIPATTN_DEVICE void store(void* data, DType dtype, int64_t index, float value) {
-    if (dtype == DType::f32) {
-      static_cast<float*>(data)[index] = value;
-    } else {
-      static_cast<uint16_t*>(data)[index] =
-          dtype == DType::f16 ? from_float<DType::f16>(value) : from_float<DType::bf16>(value);
-    }
   }
 };
 

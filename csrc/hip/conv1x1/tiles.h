@@ -17,10 +17,6 @@ inline constexpr int kLargeTile = 128;
 inline constexpr int kSmallTile = 64;
 inline constexpr int kTinyTile = 32;
 
-constexpr bool flushes_subnormals(ProductKind kind) {
-  return kind.is_matrix() && kind.family == Family::cdna2 && kind.dtype == DType::f16;
-}
-
 struct GemmTiles {
   ProductKind kind;
   int variant;
@@ -74,7 +70,7 @@ constexpr GemmTiles gemm_tiles(ProductKind kind, int size, int variant) {
     return variant == 0 ? tiles(128, 64, 128, 64, 2, 4) : tiles(128, 64, 256, 32, 2, 2);
   }
   // Twice the waves, because each holds two sets of sums (see wave_sums.h).
-  if ((flushes_subnormals(kind) || kind.dtype == DType::f32) && size == kLargeTile)
+  if ((kind.flushes_subnormals() || kind.dtype == DType::f32) && size == kLargeTile)
     return tiles(128, depth, 512, 64, 2, 1, kind.dtype == DType::f32 ? 2 : 1);
   // One stage and two passes let two blocks share the 64 KiB of a compute unit.
   const bool is_cramped = is_cdna(kind.family) && kind.family != Family::cdna4;

@@ -14,7 +14,7 @@ template <class Product, int Rows, int Columns>
 class WaveSums {
   static constexpr ProductKind kKind = Product::kKind;
   static constexpr bool kSumsApart = kKind.dtype == DType::f32;
-  static constexpr bool kLifts = flushes_subnormals(kKind);
+  static constexpr bool kLifts = kKind.flushes_subnormals();
   static constexpr int kDepthApart = 64;
   static constexpr float kLift = 1024;
 

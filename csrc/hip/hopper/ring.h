@@ -2,6 +2,7 @@
 // The loading group uses TileLoader, so any strides work, and give the same bits.
 #pragma once
 
+#include "hip/arch/async_copy.h"
 #include "hip/arch/hopper_roles.h"
 #include "hip/hopper/group_product.h"
 #include "hip/hopper/tiles.h"

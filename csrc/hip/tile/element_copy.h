@@ -2,6 +2,7 @@
 // does, and each has a batch of loads in flight before it stores the first.
 #pragma once
 
+#include "hip/arch/async_copy.h"
 #include "hip/tile/elements.h"
 
 namespace hipattn::kernels {

@@ -48,6 +48,10 @@ struct ProductKind {
   constexpr bool stands_in() const { return path == KernelPath::matrix && !is_matrix(); }
   constexpr bool reads_across_rows() const { return is_matrix() && family == Family::nvidia; }
   constexpr bool keeps_resident_in_registers() const { return is_matrix() && family != Family::nvidia; }
+  // gfx90a's matrix units read a subnormal fp16 as 0.
+  constexpr bool flushes_subnormals() const {
+    return is_matrix() && family == Family::cdna2 && dtype == DType::f16;
+  }
 
   // In elements. The padding moves each row to other banks.
   constexpr int pitch(int columns) const {

@@ -9,6 +9,7 @@
 // With `Threads` = kWaveSize, each wave fills a tile of its own, and wave_sync takes block_sync's place.
 #pragma once
 
+#include "hip/arch/async_copy.h"
 #include "hip/arch/load_or_zeros.h"
 #include "hip/tile/element_copy.h"
 #include "hip/tile/even_copy.h"
@@ -155,8 +156,8 @@ class TileLoader {
       const int column = column_in(c);
       if constexpr (kDirect) {
         if (!takes_part(c)) continue;
-        copy_chunk_async(tile.upright(first_row() + pass * kPassRows, column), start + c * kPassColumns,
-                         column < columns);
+        copy_async<kChunkBytes>(tile.upright(first_row() + pass * kPassRows, column),
+                                start + c * kPassColumns, column < columns);
       } else {
         Chunk<kType> chunk{};
         if (takes_part(c) && column < columns) chunk = Chunk<kType>::load(start + c * kPassColumns);
