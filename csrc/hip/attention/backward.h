@@ -79,7 +79,7 @@ class AttentionBackward {
     for (int member = 0; member < heads; ++member) {
       Gradients tile(args_, owned_, owned_.key_head() * heads + member, lds_);
       if constexpr (kInPieces) {
-        walk.for_each_edge_tile([&](int first) HIPATTN_LAMBDA { step_in_pieces(tile, first); });
+        walk.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA { step_in_pieces(tile, first); });
       } else if constexpr (kFetchesBoth) {
         load_both<false>(tile, walk.first(), true, []() HIPATTN_LAMBDA {});
         walk.for_each_tile([&](auto interior, int first, bool is_last) HIPATTN_LAMBDA {

@@ -98,7 +98,7 @@ class AttentionForward {
     if (walk.is_empty()) return;
     if constexpr (!kInPieces) load_piece(walk.first(), 0);
     if constexpr (kTiles.kind.stands_in()) {
-      walk.for_each_edge_tile([&](int first_key) HIPATTN_LAMBDA { step<false>(first_key, false); });
+      walk.for_each_tile_as_edge([&](int first_key) HIPATTN_LAMBDA { step<false>(first_key, false); });
     } else {
       walk.for_each_tile([&](auto interior, int first_key, bool is_last)
                              HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });

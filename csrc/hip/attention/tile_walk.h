@@ -61,9 +61,9 @@ class TileWalk {
     }
   }
 
-  // For a kernel that has no inner loop.
+  // Calls `step(first position)` for every tile, interior or not.
   template <class Step>
-  HIPATTN_DEVICE void for_each_edge_tile(const Step& step) const {
+  HIPATTN_DEVICE void for_each_tile_as_edge(const Step& step) const {
     HIPATTN_NO_UNROLL
     for (int tile = tiles_.begin; tile < tiles_.end; ++tile) step(tile * Size);
   }

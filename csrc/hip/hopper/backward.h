@@ -99,7 +99,7 @@ class HopperBackward {
                                    inputs.head_size);
       const TokenRows<Type> seconds(inputs.batch, Side::streamed_view(args_, true), tokens, head, 0,
                                     inputs.value_size);
-      walk.for_each_edge_tile([&](int first) HIPATTN_LAMBDA {
+      walk.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA {
         const bool is_whole = args_.has_interior_tiles && first + kStreamed <= tokens.length;
         second_.fill([&](char* slot)
                          HIPATTN_LAMBDA { begin_tokens(seconds, StreamedTile(slot), first, is_whole); });

@@ -66,15 +66,15 @@ class KeysInRegisters {
   template <class Read>
   HIPATTN_DEVICE void load(const Read& read) {
     // The fp8 atom counts depth in pairs.
-    constexpr int kPerWord = is_fp8(Shape::kType) ? 2 : 1;
+    constexpr int kDepthUnit = is_fp8(Shape::kType) ? 2 : 1;
     using Words = Chunk<is_fp8(Shape::kType) ? DType::f16 : Shape::kType>;
     // Otherwise each load's offset is computed before the loop over tiles, and keeps a register.
     const int zero = recomputed(0);
     HIPATTN_UNROLL
     for (int s = 0; s < Shape::kSlices; ++s) {
       held_[s] = Held::of([&](int block, int span) HIPATTN_LAMBDA {
-        return Product::Atom::gather_left([&](int row, int word) HIPATTN_LAMBDA {
-          const int depth = zero + s * Shape::kStepDepth + (Product::kSpan * span + word) * kPerWord;
+        return Product::Atom::gather_left([&](int row, int unit) HIPATTN_LAMBDA {
+          const int depth = zero + s * Shape::kStepDepth + (Product::kSpan * span + unit) * kDepthUnit;
           return bit_cast<Words>(read(16 * block + row, depth));
         });
       });
