@@ -52,7 +52,8 @@ HIPATTN_DEVICE void acquire_for_wgmma() { asm volatile("fence.proxy.async.shared
   if constexpr (Type == DType::f16) { HIPATTN_WGMMA_OF("k16.f32.f16.f16", __VA_ARGS__); } \
   else { HIPATTN_WGMMA_OF("k16.f32.bf16.bf16", __VA_ARGS__); }
 
-// 64 x Columns x 32 bytes. `top` and `bottom` are a lane's two rows of sums, which it overwrites unless it `Adds`.
+// 64 rows x `Columns`, over 32 bytes of depth. `top` and `bottom` are a lane's two rows of sums, which it
+// overwrites unless it `Adds`.
 template <DType Type, int Columns, bool Adds, bool RightIsDepthMinor, bool LeftIsDepthMinor, DType Held>
 HIPATTN_DEVICE void wgmma(float* top, float* bottom, const Run<Held, 8>& left, uint64_t right) {
 #define HIPATTN_INPUTS "r"(left.word[0]), "r"(left.word[1]), "r"(left.word[2]), "r"(left.word[3]), "l"(right), \

@@ -1,11 +1,13 @@
 // What a lane can do besides multiplying tiles. Each vendor's header gives the same names:
 //
-//   wave_index, wave_sync, exchange<Mask>, any_lane      lanes and waves
-//   lanes_where, lowest_set_bit, count_atomically        sets of lanes, and counters in LDS
-//   fast_exp2, precise_log2, fast_reciprocal             math
-//   half_to_float, pack_halves, pack_bfloats, ...        conversions, all to nearest
-//   low_halves, high_halves                              16-bit shuffles within a lane
-//   recomputed, add_bytes                                hints that keep address arithmetic cheap
+//   wave_index, wave_sync, exchange<Mask>, any_lane   lanes and waves
+//   lanes_where, lowest_set_bit, count_atomically     sets of lanes, and counters in LDS
+//   fast_exp2, precise_log2, fast_reciprocal, ...     math
+//   half_to_float, pack_halves, pack_bfloats, ...     conversions, all to nearest
+//   low_halves, high_halves                           16-bit shuffles within a lane
+//   recomputed, add_bytes                             hints that keep address arithmetic cheap
+//
+// amd_lanes.h has the comments on them.
 #pragma once
 
 #include "hip/arch/target.h"

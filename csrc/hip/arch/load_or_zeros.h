@@ -20,7 +20,8 @@
 
 namespace hipattn::kernels {
 
-// The `offset` of a lane that reads nothing, and gets zeros. The two offsets otherwise add up to less.
+// The `offset` of a lane that reads nothing, and gets zeros. In any other lane, `uniform_offset + offset`
+// must be less.
 inline constexpr uint32_t kAbsent = 1U << 31;
 
 // On AMD, a buffer's range check gives the zeros: that takes no branch, and no 64-bit address in a lane.

@@ -1,13 +1,15 @@
 // The target's `MatrixAtom<Type>`, from which tile/matrix_product.h builds the tile product. An atom covers a
 // block of 16 rows, and a span of kSpan columns or of kSpan in depth. It gives:
 //
-//   row, column                 where a lane's accumulator slots lie
-//   Left, Right                 one block's and one span's share of each operand
-//   read_left, read_right       from LDS
-//   kReadsAhead, keep_order,    how those reads and the matrix instructions are placed
-//   complete
-//   left_from                   from an accumulator
-//   multiply, emit              see tile/product.h
+//   row, column                         where a lane's accumulator slots lie
+//   kLanesPerRow, kFirstRowPeer         how many lanes share a row, and how far apart they are
+//   Left, Right                         one block's and one span's share of each operand
+//   read_left, read_right               from LDS
+//   gather_left                         from anywhere, if the family keeps operands in registers
+//   left_from                           from an accumulator
+//   multiply                            adds one Left times one Right to a block's sums in one span
+//   kReadsAhead, keep_order, complete   how the reads from LDS and the matrix instructions are placed
+//   emit                                see tile/accumulator.h
 #pragma once
 
 #include "hip/arch/target.h"

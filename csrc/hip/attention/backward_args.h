@@ -9,11 +9,11 @@ namespace hipattn::kernels {
 struct alignas(16) RowTerms {
   float max, log2_sum;  // the SoftmaxState
   float delta;          // rowsum(dO * O) - dLSE
-  // Undoes the power of two on a lifted dO, and else is 1. Its positive part multiplies dP.
+  // Multiplies dP: 1, or what undoes the power of two on a lifted dO.
   //
   // In a row with all its weight on one key, dP - rowsum(dO * O) is 0. Computed, it would be rounding noise,
-  // which huge logits magnify. So `delta` leaves the sum out there, and this is 0, or negated if dO is
-  // lifted.
+  // which huge logits magnify. So there `delta` leaves the sum out, and this is 0. With a lifted dO it is
+  // negated instead, which counts as 0 for dP, because dV still needs its size.
   float unlift;
 };
 

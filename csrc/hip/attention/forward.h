@@ -9,9 +9,9 @@
 //          P [rows, keys]       on the scalar path only
 //          dropout's keep bits
 //
-// V loads while Q K^T is computed, and the next K while P V is, so one copy of each is enough. Tiles that
-// every row sees whole take an inner loop without masks or bounds. Heads wider than `depth` pass through in
-// pieces.
+// V loads while Q K^T is computed, and the next K while P V is, or along with V (kFetchesBoth). So one copy
+// of each is enough. Tiles that every row sees whole take an inner loop without masks or bounds. Heads wider
+// than `depth` pass through in pieces.
 #pragma once
 
 #include "hip/attention/dropout.h"

@@ -5,8 +5,8 @@
 
 namespace hipattn::kernels {
 
-// `plain` has taller tiles, and spends the registers for them by leaving out masks, biases, dropout and
-// pages. `alternative` is `plain` with other tiles, and runs only where `tune` found it faster.
+// `plain` has taller tiles, and finds the registers for them by leaving out masks, biases, dropout, pages and
+// split keys. `alternative` is `plain` with other tiles, and runs only where `tune` found it faster.
 enum ForwardVariant : int { kGeneralForward, kPlainForward, kAlternativeForward };
 
 // The size that takes every head, in pieces.

@@ -31,9 +31,9 @@ class AttentionMaskGradient {
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
     const AttentionArgs& inputs = args.inputs;
-    // Takes a digit off the block's index: one of `size` steps, or all `full` of them where the mask is
-    // broadcast.
     auto index = static_cast<int>(block);
+    // Takes a digit off the index, and gives the block's steps along one dimension: one of those in the
+    // mask's `size`, or all of those in the scores' `full` size where the mask is broadcast.
     const auto take = [&](int size, int full, int step) HIPATTN_LAMBDA {
       const int steps = ceil_div(size, step);
       const int first = index % steps;

@@ -25,7 +25,7 @@ struct AttentionRowTerms {
                     row / positions % args.inputs.heads};
     const SoftmaxState state = args.softmax_state[place.batch * args.state_batch_stride +
                                                   args.inputs.row_index(0, place.position, place.head)];
-    // A row that saw no key has no gradient, so its dO and dLSE are not read: padding may hold NaN.
+    // A row that saw no key has no score gradients, so its dO and dLSE are not read: padding may hold NaN.
     const bool is_live = state.log2_sum != kInfinity;
 
     float delta = 0;

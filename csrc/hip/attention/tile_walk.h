@@ -20,7 +20,7 @@ class TileWalk {
       : tiles_{any.begin / Size, any.size() > 0 ? ceil_div(any.end, Size) : any.begin / Size},
         interior_{ceil_div(all.begin, Size), has_interior ? min_of(all.end / Size, length / Size - 1) : 0} {}
 
-  // For a kernel whose loads are not its steps' business.
+  // For a kernel in which other waves load: any tile may follow an interior one.
   HIPATTN_DEVICE TileWalk(Range any, Range all) : TileWalk(any, all, true, all.end + Size) {}
 
   // One of `parts` nearly equal shares.

@@ -55,7 +55,7 @@ struct StridedMatrix {
 struct GemmArgs {
   StridedMatrix left, right, out;
   int rows, columns, depth;
-  int gradient_side;  // the operand that is a gradient (see tiles.h), or 0
+  int gradient_side;  // the operand that is a gradient: kLeft, kRight (tiles.h), or 0 for neither
 
   const void* bias;  // may be null
   int64_t bias_stride;
@@ -63,7 +63,7 @@ struct GemmArgs {
 
   // A block's index counts the tiles of one side, then those of the other, then splits of the depth.
   Divisor fast_tiles, slow_tiles;
-  unsigned blocks_in_rounds;  // of a slow tile for every die
+  unsigned blocks_in_rounds;  // those that make whole rounds, in which each die takes one slow tile
   bool rows_are_fast;
   int split_depth;
 

@@ -1,5 +1,8 @@
-// The product that args.h describes. A block owns rows x columns of the output and walks the depth. Its waves
-// form a grid over that tile (tiles.h).
+// The product that args.h describes. `Size` is the rows of a tile, and `Variant` holds the operands that are
+// gathered (tiles.h).
+//
+// A block owns rows x columns of the output and walks its split of the depth. Its waves form a grid over that
+// tile.
 //
 //   LDS   bias of each row and of each column   fp32
 //         slots of the left operand             [rows][depth]        } then each wave's rounded

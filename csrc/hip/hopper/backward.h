@@ -1,5 +1,5 @@
 // Attention's backward pass on Hopper, without masks, biases or dropout. It divides the work as
-// attention/backward.h does, and has its own loop. `Size` bounds the head sizes, and `Side` is a
+// attention/backward.h does, and has its own loop. `Size` bounds the head sizes, and `Variant` is a
 // BackwardSide.
 //
 // A block stays on its multiprocessor and takes tile after tile of 128 owned rows. One group of waves loads,

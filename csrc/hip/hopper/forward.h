@@ -2,8 +2,8 @@
 // kernel's masks, softmax and stores, and has its own loop. `Size` bounds the head sizes.
 //
 // A block stays on its multiprocessor and takes tile after tile of 128 query rows. One group of waves loads.
-// Two compute, 64 rows each: Q K^T of one key tile is issued with P V of the one before, and runs during the
-// softmax.
+// Two compute, 64 rows each: Q K^T of one key tile is issued with P V of the one before, which then runs
+// during the softmax.
 //
 //   LDS    Q [rows, Size], twice where it fits
 //          K [keys, Size] and V [keys, Size], `stages` times each

@@ -4,8 +4,8 @@
 //   Product::start<Adds>(sums, left, right);   // overwrites the sums unless it `Adds`
 //   Product::wait<Pending>(sums);              // until no more than the latest `Pending` are in flight
 //
-// Columns come in multiples of 64. A left operand in LDS is read where it lies, if each wave has 16 rows of
-// it.
+// Columns come in multiples of 64. A left operand is in registers, or else a SwizzledTile of which each wave
+// has 16 rows.
 #pragma once
 
 #include "hip/arch/hopper_wgmma.h"
@@ -39,7 +39,7 @@ struct SwizzledOperand {
   const Element<Type>* tile;
   int first;
 
-  // From the multiple of 64 that `first` lies in.
+  // For the whole group, so `index` counts from the multiple of 64 at or below `first`.
   HIPATTN_DEVICE uint64_t descriptor(int index, int depth) const {
     const int start = (first & -64) * (DepthIsMinor ? kPanelColumns<Type> : Rows);
     const int step =

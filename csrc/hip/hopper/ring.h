@@ -55,9 +55,9 @@ class Ring {
     return slots_ + stage_ * Bytes;
   }
 
-  // Has the sums computed before a later wait for wgmma. The assembler lifts such a wait over all arithmetic,
-  // which
-  // then overlaps nothing, but not over a loop: so this waits again for the slot in hand.
+  // Keeps the arithmetic that makes `sums` ahead of a later wait for wgmma, so that the two overlap. The
+  // assembler lifts such a wait over all arithmetic, but not over a loop: so this waits again for the slot in
+  // hand.
   template <class Sums>
   HIPATTN_DEVICE void finish_before_waiting(Sums& sums) const {
     sums.for_each([](float& sum, int, int) HIPATTN_LAMBDA { pin(sum); });
@@ -101,7 +101,7 @@ class Turns {
 // Runs `load()` in the first group, and `compute(wave)` in the others, whose waves count from 0.
 template <int LoadingRegisters, class Load, class Compute, class... Rings>
 HIPATTN_DEVICE void take_roles(const Load& load, const Compute& compute, const Rings&... rings) {
-  constexpr int kAtLaunch = 168;
+  constexpr int kAtLaunch = 168;  // a thread's share of 65,536 registers, rounded down to a multiple of 8
   if (thread_index() == 0) (rings.initialize(), ...);
   block_sync();
   const int wave = wave_index();

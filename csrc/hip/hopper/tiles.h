@@ -61,7 +61,8 @@ struct HopperGemmTiles {
   }
 };
 
-// A wave's keys fill 128 of its registers. Where q waits in registers to be rounded, they get half.
+// At a depth of 128, a wave's keys fill 128 registers of each lane. Where q waits in registers to be rounded,
+// they get half.
 constexpr IndexerTiles hopper_indexer_tiles(DType dtype, int depth, int variant) {
   const ProductKind kind{Family::nvidia, KernelPath::matrix, dtype};
   if (variant == kStoredAsF32) return {kind, 8, 32, depth, depth, 1, false, true};

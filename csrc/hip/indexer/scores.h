@@ -1,14 +1,13 @@
-// Indexer scores. `size` is the largest head size, and `variant` says how q and k are stored (tiles.h).
+// Indexer scores. `Depth` bounds the head size, and `Variant` says how q and k are stored (tiles.h).
 //
 // A block takes up to 32 tokens of one batch, and one tile of keys at a time. Each wave keeps its share of
 // the keys, while the tokens that see the tile stream past, 32 heads a step.
 //
-//   LDS   each wave's keys                [slices][wave keys][step depth], unless they go straight to
-//   registers
-//         two stages of q and weights     [32 heads][step depth], [32 heads]
-//         each wave's scratch             rocWMMA alone
-//         each key's offset in k          [keys]
-//         each token's range of keys      [32 tokens]
+//   LDS   each wave's keys              [slices][wave keys][step depth], unless they go straight to registers
+//         two stages of q and weights   [32 heads][step depth], [32 heads]
+//         each wave's scratch           rocWMMA alone
+//         each key's offset in k        [keys]
+//         each token's range of keys    [32 tokens]
 #pragma once
 
 #include "hip/indexer/head_sums.h"

@@ -6,7 +6,7 @@
 //
 //   LDS   while counting   [4096] counts of each digit, then [256] and [16] sums of 16
 //         while sorting    [4096] ranks
-//         the number of ranks gathered
+//         behind both      the number of ranks gathered
 #pragma once
 
 #include "hip/indexer/tiles.h"

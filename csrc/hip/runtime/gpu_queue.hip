@@ -22,7 +22,7 @@ struct Kernel {
   std::map<int, int> allowed_lds;  // by device index
 };
 
-// Filled while the library loads, and only read from then on.
+// Kernels are added only while the library loads, so finding one takes no lock.
 std::map<KernelKey, Kernel>& registry() {
   static std::map<KernelKey, Kernel> kernels;
   return kernels;

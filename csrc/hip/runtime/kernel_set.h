@@ -1,7 +1,6 @@
 // Compiles a body for each size and variant, and tells GpuQueue of them:
 //
-//   const KernelSet<AttentionForward, DType::f16, KernelPath::matrix, Ints<32, 64>, Ints<0>>
-//   f16("AttentionForward");
+//   const KernelSet<AttentionForward, DType::f16, KernelPath::matrix, Ints<32, 64>> f16("AttentionForward");
 #pragma once
 
 #include "hip/arch/entry.h"

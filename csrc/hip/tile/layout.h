@@ -7,7 +7,7 @@ namespace hipattn::kernels {
 
 inline constexpr int kChunkBytes = 16;  // the widest load
 
-// In elements. Within it, a tile's rows lie less than 2^32 bytes apart.
+// In elements. Within it, a tile's rows lie less than 2^31 bytes apart (see load_or_zeros.h).
 inline constexpr int64_t kMaxWholeRowStride = int64_t{1} << 22;
 
 template <class Number>

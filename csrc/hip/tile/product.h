@@ -11,8 +11,8 @@
 //   Product::as_operand(accumulator, scratch)  rounded to Type; `scratch` is the block's scratch_bytes of LDS
 //   ResidentOperand                            loaded from global memory
 //
-// Rows come in multiples of 16, and columns and depths in multiples of 32 (16 but for 16-bit MFMA). The whole
-// wave makes each call.
+// Rows, columns and depths come in multiples of 16, and the last two in multiples of 32 for 16-bit MFMA. The
+// whole wave makes each call.
 #pragma once
 
 #include "hip/tile/accumulator.h"

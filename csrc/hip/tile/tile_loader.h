@@ -40,7 +40,7 @@ class TileLoader {
   static_assert(Tile::kRows % kPassRows == 0 && Threads % kThreadsInStripe == 0);
 
  public:
-  // Elsewhere its registers would come on top of the chunks that wait in theirs.
+  // Without direct copies, EvenCopy's registers would come on top of those in which chunks wait.
   static constexpr bool kCopiesEvenly = kDirect && EvenCopy<Tile, Threads>::kFits;
 
   template <class Source>

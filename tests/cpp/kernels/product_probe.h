@@ -1,6 +1,9 @@
 // A kernel that puts each of a family's primitives to work on small matrices. `Variant` is a ProbeForm.
 //
 // Two waves of 32 rows compute first = left x right^T, its row maxima, and second = first x right.
+//
+//   LDS   right [64, 64], upright and transposed where the family needs both
+//         left [64, 64], unless it stays in registers, and then the scratch for `first`
 #pragma once
 
 #include "hip/tile/resident_operand.h"

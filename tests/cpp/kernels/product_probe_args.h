@@ -1,3 +1,4 @@
+// What product_test.cpp passes to product_probe.h.
 #pragma once
 
 #include "hip/tile/layout.h"
