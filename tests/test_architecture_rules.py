@@ -6,8 +6,12 @@ from pathlib import Path
 CSRC = Path(__file__).parents[1] / "csrc"
 
 
+def families_by_name():
+    return dict(re.findall(r'\{"(gfx\w+)", Family::(\w+)\}', (CSRC / "host/device.cpp").read_text()))
+
+
 def test_the_host_and_the_compiler_list_the_same_families():
-    by_name = dict(re.findall(r'\{"(gfx\w+)", Family::(\w+)\}', (CSRC / "host/device.cpp").read_text()))
+    by_name = families_by_name()
     branches = re.findall(
         r"#elif ([^#]*)#define HIPATTN_FAMILY (\w+)", (CSRC / "hip/arch/target.h").read_text()
     )
@@ -18,7 +22,17 @@ def test_the_host_and_the_compiler_list_the_same_families():
     assert by_macro == by_name
 
 
+def test_every_target_with_matrix_units_can_get_rocwmma():
+    """The host offers the path wherever the probe compiles. An unlisted target would run the scalar body."""
+    listed = re.findall(
+        r"__(gfx\w+)__ && HIPATTN_ROCWMMA_\1\b", (CSRC / "hip/arch/wmma_library.h").read_text()
+    )
+    assert set(listed) == set(families_by_name())
+
+
 def test_architecture_macros_and_builtins_stay_in_the_architecture_layer():
-    pattern = re.compile(r"__gfx\d|__GFX\d|__CUDA_ARCH|__builtin_amdgcn|\basm\b")
+    pattern = re.compile(
+        r"__gfx\d|__GFX\d|__CUDA_ARCH|__HIP|__NVCC|HIPATTN_(MFMA|WMMA)\b|__builtin_amdgcn|__shfl|\basm\b"
+    )
     users = {path.parent for path in (CSRC / "hip").rglob("*.*") if pattern.search(path.read_text())}
     assert users == {CSRC / "hip/arch"}
