@@ -109,10 +109,16 @@ HIPATTN_DEVICE uint32_t pack_bfloats(float first, float second) {
 #endif
 
 // For a product's operands. Where the target can't convert, ties go away from zero: 3 instructions, not 11.
-// The NaN that arithmetic makes stays one.
+// A NaN whose fraction is nearly all ones carries into a zero. Arithmetic makes no such NaN, but passes one
+// on.
 HIPATTN_DEVICE uint32_t pack_bfloats_quickly(float first, float second) {
   if constexpr (kFamily == Family::cdna4) return pack_bfloats(first, second);
   return high_halves(bit_cast<uint32_t>(first) + 0x8000U, bit_cast<uint32_t>(second) + 0x8000U);
+}
+
+// Replaces any NaN with one that pack_bfloats_quickly keeps.
+HIPATTN_DEVICE float with_packable_nan(float value) {
+  return __builtin_isnan(value) ? bit_cast<float>(0x7fc00000U) : value;
 }
 
 // Hides where `value` came from. What rare code computes from it is then not hoisted into registers that the

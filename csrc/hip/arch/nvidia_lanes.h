@@ -73,6 +73,7 @@ HIPATTN_DEVICE uint32_t pack_bfloats(float first, float second) {
 HIPATTN_DEVICE uint32_t pack_bfloats_quickly(float first, float second) {
   return pack_bfloats(first, second);
 }
+HIPATTN_DEVICE float with_packable_nan(float value) { return value; }
 
 HIPATTN_DEVICE int recomputed(int value) {
   asm volatile("" : "+r"(value));

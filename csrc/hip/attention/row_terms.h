@@ -53,7 +53,9 @@ struct AttentionRowTerms {
     if (wanted != row) return;
     if (first_column() == 0) {
       const float if_saturated = Variant == 1 ? -lift.down() : 0;
-      args.row_terms[row] = {state.max, state.log2_sum, delta, is_saturated ? if_saturated : lift.down()};
+      // Through log2_sum and delta, a NaN in a sink, a mask or dLSE reaches the products' operands.
+      args.row_terms[row] = {state.max, with_packable_nan(state.log2_sum), with_packable_nan(delta),
+                             is_saturated ? if_saturated : lift.down()};
     }
     if constexpr (Variant == 1) write_lifted(args, place, is_live, lift.up());
   }

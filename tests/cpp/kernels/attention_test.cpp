@@ -1,4 +1,7 @@
 // Attention against the double reference. attention_kernels.hip lists the kernels that these shapes reach.
+#include <cmath>
+#include <utility>
+
 #include "hipattn/attention_backward.h"
 #include "kernels/attention_reference.h"
 #include "support/support.h"
@@ -13,11 +16,11 @@ Tolerance tolerance_for(DType dtype, const Values& expected) {
 
 class AttentionRun {
  public:
+  explicit AttentionRun(const AttentionCase& shape) : AttentionRun(shape, random_attention_values(shape)) {}
+
   // Plans for a device of one compute unit, so that the kernels chosen are the same on every device.
-  explicit AttentionRun(const AttentionCase& shape)
-      : shape_(shape),
-        values_(random_attention_values(shape)),
-        expected_(reference_attention(shape, values_)) {
+  AttentionRun(const AttentionCase& shape, AttentionValues values)
+      : shape_(shape), values_(std::move(values)), expected_(reference_attention(shape, values_)) {
     device_.compute_units = 1;
     device_.has_wgmma = false;  // Hopper's kernels are left to the Python tests
     const int64_t batch = shape.batch;
@@ -184,6 +187,17 @@ TEST_CASE("attention: both passes drop the same weights") {
   shape.dropout_key = 20240611;
   shape.dropout_stream = 5;
   AttentionRun run(shape);
+  run.check_forward();
+  run.check_backward();
+}
+
+// A Buffer writes NaN with every bit of its fraction set, which rounding up would carry into a zero.
+TEST_CASE("attention: a float32 NaN reaches the bfloat16 gradients") {
+  AttentionCase shape = shaped(DType::bf16, 1, 1, 1, 5, 7, 128, 128);
+  AttentionValues values = random_attention_values(shape);
+  SUBCASE("from a sink") { shape.sinks = {NAN}; }
+  SUBCASE("from the gradient of lse") { values.grad_lse[2] = -NAN; }
+  AttentionRun run(shape, values);
   run.check_forward();
   run.check_backward();
 }
