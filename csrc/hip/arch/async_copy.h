@@ -24,6 +24,15 @@ HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present) {
   }
 }
 
+// The same for 16 bytes. With copy_async in its place, nvcc orders attention's address arithmetic otherwise.
+template <class Element>
+HIPATTN_DEVICE void copy_chunk_async(Element* lds, const Element* global, bool present) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :
+               : "r"(lds_address(lds)), "l"(global), "r"(present ? 16 : 0)
+               : "memory");
+}
+
 HIPATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 HIPATTN_DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -41,6 +50,8 @@ inline constexpr bool kCopiesDirectly = false;
 
 template <int Bytes>
 HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present) = delete;
+template <class Element>
+HIPATTN_DEVICE void copy_chunk_async(Element* lds, const Element* global, bool present) = delete;
 HIPATTN_DEVICE void wait_for_copies() {}
 HIPATTN_DEVICE void close_copy_group() {}
 template <int Pending>

@@ -156,8 +156,8 @@ class TileLoader {
       const int column = column_in(c);
       if constexpr (kDirect) {
         if (!takes_part(c)) continue;
-        copy_async<kChunkBytes>(tile.upright(first_row() + pass * kPassRows, column),
-                                start + c * kPassColumns, column < columns);
+        copy_chunk_async(tile.upright(first_row() + pass * kPassRows, column), start + c * kPassColumns,
+                         column < columns);
       } else {
         Chunk<kType> chunk{};
         if (takes_part(c) && column < columns) chunk = Chunk<kType>::load(start + c * kPassColumns);
