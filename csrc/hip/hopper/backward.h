@@ -1,5 +1,5 @@
 // Attention's backward pass on Hopper, without masks, biases or dropout. It divides the work as
-// attention/backward.h does, and has its own loop. `Size` bounds the head sizes, and `Side` is a
+// attention/backward.h does, and has its own loop. `Size` bounds the head sizes, and `Variant` is a
 // BackwardSide.
 //
 // A block stays on its multiprocessor and takes tile after tile of 128 owned rows. One group of waves loads,
@@ -25,8 +25,7 @@ class HopperBackward {
   static constexpr int kStreamed = kTiles.streamed;
   using Scores = Accumulator<Product, 16, kStreamed>;
   using Sums = Accumulator<Product, 16, Size>;
-  using Side = Choose<kOwnsKeys, KeySide<Scores, kHopperRows, kGroupThreads>,
-                      QuerySide<Scores, kHopperRows, kGroupThreads>>;
+  using Side = Choose<kOwnsKeys, KeySide<Scores, kHopperRows, kGroupThreads>, QuerySide<Scores, kHopperRows>>;
   using Owned = typename Side::Owned;
   using Walk = TileWalk<kStreamed>;
   using OwnedTile = SwizzledTile<Type, kHopperRows, Size>;
@@ -100,7 +99,7 @@ class HopperBackward {
                                    inputs.head_size);
       const TokenRows<Type> seconds(inputs.batch, Side::streamed_view(args_, true), tokens, head, 0,
                                     inputs.value_size);
-      walk.for_each_edge_tile([&](int first) HIPATTN_LAMBDA {
+      walk.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA {
         const bool is_whole = args_.has_interior_tiles && first + kStreamed <= tokens.length;
         second_.fill([&](char* slot)
                          HIPATTN_LAMBDA { begin_tokens(seconds, StreamedTile(slot), first, is_whole); });

@@ -9,6 +9,7 @@
 // With `Threads` = kWaveSize, each wave fills a tile of its own, and wave_sync takes block_sync's place.
 #pragma once
 
+#include "hip/arch/async_copy.h"
 #include "hip/arch/load_or_zeros.h"
 #include "hip/tile/element_copy.h"
 #include "hip/tile/even_copy.h"
@@ -39,7 +40,7 @@ class TileLoader {
   static_assert(Tile::kRows % kPassRows == 0 && Threads % kThreadsInStripe == 0);
 
  public:
-  // Elsewhere its registers would come on top of the chunks that wait in theirs.
+  // Without direct copies, EvenCopy's registers would come on top of those in which chunks wait.
   static constexpr bool kCopiesEvenly = kDirect && EvenCopy<Tile, Threads>::kFits;
 
   template <class Source>
