@@ -69,8 +69,9 @@ def test_capability_is_for_each_op_type_and_target(target):
 def test_unknown_names_are_refused():
     with pytest.raises(ValueError, match="'matrix', 'scalar' or 'rocwmma', but is 'wmma'"):
         kernel_path("wmma")
-    with pytest.raises(ValueError, match=r"gfx942.*gfx999|gfx999.*gfx942"), emulate("gfx999"):
-        pass
+    for target in ("gfx999", None):
+        with pytest.raises(ValueError, match=f"gfx942.*but is {target!r}"), emulate(target):
+            pass
     assert explain(flash_attn, *small()).target == "cpu"
 
 

@@ -21,6 +21,8 @@ def emulate(target: str) -> AbstractContextManager[None]:
     Each kernel is compiled with g++ when first used, and cached. Functions from torch.compile follow the
     context in which they are called.
     """
+    if target not in (targets := emulated_targets()):
+        raise ValueError(f"target must be one of {', '.join(targets)}, but is {target!r}")
     return _running_on(target)
 
 
