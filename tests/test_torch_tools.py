@@ -1,4 +1,4 @@
-"""FlopCounterMode, torch.export and activation checkpointing."""
+"""FlopCounterMode, torch.export, activation checkpointing and vmap."""
 
 import io
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from model_helpers import assert_near, emulated, on_kernels, profiled_ops
+from model_helpers import assert_all_near, assert_near, emulated, on_kernels, profiled_ops
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
@@ -145,3 +145,36 @@ def test_selective_checkpoint_does_not_attend_again():
     }
     assert costs["plain"] == costs["selective"] + flops(model, x)
     assert costs["selective"] == flops(with_backward(model), x)
+
+
+@on_kernels
+def test_vmap_trains_as_a_loop_does(backend):
+    model, x = Model().to(backend.device), backend.randn(3, 2, 8, 2, 5).requires_grad_()
+    mapped, looped = (
+        (out, *torch.autograd.grad(out.square().sum(), (x, model.weight)))
+        for out in (torch.vmap(model)(x), torch.stack([model(entry) for entry in x]))
+    )
+    assert_all_near(mapped, looped)
+
+
+def dense_dropout(x):
+    return hipattn.flash_attn_func(x[None], x[None], x[None], dropout_p=0.5)
+
+
+def packed_dropout(x):
+    offsets = torch.tensor([0, len(x)], dtype=torch.int32)
+    return hipattn.flash_attn_varlen_func(x, x, x, offsets, offsets, len(x), len(x), dropout_p=0.5)
+
+
+@pytest.mark.parametrize("attend", [dense_dropout, packed_dropout])
+@pytest.mark.parametrize("is_mapped", [True, False])
+def test_vmap_draws_a_mask_for_each_entry_or_refuses(attend, is_mapped):
+    twice = torch.randn(9, 2, 8).expand(2, -1, -1, -1)
+
+    def run(randomness):
+        return torch.vmap(lambda x: attend(x if is_mapped else twice[0]), randomness=randomness)(twice)
+
+    assert not torch.equal(*run("different"))
+    for randomness in ("same", "error"):
+        with pytest.raises(ValueError, match=f"must be 'different', but is '{randomness}'"):
+            run(randomness)

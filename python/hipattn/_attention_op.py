@@ -11,6 +11,7 @@ from hipattn._paths import obey_kernel_path
 from hipattn._place import current_place, running_in
 from hipattn._plain_attention import Gradients, add_gradients, attend
 from hipattn._registration import refuse_gradients, register_op
+from hipattn._vmap_dropout import obey_randomness
 
 flash_attn = torch.ops.hipattn.flash_attn.default
 flash_attn_varlen = torch.ops.hipattn._flash_attn_varlen.default
@@ -181,3 +182,5 @@ register_op(
 torch.library.register_autograd(_forward_op, _backward, setup_context=_save)
 refuse_gradients("flash_attn_backward", "hipattn's attention has no second derivative (double backward)")
 obey_kernel_path(torch.ops.hipattn._flash_attn_varlen)
+obey_randomness(flash_attn)
+obey_randomness(flash_attn_varlen)
