@@ -103,6 +103,12 @@ def test_a_forced_path_that_cannot_be_taken_says_why(target, dtype, path, reason
             hipattn.indexer_topk(*inputs, 2)
 
 
+def test_explain_names_the_op_alike_on_every_back_end(one_of_each):
+    inputs = make_inputs(one_of_each)
+    assert hipattn.explain(hipattn.indexer_scores, *inputs).op == "indexer_scores"
+    assert hipattn.explain(hipattn.indexer_topk, *inputs, 2).op == "indexer_topk"
+
+
 @pytest.mark.parametrize("name", ["k", "weights", "k_start", "k_end", "k_scale"])
 def test_a_batch_dimension_that_q_lacks_is_reported_as_given(name):
     bound = zeros(3, dtype=torch.int32)

@@ -46,7 +46,11 @@ def _compute(*arguments: Any) -> Tensor:
         return scores(inputs, dtype) if topk is None else top_keys(inputs, dtype, topk)
 
 
-register_op("indexer_scores", fake=_allocate, cpu=_compute)
+def _name(*arguments: Any) -> str:
+    return "indexer_scores" if arguments[-1] is None else "indexer_topk"
+
+
+register_op("indexer_scores", fake=_allocate, cpu=_compute, known_as=_name)
 refuse_gradients(
     "indexer_scores",
     "hipattn's indexer has no gradient: detach q, k and weights, or call it under torch.no_grad()",

@@ -92,7 +92,7 @@ def _trace_append(q: Tensor, k_cache: Tensor, v_cache: Tensor, *arguments: Any) 
 
 
 for _name, _fake in (("cache_attend", _allocate), ("cache_append_attend", _trace_append)):
-    register_op(_name, fake=_fake, cpu=_compute, known_as="flash_attn_with_kvcache")
+    register_op(_name, fake=_fake, cpu=_compute, known_as=lambda *_: "flash_attn_with_kvcache")
     refuse_gradients(
         _name,
         "flash_attn_with_kvcache has no backward pass: train with flash_attn_func, or detach its output",

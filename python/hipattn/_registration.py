@@ -20,22 +20,23 @@ def register_op(
     *,
     fake: Callable[..., Any],
     cpu: Callable[..., Any],
-    known_as: str = "",
+    known_as: Callable[..., str] | None = None,
     around_cpu: Callable[..., Any] | None = None,
 ) -> None:
     """Completes the public op `name` and its private op `_name`.
 
     `fake` allocates the outputs, and `cpu` computes them with torch's ops. Both take the private op's
-    arguments without the last, `path`. The public op has checked them. Messages call the op `known_as`, if
-    that is given. `around_cpu(run, *arguments)` gets each call on CPU tensors first, emulated or not.
+    arguments without the last, `path`. The public op has checked them. `known_as` takes them too, and gives
+    the name for messages if that is not `name`. `around_cpu(run, *arguments)` gets each call on CPU tensors
+    first, emulated or not.
     """
     private = getattr(torch.ops.hipattn, f"_{name}").default
-    shown = known_as or name
 
     def cpu_kernel(*args: Any) -> Any:
         if _C.emulated_device() is not None:
             return private.redispatch(_KERNEL_KEY, *args)
         *operands, path = args
+        shown = known_as(*operands) if known_as else name
         if path != "auto":
             raise RuntimeError(f'{shown} can\'t take the forced path "{path}" on cpu: {_NO_KERNELS}')
         if _explain.is_explaining():
