@@ -117,8 +117,20 @@ def test_a_run_remakes_only_its_own_choices_and_from_the_defaults(times, capsys)
     tuning_file.save(None, {"conv1x1-f16": "short", "dq-64-f16": "alternative"})
     times[SHORT_CONV] = 125
     assert main(["tune", "conv1x1"]) == 0
-    assert row_of("conv1x1-f16", capsys.readouterr().out) == ["100.0", "0.80", "1.00", "default"]
+    out = capsys.readouterr().out
+    assert row_of("conv1x1-f16", out) == ["100.0", "0.80", "1.00", "default"]
     assert saved() == {"dq-64-f16": "alternative"}
+    assert "keep their defaults" not in out
+
+
+@on_emulator
+def test_a_partial_run_over_a_damaged_file_names_what_is_left_to_tune(times, tuning_path, capsys):
+    tuning_file.save(None, {"dq-64-f16": "alternative"})
+    tuning_path.write_text(tuning_path.read_text() + "a stray line\n")
+    times[SHORT_CONV] = 50
+    assert main(["tune", "conv1x1"]) == 0
+    assert "python -m hipattn tune forward dq dkv indexer\n" in capsys.readouterr().out
+    assert _C.read_tuning(None) == ({"conv1x1-f16": "short"}, b"")
 
 
 @on_emulator

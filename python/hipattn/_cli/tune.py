@@ -36,19 +36,23 @@ def run(kernels: Sequence[str]) -> int:
     if all(contest.default.failure for contest in contests):
         print("Nothing was timed, so nothing is saved.")
         return 1
-    winners = _save(contests, place)
+    earlier, problem = _C.read_tuning(place)
+    winners = _save(contests, earlier or {}, place)
     print(
         f"{winners} of {len(contests)} choices leave the default. "
         f"Saved in {tuning_file.location()}, after {time.monotonic() - start:.0f} s"
     )
-    return (
-        1 if any(each.failure for contest in contests for each in (contest.default, *contest.rivals)) else 0
-    )
+    # The file is sound now, so no later call would warn.
+    if problem and (others := [name for name in tune_calls.KERNELS if kernels and name not in kernels]):
+        print(
+            "The earlier file was stale or damaged, so the other kernels keep their defaults. "
+            f"To tune them: python -m hipattn tune {' '.join(others)}"
+        )
+    return int(any(each.failure for contest in contests for each in (contest.default, *contest.rivals)))
 
 
-def _save(contests: Sequence[Contest], place: int) -> int:
+def _save(contests: Sequence[Contest], earlier: dict[str, str], place: int) -> int:
     """Choices that this run did not make stay as they were. Returns how many defaults lost."""
-    earlier = _C.read_tuning(place)[0] or {}
     for contest in contests:
         earlier.pop(contest.choice.name, None)
     won = {each.choice.name: each.winner.name for each in contests if each.winner is not each.default}
