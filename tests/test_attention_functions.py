@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 
 import pytest
 import torch
@@ -42,8 +43,9 @@ def test_a_window_aligns_bottom_right(one_of_each, causal, window):
 
 def test_flash_attn_func_refuses_what_it_cannot_do():
     q = torch.randn(1, 2, 3, 4)
-    with pytest.raises(ValueError, match=r"window_size must be \(left, right\), but is \(1, 2, 3\)"):
-        flash_attn_func(q, q, q, window_size=(1, 2, 3))
+    for window in ((1, 2, 3), 128, None):
+        with pytest.raises(ValueError, match=f"^window_size must be .*, but is {re.escape(str(window))}$"):
+            flash_attn_func(q, q, q, window_size=window)
     with pytest.raises(ValueError, match="return_lse and return_attn_probs"):
         flash_attn_func(q, q, q, return_lse=True, return_attn_probs=True)
 

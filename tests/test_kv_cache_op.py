@@ -66,6 +66,7 @@ BAD_ARGUMENTS = [
     ({"sinks": ones(2)}, r"sinks must have shape \[heads\] = \[4\]"),
     ({"softcap": -1.0}, "softcap must be .* but is -1"),
     ({"window_size": (1,)}, r"window_size must be \(left, right\)"),
+    ({"window_size": 128}, r"window_size must be \(left, right\)"),
     ({"num_splits": 129}, "num_splits must be from 1 to 128, or 0 .* but is 129"),
 ]
 

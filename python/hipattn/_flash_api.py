@@ -178,11 +178,15 @@ def flash_attn_varlen_kvpacked_func(
     )
 
 
+def check_window(window_size: Any) -> None:
+    if window_size is None or isinstance(window_size, int) or len(window_size) != 2:
+        raise ValueError(f"window_size must be (left, right), with -1 for no limit, but is {window_size}")
+
+
 def _check_options(window_size: tuple[int, int], return_lse: bool, return_attn_probs: bool) -> None:
     if return_lse and return_attn_probs:
         raise ValueError("return_lse and return_attn_probs are both set, but at most one may be")
-    if len(window_size) != 2:
-        raise ValueError(f"window_size must be (left, right), but is {window_size}")
+    check_window(window_size)
 
 
 def _result(out: Tensor, lse: Tensor, return_lse: bool, return_attn_probs: bool) -> _Result:

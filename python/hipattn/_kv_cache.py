@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hipattn._flash_api import check_window
 from hipattn._inductor_offsets import keep_offset_of
 from hipattn._paths import obey_kernel_path
 from hipattn._plain_cache import CacheCall, append_and_attend
@@ -42,8 +43,7 @@ def flash_attn_with_kvcache(
     `(out, lse)` with `return_lse` or `return_softmax_lse`. `sinks` `[H]` adds one logit to the denominator
     of each row. There is no backward pass.
     """
-    if len(window_size) != 2:
-        raise ValueError(f"window_size must be (left, right), but is {window_size}")
+    check_window(window_size)
     lengths, length = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
     out: Tensor
     lse: Tensor
