@@ -4,6 +4,8 @@ Each (kernel, emulated target) costs a compilation, so tests keep to float16 and
 unless they are about types or head sizes.
 """
 
+import math
+
 import accuracy_record
 import torch
 
@@ -32,8 +34,22 @@ def make_qkv(
     )
 
 
+def attention_errors(out, q, k, v, *args, **kwargs):
+    """The error of `out`, and PyTorch's own, for a call of the op.
+
+    Where plain ops overflow the input type, PyTorch's error is taken from float32, rounded to that type.
+    """
+    expected, _ = _reference.attention(q, k, v, *args, **kwargs)
+    plain, _ = _reference.attention(q, k, v, *args, dtype=q.dtype, **kwargs)
+    if not plain.isfinite().all():
+        plain = _reference.attention(q, k, v, *args, dtype=torch.float32, **kwargs)[0].to(q.dtype)
+    allowed = _reference.torch_error(plain, expected)
+    assert math.isfinite(allowed), "plain torch ops give no finite result here, so they bound nothing"
+    return _reference.largest_error(out, expected), allowed
+
+
 def assert_accurate(out, q, k, v, *args, **kwargs):
-    error, torch_error = _reference.attention_errors(out, q, k, v, *args, **kwargs)
+    error, torch_error = attention_errors(out, q, k, v, *args, **kwargs)
     accuracy_record.judge("output", out.dtype, error, torch_error)
 
 

@@ -9,6 +9,7 @@ import signal
 
 import pytest
 import torch
+from attention_helpers import attention_errors
 
 from hipattn import _guard_pages, _plain_attention, _reference
 
@@ -78,14 +79,13 @@ def test_error_counts_nan_and_a_wrong_infinity():
 def test_a_dropped_key_is_far_outside_the_bound():
     q, k, v = (torch.randn(1, 200, 1, 64).bfloat16() for _ in range(3))
     wrong = _reference.attention(q, k[:, :-1], v[:, :-1])[0].bfloat16()
-    error, torch_error = _reference.attention_errors(wrong, q, k, v)
+    error, torch_error = attention_errors(wrong, q, k, v)
     assert error > 4 * torch_error
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(("side", "offset"), [("end", 70), ("start", -1)])
 def test_the_byte_beside_a_guarded_tensor_faults(side, offset):
-
     tensor = torch.randn(5, 7).half().t()
     copy = _guard_pages.guarded(tensor, side)
     assert torch.equal(copy, tensor)

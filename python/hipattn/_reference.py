@@ -49,20 +49,3 @@ def torch_error(plain: Tensor, expected: Tensor) -> float:
     """
     largest = expected.detach().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0.0
     return max(largest_error(plain, expected), torch.finfo(plain.dtype).eps / 2 * largest)
-
-
-def attention_errors(
-    out: Tensor, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any
-) -> tuple[float, float]:
-    """The error of `out`, and PyTorch's own, for a call of `torch.ops.hipattn.flash_attn`.
-
-    Where plain ops overflow the input type, PyTorch's error is taken from float32, rounded to that type.
-    """
-    expected, _ = attention(q, k, v, *args, **kwargs)
-    plain, _ = attention(q, k, v, *args, dtype=q.dtype, **kwargs)
-    if not plain.isfinite().all():
-        plain = attention(q, k, v, *args, dtype=torch.float32, **kwargs)[0].to(q.dtype)
-    allowed = torch_error(plain, expected)
-    if math.isinf(allowed):
-        raise ValueError("plain torch ops give no finite result for these inputs, so they bound nothing")
-    return largest_error(out, expected), allowed
