@@ -5,9 +5,10 @@ import ctypes
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import hipattn
-from hipattn import _C, _attention_op, _guard_pages
+from hipattn import _C, _guard_pages
 from hipattn._cli import calls, check, faults, main, trial
 
 EMULATED = "gfx942"
@@ -92,25 +93,28 @@ def test_ignored_switch_fails(monkeypatch):
     assert "the scalar path was forced, but the matrix path ran" in failure_of("backend-switch", "conv1x1")
 
 
-def spoil_backward(monkeypatch, name, change):
+class SpoiltBackward(TorchDispatchMode):
     """Passes one argument of attention's backward op through `change`."""
-    right = _attention_op._backward_op
-    names = [argument.name for argument in right._schema.arguments]
-    monkeypatch.setattr(
-        _attention_op,
-        "_backward_op",
-        lambda *args: right(*(change(x) if each == name else x for each, x in zip(names, args, strict=True))),
-    )
+
+    def __init__(self, name, change):
+        super().__init__()
+        self.name, self.change = name, change
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.hipattn._flash_attn_backward.default:
+            names = [argument.name for argument in func._schema.arguments]
+            args = [self.change(x) if name == self.name else x for name, x in zip(names, args, strict=True)]
+        return func(*args, **(kwargs or {}))
 
 
-def test_backward_that_chooses_again_fails(monkeypatch):
-    spoil_backward(monkeypatch, "path", lambda path: "auto")
-    assert "scalar path, but backward the matrix path" in failure_of("backend-switch", "backward")
+def test_backward_that_chooses_again_fails():
+    with SpoiltBackward("path", lambda path: "auto"):
+        assert "scalar path, but backward the matrix path" in failure_of("backend-switch", "backward")
 
 
-def test_gradients_from_a_rounded_output_fail(monkeypatch):
-    spoil_backward(monkeypatch, "out_residual", torch.zeros_like)
-    assert "the limit is" in failure_of("loose-gradients", "flash_attn")
+def test_gradients_from_a_rounded_output_fail():
+    with SpoiltBackward("out_residual", torch.zeros_like):
+        assert "the limit is" in failure_of("loose-gradients", "flash_attn")
 
 
 def test_shared_gate_fails():

@@ -27,14 +27,27 @@ int64_t known_batch(const Tensor& q) {
   return batch;
 }
 
-// Refuses now a backward pass that is too large.
-bool needs_gradient(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
-                    const OptionalTensor& sinks) {
-  const bool is_needed =
-      c10::GradMode::is_enabled() && (q.requires_grad() || k.requires_grad() || v.requires_grad() ||
-                                      (mask && mask->requires_grad()) || (sinks && sinks->requires_grad()));
-  if (is_needed) host::check_backward_rows(known_batch(q), known(q.sym_size(-3)), known(q.sym_size(-2)));
-  return is_needed;
+bool any_needs_gradient(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+                        const OptionalTensor& sinks) {
+  return c10::GradMode::is_enabled() &&
+         (q.requires_grad() || k.requires_grad() || v.requires_grad() || (mask && mask->requires_grad()) ||
+          (sinks && sinks->requires_grad()));
+}
+
+void check_backward_size(const Tensor& q) {
+  host::check_backward_rows(known_batch(q), known(q.sym_size(-3)), known(q.sym_size(-2)));
+}
+
+// `tensor.transpose(-3, -2)`, with no link to `tensor` but its storage.
+Tensor untracked_swap(const Tensor& tensor) {
+  at::DimVector sizes(tensor.sizes()), strides(tensor.strides());
+  const int64_t first = c10::maybe_wrap_dim(-3, tensor.dim());
+  std::swap(sizes[first], sizes[first + 1]);
+  std::swap(strides[first], strides[first + 1]);
+  Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+      c10::TensorImpl::VIEW, c10::Storage(tensor.storage()), tensor.key_set(), tensor.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, tensor.storage_offset());
+  return view;
 }
 
 // The seed is drawn on the device, so each replay of a graph gets a new one. Inductor would put a generator
@@ -46,20 +59,9 @@ OptionalTensor draw_dropout_seed(double dropout_p, const Tensor& q) {
                      q.options().dtype(at::kLong));
 }
 
-// The order in memory of all dimensions of `query` [..., H, S, D] but the last, outermost first, as they are
-// numbered in [..., S, H, D]. A dimension whose stride says nothing keeps its place.
+// The memory order of `query` [..., H, S, D], with dimensions numbered as in [..., S, H, D].
 at::DimVector order_like(const Tensor& query) {
-  const c10::SymIntArrayRef sizes = query.sym_sizes(), strides = query.sym_strides();
-  at::DimVector order, places;
-  for (int64_t dim = 0; dim < query.dim() - 1; ++dim) {
-    order.push_back(dim);
-    if (sizes[dim] > 1 && strides[dim] != 0) places.push_back(dim);
-  }
-  for (auto outer = places.begin(); outer != places.end(); ++outer) {
-    for (auto inner = outer + 1; inner != places.end(); ++inner) {
-      if (strides[order[*outer]] < strides[order[*inner]]) std::swap(order[*outer], order[*inner]);
-    }
-  }
+  at::DimVector order = memory_order(query);
   const int64_t heads = query.dim() - 3;
   for (int64_t& dim : order) dim = dim < heads ? dim : 2 * heads + 1 - dim;
   return order;
@@ -75,7 +77,12 @@ Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, 
   require_strided("q", query);
   require_strided("k", key);
   require_strided("v", value);
-  const auto swapped = [&](const Tensor& tensor) { return heads_first ? tensor.transpose(-3, -2) : tensor; };
+  const bool for_backward = any_needs_gradient(query, key, value, mask, sinks);
+  // Four views that autograd tracks would nearly double the time of a call.
+  const auto swapped = [&](const Tensor& tensor) {
+    if (!heads_first) return tensor;
+    return !for_backward && is_plain(tensor) ? untracked_swap(tensor) : tensor.transpose(-3, -2);
+  };
   const Tensor q = swapped(query), k = swapped(key), v = swapped(value);
 
   check_attention_operands(q, k, v, heads_first ? std::max<int64_t>(q.dim(), 4) : 4);
@@ -88,7 +95,7 @@ Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, 
   if (sinks) check_sinks(*sinks, q);
   check_attention_numbers(scale, softcap, window_left, window_right);
   check_attention_sizes(known_batch(q), q, k, std::nullopt);
-  const bool for_backward = needs_gradient(q, k, v, mask, sinks);
+  if (for_backward) check_backward_size(q);
 
   const at::DimVector order = heads_first ? order_like(query) : at::DimVector{0, 1, 2};
   ForwardOutputs outputs = forward_op().call(
@@ -149,7 +156,8 @@ Outputs flash_attn_varlen(const Tensor& query, const Tensor& key, const Tensor& 
   if (sinks) check_sinks(*sinks, q);
   check_attention_numbers(scale, softcap, window_left, window_right);
   check_attention_sizes(known(sequences), q, k, block_table);
-  const bool for_backward = needs_gradient(q, k, v, std::nullopt, sinks);
+  const bool for_backward = any_needs_gradient(q, k, v, std::nullopt, sinks);
+  if (for_backward) check_backward_size(q);
 
   const ForwardOutputs outputs = forward_op().call(
       q, k, v, std::nullopt, std::nullopt, std::nullopt, alibi_slopes, sinks, scale, window_left,

@@ -7,6 +7,7 @@
 #include "hipattn/attention_backward.h"
 #include "torch/batch_slices.h"
 #include "torch/dispatch.h"
+#include "torch/gradients.h"
 
 namespace hipattn::ops {
 namespace {
@@ -200,6 +201,21 @@ Gradients attention_backward(const Tensor& q, const Tensor& k, const Tensor& v, 
 
 }  // namespace
 
+at::DimVector memory_order(const Tensor& tensor) {
+  const c10::SymIntArrayRef sizes = tensor.sym_sizes(), strides = tensor.sym_strides();
+  at::DimVector order, places;
+  for (int64_t dim = 0; dim < tensor.dim() - 1; ++dim) {
+    order.push_back(dim);
+    if (sizes[dim] > 1 && strides[dim] != 0) places.push_back(dim);
+  }
+  for (auto outer = places.begin(); outer != places.end(); ++outer) {
+    for (auto inner = outer + 1; inner != places.end(); ++inner) {
+      if (strides[order[*outer]] < strides[order[*inner]]) std::swap(order[*outer], order[*inner]);
+    }
+  }
+  return order;
+}
+
 ForwardOutputs attention_forward(const Tensor& q, const Tensor& k, const Tensor& v,
                                  const OptionalTensor& mask, const OptionalTensor& seqlens_q,
                                  const OptionalTensor& seqlens_k, const OptionalTensor& alibi_slopes,
@@ -262,7 +278,7 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
                   .c_str(),
               {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag});
   library.impl("_flash_attn", c10::DispatchKey::CUDA, TORCH_FN(attention_forward));
-  register_autograd_shortcut(library, "_flash_attn");
+  register_autograd(library, "_flash_attn", differentiate_attention);
 
   library.def(host::join("_flash_attn_backward(", kInputsSchema,
                          ", Tensor out, Tensor? out_residual, Tensor softmax_state, Tensor? ran_on, "

@@ -13,7 +13,10 @@ namespace hipattn::ops {
 // CPU tensors ran, which Python fills in.
 using ForwardOutputs = std::tuple<at::Tensor, at::Tensor, OptionalTensor, OptionalTensor, OptionalTensor>;
 
-// An order lists a tensor's dimensions but the last as they lie in memory, outermost first.
+// An order lists a tensor's dimensions but the last as they lie in memory, outermost first. In that of
+// `tensor`, a dimension whose stride says nothing keeps its place.
+at::DimVector memory_order(const at::Tensor& tensor);
+
 ForwardOutputs attention_forward(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                                  const OptionalTensor& mask, const OptionalTensor& seqlens_q,
                                  const OptionalTensor& seqlens_k, const OptionalTensor& alibi_slopes,

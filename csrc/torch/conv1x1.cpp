@@ -5,6 +5,7 @@
 
 #include "torch/call.h"
 #include "torch/dispatch.h"
+#include "torch/gradients.h"
 
 namespace hipattn::ops {
 namespace {
@@ -131,7 +132,7 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
       "str path) -> (Tensor out, Tensor? ran_on)",
       tags);
   library.impl("_conv1x1", c10::DispatchKey::CUDA, TORCH_FN(conv1x1_kernel));
-  register_autograd_shortcut(library, "_conv1x1");
+  register_autograd(library, "_conv1x1", differentiate_conv1x1);
 
   library.def(
       "_conv1x1_backward(Tensor grad_out, Tensor x, Tensor weight, Tensor? ran_on, int[2] stride, "

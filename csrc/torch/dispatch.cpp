@@ -15,19 +15,15 @@ namespace {
 
 using c10::DispatchKey;
 
-c10::IValue* first_argument(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  return stack->data() + stack->size() - op.schema().arguments().size();
-}
-
 class AutocastKernel final : public c10::OperatorKernel {
  public:
   AutocastKernel(DispatchKey key, c10::DeviceType device, int count)
       : key_(key), device_(device), count_(count) {}
 
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, torch::jit::Stack* stack) {
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(key_);
     const at::ScalarType type = at::autocast::get_autocast_dtype(device_);
-    c10::IValue* arguments = first_argument(op, stack);
+    c10::IValue* arguments = &BoxedCall{op, keys, stack}.argument(0);
     for (int i = 0; i < count_; ++i) {
       // fp8 is narrower already, and stays.
       if (arguments[i].isTensor() && arguments[i].toTensor().defined() &&
@@ -44,26 +40,54 @@ class AutocastKernel final : public c10::OperatorKernel {
   int count_;
 };
 
-void autograd_shortcut(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+bool needs_gradient(const BoxedCall& call) {
   bool requires_grad = false, is_transformed = false;
-  for (const c10::IValue* value = first_argument(op, stack); value != stack->data() + stack->size();
-       ++value) {
-    if (!value->isTensor() || !value->toTensor().defined()) continue;
-    TORCH_CHECK_NOT_IMPLEMENTED(!value->toTensor()._fw_grad(0).defined(),
+  for (const c10::IValue& value : call.arguments()) {
+    if (!value.isTensor() || !value.toTensor().defined()) continue;
+    TORCH_CHECK_NOT_IMPLEMENTED(!value.toTensor()._fw_grad(0).defined(),
                                 "hipattn's ops have no forward-mode derivative");
-    requires_grad |= value->toTensor().requires_grad();
-    is_transformed |= value->toTensor().key_set().has(DispatchKey::FuncTorchGradWrapper);
+    requires_grad |= value.toTensor().requires_grad();
+    is_transformed |= value.toTensor().key_set().has(DispatchKey::FuncTorchGradWrapper);
   }
-  if (requires_grad && c10::GradMode::is_enabled()) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!is_transformed,
-                                "torch.func can't differentiate hipattn's ops: use torch.autograd.grad");
-    return op.callBoxedForDispatchKey(DispatchKey::Autograd, *stack);
+  if (!requires_grad || !c10::GradMode::is_enabled()) return false;
+  TORCH_CHECK_NOT_IMPLEMENTED(!is_transformed,
+                              "torch.func can't differentiate hipattn's ops: use torch.autograd.grad");
+  return true;
+}
+
+class AutogradKernel final : public c10::OperatorKernel {
+ public:
+  explicit AutogradKernel(void (*differentiate)(const BoxedCall&)) : differentiate_(differentiate) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const BoxedCall call{op, keys, stack};
+    needs_gradient(call) ? differentiate_(call) : call.run_below_autograd();
   }
+
+ private:
+  void (*differentiate_)(const BoxedCall&);
+};
+
+torch::CppFunction autograd_kernel(DispatchKey key, void (*differentiate)(const BoxedCall&)) {
+  return torch::dispatch(
+      key, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(differentiate)));
+}
+
+}  // namespace
+
+void BoxedCall::run_below_autograd() const {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
 }
 
-}  // namespace
+bool is_plain(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kUsual = c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                         c10::autocast_dispatch_keyset |
+                                         c10::DispatchKeySet(DispatchKey::BackendSelect);
+  const c10::DispatchKeySet keys = tensor.key_set() | c10::impl::tls_local_dispatch_key_set().included_;
+  const DispatchKey first = (keys - kUsual).highestPriorityTypeId();
+  return (first == DispatchKey::CUDA || first == DispatchKey::CPU) && !tensor._fw_grad(0).defined();
+}
 
 void register_autocast(torch::Library& library, const char* public_op, int count) {
   for (const auto& [key, device] :
@@ -74,10 +98,17 @@ void register_autocast(torch::Library& library, const char* public_op, int count
   }
 }
 
+void register_autograd(torch::Library& library, const char* private_op,
+                       void (*differentiate)(const BoxedCall&)) {
+  library.impl(private_op, autograd_kernel(DispatchKey::Autograd, differentiate));
+}
+
 void register_autograd_shortcut(torch::Library& library, const char* private_op) {
+  const auto in_python = [](const BoxedCall& call) {
+    call.op.callBoxedForDispatchKey(DispatchKey::Autograd, *call.stack);
+  };
   for (const DispatchKey key : {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA}) {
-    library.impl(private_op,
-                 torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<&autograd_shortcut>()));
+    library.impl(private_op, autograd_kernel(key, in_python));
   }
 }
 

@@ -1,4 +1,4 @@
-"""The fake, CPU and autograd implementations of attention's private ops (csrc/torch/attention_passes.cpp)."""
+"""The fake and CPU implementations of attention's private ops (csrc/torch/attention_passes.cpp)."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hipattn._attention_inputs import Inputs, parts_of, split_arguments
+from hipattn._attention_inputs import parts_of, split_arguments
 from hipattn._paths import obey_kernel_path
 from hipattn._place import current_place, running_in
 from hipattn._plain_attention import Gradients, add_gradients, attend
@@ -15,8 +15,6 @@ from hipattn._vmap_dropout import obey_randomness
 
 flash_attn = torch.ops.hipattn.flash_attn.default
 flash_attn_varlen = torch.ops.hipattn._flash_attn_varlen.default
-_forward_op = torch.ops.hipattn._flash_attn.default
-_backward_op = torch.ops.hipattn._flash_attn_backward.default
 
 
 class _Outputs(NamedTuple):
@@ -130,56 +128,10 @@ def _part_of_mask(mask: Tensor, outer: tuple[int, ...]) -> Tensor:
     return mask[tuple(0 if size == 1 else index for index, size in zip(outer, mask.shape, strict=False))]
 
 
-def _order_of(tensor: Tensor) -> list[int]:
-    """All dimensions but the last, outermost first. One whose stride says nothing keeps its place."""
-    sizes, strides = tensor.shape, tensor.stride()
-    dims = range(len(sizes) - 1)
-    telling = [dim for dim in dims if sizes[dim] > 1 and strides[dim] != 0]
-    ranked = iter(sorted(telling, key=strides.__getitem__, reverse=True))
-    return [next(ranked) if dim in telling else dim for dim in dims]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    given, (ctx.out_order, _, ctx.path) = split_arguments(inputs)
-    if given.alibi_slopes is not None and given.alibi_slopes.requires_grad:
-        raise NotImplementedError(
-            "alibi_slopes requires grad, but slopes have no gradient. Detach them, or learn an additive mask."
-        )
-    if given.block_table is not None:
-        raise NotImplementedError(
-            "an input requires grad, but attention with a block_table has no backward pass"
-        )
-    out, _, *for_backward = output
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*(each for each in for_backward if each is not None))
-    ctx.numbers = [None if isinstance(each, Tensor) else each for each in given]
-    ctx.save_for_backward(out, *for_backward, *(each if isinstance(each, Tensor) else None for each in given))
-
-
-def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *unused: None) -> tuple[Any, ...]:
-    out, residual, state, ran_on, *tensors = ctx.saved_tensors
-    inputs = Inputs(
-        *(number if each is None else each for each, number in zip(tensors, ctx.numbers, strict=True))
-    )
-    needs = Inputs(*ctx.needs_input_grad[: len(inputs)])
-    if state is None:
-        # The call was traced, by make_fx for example, where nothing required grad.
-        with torch.no_grad():
-            out, _, residual, state, ran_on = _forward_op(*inputs, ctx.out_order, True, ctx.path)
-    if grad_out is None:
-        grad_out = out.new_zeros(()).expand_as(out)
-    orders = (_order_of(operand) for operand in (inputs.q, inputs.k, inputs.v))
-    wanted = (needs.q, needs.k or needs.v, needs.mask, needs.sinks)
-    grads = _backward_op(*inputs, out, residual, state, ran_on, grad_out, grad_lse, *orders, wanted, ctx.path)
-    named = dict(zip(Gradients._fields, grads, strict=True))
-    return *(named[name] if needed else None for name, needed in needs._asdict().items()), None, None, None
-
-
 register_op("flash_attn", fake=_allocate_outputs, cpu=_compute_outputs, around_cpu=_note_place)
 register_op(
     "flash_attn_backward", fake=_allocate_gradients, cpu=_compute_gradients, around_cpu=_run_in_noted_place
 )
-torch.library.register_autograd(_forward_op, _backward, setup_context=_save)
 refuse_gradients("flash_attn_backward", "hipattn's attention has no second derivative (double backward)")
 obey_kernel_path(torch.ops.hipattn._flash_attn_varlen)
 obey_randomness(flash_attn)

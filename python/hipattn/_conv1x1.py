@@ -1,4 +1,4 @@
-"""`conv1x1`, and the fake, CPU and autograd implementations of its private ops."""
+"""`conv1x1`, its second derivative, and the fake and CPU implementations of its private ops."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -93,17 +93,6 @@ def _compute_gradients(
     return grad_x, grad_weight, grad_bias
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: _Outputs) -> None:
-    x, weight, _, ctx.stride, _, ctx.path = inputs
-    ctx.save_for_backward(x, weight, output[1])
-
-
-def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    needed = ctx.needs_input_grad[:3]
-    grads = _backward(grad_out, *ctx.saved_tensors, ctx.stride, needed, ctx.path)
-    return *(grad if wanted else None for grad, wanted in zip(grads, needed, strict=True)), None, None, None
-
-
 def _save_again(ctx: Any, inputs: tuple[Any, ...], output: _Gradients) -> None:
     *tensors, ctx.stride, ctx.computed, ctx.path = inputs
     ctx.save_for_backward(*tensors)
@@ -149,8 +138,6 @@ register_op(
 )
 
 _public = torch.ops.hipattn.conv1x1.default
-_forward = torch.ops.hipattn._conv1x1.default
 _backward = torch.ops.hipattn._conv1x1_backward.default
 
-torch.library.register_autograd(_forward, _differentiate, setup_context=_save)
 torch.library.register_autograd(_backward, _differentiate_again, setup_context=_save_again)

@@ -1,0 +1,113 @@
+"""How the C++ autograd functions, and the views that autograd doesn't track, meet the rest of torch."""
+
+import sys
+import weakref
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+import hipattn
+
+sdpa = hipattn.scaled_dot_product_attention
+
+
+def attention(new):
+    def attend(q, k, v, mask, sinks):
+        return torch.ops.hipattn.flash_attn(q, k, v, mask, 0.3, sinks=sinks, softcap=5.0)[0]
+
+    return attend, [new(2, 5, 2, 8), new(2, 7, 2, 8), new(2, 7, 2, 8), new(5, 7), new(2)]
+
+
+def attention_without_mask(new):
+    attend, (q, k, v, _, sinks) = attention(new)
+    return lambda q, k, v, sinks: attend(q, k, v, None, sinks), [q, k, v, sinks]
+
+
+def convolution(new):
+    return lambda *operands: hipattn.conv1x1(*operands, (2, 1)), [new(2, 8, 5, 4), new(6, 8), new(6)]
+
+
+@pytest.fixture(params=[attention, attention_without_mask, convolution])
+def call(request, one_of_each):
+    function, operands = request.param(one_of_each.randn)
+    return function, [operand.requires_grad_() for operand in operands]
+
+
+def test_each_gradient_alone_is_what_all_together_give(call):
+    function, operands = call
+    out = function(*operands)
+    grad = torch.randn_like(out)
+    together = torch.autograd.grad(out, operands, grad, retain_graph=True)
+    for operand, expected in zip(operands, together, strict=True):
+        torch.testing.assert_close(torch.autograd.grad(out, operand, grad, retain_graph=True)[0], expected)
+        frozen = function(*(each if each is operand else each.detach() for each in operands))
+        torch.testing.assert_close(torch.autograd.grad(frozen, operand, grad)[0], expected)
+
+
+def test_no_autograd_function_runs_in_python(call):
+    function, operands = call
+    entered = set()
+    sys.setprofile(lambda frame, event, _: entered.add(frame.f_code.co_filename))
+    out = function(*operands)
+    sys.setprofile(None)
+    assert out.requires_grad
+    assert torch._ops.__file__ in entered
+    assert torch.autograd.function.__file__ not in entered
+
+
+def test_a_changed_input_is_noticed(call):
+    function, operands = call
+    out = function(*operands)
+    operands[1].detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_changed_key_that_needs_no_gradient_is_noticed():
+    q, k = torch.randn(1, 2, 5, 8, requires_grad=True), torch.randn(1, 2, 5, 8)
+    out = sdpa(q, k, k)
+    k.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_dropped_result_frees_what_was_saved(call):
+    function, operands = call
+    middle = operands[0] * 1
+    storage = weakref.ref(middle.untyped_storage())
+    out = function(middle, *operands[1:])
+    del middle
+    assert storage() is not None
+    del out
+    assert storage() is None
+
+
+def test_compiled_autograd(call, fresh_compiler):
+    function, operands = call
+    expected = torch.autograd.grad(function(*operands).square().sum(), operands)
+    loss = function(*operands).square().sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        loss.backward()
+    torch.testing.assert_close([operand.grad for operand in operands], list(expected))
+
+
+def test_sdpa_refuses_a_tangent():
+    q = torch.randn(1, 2, 5, 8)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        sdpa(q, q, forward_ad.make_dual(q, q))
+
+
+def test_sdpa_reads_a_lazily_negated_tensor(one_of_each):
+    q = one_of_each.randn(1, 2, 5, 8)
+    negated = torch.complex(q, q).conj().imag
+    assert negated.is_neg()
+    torch.testing.assert_close(sdpa(q, q, negated), -sdpa(q, q, q))
+
+
+def test_a_result_made_without_grad_can_join_a_graph_in_place():
+    q, factor = torch.randn(1, 2, 5, 8), torch.ones((), requires_grad=True)
+    with torch.no_grad():
+        out = sdpa(q, q, q)
+    out.mul_(factor).sum().backward()
+    torch.testing.assert_close(factor.grad, sdpa(q, q, q).sum())
