@@ -92,6 +92,30 @@ def test_compiled_autograd(call, fresh_compiler):
     torch.testing.assert_close([operand.grad for operand in operands], list(expected))
 
 
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [(sdpa, "scale"), (hipattn.flash_attn_func, "softmax_scale"), (hipattn.flash_attn_func, "softcap")],
+)
+def test_a_number_that_requires_grad_is_refused(function, name):
+    q, number = torch.randn(1, 2, 5, 8), torch.tensor(0.5)
+    assert torch.equal(function(q, q, q, **{name: number}), function(q, q, q, **{name: 0.5}))
+    with pytest.raises(TypeError, match=f"{name} must be a number"):
+        function(q, q, q, **{name: number.requires_grad_()})
+
+
+@pytest.mark.parametrize("function", [sdpa, hipattn.flash_attn_func])
+def test_trains_compiled_on_a_batch_that_depends_on_data(function, fresh_compiler):
+    def loss(x, keep):
+        kept = x.index_select(0, keep.nonzero()[:, 0])
+        return function(kept, kept, kept).square().sum()
+
+    x = torch.randn(4, 2, 5, 8, requires_grad=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+        for keep in torch.tensor([[1, 0, 1, 1], [0, 0, 1, 0]]):
+            torch.testing.assert_close(*(torch.autograd.grad(each(x, keep), x) for each in (compiled, loss)))
+
+
 def test_sdpa_refuses_a_tangent():
     q = torch.randn(1, 2, 5, 8)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):

@@ -155,6 +155,18 @@ def test_compiles_once_for_every_pos0(one_of_each):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+def test_compiles_once_for_a_topk_that_follows_the_keys(one_of_each):
+    def select(q, k, weights):
+        return hipattn.indexer_topk(q, k, weights, min(2048, k.size(1)))
+
+    compiled = torch.compile(select, fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for keys in (70, 41):
+            inputs = make_inputs(one_of_each, 3, keys)
+            assert_same(compiled(*inputs), select(*inputs))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
 def test_paged_decode_compiles(one_of_each):
     compiled = torch.compile(hipattn.paged_indexer_scores, fullgraph=True, dynamic=True)
     with torch._dynamo.config.patch(error_on_recompile=True):

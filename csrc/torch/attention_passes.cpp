@@ -206,7 +206,10 @@ at::DimVector memory_order(const Tensor& tensor) {
   at::DimVector order, places;
   for (int64_t dim = 0; dim < tensor.dim() - 1; ++dim) {
     order.push_back(dim);
-    if (sizes[dim] > 1 && strides[dim] != 0) places.push_back(dim);
+    // A size that depends on data can't be guarded on, and counts as more than 1.
+    if (TORCH_GUARD_SIZE_OBLIVIOUS(sizes[dim].sym_gt(1)) &&
+        TORCH_GUARD_SIZE_OBLIVIOUS(strides[dim].sym_ne(0)))
+      places.push_back(dim);
   }
   for (auto outer = places.begin(); outer != places.end(); ++outer) {
     for (auto inner = outer + 1; inner != places.end(); ++inner) {

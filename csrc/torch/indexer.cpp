@@ -10,7 +10,7 @@ namespace {
 
 using at::Tensor;
 using c10::SymInt;
-using OptionalCount = std::optional<int64_t>;
+using OptionalCount = std::optional<SymInt>;
 using OptionalType = std::optional<at::ScalarType>;
 
 // Each page holds its keys, and then their scales. Bytes take their format from `k_dtype`.
@@ -54,7 +54,8 @@ Tensor indexer_kernel(const Tensor& q, const Tensor& k, const Tensor& weights, d
   inputs.paged_keys = paged_keys.expect_int();
 
   const int64_t keys = block_table ? inputs.paged_keys : k.size(1);
-  Tensor out = call.output({q.size(0), q.size(1), topk.value_or(keys)}, topk ? at::kInt : at::kFloat);
+  Tensor out =
+      call.output({q.size(0), q.size(1), topk ? topk->expect_int() : keys}, topk ? at::kInt : at::kFloat);
   if (topk) {
     call.run(IndexerTopkParams{inputs, call.view<3>("out", out)}, path_named(path), plan_indexer_topk,
              explain_indexer_topk, launch_indexer_topk);
@@ -95,7 +96,7 @@ Tensor indexer_scores(const Tensor& q, const Tensor& k, const Tensor& weights, d
 
 Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weights, const Tensor& block_table,
                      const Tensor& seqlens_k, OptionalCount topk, double scale, const OptionalTensor& k_scale,
-                     std::optional<SymInt> max_keys, bool round_to_half, OptionalPath path) {
+                     OptionalCount max_keys, bool round_to_half, OptionalPath path) {
   check_indexer_queries(q, weights);
   require_strided("k_cache", k_cache);
   OptionalType packed_dtype;
@@ -145,20 +146,18 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
       TORCH_FN(indexer_scores));
   define_composite(
       library, "_dense_indexer",
-      "Tensor q, Tensor k, Tensor weights, int? topk, float scale, bool causal, SymInt pos0, int ratio, "
+      "Tensor q, Tensor k, Tensor weights, SymInt? topk, float scale, bool causal, SymInt pos0, int ratio, "
       "Tensor? k_start, Tensor? k_end, Tensor? k_scale, bool round_to_half",
       TORCH_FN(dense_indexer));
   define_composite(library, "_paged_indexer",
-                   "Tensor q, Tensor k_cache, Tensor weights, Tensor block_table, Tensor seqlens_k, int? "
-                   "topk, float scale, "
-                   "Tensor? k_scale, SymInt? max_keys, bool round_to_half",
+                   "Tensor q, Tensor k_cache, Tensor weights, Tensor block_table, Tensor seqlens_k, "
+                   "SymInt? topk, float scale, Tensor? k_scale, SymInt? max_keys, bool round_to_half",
                    TORCH_FN(paged_indexer));
 
   library.def(
       "_indexer_scores(Tensor q, Tensor k, Tensor weights, float scale, bool causal, SymInt pos0, int ratio, "
-      "Tensor? k_start, Tensor? k_end, Tensor? k_scale, bool round_to_half, Tensor? block_table, Tensor? "
-      "positions, "
-      "SymInt paged_keys, ScalarType? packed_dtype, int? topk, str path) -> Tensor",
+      "Tensor? k_start, Tensor? k_end, Tensor? k_scale, bool round_to_half, Tensor? block_table, "
+      "Tensor? positions, SymInt paged_keys, ScalarType? packed_dtype, SymInt? topk, str path) -> Tensor",
       {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag});
   library.impl("_indexer_scores", c10::DispatchKey::CUDA, TORCH_FN(indexer_kernel));
   register_autograd_shortcut(library, "_indexer_scores");

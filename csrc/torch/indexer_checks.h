@@ -105,11 +105,11 @@ inline void check_indexer_sizes(const at::Tensor& q, const c10::SymInt& keys) {
   host::check_indexer_sizes(known(q.sym_size(0)), known(q.sym_size(1)), known(q.sym_size(2)), known(keys));
 }
 
-inline void check_indexer_numbers(double scale, int64_t ratio, std::optional<int64_t> topk) {
+inline void check_indexer_numbers(double scale, int64_t ratio, const std::optional<c10::SymInt>& topk) {
   using host::require;
   require(std::isfinite(static_cast<float>(scale)), "scale must be finite in float32, but is ", scale);
   require(ratio >= 1, "ratio must be at least 1, but is ", ratio);
-  host::require_count("topk", topk.value_or(0));
+  host::require_count("topk", topk ? known(*topk) : 0);
 }
 
 }  // namespace hipattn::ops

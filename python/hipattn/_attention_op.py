@@ -17,6 +17,12 @@ flash_attn = torch.ops.hipattn.flash_attn.default
 flash_attn_varlen = torch.ops.hipattn._flash_attn_varlen.default
 
 
+def refuse_learned(name: str, number: object) -> None:
+    """An op would read a tensor as a plain number, and drop its gradient."""
+    if getattr(number, "requires_grad", False):
+        raise TypeError(f"{name} must be a number, but is a tensor that requires grad")
+
+
 class _Outputs(NamedTuple):
     out: Tensor
     lse: Tensor

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hipattn._attention_op import flash_attn, flash_attn_varlen
+from hipattn._attention_op import flash_attn, flash_attn_varlen, refuse_learned
 
 # A tuple on request. Naming its type here would have every caller prove to a type checker that it got none.
 _Result = Tensor | Any
@@ -32,7 +32,7 @@ def flash_attn_func(
     `(out, lse, None)`, as the probabilities are never stored. `sinks` `[H]` adds one logit to the denominator
     of each row. Results are deterministic whatever `deterministic` says.
     """
-    _check_options(window_size, return_lse, return_attn_probs)
+    _check_options(softmax_scale, softcap, window_size, return_lse, return_attn_probs)
     out, lse = flash_attn(
         q,
         k,
@@ -78,7 +78,7 @@ def flash_attn_varlen_func(
     `max_seqlen_q` and `max_seqlen_k` say. With `block_table`, int32 `[sequences, pages of a sequence]`, k and
     v are `[pages, page size, Hk, D or Dv]`, and there is no backward pass.
     """
-    _check_options(window_size, return_lse, return_attn_probs)
+    _check_options(softmax_scale, softcap, window_size, return_lse, return_attn_probs)
     options = (dropout_p, softmax_scale, causal, *window_size, softcap, alibi_slopes, sinks, block_table)
     out, lse = flash_attn_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, *options)
     return _result(out, lse, return_lse, return_attn_probs)
@@ -183,7 +183,15 @@ def check_window(window_size: Any) -> None:
         raise ValueError(f"window_size must be (left, right), with -1 for no limit, but is {window_size}")
 
 
-def _check_options(window_size: tuple[int, int], return_lse: bool, return_attn_probs: bool) -> None:
+def _check_options(
+    softmax_scale: float | None,
+    softcap: float,
+    window_size: tuple[int, int],
+    return_lse: bool,
+    return_attn_probs: bool,
+) -> None:
+    refuse_learned("softmax_scale", softmax_scale)
+    refuse_learned("softcap", softcap)
     if return_lse and return_attn_probs:
         raise ValueError("return_lse and return_attn_probs are both set, but at most one may be")
     check_window(window_size)

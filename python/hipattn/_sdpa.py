@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from hipattn._attention_op import flash_attn
+from hipattn._attention_op import flash_attn, refuse_learned
 
 _Causal = Literal["top left", "bottom right"] | None
 
@@ -26,6 +26,7 @@ def scaled_dot_product_attention(
     Batch and head dimensions broadcast, and `is_causal` aligns top left. In memory, the output's dimensions
     are in the order of the query's, with the head size innermost.
     """
+    refuse_learned("scale", scale)
     causal: _Causal = "top left" if is_causal else None
     if attn_mask is not None and is_causal_bias(attn_mask):
         causal, attn_mask = _corner_of(attn_mask, query, key, is_causal), None
