@@ -6,8 +6,10 @@
 #include "hip/attention/forward_tiles.h"
 #include "hip/hopper/tiles.h"
 #include "host/attention_inputs.h"
+#include "host/attention_launch.h"
 #include "host/checks.h"
 #include "host/path_choice.h"
+#include "host/plan_basis.h"
 #include "host/tuning.h"
 
 namespace hipattn {
@@ -36,12 +38,14 @@ void check_outputs(const AttentionParams& params) {
   }
 }
 
-void check_output_strides(const AttentionParams& params) {
-  if (params.softmax_state) host::require_dense_state(*params.softmax_state);
-  if (params.out.numel() == 0) return;
-  host::require_contiguous_rows("out", params.out);
-  require(!params.out_residual || params.out_residual->stride == params.out.stride,
-          "out_residual must have the strides of out");
+template <class Visitor>
+void list_params(const AttentionParams& params, Visitor visitor) {
+  host::list_attention_inputs(params, visitor);
+  visitor.option("key_splits", params.key_splits);
+  visitor.output("out", params.out);
+  visitor.output("lse", params.lse);
+  visitor.output("out_residual", params.out_residual);
+  visitor.output("softmax_state", params.softmax_state);
 }
 
 host::PathObstacles obstacles_to(const AttentionParams& params, const Device& device) {
@@ -143,8 +147,8 @@ int choose_key_splits(const AttentionParams& params, const Device& device, const
   return static_cast<int>(ceil_div(tiles, ceil_div(tiles, most)));
 }
 
-kernels::BlockOrder block_order(const AttentionParams& params, const Device& device, const Grid& grid,
-                                int splits) {
+kernels::BlockOrder forward_order(const AttentionParams& params, const Device& device, const Grid& grid,
+                                  int splits) {
   return host::block_order(params, grid.blocks == 0 ? 0 : grid.blocks / grid.row_tiles * splits,
                            grid.row_tiles, device, grid.tiles.blocks_per_unit);
 }
@@ -174,12 +178,13 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
   host::check_attention_inputs(params);
   check_outputs(params);
   AttentionPlan plan;
+  list_params(params, host::BasisRecorder(plan.basis, device));
   plan.path = host::choose_path("flash_attn", path, obstacles_to(params, device), device);
 
   const KernelId kernel = choose_kernel(params, device, plan.path);
   const Grid grid = grid_for(params, device, kernel);
   if (kernel.variant == kernels::kGeneralForward) plan.key_splits = choose_key_splits(params, device, grid);
-  plan.forward = {kernel, block_order(params, device, grid, plan.key_splits).blocks(), grid.tiles.threads(),
+  plan.forward = {kernel, forward_order(params, device, grid, plan.key_splits).blocks(), grid.tiles.threads(),
                   grid.tiles.lds_bytes(kernel.variant)};
   if (is_hopper(kernel)) {
     plan.forward = {kernel, std::min<int64_t>(plan.forward.blocks, device.compute_units),
@@ -215,10 +220,25 @@ Explanation explain_attention(const AttentionParams& params, const Device& devic
 
 void launch_attention(const AttentionParams& params, const AttentionPlan& plan, void* workspace,
                       Queue& queue) {
-  if (plan.forward.blocks == 0) return;
-  check_output_strides(params);
+  host::check_attention_launch(params, plan, queue.device());
   host::require_workspace(workspace, plan.workspace_bytes);
-  const Grid grid = grid_for(params, queue.device(), plan.forward.kernel);
+  host::enqueue_attention(params, plan, workspace, queue);
+}
+
+void host::check_attention_launch(const AttentionParams& params, const AttentionPlan& plan,
+                                  const Device& device) {
+  list_params(params, LaunchChecker(plan.basis, device));
+  if (params.softmax_state) require_dense_state(*params.softmax_state);
+  require_contiguous_rows("out", params.out);
+  require(!params.out_residual || params.out_residual->stride == params.out.stride || params.out.numel() == 0,
+          "out_residual must have the strides of out");
+}
+
+void host::enqueue_attention(const AttentionParams& params, const AttentionPlan& plan, void* workspace,
+                             Queue& queue) {
+  if (plan.forward.blocks == 0) return;
+  const Device& device = plan.basis.device;
+  const Grid grid = grid_for(params, device, plan.forward.kernel);
 
   kernels::ForwardArgs args{};
   args.inputs = host::attention_args(params);
@@ -232,7 +252,7 @@ void launch_attention(const AttentionParams& params, const AttentionPlan& plan, 
     args.softmax_state = static_cast<kernels::SoftmaxState*>(params.softmax_state->data);
     args.state_batch_stride = params.softmax_state->stride[0] / 2;
   }
-  args.order = block_order(params, queue.device(), grid, plan.key_splits);
+  args.order = forward_order(params, device, grid, plan.key_splits);
   args.has_interior_tiles = host::has_interior_tiles(params, params.k, params.v);
   args.value_tiles = Divisor::of(static_cast<int>(grid.value_tiles));
   args.key_splits = Divisor::of(plan.key_splits);

@@ -8,6 +8,7 @@
 #include "host/attention_inputs.h"
 #include "host/limits.h"
 #include "host/path_choice.h"
+#include "host/plan_basis.h"
 #include "host/tuning.h"
 
 namespace hipattn {
@@ -56,6 +57,21 @@ void check_params(const Params& params) {
     require(host::is_float(grad->dtype), "grad_sinks must be f16, bf16 or f32, but is ", grad->dtype);
     require_tensor("grad_sinks", *grad, grad->dtype, {heads});
   }
+}
+
+template <class Visitor>
+void list_params(const Params& params, Visitor visitor) {
+  host::list_attention_inputs(params, visitor);
+  visitor.input("out", params.out);
+  visitor.input("out_residual", params.out_residual);
+  visitor.input("softmax_state", params.softmax_state);
+  visitor.input("grad_out", params.grad_out);
+  visitor.input("grad_lse", params.grad_lse);
+  visitor.output("grad_q", params.grad_q);
+  visitor.output("grad_k", params.grad_k);
+  visitor.output("grad_v", params.grad_v);
+  visitor.output("grad_mask", params.grad_mask);
+  visitor.output("grad_sinks", params.grad_sinks);
 }
 
 int64_t query_rows(const Params& params) { return params.softmax_state.numel() / 2; }
@@ -177,10 +193,10 @@ kernels::BackwardArgs shared_args(const Params& params, const TensorView<4>& ope
   return args;
 }
 
-void launch_side(const Params& params, const Launch& launch, kernels::BackwardArgs args,
+void launch_side(const Params& params, const Launch& launch, const Device& device, kernels::BackwardArgs args,
                  bool has_interior_tiles, Queue& queue) {
   if (launch.blocks == 0) return;
-  const SideGrid grid = side_grid(params, queue.device(), launch.kernel);
+  const SideGrid grid = side_grid(params, device, launch.kernel);
   args.order = grid.order;
   args.pieces = Divisor::of(grid.pieces);
   args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
@@ -205,6 +221,7 @@ AttentionBackwardPlan plan_attention_backward(const Params& params, const Device
   check_params(params);
   const DType dtype = params.q.dtype;
   AttentionBackwardPlan plan;
+  list_params(params, host::BasisRecorder(plan.basis, device));
   plan.path =
       host::choose_path("flash_attn's backward", path, {host::matrix_obstacle(device, dtype)}, device);
   const kernels::ProductKind kind{device.family, plan.path, dtype};
@@ -247,6 +264,7 @@ Explanation explain_attention_backward(const Params& params, const Device& devic
 
 void launch_attention_backward(const Params& params, const AttentionBackwardPlan& plan, void* workspace,
                                Queue& queue) {
+  list_params(params, host::LaunchChecker(plan.basis, queue.device()));
   host::require_workspace(workspace, plan.workspace_bytes);
   const TensorView<4> grad_out =
       plan.row_terms.kernel.variant == 1
@@ -254,8 +272,10 @@ void launch_attention_backward(const Params& params, const AttentionBackwardPlan
           : params.grad_out;
   const kernels::BackwardArgs args = shared_args(params, grad_out, workspace);
   queue.launch(plan.row_terms, &args);
-  launch_side(params, plan.keys, args, host::has_interior_tiles(params, params.q, grad_out), queue);
-  launch_side(params, plan.queries, args, host::has_interior_tiles(params, params.k, params.v), queue);
+  const Device& device = plan.basis.device;
+  launch_side(params, plan.keys, device, args, host::has_interior_tiles(params, params.q, grad_out), queue);
+  launch_side(params, plan.queries, device, args, host::has_interior_tiles(params, params.k, params.v),
+              queue);
   if (params.grad_mask) launch_mask(*params.grad_mask, plan.mask, args, queue);
   queue.launch(plan.sinks, &args);
 }

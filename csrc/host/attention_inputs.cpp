@@ -23,8 +23,6 @@ void check_heads(const AttentionInputs& inputs) {
           " heads of k must divide the ", heads, " heads of q");
   require(std::max(key_size, value_size) <= kMaxAttentionHeadSize, "head sizes must be at most ",
           kMaxAttentionHeadSize, ", but q has ", key_size, " and v has ", value_size);
-  require(std::min(key_size, value_size) >= 0, "a head size is negative: q has ", key_size, " and v has ",
-          value_size);
   check_attention_sizes({sequence_count(inputs), queries, heads, key_batch, keys, key_heads,
                          inputs.block_table ? inputs.block_table->size[1] : 1});
 }
@@ -227,11 +225,6 @@ kernels::HeadsView heads_first_view(const TensorView<1>& view) {
   return {view.data, 0, 0, view.stride[0], 0, kernels::Access::along_rows, view.dtype};
 }
 
-void require_contiguous_rows(const char* name, const TensorView<4>& view) {
-  require(view.numel() == 0 || view.size[3] == 1 || view.stride[3] == 1, "the last stride of ", name,
-          " must be 1, but is ", view.stride[3]);
-}
-
 void require_dense_state(const TensorView<4>& state) {
   const auto dense = dense_view<4>(state.data, state.dtype, state.size);
   bool fits = has_aligned_runs(state, 3, alignof(kernels::SoftmaxState));
@@ -261,7 +254,6 @@ kernels::AttentionArgs attention_args(const AttentionInputs& inputs) {
   args.alibi_slopes = table_view<float>(inputs.alibi_slopes);
   if (inputs.sinks) args.sinks = heads_first_view(*inputs.sinks);
   args.dropout = dropout_args(inputs);
-
   return args;
 }
 

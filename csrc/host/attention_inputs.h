@@ -9,6 +9,35 @@ namespace hipattn::host {
 // Throws InvalidArgument.
 void check_attention_inputs(const AttentionInputs& inputs);
 
+// See plan_basis.h.
+template <class Visitor>
+void list_attention_inputs(const AttentionInputs& inputs, Visitor& visitor) {
+  visitor.input("q", inputs.q);
+  visitor.input("k", inputs.k);
+  visitor.input("v", inputs.v);
+  visitor.input("mask", inputs.mask);
+  visitor.input("alibi_slopes", inputs.alibi_slopes);
+  visitor.input("sinks", inputs.sinks);
+  visitor.input("dropout_seed", inputs.dropout_seed);
+  visitor.input("seqlens_q", inputs.seqlens_q);
+  visitor.input("seqlens_k", inputs.seqlens_k);
+  visitor.input("offsets_q", inputs.offsets_q);
+  visitor.input("offsets_k", inputs.offsets_k);
+  visitor.input("cache_index", inputs.cache_index);
+  visitor.input("left_padding", inputs.left_padding);
+  visitor.input("block_table", inputs.block_table);
+  visitor.option("scale", inputs.scale);
+  visitor.option("window_left", inputs.window_left);
+  visitor.option("window_right", inputs.window_right);
+  visitor.option("top_left", inputs.top_left);
+  visitor.option("softcap", inputs.softcap);
+  visitor.option("dropout", inputs.dropout);
+  visitor.option("dropout_first_sequence", inputs.dropout_first_sequence);
+  visitor.option("dropout_sequence_step", inputs.dropout_sequence_step);
+  visitor.option("batch_slices", inputs.batch_slices);
+  visitor.option("appended_keys", inputs.appended_keys);
+}
+
 int64_t sequence_count(const AttentionInputs& inputs);
 int64_t key_capacity(const AttentionInputs& inputs);
 int64_t group_size(const AttentionInputs& inputs);
@@ -31,16 +60,14 @@ bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int
 bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& first,
                         const TensorView<4>& second);
 
-// `resident_blocks` run on the device at a time.
+// A compute unit runs `blocks_per_unit` blocks at a time.
 kernels::BlockOrder block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
                                 const Device& device, int blocks_per_unit);
 
 // The first of `sizes` that takes both head sizes, or else kAnyHeadSize.
 int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> sizes);
 
-// Throws InvalidArgument unless kernels can store runs in the tensor's rows.
-void require_contiguous_rows(const char* name, const TensorView<4>& view);
-// The same, unless they can index it by row.
+// Throws InvalidArgument unless kernels can index it by row.
 void require_dense_state(const TensorView<4>& state);
 
 kernels::HeadsView heads_view(const TensorView<4>& view);

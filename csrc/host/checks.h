@@ -32,9 +32,15 @@ std::string join(const Parts&... parts) {
   return stream.str();
 }
 
+// Apart from `require`, so that the compiler inlines the test and not the message.
 template <class... Parts>
-void require(bool condition, const Parts&... message) {
-  if (!condition) throw InvalidArgument(join(message...));
+[[noreturn]] void refuse(const Parts&... message) {
+  throw InvalidArgument(join(message...));
+}
+
+template <class... Parts>
+inline void require(bool condition, const Parts&... message) {
+  if (!condition) refuse(message...);
 }
 
 constexpr bool is_float(DType dtype) {
@@ -46,6 +52,24 @@ void require_tensor(const char* name, const TensorView<Rank>& view, DType dtype,
                     const decltype(TensorView<Rank>::size)& size) {
   require(view.dtype == dtype, name, " must be ", dtype, ", but is ", view.dtype);
   require(view.size == size, name, " must have shape ", size, ", but has ", view.size);
+}
+
+template <int Rank>
+void require_writable(const char* name, const TensorView<Rank>& view) {
+  bool repeats = false, has_elements = true;
+  for (int dim = 0; dim < Rank; ++dim) {
+    repeats |= view.size[dim] > 1 && view.stride[dim] == 0;
+    has_elements &= view.size[dim] > 0;
+  }
+  require(!repeats || !has_elements, name, " is written, so it can't be broadcast, but has strides ",
+          view.stride);
+}
+
+// Kernels store whole runs of a row.
+template <int Rank>
+void require_contiguous_rows(const char* name, const TensorView<Rank>& view) {
+  require(view.stride[Rank - 1] == 1 || view.size[Rank - 1] == 1 || view.numel() == 0, "the last stride of ",
+          name, " must be 1, but is ", view.stride[Rank - 1]);
 }
 
 // Of sizes. It stops at the largest int64_t, which the sizes of tensors that hold nothing can pass.

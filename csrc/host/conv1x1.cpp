@@ -2,9 +2,17 @@
 
 #include "host/conv1x1_gemm.h"
 #include "host/conv1x1_inputs.h"
+#include "host/plan_basis.h"
 
 namespace hipattn {
 namespace {
+
+template <class Visitor>
+void list_params(const Conv1x1Params& params, Visitor visitor) {
+  host::list_conv1x1_inputs(params, visitor);
+  visitor.input("bias", params.bias);
+  visitor.output("out", params.out);
+}
 
 host::Gemm forward_gemm(const Conv1x1Params& params) {
   return host::gemm_over_channels(host::visited_pixels(params.x, params.stride),
@@ -16,9 +24,10 @@ host::Gemm forward_gemm(const Conv1x1Params& params) {
 Conv1x1Plan plan_conv1x1(const Conv1x1Params& params, const Device& device, KernelPath path) {
   const std::array<int64_t, 4> size = conv1x1_output_size(params);
   if (params.bias) host::require_tensor("bias", *params.bias, params.x.dtype, {size[1]});
-  host::require_output("out", params.out, params.x.dtype, size);
+  host::require_tensor("out", params.out, params.x.dtype, size);
 
   Conv1x1Plan plan;
+  list_params(params, host::BasisRecorder(plan.basis, device));
   plan.path = host::choose_conv1x1_path(params, device, path);
   plan.product = host::plan_gemm(forward_gemm(params), device, plan.path);
   return plan;
@@ -30,7 +39,8 @@ Explanation explain_conv1x1(const Conv1x1Params& params, const Device& device, K
 }
 
 void launch_conv1x1(const Conv1x1Params& params, const Conv1x1Plan& plan, void* /*workspace*/, Queue& queue) {
-  const kernels::GemmArgs args = host::gemm_args(forward_gemm(params), plan.product, queue.device());
+  list_params(params, host::LaunchChecker(plan.basis, queue.device()));
+  const kernels::GemmArgs args = host::gemm_args(forward_gemm(params), plan.product, plan.basis.device);
   queue.launch(plan.product, &args);
 }
 

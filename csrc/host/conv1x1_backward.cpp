@@ -8,6 +8,7 @@
 
 #include "host/conv1x1_gemm.h"
 #include "host/conv1x1_inputs.h"
+#include "host/plan_basis.h"
 
 namespace hipattn {
 namespace {
@@ -15,6 +16,15 @@ namespace {
 using host::Gemm;
 using kernels::ceil_div;
 using Params = Conv1x1BackwardParams;
+
+template <class Visitor>
+void list_params(const Params& params, Visitor visitor) {
+  host::list_conv1x1_inputs(params, visitor);
+  visitor.input("grad_out", params.grad_out);
+  visitor.output("grad_x", params.grad_x);
+  visitor.output("grad_weight", params.grad_weight);
+  visitor.output("grad_bias", params.grad_bias);
+}
 
 Gemm clearing_gemm(const TensorView<4>& grad_x) {
   TensorView<4> no_channels = grad_x;
@@ -123,8 +133,6 @@ kernels::GemmArgs grad_weight_args(const Params& params, const Conv1x1BackwardPl
   const Gemm gemm = grad_weight_gemm(params);
   const Partials partials(params, gemm);
   host::require_workspace(workspace, plan.workspace_bytes);
-  host::require(plan.workspace_bytes == plan.pixel_splits * partials.elements() * int64_t{sizeof(float)},
-                "the plan was made for other gradients or shapes");
   kernels::GemmArgs args = host::gemm_args(gemm, plan.grad_weight, device, plan.pixel_splits);
   args.partials = static_cast<float*>(workspace);
   args.partial_pitch = static_cast<int>(partials.pitch);
@@ -138,11 +146,12 @@ Conv1x1BackwardPlan plan_conv1x1_backward(const Params& params, const Device& de
   const std::array<int64_t, 4> size = conv1x1_output_size(params);
   const DType dtype = params.x.dtype;
   host::require_tensor("grad_out", params.grad_out, dtype, size);
-  if (params.grad_x) host::require_output("grad_x", *params.grad_x, dtype, params.x.size);
-  if (params.grad_weight) host::require_output("grad_weight", *params.grad_weight, dtype, params.weight.size);
-  if (params.grad_bias) host::require_output("grad_bias", *params.grad_bias, dtype, {size[1]});
+  if (params.grad_x) host::require_tensor("grad_x", *params.grad_x, dtype, params.x.size);
+  if (params.grad_weight) host::require_tensor("grad_weight", *params.grad_weight, dtype, params.weight.size);
+  if (params.grad_bias) host::require_tensor("grad_bias", *params.grad_bias, dtype, {size[1]});
 
   Conv1x1BackwardPlan plan;
+  list_params(params, host::BasisRecorder(plan.basis, device));
   plan.path = host::choose_conv1x1_path(params, device, path);
   if (params.grad_x) {
     if (size[2] != params.x.size[2] || size[3] != params.x.size[3]) {
@@ -167,8 +176,8 @@ Explanation explain_conv1x1_backward(const Params& params, const Device& device,
 void launch_conv1x1_backward(const Params& params, const Conv1x1BackwardPlan& plan, void* workspace,
                              Queue& queue) {
   // Every check comes before the first launch.
-  const Device& device = queue.device();
-  host::require(params.grad_x || plan.grad_x.blocks == 0, "the plan was made for other gradients or shapes");
+  list_params(params, host::LaunchChecker(plan.basis, queue.device()));
+  const Device& device = plan.basis.device;
   kernels::GemmArgs clear{}, grad_x{}, grad_weight{};
   kernels::MergeArgs merge{};
   if (params.grad_x) {

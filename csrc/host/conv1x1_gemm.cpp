@@ -131,10 +131,9 @@ Launch plan_gemm(const Gemm& gemm, const Device& device, KernelPath path) {
 
 kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device& device, int splits) {
   const GemmTiles tiles = tiles_of(launch.kernel, device);
-  require(launch.kernel.dtype == gemm.left.dtype &&
-              launch.blocks == gemm_launch(gemm, launch.kernel, device, splits).blocks &&
+  require(launch.blocks == gemm_launch(gemm, launch.kernel, device, splits).blocks &&
               (gathers_needed(gemm, tiles.kind) & ~tiles.variant) == 0,
-          "the plan was made for other types, shapes, strides or alignments");
+          "the plan was made for other strides or alignments");
   kernels::GemmArgs args{};
   if (launch.blocks == 0) return args;
   args.left = gemm.left.for_kernel();

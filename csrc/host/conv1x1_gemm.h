@@ -37,7 +37,7 @@ Launch gemm_launch(const Gemm& gemm, const KernelId& kernel, const Device& devic
 // Chooses the kernel, and has no blocks if `out` is empty.
 Launch plan_gemm(const Gemm& gemm, const Device& device, KernelPath path);
 
-// Throws InvalidArgument if `launch` was planned for other shapes, strides or alignments.
+// Throws InvalidArgument if `launch` was planned for other strides or alignments.
 kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device& device, int splits = 1);
 
 }  // namespace hipattn::host

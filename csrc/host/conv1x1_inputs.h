@@ -10,14 +10,13 @@
 
 namespace hipattn::host {
 
-template <int Rank>
-void require_output(const char* name, const TensorView<Rank>& view, DType dtype,
-                    const decltype(TensorView<Rank>::size)& size) {
-  require_tensor(name, view, dtype, size);
-  for (int dim = 0; dim < Rank && view.numel() > 0; ++dim) {
-    require(size[dim] == 1 || view.stride[dim] != 0, name, " must not have the stride 0, but has strides ",
-            view.stride);
-  }
+// See plan_basis.h.
+template <class Visitor>
+void list_conv1x1_inputs(const Conv1x1Inputs& inputs, Visitor& visitor) {
+  visitor.input("x", inputs.x);
+  visitor.input("weight", inputs.weight);
+  visitor.option("stride[0]", inputs.stride[0]);
+  visitor.option("stride[1]", inputs.stride[1]);
 }
 
 // The pixels of `image` that the stride visits.

@@ -6,18 +6,48 @@
 
 #include "hip/hopper/tiles.h"
 #include "hip/indexer/tiles.h"
-#include "host/checks.h"
 #include "host/indexer_inputs.h"
+#include "host/limits.h"
 #include "host/path_choice.h"
+#include "host/plan_basis.h"
 #include "host/tuning.h"
 
 namespace hipattn {
 namespace {
 
-using host::require;
 using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::IndexerTiles;
+
+// No plan reads pos0, which moves with each step of decoding.
+template <class Visitor>
+void list_params(const IndexerInputs& inputs, const TensorView<3>& out, Visitor& visitor) {
+  visitor.input("q", inputs.q);
+  visitor.input("k", inputs.k);
+  visitor.input("weights", inputs.weights);
+  visitor.input("k_scale", inputs.k_scale);
+  visitor.input("positions", inputs.positions);
+  visitor.input("k_start", inputs.k_start);
+  visitor.input("k_end", inputs.k_end);
+  visitor.input("block_table", inputs.block_table);
+  visitor.option("scale", inputs.scale);
+  visitor.option("round_to_half", inputs.round_to_half);
+  visitor.option("causal", inputs.causal);
+  visitor.option("ratio", inputs.ratio);
+  visitor.option("paged_keys", inputs.paged_keys);
+  visitor.output("out", out);
+}
+
+template <class Visitor>
+void list_params(const IndexerScoresParams& params, Visitor visitor) {
+  list_params(params, params.out, visitor);
+}
+
+template <class Visitor>
+void list_params(const IndexerTopkParams& params, Visitor visitor) {
+  list_params(params, params.out, visitor);
+  visitor.option("workspace_limit", params.workspace_limit);
+}
 
 host::PathObstacles obstacles_to(const IndexerInputs& inputs, const Device& device) {
   const char* narrow = host::matrix_obstacle(device, DType::f16);
@@ -97,9 +127,11 @@ int64_t score_blocks(const IndexerPlan& plan, int64_t batches, int64_t tokens) {
   return groups * plan.key_splits;
 }
 
-IndexerPlan plan_window(const char* op, const IndexerInputs& inputs, int64_t batches, int64_t tokens,
+template <class Params>
+IndexerPlan plan_window(const char* op, const Params& inputs, int64_t batches, int64_t tokens,
                         const Device& device, KernelPath path) {
   IndexerPlan plan;
+  list_params(inputs, host::BasisRecorder(plan.basis, device));
   plan.path = host::choose_path(op, path, obstacles_to(inputs, device), device);
   plan.window_batches = batches;
   plan.window_tokens = tokens;
@@ -133,8 +165,11 @@ Explanation explain(const IndexerInputs& inputs, const IndexerPlan& plan, const 
   return explanation;
 }
 
-void check_last_stride(const TensorView<3>& out) {
-  require(out.size[2] == 1 || out.stride[2] == 1, "the last stride of out must be 1, but is ", out.stride[2]);
+template <class Params>
+void check_launch(const Params& params, const IndexerPlan& plan, const Device& device) {
+  list_params(params, host::LaunchChecker(plan.basis, device));
+  host::check_first_position(params.pos0);
+  host::require_contiguous_rows("out", params.out);
 }
 
 void launch_window(kernels::IndexerScoresArgs args, const IndexerPlan& plan, const TensorView<3>& out,
@@ -143,7 +178,7 @@ void launch_window(kernels::IndexerScoresArgs args, const IndexerPlan& plan, con
   args.out_batch_stride = out.stride[0];
   args.out_token_stride = out.stride[1];
   args.has_whole_rows = args.q.access == kernels::Access::chunks && args.head_size > 0 &&
-                        args.head_size % tiles_of(plan.scores.kernel, queue.device()).step_depth == 0 &&
+                        args.head_size % tiles_of(plan.scores.kernel, plan.basis.device).step_depth == 0 &&
                         args.q.stride[2] >= 0 && args.q.stride[2] <= kernels::kMaxWholeRowStride;
   args.block_tokens = plan.block_tokens;
   args.token_groups = Divisor::of(ceil_div(args.rows.tokens.value, plan.block_tokens));
@@ -200,8 +235,8 @@ Explanation explain_indexer_topk(const IndexerTopkParams& params, const Device& 
 
 void launch_indexer_scores(const IndexerScoresParams& params, const IndexerPlan& plan, void* /*workspace*/,
                            Queue& queue) {
+  check_launch(params, plan, queue.device());
   if (plan.scores.blocks == 0) return;
-  check_last_stride(params.out);
   kernels::IndexerScoresArgs args = host::indexer_args(params);
   args.rows = {0, 0, Divisor::of(static_cast<int>(params.q.size[1]))};
   args.writes_hidden_tiles = true;
@@ -210,8 +245,8 @@ void launch_indexer_scores(const IndexerScoresParams& params, const IndexerPlan&
 
 void launch_indexer_topk(const IndexerTopkParams& params, const IndexerPlan& plan, void* workspace,
                          Queue& queue) {
+  check_launch(params, plan, queue.device());
   if (plan.select.blocks == 0) return;
-  check_last_stride(params.out);
   host::require_workspace(workspace, plan.workspace_bytes);
   const auto& [all_batches, all_tokens, topk] = params.out.size;
   kernels::IndexerScoresArgs scores = host::indexer_args(params);

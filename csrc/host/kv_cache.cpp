@@ -5,7 +5,9 @@
 
 #include "hip/kv_cache/args.h"
 #include "host/attention_inputs.h"
+#include "host/attention_launch.h"
 #include "host/checks.h"
+#include "host/plan_basis.h"
 
 namespace hipattn {
 namespace {
@@ -47,11 +49,15 @@ void check_rotary(const KvCacheParams& params) {
   require_tensor("rotary_sin", *params.rotary_sin, cos.dtype, cos.size);
 }
 
-void require_writable(const char* name, const TensorView<4>& cache) {
-  for (int dim = 0; dim < 4 && cache.numel() > 0; ++dim) {
-    require(cache.size[dim] == 1 || cache.stride[dim] != 0, name,
-            " is written, so it can't be broadcast, but has strides ", cache.stride);
-  }
+// Attention's plan has the rest.
+template <class Visitor>
+void list_own_params(const KvCacheParams& params, Visitor visitor) {
+  visitor.input("new_k", params.new_k);
+  visitor.input("new_v", params.new_v);
+  visitor.input("rotary_cos", params.rotary_cos);
+  visitor.input("rotary_sin", params.rotary_sin);
+  visitor.option("rotary_interleaved", params.rotary_interleaved);
+  visitor.option("appended_keys", params.appended_keys);
 }
 
 int rotated_columns(const KvCacheParams& params) {
@@ -132,9 +138,9 @@ kernels::RotaryArgs rotary_args(const KvCacheParams& params) {
 
 KvCachePlan plan_kv_cache(const KvCacheParams& params, const Device& device, KernelPath path) {
   check_cache(params);
-  KvCachePlan plan;
-  plan.attention = plan_attention(attention_params(params), device, path);
+  KvCachePlan plan{{}, plan_attention(attention_params(params), device, path), 0, {}};
   check_rotary(params);
+  list_own_params(params, host::BasisRecorder(plan.basis, device));
   kernels::AppendArgs args{};
   plan.append = {{"hip/kv_cache/append.h", "CacheAppend", params.q.dtype, KernelPath::scalar, 0, 0},
                  set_copies(args, params, nullptr),
@@ -153,12 +159,13 @@ Explanation explain_kv_cache(const KvCacheParams& params, const Device& device, 
 }
 
 void launch_kv_cache(const KvCacheParams& params, const KvCachePlan& plan, void* workspace, Queue& queue) {
-  host::require_contiguous_rows("out", params.out);
-  host::require_workspace(workspace, plan.workspace_bytes);
+  list_own_params(params, host::LaunchChecker(plan.basis, queue.device()));
   AttentionParams attention = attention_params(params);
+  host::check_attention_launch(attention, plan.attention, queue.device());
+  host::require_workspace(workspace, plan.workspace_bytes);
   if (plan.append.blocks > 0) {
-    require_writable("k", params.k);
-    require_writable("v", params.v);
+    host::require_writable("k", params.k);
+    host::require_writable("v", params.v);
     require(params.k.data != params.v.data || params.k.numel() == 0 || params.v.numel() == 0,
             "k_cache and v_cache are written, so they can't be the same memory");
     kernels::AppendArgs args{};
@@ -172,7 +179,7 @@ void launch_kv_cache(const KvCacheParams& params, const KvCachePlan& plan, void*
   }
   const int64_t query_bytes = rotated_query_bytes(params);
   if (query_bytes > 0) attention.q = rotated_queries(params, workspace);
-  launch_attention(attention, plan.attention, static_cast<char*>(workspace) + query_bytes, queue);
+  host::enqueue_attention(attention, plan.attention, static_cast<char*>(workspace) + query_bytes, queue);
 }
 
 }  // namespace hipattn

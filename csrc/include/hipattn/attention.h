@@ -70,6 +70,7 @@ struct AttentionPlan {
   Launch merge;  // has blocks only when the keys are split
   int key_splits = 1;
   int64_t workspace_bytes = 0;
+  detail::PlanBasis basis;
 };
 
 // Reads shapes, types and options, never data or strides. Throws InvalidArgument for bad parameters, and

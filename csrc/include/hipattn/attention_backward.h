@@ -28,6 +28,7 @@ struct AttentionBackwardPlan {
   KernelPath path = KernelPath::scalar;
   Launch row_terms, queries, keys, mask, sinks;
   int64_t workspace_bytes = 0;
+  detail::PlanBasis basis;
 };
 
 // `path` must be the one that the forward's plan took: only then are the recomputed scores the same.

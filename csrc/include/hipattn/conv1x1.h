@@ -34,6 +34,7 @@ struct Conv1x1Plan {
   KernelPath path = KernelPath::scalar;
   Launch product;
   int64_t workspace_bytes = 0;  // always 0
+  detail::PlanBasis basis;
 };
 
 // A launch that the call does not need has no blocks.
@@ -45,6 +46,7 @@ struct Conv1x1BackwardPlan {
   Launch merge;
   int pixel_splits = 1;
   int64_t workspace_bytes = 0;
+  detail::PlanBasis basis;
 };
 
 // The shape of `out`. Throws InvalidArgument for bad inputs.

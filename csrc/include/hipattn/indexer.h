@@ -25,7 +25,7 @@ struct IndexerInputs {
 
   // With `causal`, token t sees the keys below (pos0 + positions[b] + t + 1) / ratio.
   bool causal = false;
-  int64_t pos0 = 0;
+  int64_t pos0 = 0;  // the one option that may change between the launches of a plan
   int64_t ratio = 1;
   std::optional<TensorView<1>> positions;       // i32 [B]
   std::optional<TensorView<2>> k_start, k_end;  // i32 [B, T]: each token sees at most these keys
@@ -57,6 +57,7 @@ struct IndexerPlan {
   int block_tokens = 1;
   int key_splits = 1;
   int64_t workspace_bytes = 0;
+  detail::PlanBasis basis;
 };
 
 // These read shapes, types and options, never data or strides. They throw InvalidArgument for bad parameters,

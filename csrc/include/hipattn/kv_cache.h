@@ -25,6 +25,7 @@ struct KvCachePlan {
   Launch append;  // has no blocks when there is nothing to append or rotate
   AttentionPlan attention;
   int64_t workspace_bytes = 0;  // the rotated queries, and then attention's workspace
+  detail::PlanBasis basis;
 };
 
 // These three act as attention's do. Every check of the arguments comes before the cache is written.

@@ -1,11 +1,17 @@
 // What the plans of all ops have in common.
+//
+// A plan serves any number of launches with its target, types, shapes and options. A launch with others
+// throws InvalidArgument.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "hipattn/device.h"
+#include "hipattn/error.h"
 #include "hipattn/types.h"
 
 namespace hipattn {
@@ -39,5 +45,15 @@ struct Explanation {
   int64_t workspace_bytes = 0;
   std::vector<std::pair<KernelPath, std::string>> passed_over;  // each other path, with the reason
 };
+
+namespace detail {
+
+// What a plan was made for.
+struct PlanBasis {
+  Device device;
+  std::array<int64_t, 100> words{};  // enough for attention's backward, which has the most parameters
+};
+
+}  // namespace detail
 
 }  // namespace hipattn

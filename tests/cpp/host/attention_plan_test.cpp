@@ -3,9 +3,9 @@
 
 #include <set>
 
-#include "hip/attention/block_order.h"
+#include "hip/attention/args.h"
 #include "hipattn/attention_backward.h"
-#include "hipattn/error.h"
+#include "host/dry_run.h"
 
 namespace hipattn::test {
 namespace {
@@ -101,6 +101,37 @@ TEST_CASE("attention plan: bad parameters are named") {
   AttentionParams params = params_for(DType::f16, 1, 1, 1, 8, 8, 64);
   params.v.dtype = DType::bf16;
   CHECK_THROWS_WITH_AS(plan(params), "v must be f16, but is bf16", InvalidArgument);
+}
+
+// Keeps what attention's forward kernel is given.
+struct ForwardQueue : DryQueue {
+  void launch(const Launch& /*launch*/, const void* given) override {
+    args = *static_cast<const kernels::ForwardArgs*>(given);
+  }
+
+  AttentionPlan run(AttentionParams params, const Device& planned) {
+    for (void** data : {&params.q.data, &params.k.data, &params.v.data, &params.out.data, &params.lse.data}) {
+      *data = new_address();
+    }
+    const AttentionPlan plan = plan_attention(params, planned);
+    launch_attention(params, plan, new_address(), *this);
+    return plan;
+  }
+
+  kernels::ForwardArgs args{};
+};
+
+TEST_CASE_FIXTURE(ForwardQueue,
+                  "attention plan: one for other compute units still has a block for each tile") {
+  AttentionParams params = params_for(DType::f32, 1, 7, 7, 200, 200, 8);
+  params.window_right = 0;
+  params.key_splits = 1;
+  for (gpu.compute_units = 1; gpu.compute_units <= 4; ++gpu.compute_units) {
+    for (int units = 1; units <= 4; ++units) {
+      const AttentionPlan plan = run(params, describe_device("gfx942", units));
+      CHECK(plan.forward.blocks == args.order.blocks());
+    }
+  }
 }
 
 TEST_CASE("block order: each tile of each head comes once") {

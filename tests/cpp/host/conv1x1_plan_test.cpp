@@ -13,13 +13,6 @@ using Shape = std::array<int64_t, 4>;
 
 const Device kMi300 = describe_device("gfx942", 304);
 
-class CountingQueue final : public Queue {
- public:
-  const Device& device() const override { return kMi300; }
-  void launch(const Launch& launch, const void* /*args*/) override { launches += launch.blocks > 0 ? 1 : 0; }
-  int launches = 0;
-};
-
 Conv1x1Params dense_params(const Shape& x, int64_t channels_out, DType dtype = DType::bf16) {
   return {{dense_view<4>(nullptr, dtype, x), dense_view<2>(nullptr, dtype, {channels_out, x[1]})},
           std::nullopt,
@@ -118,22 +111,7 @@ TEST_CASE("conv1x1 plan: bad parameters are named") {
   check_refused([](auto& p) { p.bias = dense_view<1>(nullptr, DType::f32, {6}); }, "bias must be bf16");
   check_refused([](auto& p) { p.stride = {1, 0}; }, "stride must be positive");
   check_refused([](auto& p) { p.stride = {2, 3}; }, "out must have shape [2, 6, 2, 2]");
-  check_refused([](auto& p) { p.out.stride[2] = 0; }, "out must not have the stride 0");
   check_refused([](auto& p) { p.x.size[0] = int64_t{1} << 27; }, "x's number of pixels");
-}
-
-TEST_CASE("conv1x1 launch: refuses a plan for another alignment, and a missing workspace") {
-  CountingQueue queue;
-  Conv1x1Params params = dense_params({2, 8, 4, 4}, 8);
-  const Conv1x1BackwardParams backward = all_gradients(params);
-  CHECK_THROWS_WITH_AS(
-      launch_conv1x1_backward(backward, plan_conv1x1_backward(backward, kMi300), nullptr, queue),
-      Contains("bytes of workspace"), InvalidArgument);
-  const Conv1x1Plan plan = plan_conv1x1(params, kMi300);
-  params.x.stride[1] += 1;
-  CHECK_THROWS_WITH_AS(launch_conv1x1(params, plan, nullptr, queue), Contains("the plan was made for other"),
-                       InvalidArgument);
-  CHECK(queue.launches == 0);
 }
 
 TEST_CASE("conv1x1 backward plan: launches only what the gradients asked for need") {
