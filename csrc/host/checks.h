@@ -93,16 +93,15 @@ inline void require_workspace(const void* workspace, int64_t bytes) {
           "this plan needs ", bytes, " bytes of workspace, aligned to 16 bytes");
 }
 
-// Whether every run along `dim` is contiguous and starts on a multiple of `alignment` bytes.
+// Whether every run along `dim` is contiguous and starts on a multiple of `alignment` bytes, a power of two.
 template <int Rank>
 bool has_aligned_runs(const TensorView<Rank>& view, int dim, int alignment = 16) {
-  const int bytes = element_bytes(view.dtype);
-  if (reinterpret_cast<uintptr_t>(view.data) % alignment != 0) return false;
+  uint64_t steps = 0;
   for (int other = 0; other < Rank; ++other) {
-    if (view.size[other] <= 1) continue;
-    if (other == dim ? view.stride[other] != 1 : view.stride[other] * bytes % alignment != 0) return false;
+    if (other != dim && view.size[other] > 1) steps |= view.stride[other];
   }
-  return true;
+  const uint64_t starts = reinterpret_cast<uintptr_t>(view.data) | steps * element_bytes(view.dtype);
+  return (starts & (alignment - 1)) == 0 && (view.size[dim] <= 1 || view.stride[dim] == 1);
 }
 
 }  // namespace hipattn::host
