@@ -60,8 +60,9 @@ void check_batch(const AttentionInputs& inputs) {
 
 void check_options(const AttentionInputs& inputs) {
   const int64_t heads = inputs.q.size[2];
-  require(std::isfinite(inputs.scale), "scale must be finite, but is ", inputs.scale);
-  check_softcap(inputs.softcap, inputs.scale);
+  const float scale = scale_of(inputs);
+  require(std::isfinite(scale), "scale must be finite, but is ", scale);
+  check_softcap(inputs.softcap, scale);
   require(inputs.dropout >= 0 && inputs.dropout <= 1, "dropout must be from 0 to 1, but is ", inputs.dropout);
   if (inputs.dropout > 0) {
     require(inputs.dropout_seed.has_value(), "dropout needs dropout_seed");
@@ -86,8 +87,9 @@ void check_options(const AttentionInputs& inputs) {
 // The exponent can take only a positive scale, and one that keeps its products finite and normal.
 bool scales_first(const AttentionInputs& inputs) {
   constexpr float kModerate = 1e20F;
+  const float scale = scale_of(inputs);
   return (inputs.mask && inputs.mask->dtype != DType::boolean) || inputs.softcap > 0 || inputs.alibi_slopes ||
-         inputs.scale < 1 / kModerate || inputs.scale > kModerate;
+         scale < 1 / kModerate || scale > kModerate;
 }
 
 bool has_whole_chunks(const TensorView<4>& view) {
@@ -133,6 +135,11 @@ void check_attention_inputs(const AttentionInputs& inputs) {
   check_batch(inputs);
   check_heads(inputs);
   check_options(inputs);
+}
+
+float scale_of(const AttentionInputs& inputs) {
+  if (inputs.scale) return *inputs.scale;
+  return static_cast<float>(1 / std::sqrt(std::max<int64_t>(inputs.q.size[3], 1)));
 }
 
 int64_t sequence_count(const AttentionInputs& inputs) {
@@ -248,7 +255,7 @@ kernels::AttentionArgs attention_args(const AttentionInputs& inputs) {
   args.window_right = window_side(inputs.window_right);
   args.top_left = inputs.top_left;
   args.scales_first = scales_first(inputs);
-  args.scale = inputs.scale;
+  args.scale = scale_of(inputs);
   args.softcap = inputs.softcap;
   if (inputs.mask) args.mask = heads_first_view(*inputs.mask);
   args.alibi_slopes = table_view<float>(inputs.alibi_slopes);

@@ -9,6 +9,8 @@ namespace hipattn::host {
 // Throws InvalidArgument.
 void check_attention_inputs(const AttentionInputs& inputs);
 
+float scale_of(const AttentionInputs& inputs);
+
 // See plan_basis.h.
 template <class Visitor>
 void list_attention_inputs(const AttentionInputs& inputs, Visitor& visitor) {
@@ -26,7 +28,7 @@ void list_attention_inputs(const AttentionInputs& inputs, Visitor& visitor) {
   visitor.input("cache_index", inputs.cache_index);
   visitor.input("left_padding", inputs.left_padding);
   visitor.input("block_table", inputs.block_table);
-  visitor.option("scale", inputs.scale);
+  visitor.option("scale", scale_of(inputs));
   visitor.option("window_left", inputs.window_left);
   visitor.option("window_right", inputs.window_right);
   visitor.option("top_left", inputs.top_left);

@@ -22,8 +22,7 @@ int main() try {
   params.v = view(v);
   params.out = view(out);
   params.lse = hipattn::dense_view<3>(lse.data(), hipattn::DType::f32, {1, 1, kTokens});
-  params.scale = 1 / std::sqrt(float{kSize});
-  params.window_right = 0;
+  params.window_right = 0;  // causal
 
   hipattn::EmulatorOptions options;
   options.source_roots = {EMULATOR_SOURCES};

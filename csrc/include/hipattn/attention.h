@@ -15,10 +15,10 @@ inline constexpr int kMaxKeySplits = 128;
 
 // What is attended to, and how. Lengths, offsets and indices on the device are clamped into range.
 struct AttentionInputs {
-  TensorView<4> q;  // [B, Sq, H, D]
-  TensorView<4> k;  // [B, Sk, Hk, D]
-  TensorView<4> v;  // [B, Sk, Hk, Dv]
-  float scale = 1;
+  TensorView<4> q;             // [B, Sq, H, D]
+  TensorView<4> k;             // [B, Sk, Hk, D]
+  TensorView<4> v;             // [B, Sk, Hk, Dv]
+  std::optional<float> scale;  // 1 / sqrt(D) unless it is given
 
   // Query i stands at p = i + Sk - Sq, or at p = i with `top_left`. It sees the keys from p - window_left to
   // p + window_right, where a negative side has no limit. Causal attention is window_right = 0.

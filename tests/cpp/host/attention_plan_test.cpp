@@ -134,6 +134,15 @@ TEST_CASE_FIXTURE(ForwardQueue,
   }
 }
 
+TEST_CASE_FIXTURE(ForwardQueue, "attention plan: the scale is 1 / sqrt(D) unless it is given") {
+  AttentionParams params = params_for(DType::f16, 1, 1, 1, 8, 8, 64);
+  run(params, gpu);
+  CHECK(args.inputs.scale == 0.125F);
+  params.scale = 0;
+  run(params, gpu);
+  CHECK(args.inputs.scale == 0);
+}
+
 TEST_CASE("block order: each tile of each head comes once") {
   for (const int heads : {11, 24, 63}) {
     for (const int64_t section_blocks : {1, 20, 1000}) {
