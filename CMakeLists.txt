@@ -61,6 +61,8 @@ if(HIPATTN_WITH_GPU)
   list(FILTER kernel_sources EXCLUDE REGEX "/hip/alternatives/[^/]*$")
   hipattn_add_device_library(hipattn_kernels ${kernel_sources})
   target_link_libraries(hipattn INTERFACE "$<BUILD_INTERFACE:hipattn_kernels;hipattn_runtime>")
+else()
+  target_sources(hipattn PRIVATE csrc/host/absent/gpu_queue.cpp)
 endif()
 
 include(cmake/Install.cmake)

@@ -24,6 +24,11 @@ class ScopedVariable {
   std::optional<std::string> before_;
 };
 
+TEST_CASE("a library with the emulator alone has no GPU queue, and says so") {
+  CHECK(built_targets().empty());
+  CHECK_THROWS_WITH_AS(GpuQueue(0, nullptr), doctest::Contains("HIPATTN_BACKEND"), DeviceError);
+}
+
 TEST_CASE("each target describes its device") {
   const std::vector<Family> families = {Family::cdna2, Family::cdna3, Family::cdna4, Family::scalar32,
                                         Family::rdna3, Family::rdna3, Family::rdna4};
