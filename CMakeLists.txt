@@ -35,10 +35,13 @@ set(HIPATTN_CSRC ${PROJECT_SOURCE_DIR}/csrc)
 set(HIPATTN_INCLUDE_DIRS ${HIPATTN_CSRC} ${HIPATTN_CSRC}/include ${PROJECT_BINARY_DIR}/generated)
 include(cmake/Backend.cmake)
 
+# For this folder and the tests. A project that adds it sees only the public headers.
+include_directories(${HIPATTN_INCLUDE_DIRS})
+
 # Plans and launches.
 file(GLOB host_sources CONFIGURE_DEPENDS csrc/host/*.cpp)
 add_library(hipattn_host STATIC ${host_sources})
-target_include_directories(hipattn_host PUBLIC "$<BUILD_INTERFACE:${HIPATTN_INCLUDE_DIRS}>")
+target_include_directories(hipattn_host PUBLIC $<BUILD_INTERFACE:${HIPATTN_CSRC}/include>)
 target_compile_features(hipattn_host PUBLIC cxx_std_17)
 
 find_package(Threads REQUIRED)
