@@ -56,6 +56,7 @@ void check_batch(const AttentionInputs& inputs) {
   require(inputs.appended_keys == 0 || (inputs.appended_keys > 0 && inputs.seqlens_k),
           "appended_keys must be 0, or positive and with seqlens_k, but is ", inputs.appended_keys);
   require_count("appended_keys", inputs.appended_keys);
+  require(inputs.batch_slices > 0, "batch_slices must be positive, but is ", inputs.batch_slices);
 }
 
 void check_options(const AttentionInputs& inputs) {
@@ -177,7 +178,7 @@ bool suits_hopper(const AttentionInputs& inputs, const Device& device, KernelPat
 
 bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int64_t fewest_blocks) {
   const int64_t tiles = tiles_for(inputs, rows, tile_rows);
-  const int64_t blocks = inputs.batch_slices * inputs.q.size[0] * inputs.k.size[2] * tiles;
+  const int64_t blocks = product_of({inputs.batch_slices, inputs.q.size[0], inputs.k.size[2], tiles});
   return blocks >= fewest_blocks && 8 * rows >= 5 * tiles * tile_rows;
 }
 

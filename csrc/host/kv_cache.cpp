@@ -138,7 +138,7 @@ kernels::RotaryArgs rotary_args(const KvCacheParams& params) {
 
 KvCachePlan plan_kv_cache(const KvCacheParams& params, const Device& device, KernelPath path) {
   check_cache(params);
-  KvCachePlan plan{{}, plan_attention(attention_params(params), device, path), 0, {}};
+  KvCachePlan plan{plan_attention(attention_params(params), device, path), 0, {}, {}};
   check_rotary(params);
   list_own_params(params, host::BasisRecorder(plan.basis, device));
   kernels::AppendArgs args{};

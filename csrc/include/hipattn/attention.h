@@ -36,7 +36,8 @@ struct AttentionInputs {
   // Sequence b draws the mask of sequence first + b * step, so that a batch can be launched in slices.
   int64_t dropout_first_sequence = 0;
   int64_t dropout_sequence_step = 1;
-  // How many such slices there are. Each takes the kernel that the whole batch would, and so gives its bits.
+  // How many such slices there are. Each takes the kernel that the whole batch would. With the key_splits of
+  // the whole batch's plan, it also gives the same bits.
   int64_t batch_slices = 1;
 
   // A padded batch: i32 [B].
@@ -66,10 +67,12 @@ struct AttentionParams : AttentionInputs {
 
 struct AttentionPlan {
   KernelPath path = KernelPath::scalar;
-  Launch forward;
-  Launch merge;  // has blocks only when the keys are split
   int key_splits = 1;
   int64_t workspace_bytes = 0;
+
+  // Internal.
+  Launch forward;
+  Launch merge;  // has blocks only when the keys are split
   detail::PlanBasis basis;
 };
 

@@ -23,11 +23,12 @@ struct AttentionBackwardParams : AttentionInputs {
   std::optional<TensorView<1>> grad_sinks;  // of any float type
 };
 
-// A launch that is not needed has no blocks.
 struct AttentionBackwardPlan {
   KernelPath path = KernelPath::scalar;
-  Launch row_terms, queries, keys, mask, sinks;
   int64_t workspace_bytes = 0;
+
+  // Internal. A launch that is not needed has no blocks.
+  Launch row_terms, queries, keys, mask, sinks;
   detail::PlanBasis basis;
 };
 

@@ -32,20 +32,23 @@ struct Conv1x1BackwardParams : Conv1x1Inputs {
 
 struct Conv1x1Plan {
   KernelPath path = KernelPath::scalar;
-  Launch product;
   int64_t workspace_bytes = 0;  // always 0
+
+  // Internal.
+  Launch product;
   detail::PlanBasis basis;
 };
 
-// A launch that the call does not need has no blocks.
 struct Conv1x1BackwardPlan {
   KernelPath path = KernelPath::scalar;
+  int64_t workspace_bytes = 0;
+
+  // Internal. A launch that the call does not need has no blocks.
   Launch clear_grad_x;  // where the stride skips pixels
   Launch grad_x;
   Launch grad_weight;  // and the bias's, in splits of the pixels
   Launch merge;
   int pixel_splits = 1;
-  int64_t workspace_bytes = 0;
   detail::PlanBasis basis;
 };
 

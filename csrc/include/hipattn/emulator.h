@@ -31,7 +31,7 @@ struct EmulatorOptions {
   bool progress = true;
   // What plans see. 0 is the count of a typical GPU of the target.
   int compute_units = 0;
-  // The most CPU threads that a launch uses. 0: $OMP_NUM_THREADS, else one for each CPU, up to 16.
+  // The most CPU threads that a launch uses. 0: $OMP_NUM_THREADS, else one for each CPU, but at most 16.
   int threads = 0;
   // Decides the order in which waves and lanes run. Unset: $HIPATTN_EMULATOR_SEED, else 0.
   std::optional<uint64_t> seed;

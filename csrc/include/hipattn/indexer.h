@@ -48,15 +48,16 @@ struct IndexerTopkParams : IndexerInputs {
   int64_t workspace_limit = int64_t{128} << 20;
 };
 
-// Top-k repeats its launches for each window of rows that fits the workspace. These are for the first window.
 struct IndexerPlan {
   KernelPath path = KernelPath::scalar;
+  int64_t workspace_bytes = 0;
+
+  // Internal. Top-k repeats these launches for each window of rows that fits the workspace.
   Launch scores;
   Launch select;  // has blocks only for top-k
   int64_t window_batches = 0, window_tokens = 0;
   int block_tokens = 1;
   int key_splits = 1;
-  int64_t workspace_bytes = 0;
   detail::PlanBasis basis;
 };
 

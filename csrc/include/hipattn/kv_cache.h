@@ -22,9 +22,11 @@ struct KvCacheParams : AttentionParams {
 };
 
 struct KvCachePlan {
-  Launch append;  // has no blocks when there is nothing to append or rotate
   AttentionPlan attention;
   int64_t workspace_bytes = 0;  // the rotated queries, and then attention's workspace
+
+  // Internal.
+  Launch append;  // has no blocks when there is nothing to append or rotate
   detail::PlanBasis basis;
 };
 

@@ -16,7 +16,8 @@
 
 namespace hipattn {
 
-// Names the kernel `hipattn::kernels::body<dtype, path, size, variant>`, which `header` defines.
+// Names the kernel `hipattn::kernels::body<dtype, path, size, variant>`, which `header` defines. Its fields
+// are internal.
 struct KernelId {
   const char* header = "";  // relative to csrc
   const char* body = "";
@@ -37,7 +38,7 @@ struct Launch {
   int lds_bytes = 0;
 };
 
-// A plan in words.
+// A plan in words, which may change with any release.
 struct Explanation {
   KernelPath path = KernelPath::scalar;
   std::vector<Launch> launches;  // none for an empty call

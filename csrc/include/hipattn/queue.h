@@ -13,6 +13,8 @@ class Queue {
  public:
   virtual ~Queue() = default;
   virtual const Device& device() const = 0;
+
+  // Internal: the ops' launch functions call these.
   // Throws now the DeviceError that would keep this launch from starting.
   virtual void prepare(const Launch& /*launch*/) {}
   // `args` points to the body's `Args`. A launch of no blocks does nothing. Throws DeviceError.

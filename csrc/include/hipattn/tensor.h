@@ -7,7 +7,7 @@
 
 namespace hipattn {
 
-// Device memory that the caller owns. Strides count elements, and may be 0 in an input.
+// Device memory that the caller owns. Strides count elements. They may be 0 in an input, and never negative.
 template <int Rank>
 struct TensorView {
   void* data = nullptr;

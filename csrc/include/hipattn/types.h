@@ -33,6 +33,8 @@ enum class KernelPath : uint8_t { automatic, matrix, scalar, rocwmma };
 // Targets that share an instruction set. A target that no family lists is scalar, at its own wave size.
 enum class Family : uint8_t { cdna2, cdna3, cdna4, rdna3, rdna4, scalar32, scalar64, nvidia };
 
+// The rest is internal.
+
 constexpr bool is_cdna(Family family) {
   return family == Family::cdna2 || family == Family::cdna3 || family == Family::cdna4;
 }

@@ -203,6 +203,7 @@ TEST_CASE("refusals: attention") {
   op.plan_refuses("the key length must not be negative", [](Params& p) { p.k.size[1] = p.v.size[1] = -3; });
   op.plan_refuses("v has a negative size",
                   [](Params& p) { p.v.size[3] = p.out.size[3] = p.out_residual->size[3] = -1; });
+  op.plan_refuses("batch_slices must be positive", [](Params& p) { p.batch_slices = 0; });
   // Their product wraps to 0.
   op.plan_refuses("the number of keys that block_table reaches", [](Params& p) {
     p.k.size[1] = p.v.size[1] = int64_t{1} << 30;
