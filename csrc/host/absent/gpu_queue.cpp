@@ -1,4 +1,6 @@
 // Replaces the GPU queue in a library with no GPU code, so that one program links against every back end.
+#include <tuple>
+
 #include "hipattn/queue.h"
 
 namespace hipattn {
@@ -10,7 +12,10 @@ namespace {
 
 }  // namespace
 
-GpuQueue::GpuQueue(int index, void* stream) : index_(index), stream_(stream), device_(nullptr) { refuse(); }
+GpuQueue::GpuQueue(int index, void* stream) : index_(index), stream_(stream), device_(nullptr) {
+  std::ignore = std::tie(index_, stream_);  // clang warns of fields that nothing reads
+  refuse();
+}
 
 void GpuQueue::prepare(const Launch& /*launch*/) { refuse(); }
 
