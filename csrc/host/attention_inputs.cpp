@@ -23,8 +23,6 @@ void check_heads(const AttentionInputs& inputs) {
           " heads of k must divide the ", heads, " heads of q");
   require(std::max(key_size, value_size) <= kMaxAttentionHeadSize, "head sizes must be at most ",
           kMaxAttentionHeadSize, ", but q has ", key_size, " and v has ", value_size);
-  require(std::min(key_size, value_size) >= 0, "a head size is negative: q has ", key_size, " and v has ",
-          value_size);
   check_attention_sizes({sequence_count(inputs), queries, heads, key_batch, keys, key_heads,
                          inputs.block_table ? inputs.block_table->size[1] : 1});
 }
@@ -58,12 +56,14 @@ void check_batch(const AttentionInputs& inputs) {
   require(inputs.appended_keys == 0 || (inputs.appended_keys > 0 && inputs.seqlens_k),
           "appended_keys must be 0, or positive and with seqlens_k, but is ", inputs.appended_keys);
   require_count("appended_keys", inputs.appended_keys);
+  require(inputs.batch_slices > 0, "batch_slices must be positive, but is ", inputs.batch_slices);
 }
 
 void check_options(const AttentionInputs& inputs) {
   const int64_t heads = inputs.q.size[2];
-  require(std::isfinite(inputs.scale), "scale must be finite, but is ", inputs.scale);
-  check_softcap(inputs.softcap, inputs.scale);
+  const float scale = scale_of(inputs);
+  require(std::isfinite(scale), "scale must be finite, but is ", scale);
+  check_softcap(inputs.softcap, scale);
   require(inputs.dropout >= 0 && inputs.dropout <= 1, "dropout must be from 0 to 1, but is ", inputs.dropout);
   if (inputs.dropout > 0) {
     require(inputs.dropout_seed.has_value(), "dropout needs dropout_seed");
@@ -88,8 +88,9 @@ void check_options(const AttentionInputs& inputs) {
 // The exponent can take only a positive scale, and one that keeps its products finite and normal.
 bool scales_first(const AttentionInputs& inputs) {
   constexpr float kModerate = 1e20F;
+  const float scale = scale_of(inputs);
   return (inputs.mask && inputs.mask->dtype != DType::boolean) || inputs.softcap > 0 || inputs.alibi_slopes ||
-         inputs.scale < 1 / kModerate || inputs.scale > kModerate;
+         scale < 1 / kModerate || scale > kModerate;
 }
 
 bool has_whole_chunks(const TensorView<4>& view) {
@@ -137,6 +138,11 @@ void check_attention_inputs(const AttentionInputs& inputs) {
   check_options(inputs);
 }
 
+float scale_of(const AttentionInputs& inputs) {
+  if (inputs.scale) return *inputs.scale;
+  return static_cast<float>(1 / std::sqrt(std::max<int64_t>(inputs.q.size[3], 1)));
+}
+
 int64_t sequence_count(const AttentionInputs& inputs) {
   return inputs.offsets_q ? inputs.offsets_q->size[0] - 1 : inputs.q.size[0];
 }
@@ -172,7 +178,7 @@ bool suits_hopper(const AttentionInputs& inputs, const Device& device, KernelPat
 
 bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int64_t fewest_blocks) {
   const int64_t tiles = tiles_for(inputs, rows, tile_rows);
-  const int64_t blocks = inputs.batch_slices * inputs.q.size[0] * inputs.k.size[2] * tiles;
+  const int64_t blocks = product_of({inputs.batch_slices, inputs.q.size[0], inputs.k.size[2], tiles});
   return blocks >= fewest_blocks && 8 * rows >= 5 * tiles * tile_rows;
 }
 
@@ -227,11 +233,6 @@ kernels::HeadsView heads_first_view(const TensorView<1>& view) {
   return {view.data, 0, 0, view.stride[0], 0, kernels::Access::along_rows, view.dtype};
 }
 
-void require_contiguous_rows(const char* name, const TensorView<4>& view) {
-  require(view.numel() == 0 || view.size[3] == 1 || view.stride[3] == 1, "the last stride of ", name,
-          " must be 1, but is ", view.stride[3]);
-}
-
 void require_dense_state(const TensorView<4>& state) {
   const auto dense = dense_view<4>(state.data, state.dtype, state.size);
   bool fits = has_aligned_runs(state, 3, alignof(kernels::SoftmaxState));
@@ -255,13 +256,12 @@ kernels::AttentionArgs attention_args(const AttentionInputs& inputs) {
   args.window_right = window_side(inputs.window_right);
   args.top_left = inputs.top_left;
   args.scales_first = scales_first(inputs);
-  args.scale = inputs.scale;
+  args.scale = scale_of(inputs);
   args.softcap = inputs.softcap;
   if (inputs.mask) args.mask = heads_first_view(*inputs.mask);
   args.alibi_slopes = table_view<float>(inputs.alibi_slopes);
   if (inputs.sinks) args.sinks = heads_first_view(*inputs.sinks);
   args.dropout = dropout_args(inputs);
-
   return args;
 }
 

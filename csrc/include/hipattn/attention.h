@@ -15,10 +15,10 @@ inline constexpr int kMaxKeySplits = 128;
 
 // What is attended to, and how. Lengths, offsets and indices on the device are clamped into range.
 struct AttentionInputs {
-  TensorView<4> q;  // [B, Sq, H, D]
-  TensorView<4> k;  // [B, Sk, Hk, D]
-  TensorView<4> v;  // [B, Sk, Hk, Dv]
-  float scale = 1;
+  TensorView<4> q;             // [B, Sq, H, D]
+  TensorView<4> k;             // [B, Sk, Hk, D]
+  TensorView<4> v;             // [B, Sk, Hk, Dv]
+  std::optional<float> scale;  // 1 / sqrt(D) unless it is given
 
   // Query i stands at p = i + Sk - Sq, or at p = i with `top_left`. It sees the keys from p - window_left to
   // p + window_right, where a negative side has no limit. Causal attention is window_right = 0.
@@ -36,7 +36,8 @@ struct AttentionInputs {
   // Sequence b draws the mask of sequence first + b * step, so that a batch can be launched in slices.
   int64_t dropout_first_sequence = 0;
   int64_t dropout_sequence_step = 1;
-  // How many such slices there are. Each takes the kernel that the whole batch would, and so gives its bits.
+  // How many such slices there are. Each takes the kernel that the whole batch would. With the key_splits of
+  // the whole batch's plan, it also gives the same bits.
   int64_t batch_slices = 1;
 
   // A padded batch: i32 [B].
@@ -66,10 +67,13 @@ struct AttentionParams : AttentionInputs {
 
 struct AttentionPlan {
   KernelPath path = KernelPath::scalar;
-  Launch forward;
-  Launch merge;  // has blocks only when the keys are split
   int key_splits = 1;
   int64_t workspace_bytes = 0;
+
+  // Internal.
+  Launch forward;
+  Launch merge;  // has blocks only when the keys are split
+  detail::PlanBasis basis;
 };
 
 // Reads shapes, types and options, never data or strides. Throws InvalidArgument for bad parameters, and

@@ -23,11 +23,13 @@ struct AttentionBackwardParams : AttentionInputs {
   std::optional<TensorView<1>> grad_sinks;  // of any float type
 };
 
-// A launch that is not needed has no blocks.
 struct AttentionBackwardPlan {
   KernelPath path = KernelPath::scalar;
-  Launch row_terms, queries, keys, mask, sinks;
   int64_t workspace_bytes = 0;
+
+  // Internal. A launch that is not needed has no blocks.
+  Launch row_terms, queries, keys, mask, sinks;
+  detail::PlanBasis basis;
 };
 
 // `path` must be the one that the forward's plan took: only then are the recomputed scores the same.

@@ -25,7 +25,7 @@ struct IndexerInputs {
 
   // With `causal`, token t sees the keys below (pos0 + positions[b] + t + 1) / ratio.
   bool causal = false;
-  int64_t pos0 = 0;
+  int64_t pos0 = 0;  // the one option that may change between the launches of a plan
   int64_t ratio = 1;
   std::optional<TensorView<1>> positions;       // i32 [B]
   std::optional<TensorView<2>> k_start, k_end;  // i32 [B, T]: each token sees at most these keys
@@ -48,15 +48,17 @@ struct IndexerTopkParams : IndexerInputs {
   int64_t workspace_limit = int64_t{128} << 20;
 };
 
-// Top-k repeats its launches for each window of rows that fits the workspace. These are for the first window.
 struct IndexerPlan {
   KernelPath path = KernelPath::scalar;
+  int64_t workspace_bytes = 0;
+
+  // Internal. Top-k repeats these launches for each window of rows that fits the workspace.
   Launch scores;
   Launch select;  // has blocks only for top-k
   int64_t window_batches = 0, window_tokens = 0;
   int block_tokens = 1;
   int key_splits = 1;
-  int64_t workspace_bytes = 0;
+  detail::PlanBasis basis;
 };
 
 // These read shapes, types and options, never data or strides. They throw InvalidArgument for bad parameters,
