@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 
 #include "hipattn/attention_backward.h"
 #include "torch/batch_slices.h"
@@ -48,7 +47,7 @@ struct Inputs {
     } else if (mask) {
       slices.bind("mask", mask->expand(batch_of({heads, queries, keys})), params.mask.emplace());
     }
-    params.scale = static_cast<float>(scale.value_or(1 / std::sqrt(std::max<int64_t>(q.size(-1), 1))));
+    if (scale) params.scale = static_cast<float>(*scale);
     params.window_left = window_left;
     params.window_right = window_right;
     params.top_left = top_left;

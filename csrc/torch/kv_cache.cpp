@@ -4,7 +4,6 @@
 
 #include <ATen/ops/full.h>
 
-#include <cmath>
 #include <string>
 #include <tuple>
 
@@ -53,7 +52,7 @@ Outputs cache_kernel(const Tensor& q, const Tensor& k_cache, const Tensor& v_cac
   params.sinks = call.view<1>("sinks", sinks);
   if (alibi_slopes)
     params.alibi_slopes = call.broadcast_view<2>("alibi_slopes", *alibi_slopes, {batch, heads});
-  params.scale = static_cast<float>(scale.value_or(1 / std::sqrt(std::max<int64_t>(head_size, 1))));
+  if (scale) params.scale = static_cast<float>(*scale);
   params.window_left = window_left;
   params.window_right = window_right;
   params.softcap = static_cast<float>(softcap);
