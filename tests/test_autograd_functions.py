@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -83,13 +84,30 @@ def test_a_dropped_result_frees_what_was_saved(call):
     assert storage() is None
 
 
-def test_compiled_autograd(call, fresh_compiler):
-    function, operands = call
+def assert_compiled_autograd_matches(function, operands):
     expected = torch.autograd.grad(function(*operands).square().sum(), operands)
     loss = function(*operands).square().sum()
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
         loss.backward()
     torch.testing.assert_close([operand.grad for operand in operands], list(expected))
+
+
+def test_compiled_autograd(call, fresh_compiler):
+    assert_compiled_autograd_matches(*call)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("window_size", [(-1, -1), (0, 62)]),
+        ("window_size", [(1, 1), (2, 64)]),
+        ("softmax_scale", [None, 0.0]),
+    ],
+)
+def test_compiled_autograd_tells_apart_options_whose_tuples_hash_alike(name, values, fresh_compiler):
+    for value in values:
+        operands = [torch.randn(1, 150, 1, 8, requires_grad=True) for _ in "qkv"]
+        assert_compiled_autograd_matches(partial(hipattn.flash_attn_func, **{name: value}), operands)
 
 
 @pytest.mark.parametrize(
@@ -101,15 +119,18 @@ def test_a_number_that_requires_grad_is_refused(function, name):
     assert torch.equal(function(q, q, q, **{name: number}), function(q, q, q, **{name: 0.5}))
     with pytest.raises(TypeError, match=f"{name} must be a number"):
         function(q, q, q, **{name: number.requires_grad_()})
+    with torch.no_grad():
+        assert torch.equal(function(q, q, q, **{name: number}), function(q, q, q, **{name: 0.5}))
 
 
 @pytest.mark.parametrize("function", [sdpa, hipattn.flash_attn_func])
-def test_trains_compiled_on_a_batch_that_depends_on_data(function, fresh_compiler):
+@pytest.mark.parametrize("dim", [0, 1], ids=["batch first", "batch second"])
+def test_trains_compiled_on_a_batch_that_depends_on_data(function, dim, fresh_compiler):
     def loss(x, keep):
-        kept = x.index_select(0, keep.nonzero()[:, 0])
+        kept = x.index_select(dim, keep.nonzero()[:, 0]).movedim(dim, 0)
         return function(kept, kept, kept).square().sum()
 
-    x = torch.randn(4, 2, 5, 8, requires_grad=True)
+    x = torch.randn(4, 4, 5, 8, requires_grad=True)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
         for keep in torch.tensor([[1, 0, 1, 1], [0, 0, 1, 0]]):

@@ -79,6 +79,15 @@ void for_each_slice(const BatchSlices& slices, AttentionInputs& params, Function
   });
 }
 
+// False also where it depends on data, and so can't be guarded on.
+bool is_known(const c10::SymBool& condition) {
+#ifdef TORCH_GUARD_OR_FALSE
+  return TORCH_GUARD_OR_FALSE(condition);
+#else
+  return TORCH_GUARD_SIZE_OBLIVIOUS(condition);  // torch 2.7
+#endif
+}
+
 // Dense strides, with the last dimension innermost and the others in `order`, outermost first.
 at::DimVector strides_in_order(at::IntArrayRef size, at::IntArrayRef order) {
   bool is_permutation = order.size() + 1 == size.size();
@@ -205,14 +214,12 @@ at::DimVector memory_order(const Tensor& tensor) {
   at::DimVector order, places;
   for (int64_t dim = 0; dim < tensor.dim() - 1; ++dim) {
     order.push_back(dim);
-    // A size that depends on data can't be guarded on, and counts as more than 1.
-    if (TORCH_GUARD_SIZE_OBLIVIOUS(sizes[dim].sym_gt(1)) &&
-        TORCH_GUARD_SIZE_OBLIVIOUS(strides[dim].sym_ne(0)))
-      places.push_back(dim);
+    if (!is_known(sizes[dim].sym_le(1)) && !is_known(strides[dim].sym_eq(0))) places.push_back(dim);
   }
   for (auto outer = places.begin(); outer != places.end(); ++outer) {
     for (auto inner = outer + 1; inner != places.end(); ++inner) {
-      if (strides[order[*outer]] < strides[order[*inner]]) std::swap(order[*outer], order[*inner]);
+      if (is_known(strides[order[*outer]].sym_lt(strides[order[*inner]])))
+        std::swap(order[*outer], order[*inner]);
     }
   }
   return order;

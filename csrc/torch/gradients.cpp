@@ -2,6 +2,9 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <cstring>
+#include <string>
+
 #include "torch/attention_passes.h"
 
 namespace hipattn::ops {
@@ -15,6 +18,26 @@ using torch::jit::Stack;
 
 Tensor tensor_in(const IValue& value) { return value.isTensor() ? value.toTensor() : Tensor(); }
 
+// Compiled autograd knows a graph by the hashes of what was saved. A tuple's is weak: the windows (1, 1) and
+// (2, 64) share one, as do None and 0. A string's is not.
+std::string spelt_out(const Stack& values) {
+  std::string text;
+  for (const IValue& value : values) {
+    if (value.isString()) {
+      text += value.toStringRef();
+    } else if (value.isDouble()) {
+      const double number = value.toDouble();
+      int64_t bits = 0;
+      std::memcpy(&bits, &number, sizeof bits);
+      text += std::to_string(bits);
+    } else if (!value.isNone()) {
+      text += std::to_string(value.isBool() ? int64_t{value.toBool()} : value.toInt());
+    }
+    text += ',';
+  }
+  return text;
+}
+
 // Tensors go where hooks and version checks see them. Compiled autograd hashes the rest, so it holds no list.
 void save(AutogradContext* context, Stack values) {
   variable_list tensors;
@@ -23,6 +46,7 @@ void save(AutogradContext* context, Stack values) {
     tensors.push_back(value.isTensor() ? std::exchange(value, {}).toTensor() : Tensor());
   }
   context->save_for_backward(std::move(tensors));
+  context->saved_data["spelling"] = spelt_out(values);
   context->saved_data["values"] = c10::ivalue::Tuple::create(std::move(values));
 }
 

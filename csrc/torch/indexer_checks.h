@@ -109,7 +109,9 @@ inline void check_indexer_numbers(double scale, int64_t ratio, const std::option
   using host::require;
   require(std::isfinite(static_cast<float>(scale)), "scale must be finite in float32, but is ", scale);
   require(ratio >= 1, "ratio must be at least 1, but is ", ratio);
-  host::require_count("topk", topk ? known(*topk) : 0);
+  if (!topk) return;
+  require(*topk >= 0, "topk must not be negative, but is ", *topk);
+  host::require_count("topk", known(*topk));
 }
 
 }  // namespace hipattn::ops
