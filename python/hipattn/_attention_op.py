@@ -19,7 +19,7 @@ flash_attn_varlen = torch.ops.hipattn._flash_attn_varlen.default
 
 def refuse_learned(name: str, number: object) -> None:
     """An op would read a tensor as a plain number, and drop its gradient."""
-    if getattr(number, "requires_grad", False) and torch.is_grad_enabled():
+    if isinstance(number, Tensor) and number.requires_grad and torch.is_grad_enabled():
         raise TypeError(f"{name} must be a number, but is a tensor that requires grad")
 
 
