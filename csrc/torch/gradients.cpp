@@ -2,9 +2,9 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
-#include <cstring>
 #include <string>
 
+#include "host/plan_basis.h"
 #include "torch/attention_passes.h"
 
 namespace hipattn::ops {
@@ -26,10 +26,7 @@ std::string spelt_out(const Stack& values) {
     if (value.isString()) {
       text += value.toStringRef();
     } else if (value.isDouble()) {
-      const double number = value.toDouble();
-      int64_t bits = 0;
-      std::memcpy(&bits, &number, sizeof bits);
-      text += std::to_string(bits);
+      text += std::to_string(host::word_of(value.toDouble()));
     } else if (!value.isNone()) {
       text += std::to_string(value.isBool() ? int64_t{value.toBool()} : value.toInt());
     }
