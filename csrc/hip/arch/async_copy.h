@@ -6,31 +6,60 @@
 
 namespace hipattn::kernels {
 
+struct NoCacheHint {};
+
 #if HIPATTN_NVIDIA
 
 inline constexpr bool kCopiesDirectly = true;
 
-// Copies 8 or 16 aligned bytes. If they are not `present`, it reads nothing and writes zeros.
+// Has L2 evict first what is read only once, so that it keeps other tensors. The same in a whole wave.
+struct CacheHint {
+  HIPATTN_DEVICE explicit CacheHint(bool is_read_once) {
+    uint64_t first, in_turn;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(in_turn));
+    policy = is_read_once ? first : in_turn;
+  }
+
+  uint64_t policy;
+};
+
+// Copies the first `bytes` of 4, 8 or 16 aligned ones. It writes zeros for the rest, which it does not read.
 template <int Bytes>
-HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present) {
+HIPATTN_DEVICE void copy_start_async(void* lds, const void* global, int bytes) {
   const uint32_t to = lds_address(lds);
-  const int bytes = present ? Bytes : 0;
   if constexpr (Bytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(bytes)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(to), "l"(global), "r"(bytes)
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(global), "n"(Bytes),
+                 "r"(bytes)
                  : "memory");
   }
 }
 
-// The same for 16 bytes. With copy_async in its place, nvcc orders attention's address arithmetic otherwise.
-template <class Element>
-HIPATTN_DEVICE void copy_chunk_async(Element* lds, const Element* global, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :
-               : "r"(lds_address(lds)), "l"(global), "r"(present ? 16 : 0)
-               : "memory");
+// All of them, or none.
+template <int Bytes>
+HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, NoCacheHint = {}) {
+  copy_start_async<Bytes>(lds, global, present ? Bytes : 0);
+}
+
+template <int Bytes>
+HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, CacheHint hint) {
+  // ptxas before 13.4 encodes an illegal instruction if it folds a uniform register into a hinted copy's LDS
+  // address. It can't see through this minimum.
+  uint32_t to;
+  asm("min.u32 %0, %1, 0x7ffffff0;" : "=r"(to) : "r"(lds_address(lds)));
+  const int bytes = present ? Bytes : 0;
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+                 "l"(global), "r"(bytes), "l"(hint.policy)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::cache_hint.L2::128B [%0], [%1], %2, %3, %4;" ::"r"(to),
+                 "l"(global), "n"(Bytes), "r"(bytes), "l"(hint.policy)
+                 : "memory");
+  }
 }
 
 HIPATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -48,10 +77,12 @@ HIPATTN_DEVICE void wait_for_copy_groups() {
 // Tiles pass through registers, so that the compiler places the waits for them.
 inline constexpr bool kCopiesDirectly = false;
 
-template <int Bytes>
-HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present) = delete;
-template <class Element>
-HIPATTN_DEVICE void copy_chunk_async(Element* lds, const Element* global, bool present) = delete;
+struct CacheHint {
+  HIPATTN_DEVICE explicit CacheHint(bool /*is_read_once*/) {}
+};
+
+template <int Bytes, class Hint = NoCacheHint>
+HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, Hint hint = {}) = delete;
 HIPATTN_DEVICE void wait_for_copies() {}
 HIPATTN_DEVICE void close_copy_group() {}
 template <int Pending>

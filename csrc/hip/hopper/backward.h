@@ -107,9 +107,10 @@ class HopperBackward {
           begin_tokens(firsts, StreamedTile(slot), first, is_whole);
           if (!kOwnsKeys || thread_index() >= kStreamed) return;
           const int query = first + thread_index();
-          copy_chunk_async(reinterpret_cast<RowTerms*>(slot + StreamedTile::kBytes) + thread_index(),
-                           args_.row_terms + inputs.row_index(tokens.batch, tokens.first + query, head),
-                           query < tokens.length);
+          copy_async<sizeof(RowTerms)>(
+              reinterpret_cast<RowTerms*>(slot + StreamedTile::kBytes) + thread_index(),
+              args_.row_terms + inputs.row_index(tokens.batch, tokens.first + query, head),
+              query < tokens.length);
         });
       });
     }

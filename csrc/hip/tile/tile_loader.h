@@ -18,7 +18,7 @@
 
 namespace hipattn::kernels {
 
-template <class Tile, int Threads>
+template <class Tile, int Threads, class Hint = NoCacheHint>
 class TileLoader {
   static constexpr DType kType = Tile::kType;
   static constexpr int kLength = kChunkLength<kType>;
@@ -42,6 +42,8 @@ class TileLoader {
  public:
   // Without direct copies, EvenCopy's registers would come on top of those in which chunks wait.
   static constexpr bool kCopiesEvenly = kDirect && EvenCopy<Tile, Threads>::kFits;
+
+  HIPATTN_DEVICE explicit TileLoader(Hint hint = {}) : hint_(hint) {}
 
   template <class Source>
   HIPATTN_DEVICE void begin(const Tile& tile, const Source& source) {
@@ -156,8 +158,8 @@ class TileLoader {
       const int column = column_in(c);
       if constexpr (kDirect) {
         if (!takes_part(c)) continue;
-        copy_chunk_async(tile.upright(first_row() + pass * kPassRows, column), start + c * kPassColumns,
-                         column < columns);
+        copy_async<kChunkBytes>(tile.upright(first_row() + pass * kPassRows, column),
+                                start + c * kPassColumns, column < columns, hint_);
       } else {
         Chunk<kType> chunk{};
         if (takes_part(c) && column < columns) chunk = Chunk<kType>::load(start + c * kPassColumns);
@@ -183,6 +185,7 @@ class TileLoader {
   Choose<kCopiesEvenly, EvenCopy<Tile, Threads>, Unused> even_;
   unsigned thread_ = 0;
   bool staged_ = false;
+  Hint hint_;
 };
 
 }  // namespace hipattn::kernels
