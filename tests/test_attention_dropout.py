@@ -109,6 +109,8 @@ def test_each_replay_of_a_graph_draws_a_new_mask(gpu):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured = differentiate(flash_attn, call, incoming)
+    # torch writes the old seed on the capture's stream, which a busy GPU may reach after a replay has begun.
+    torch.cuda.synchronize()
     torch.manual_seed(3)
     replays = []
     for _ in range(2):
