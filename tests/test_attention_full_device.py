@@ -15,7 +15,7 @@ def full_call(backend, queries=333, keys=401, *, group=1, size=64, **sizes):
     key_heads = 48 if backend.is_gpu else 4
     call = make_call(backend, queries, keys, heads=group * key_heads, key_heads=key_heads, size=size, **sizes)
     plan = hipattn.explain(flash_attn, **call)
-    assert plan.path == "scalar" or plan.kernel.endswith(", 1>")
+    assert plan.path == "scalar" or not plan.kernel.endswith(", 0>")
     return call
 
 

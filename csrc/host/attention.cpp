@@ -4,10 +4,10 @@
 #include <algorithm>
 
 #include "hip/attention/forward_tiles.h"
-#include "hip/hopper/tiles.h"
 #include "host/attention_inputs.h"
 #include "host/attention_launch.h"
 #include "host/checks.h"
+#include "host/hopper_forward.h"
 #include "host/path_choice.h"
 #include "host/plan_basis.h"
 #include "host/tuning.h"
@@ -52,10 +52,6 @@ host::PathObstacles obstacles_to(const AttentionParams& params, const Device& de
   return {host::matrix_obstacle(device, params.q.dtype)};
 }
 
-constexpr const char* kHopperBody = "HopperAttentionForward";
-
-bool is_hopper(const KernelId& kernel) { return std::string_view(kernel.body) == kHopperBody; }
-
 // How a launch of the forward kernel divides the work, before any split of the keys.
 struct Grid {
   ForwardTiles tiles;
@@ -63,15 +59,8 @@ struct Grid {
 };
 
 ForwardTiles tiles_of(const Device& device, const KernelId& kernel) {
-  const kernels::ProductKind kind{device.family, kernel.path, kernel.dtype};
-  if (!is_hopper(kernel)) return kernels::forward_tiles(kind, kernel.size, kernel.variant);
-  return {kind,
-          kernels::kHopperRows / 16,
-          16,
-          kernels::hopper_forward_tiles(kernel.size).keys,
-          kernel.size,
-          kernel.size,
-          kernels::kHopperSectionFactor};
+  if (host::is_hopper_forward(kernel)) return host::tiles_of_hopper_forward(kernel);
+  return kernels::forward_tiles({device.family, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
 }
 
 int64_t packed_rows(const AttentionParams& params) {
@@ -97,9 +86,11 @@ KernelId choose_kernel(const AttentionParams& params, const Device& device, Kern
     other.variant = variant;
     return other;
   };
+  const std::optional<KernelId> hopper =
+      host::hopper_forward_kernel(params, device, path, packed_rows(params));
   if (params.key_splits > 1 || !has_all_kernels || size == kernels::kAnyHeadSize ||
       host::needs_general_kernel(params)) {
-    return with_variant(kernels::kGeneralForward);
+    return hopper.value_or(with_variant(kernels::kGeneralForward));
   }
 
   // The taller tiles pay when they keep the device busy. Only such calls were timed by `tune`.
@@ -114,17 +105,27 @@ KernelId choose_kernel(const AttentionParams& params, const Device& device, Kern
   if (tuned == Candidate::alternative && keeps_busy(kernels::kAlternativeForward)) {
     return with_variant(kernels::kAlternativeForward);
   }
-  if (tuned != Candidate::no_wgmma && host::suits_hopper(params, device, path, 256, packed_rows(params))) {
-    return {
-        "hip/hopper/forward.h", kHopperBody, dtype, path, host::head_size_bucket(params, {64, 128, 192, 256}),
-        kernels::kPlainForward};
-  }
+  if (hopper && tuned != Candidate::no_wgmma) return *hopper;
   return is_large ? kernel : with_variant(kernels::kGeneralForward);
+}
+
+// The blocks that fill the device. One block that alone reads its keys can use all of a Hopper unit's
+// bandwidth, and fewer splits leave less to merge. But only more blocks can even out sequences of several
+// lengths.
+int64_t room_for(const AttentionParams& params, const Device& device, const KernelId& kernel,
+                 const Grid& grid) {
+  const int64_t units = device.compute_units;
+  const bool has_one_length = !params.seqlens_k || params.q.size[0] == 1;
+  const bool leaves_few_idle = 8 * (units % grid.blocks) <= units;
+  if (host::is_hopper_forward(kernel) && grid.row_tiles == 1 && has_one_length && leaves_few_idle)
+    return units;
+  return units * std::max(2, grid.tiles.blocks_per_unit);
 }
 
 // Splits fill an idle device once, and no more: a second, part-filled round of blocks costs more than it
 // gives. But the scalar product of many rows is slow enough to repay several rounds, which end evenly.
-int choose_key_splits(const AttentionParams& params, const Device& device, const Grid& grid) {
+int choose_key_splits(const AttentionParams& params, const Device& device, const KernelId& kernel,
+                      const Grid& grid) {
   if (grid.blocks == 0) return 1;
   if (params.key_splits > 0) return params.key_splits;
   // A split's part of the output should be small beside the keys that it reads.
@@ -136,7 +137,7 @@ int choose_key_splits(const AttentionParams& params, const Device& device, const
     keys = std::min(
         keys, std::min(params.window_left, keys) + std::min(params.window_right, keys) + params.q.size[1]);
   }
-  const int64_t room = int64_t{device.compute_units} * std::max(2, grid.tiles.blocks_per_unit);
+  const int64_t room = room_for(params, device, kernel, grid);
   if (2 * grid.blocks > room) return 1;
   const int64_t tiles = ceil_div<int64_t>(keys, grid.tiles.keys);
   constexpr int kTilesWorthMerging = 4;
@@ -169,7 +170,8 @@ Launch merge_launch(const AttentionParams& params, const Device& device) {
   return {{"hip/attention/merge.h", "AttentionMerge", params.q.dtype, KernelPath::scalar, 0, 0},
           ceil_div<int64_t>(waves, kernels::kMergeThreads / wave_size(device.family)),
           kernels::kMergeThreads,
-          0};
+          0,
+          device.has_wgmma};
 }
 
 }  // namespace
@@ -183,13 +185,12 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
 
   const KernelId kernel = choose_kernel(params, device, plan.path);
   const Grid grid = grid_for(params, device, kernel);
-  if (kernel.variant == kernels::kGeneralForward) plan.key_splits = choose_key_splits(params, device, grid);
-  plan.forward = {kernel, forward_order(params, device, grid, plan.key_splits).blocks(), grid.tiles.threads(),
-                  grid.tiles.lds_bytes(kernel.variant)};
-  if (is_hopper(kernel)) {
-    plan.forward = {kernel, std::min<int64_t>(plan.forward.blocks, device.compute_units),
-                    kernels::kHopperThreads, kernels::hopper_forward_tiles(kernel.size).lds_bytes()};
-  }
+  if (kernel.variant == kernels::kGeneralForward)
+    plan.key_splits = choose_key_splits(params, device, kernel, grid);
+  const int64_t blocks = forward_order(params, device, grid, plan.key_splits).blocks();
+  plan.forward = host::is_hopper_forward(kernel)
+                     ? host::hopper_forward_launch(kernel, blocks, device)
+                     : Launch{kernel, blocks, grid.tiles.threads(), grid.tiles.lds_bytes(kernel.variant)};
 
   if (plan.key_splits > 1) {
     plan.merge = merge_launch(params, device);
@@ -264,7 +265,11 @@ void host::enqueue_attention(const AttentionParams& params, const AttentionPlan&
     args.partial_rows = static_cast<int>(params.lse.numel());
     args.partial_pitch = static_cast<int>(partial_pitch(params));
   }
-  queue.launch(plan.forward, &args);
+  if (host::is_hopper_forward(plan.forward.kernel)) {
+    host::enqueue_hopper_forward(params, plan.forward, args, queue);
+  } else {
+    queue.launch(plan.forward, &args);
+  }
   if (plan.key_splits > 1) queue.launch(plan.merge, &args);
 }
 

@@ -9,6 +9,7 @@
 #include "host/limits.h"
 #include "host/path_choice.h"
 #include "host/plan_basis.h"
+#include "host/tensor_maps.h"
 #include "host/tuning.h"
 
 namespace hipattn {
@@ -142,8 +143,9 @@ Candidate tuned_for(const Params& params, const Device& device, KernelPath path,
 Launch side_launch(const Params& params, const Device& device, KernelPath path, kernels::BackwardSide side) {
   const int size = host::head_size_bucket(params, {32, 64, 128});
   const Candidate tuned = tuned_for(params, device, path, size, side);
-  if (tuned == Candidate::standard &&
-      host::suits_hopper(params, device, path, 128, owned_rows(params, side))) {
+  if (device.has_wgmma && path == KernelPath::matrix && tuned == Candidate::standard &&
+      (size == 64 || size == 128) && !host::needs_general_kernel(params) &&
+      host::fills_hopper_tiles(params, device, owned_rows(params, side))) {
     const KernelId kernel{"hip/hopper/backward.h", kHopperBody, params.q.dtype, path, size, side};
     return {kernel, std::min<int64_t>(side_grid(params, device, kernel).order.blocks(), device.compute_units),
             kernels::kHopperThreads,
@@ -194,14 +196,29 @@ kernels::BackwardArgs shared_args(const Params& params, const TensorView<4>& ope
 }
 
 void launch_side(const Params& params, const Launch& launch, const Device& device, kernels::BackwardArgs args,
-                 bool has_interior_tiles, Queue& queue) {
+                 const TensorView<4>& grad_out, Queue& queue) {
   if (launch.blocks == 0) return;
+  const bool owns_keys = (launch.kernel.variant & kernels::kKeySide) != 0;
+  using Pair = std::array<const TensorView<4>*, 2>;
+  const Pair of_queries{&params.q, &grad_out};
+  const Pair of_keys{&params.k, &params.v};
+  const Pair& owned = owns_keys ? of_keys : of_queries;
+  const Pair& streamed = owns_keys ? of_queries : of_keys;
   const SideGrid grid = side_grid(params, device, launch.kernel);
   args.order = grid.order;
   args.pieces = Divisor::of(grid.pieces);
   args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
-  args.has_interior_tiles = has_interior_tiles;
-  queue.launch(launch, &args);
+  args.has_interior_tiles = host::has_interior_tiles(params, *streamed[0], *streamed[1]);
+  if (!is_hopper(launch.kernel)) return queue.launch(launch, &args);
+
+  kernels::HopperBackwardArgs mapped{args, {}, {}};
+  const int streamed_rows = kernels::hopper_backward_tiles(launch.kernel.size, owns_keys).streamed;
+  for (const int which : {0, 1}) {
+    mapped.owned[which] = host::map_for_tiles(*owned[which], kernels::kHopperRows,
+                                              owns_keys ? 1 : host::group_size(params), queue);
+    mapped.streamed[which] = host::map_for_tiles(*streamed[which], streamed_rows, 1, queue);
+  }
+  queue.launch(launch, &mapped);
 }
 
 void launch_mask(const TensorView<4>& grad, const Launch& launch, kernels::BackwardArgs args, Queue& queue) {
@@ -234,6 +251,7 @@ AttentionBackwardPlan plan_attention_backward(const Params& params, const Device
       0};
   if (params.grad_q) plan.queries = side_launch(params, device, plan.path, kernels::kQuerySide);
   if (params.grad_k) plan.keys = side_launch(params, device, plan.path, kernels::kKeySide);
+  plan.queries.starts_early = is_hopper(plan.queries.kernel) && is_hopper(plan.keys.kernel);
   if (params.grad_mask) plan.mask = mask_launch(*params.grad_mask, kind);
   if (params.grad_sinks) {
     plan.sinks = {
@@ -273,9 +291,8 @@ void launch_attention_backward(const Params& params, const AttentionBackwardPlan
   const kernels::BackwardArgs args = shared_args(params, grad_out, workspace);
   queue.launch(plan.row_terms, &args);
   const Device& device = plan.basis.device;
-  launch_side(params, plan.keys, device, args, host::has_interior_tiles(params, params.q, grad_out), queue);
-  launch_side(params, plan.queries, device, args, host::has_interior_tiles(params, params.k, params.v),
-              queue);
+  launch_side(params, plan.keys, device, args, grad_out, queue);
+  launch_side(params, plan.queries, device, args, grad_out, queue);
   if (params.grad_mask) launch_mask(*params.grad_mask, plan.mask, args, queue);
   queue.launch(plan.sinks, &args);
 }

@@ -161,25 +161,26 @@ int64_t tiles_for(const AttentionInputs& inputs, int64_t rows, int tile_rows) {
   return rows / tile_rows + sequence_count(inputs) + 2;  // see find_packed_tile
 }
 
-bool needs_general_kernel(const AttentionInputs& inputs) {
-  return scales_first(inputs) || inputs.mask || inputs.dropout > 0 || inputs.block_table;
+bool changes_scores(const AttentionInputs& inputs) {
+  return scales_first(inputs) || inputs.mask || inputs.dropout > 0;
 }
 
-bool suits_hopper(const AttentionInputs& inputs, const Device& device, KernelPath path, int widest,
-                  int64_t rows) {
-  const int64_t head_size = inputs.q.size[3];
-  const int64_t value_size = inputs.v.size[3];
-  // One group of waves can't load odd head sizes, which come by elements, as fast as two can use them.
-  return device.has_wgmma && path == KernelPath::matrix && !needs_general_kernel(inputs) &&
-         head_size % 8 == 0 && value_size % 8 == 0 && std::max(head_size, value_size) > 32 &&
-         std::max(head_size, value_size) <= widest &&
-         fills_tiles(inputs, rows, kernels::kHopperRows, device.compute_units / 2);
+bool needs_general_kernel(const AttentionInputs& inputs) {
+  return changes_scores(inputs) || inputs.block_table;
+}
+
+bool fills_hopper_tiles(const AttentionInputs& inputs, const Device& device, int64_t rows) {
+  return fills_tiles(inputs, rows, kernels::kHopperRows, device.compute_units / 2);
+}
+
+int64_t blocks_for(const AttentionInputs& inputs, int64_t rows, int tile_rows) {
+  return product_of(
+      {inputs.batch_slices, inputs.q.size[0], inputs.k.size[2], tiles_for(inputs, rows, tile_rows)});
 }
 
 bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int64_t fewest_blocks) {
-  const int64_t tiles = tiles_for(inputs, rows, tile_rows);
-  const int64_t blocks = product_of({inputs.batch_slices, inputs.q.size[0], inputs.k.size[2], tiles});
-  return blocks >= fewest_blocks && 8 * rows >= 5 * tiles * tile_rows;
+  return blocks_for(inputs, rows, tile_rows) >= fewest_blocks &&
+         8 * rows >= 5 * tiles_for(inputs, rows, tile_rows) * tile_rows;
 }
 
 bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& first,

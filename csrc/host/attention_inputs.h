@@ -47,12 +47,17 @@ int64_t group_size(const AttentionInputs& inputs);
 // The tiles of `tile_rows` that cover each sequence's `rows`, or all of a packed batch's.
 int64_t tiles_for(const AttentionInputs& inputs, int64_t rows, int tile_rows);
 
-// Whether anything but the window changes a score, or keys come in pages.
+// Those of every key head and sequence.
+int64_t blocks_for(const AttentionInputs& inputs, int64_t rows, int tile_rows);
+
+// Whether anything but the window does.
+bool changes_scores(const AttentionInputs& inputs);
+
+// That, or keys come in pages.
 bool needs_general_kernel(const AttentionInputs& inputs);
 
-// Whether Hopper's kernels take these inputs, with heads of up to `widest`, and have `rows` enough to pay.
-bool suits_hopper(const AttentionInputs& inputs, const Device& device, KernelPath path, int widest,
-                  int64_t rows);
+// Whether `rows` are enough for Hopper's large tiles to pay.
+bool fills_hopper_tiles(const AttentionInputs& inputs, const Device& device, int64_t rows);
 
 // Whether tiles of `tile_rows` give at least `fewest_blocks`, and are not mostly empty. `rows` is for one key
 // head.

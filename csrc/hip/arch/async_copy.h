@@ -6,7 +6,9 @@
 
 namespace hipattn::kernels {
 
-struct NoCacheHint {};
+struct NoCacheHint {
+  HIPATTN_DEVICE explicit NoCacheHint(bool /*is_read_once*/ = false) {}
+};
 
 #if HIPATTN_NVIDIA
 
@@ -24,10 +26,11 @@ struct CacheHint {
   uint64_t policy;
 };
 
-// Copies the first `bytes` of 4, 8 or 16 aligned ones. It writes zeros for the rest, which it does not read.
+// Copies 4, 8 or 16 aligned bytes. If they are not `present`, it reads nothing and writes zeros.
 template <int Bytes>
-HIPATTN_DEVICE void copy_start_async(void* lds, const void* global, int bytes) {
+HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, NoCacheHint = NoCacheHint()) {
   const uint32_t to = lds_address(lds);
+  const int bytes = present ? Bytes : 0;
   if constexpr (Bytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(bytes)
                  : "memory");
@@ -36,12 +39,6 @@ HIPATTN_DEVICE void copy_start_async(void* lds, const void* global, int bytes) {
                  "r"(bytes)
                  : "memory");
   }
-}
-
-// All of them, or none.
-template <int Bytes>
-HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, NoCacheHint = {}) {
-  copy_start_async<Bytes>(lds, global, present ? Bytes : 0);
 }
 
 template <int Bytes>
@@ -82,7 +79,7 @@ struct CacheHint {
 };
 
 template <int Bytes, class Hint = NoCacheHint>
-HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, Hint hint = {}) = delete;
+HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, Hint hint = Hint()) = delete;
 HIPATTN_DEVICE void wait_for_copies() {}
 HIPATTN_DEVICE void close_copy_group() {}
 template <int Pending>

@@ -29,6 +29,20 @@ class PhaseBarrier {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address_) : "memory");
   }
 
+  // Holds the phase open until the copy engine has brought this many bytes.
+  HIPATTN_DEVICE void expect_bytes(uint32_t bytes) const {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address_), "r"(bytes) : "memory");
+  }
+
+  // Has the engine copy the box at these coordinates of the tensor that `map`, a kernel argument, describes.
+  HIPATTN_DEVICE void copy_box(void* lds, const void* map, int x, int y, int z, int w) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(lds_address(lds)),
+        "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(address_)
+        : "memory");
+  }
+
   // For the latest phase of this parity. The phase before the first counts as odd, and ended.
   HIPATTN_DEVICE void wait(uint32_t parity) const {
     asm volatile(
@@ -41,6 +55,17 @@ class PhaseBarrier {
  private:
   uint32_t address_;
 };
+
+HIPATTN_DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
+HIPATTN_DEVICE int64_t value_in_lane(int64_t own, int lane) { return __shfl_sync(kAllLanes, own, lane); }
+
+// True in one lane of the wave.
+HIPATTN_DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
 
 // Barriers 1 to 15, on which `Threads` meet. Those that only arrive don't wait.
 template <int Threads>

@@ -27,15 +27,24 @@ HIPATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory")
 // Lets wgmma see what other instructions wrote to LDS before the last barrier.
 HIPATTN_DEVICE void acquire_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Writes 16 x 16 elements that lie as in a left operand. Lane l names row l % 16, from column l / 16 * 8.
+template <DType Type>
+HIPATTN_DEVICE void store_fragment(void* lds, const Run<Type, 8>& fragment) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lds_address(lds)),
+               "r"(fragment.word[0]), "r"(fragment.word[1]), "r"(fragment.word[2]), "r"(fragment.word[3])
+               : "memory");
+}
+
 // clang-format off
 #define HIPATTN_SUMS_8(c) "+f"(top[c]), "+f"(top[(c) + 1]), "+f"(bottom[c]), "+f"(bottom[(c) + 1])
-#define HIPATTN_SUMS_32(c) HIPATTN_SUMS_8(c), HIPATTN_SUMS_8((c) + 2), HIPATTN_SUMS_8((c) + 4), HIPATTN_SUMS_8((c) + 6)
-#define HIPATTN_SUMS_64 HIPATTN_SUMS_32(0), HIPATTN_SUMS_32(8)
-#define HIPATTN_SUMS_128 HIPATTN_SUMS_64, HIPATTN_SUMS_32(16), HIPATTN_SUMS_32(24)
+#define HIPATTN_32_FROM(c) HIPATTN_SUMS_8(c), HIPATTN_SUMS_8((c) + 2), HIPATTN_SUMS_8((c) + 4), HIPATTN_SUMS_8((c) + 6)
+#define HIPATTN_SUMS_32 HIPATTN_32_FROM(0)
+#define HIPATTN_SUMS_64 HIPATTN_SUMS_32, HIPATTN_32_FROM(8)
+#define HIPATTN_SUMS_128 HIPATTN_SUMS_64, HIPATTN_32_FROM(16), HIPATTN_32_FROM(24)
 #define HIPATTN_SUMS_256 \
-  HIPATTN_SUMS_128, HIPATTN_SUMS_32(32), HIPATTN_SUMS_32(40), HIPATTN_SUMS_32(48), HIPATTN_SUMS_32(56)
-#define HIPATTN_NAMES_64 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  HIPATTN_SUMS_128, HIPATTN_32_FROM(32), HIPATTN_32_FROM(40), HIPATTN_32_FROM(48), HIPATTN_32_FROM(56)
+#define HIPATTN_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define HIPATTN_NAMES_64 HIPATTN_NAMES_32 ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define HIPATTN_NAMES_128 HIPATTN_NAMES_64 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
@@ -61,6 +70,8 @@ HIPATTN_DEVICE void wgmma(float* top, float* bottom, const Run<Held, 8>& left, u
   if constexpr (Type == DType::e4m3fn) {
     static_assert(Columns == 64 && RightIsDepthMinor);
     HIPATTN_WGMMA_OF("k32.f32.e4m3.e4m3", 64, "{%32, %33, %34, %35}, %36, %37, 1, 1;", HIPATTN_INPUTS);
+  } else if constexpr (Columns == 32) {
+    HIPATTN_WGMMA(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22;", HIPATTN_INPUTS)
   } else if constexpr (Columns == 64) {
     HIPATTN_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;", HIPATTN_INPUTS)
   } else {

@@ -14,6 +14,7 @@
 // than `depth` pass through in pieces.
 #pragma once
 
+#include "hip/arch/early_start.h"
 #include "hip/attention/dropout.h"
 #include "hip/attention/forward_output.h"
 #include "hip/attention/forward_tiles.h"
@@ -55,6 +56,7 @@ class AttentionForward {
   static constexpr int kLdsBytes = kTiles.lds_bytes(Variant);
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+    if constexpr (kGeneral) let_next_kernel_start();
     const BlockOrder::Place place = args.order.place_of(block);
     if (place.head >= args.order.heads) return;
     int index = place.head;

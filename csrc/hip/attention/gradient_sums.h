@@ -15,23 +15,34 @@ struct GradientSums {
   RowLifts<Scores, Type == DType::f16> first_lifts;
   RowLifts<Scores, GradOutIsLifted> second_lifts;
 
-  // To the rows of `owned` from `first_row`, and the columns from `column`.
+  // Finishes the sums, for the rows of `owned` from `first_row`. Calls `use(sums, gradient, its columns)`.
+  template <class Owned, class Use>
+  HIPATTN_DEVICE void for_each_result(const BackwardArgs& args, const Owned& owned, int first_row,
+                                      const Use& use) {
+    const auto finish = [&](Sums& sums, const auto& lifts, float factor, const HeadsView& view, int columns)
+                            HIPATTN_LAMBDA {
+                              sums.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA {
+                                const bool is_real = first_row + Sums::row(r) < owned.real_rows();
+                                sum = is_real ? sum * (lifts.undo(r) * kWeightUnboost<Type> * factor) : 0;
+                              });
+                              use(sums, view, columns);
+                            };
+    const AttentionArgs& inputs = args.inputs;
+    finish(first, first_lifts, inputs.scale, OwnsKeys ? args.grad_k : args.grad_q, inputs.head_size);
+    if constexpr (OwnsKeys)
+      finish(second, second_lifts, inputs.dropout.keep_scale, args.grad_v, inputs.value_size);
+  }
+
+  // To the columns from `column`.
   template <class Owned>
   HIPATTN_DEVICE void store(const BackwardArgs& args, const Owned& owned, int first_row, int column) {
-    const auto store_one = [&](Sums& sums, const auto& lifts, float factor, const HeadsView& view,
-                               int columns) HIPATTN_LAMBDA {
-      sums.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA {
-        const bool is_real = first_row + Sums::row(r) < owned.real_rows();
-        sum = is_real ? sum * (lifts.undo(r) * kWeightUnboost<Type> * factor) : 0;
-      });
-      store_rows<Type>(
-          sums, view.data, owned.written_rows() - first_row, columns - column, view.access == Access::chunks,
-          [&](int row) HIPATTN_LAMBDA { return owned.offset_in(view, first_row + row) + column; });
-    };
-    const AttentionArgs& inputs = args.inputs;
-    store_one(first, first_lifts, inputs.scale, OwnsKeys ? args.grad_k : args.grad_q, inputs.head_size);
-    if constexpr (OwnsKeys)
-      store_one(second, second_lifts, inputs.dropout.keep_scale, args.grad_v, inputs.value_size);
+    for_each_result(args, owned, first_row,
+                    [&](const Sums& sums, const HeadsView& view, int columns) HIPATTN_LAMBDA {
+                      store_rows<Type>(sums, view.data, owned.written_rows() - first_row, columns - column,
+                                       view.access == Access::chunks, [&](int row) HIPATTN_LAMBDA {
+                                         return owned.offset_in(view, first_row + row) + column;
+                                       });
+                    });
   }
 };
 

@@ -4,6 +4,7 @@
 // splits. It uses no LDS.
 #pragma once
 
+#include "hip/arch/early_start.h"
 #include "hip/attention/forward_tiles.h"
 #include "hip/attention/row_result.h"
 
@@ -23,6 +24,7 @@ struct AttentionMerge {
     if (row >= args.partial_rows) return;
     const int column = wave % pieces * kMergeColumns + lane_index() % kLanesAcross * kLength;
 
+    await_previous_kernel();
     float values[kLength] = {};
     const RowSums sums = add_splits(args, row, column, values);
     if (lane_index() >= kLanesAcross) return;

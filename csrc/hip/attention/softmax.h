@@ -42,7 +42,8 @@ class OnlineSoftmax {
     }
   };
 
-  HIPATTN_DEVICE Factors raise_maxima(const Scores& scores) {
+  template <class Tile>
+  HIPATTN_DEVICE Factors raise_maxima(const Tile& scores) {
     Factors factors;
     bool rose = false;
     HIPATTN_UNROLL
@@ -57,13 +58,20 @@ class OnlineSoftmax {
   }
 
   // Turns scores into weights, after raise_maxima.
-  HIPATTN_DEVICE void weigh(Scores& scores, const Factors& factors) {
+  template <class Tile>
+  HIPATTN_DEVICE void weigh(Tile& scores, const Factors& factors) {
     scores.for_each([&](float& score, int r, int) HIPATTN_LAMBDA {
       score = fast_exp2(fused_multiply_add(score - rows_[r].max, unit_, kWeightBoost<Type>));
     });
     HIPATTN_UNROLL
     for (int r = 0; r < kRows; ++r)
       rows_[r].sum = fused_multiply_add(rows_[r].sum, factors.of_row[r], fold(scores.at[r], Plus{}));
+  }
+
+  // For a tile that is then weighed in parts, with factors of 1.
+  HIPATTN_DEVICE void shrink_sums(const Factors& factors) {
+    HIPATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) rows_[r].sum *= factors.of_row[r];
   }
 
   // Each lane has summed its own columns so far. The whole wave must call this.

@@ -33,15 +33,6 @@ class TileWalk {
     return walk;
   }
 
-  HIPATTN_DEVICE TileWalk after_first() const {
-    TileWalk walk = *this;
-    ++walk.tiles_.begin;
-    return walk;
-  }
-
-  HIPATTN_DEVICE bool starts_in_interior() const {
-    return interior_.begin <= tiles_.begin && tiles_.begin < interior_.end;
-  }
   HIPATTN_DEVICE bool is_empty() const { return tiles_.size() == 0; }
   HIPATTN_DEVICE int first() const { return tiles_.begin * Size; }
   HIPATTN_DEVICE int end() const { return tiles_.end * Size; }

@@ -3,7 +3,6 @@
 
 #include "hip/attention/block_order.h"
 #include "hip/hopper/ring.h"
-#include "hip/tile/tile_loader.h"
 
 namespace hipattn::kernels {
 
@@ -20,18 +19,6 @@ HIPATTN_DEVICE void for_each_head_tile(const BlockOrder& order, const Divisor& k
     int sequence = place.head;
     const int key_head = key_heads.take_from(sequence);
     if (place.head < order.heads) work(sequence, key_head, place.tile);
-  }
-}
-
-// Starts the loading group's copy of a TokenRows' tile.
-template <class Rows, class Tile>
-HIPATTN_DEVICE void begin_tokens(const Rows& rows, const Tile& tile, int first, bool is_whole) {
-  TileLoader<Tile, kGroupThreads> loader;
-  static_assert(!TileLoader<Tile, kGroupThreads>::kCopiesEvenly, "nothing calls finish");
-  if (is_whole) {
-    rows.template begin_load<true>(loader, tile, first);
-  } else {
-    rows.template begin_load<false>(loader, tile, first);
   }
 }
 

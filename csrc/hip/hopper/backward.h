@@ -8,12 +8,15 @@
 //   LDS    the two owned tiles [rows, Size]
 //          the first streamed tile [streamed, Size], with its RowTerms on the key side, `stages` times
 //          the second streamed tile, `stages` times
+//          each wave's rounded gradient [16, 64]
 //          two barriers for each of those
 #pragma once
 
+#include "hip/arch/early_start.h"
 #include "hip/attention/backward.h"
 #include "hip/hopper/attention_work.h"
-#include "hip/hopper/tiles.h"
+#include "hip/hopper/loading_group.h"
+#include "hip/hopper/staged_rows.h"
 
 namespace hipattn::kernels {
 
@@ -28,40 +31,55 @@ class HopperBackward {
   using Side = Choose<kOwnsKeys, KeySide<Scores, kHopperRows, kGroupThreads>, QuerySide<Scores, kHopperRows>>;
   using Owned = typename Side::Owned;
   using Walk = TileWalk<kStreamed>;
+  static constexpr int kLoadingRegisters = Size == 128 ? 40 : kOwnsKeys ? 88 : 72;
+  using Loader = LoadingGroup<kLoadingRegisters>;
   using OwnedTile = SwizzledTile<Type, kHopperRows, Size>;
   using StreamedTile = SwizzledTile<Type, kStreamed, Size>;
   using OwnedRing = Ring<2 * OwnedTile::kBytes, kTiles.owned_stages>;
   using FirstRing = Ring<StreamedTile::kBytes + kTiles.term_bytes, kTiles.stages>;
   using SecondRing = Ring<StreamedTile::kBytes, kTiles.stages>;
-  static constexpr int kBarriers = OwnedRing::kBytes + FirstRing::kBytes + SecondRing::kBytes;
+  static constexpr int kOutput = OwnedRing::kBytes + FirstRing::kBytes + SecondRing::kBytes;
+  static constexpr int kBarriers = kOutput + kHopperRows / 16 * kStagedRowsBytes;
   static_assert(kBarriers + OwnedRing::kBarrierBytes + 2 * FirstRing::kBarrierBytes <= kTiles.lds_bytes());
 
  public:
-  using Args = BackwardArgs;
   static constexpr int kThreads = kHopperThreads;
   static constexpr int kBlocksPerUnit = 1;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+  static HIPATTN_DEVICE void run(const HopperBackwardArgs& args, unsigned block, char* lds) {
+    // Neither side reads what the other writes, so the query side fills the units that the key side leaves.
+    if constexpr (kOwnsKeys) let_next_kernel_start();
     HopperBackward body(args, lds);
-    take_roles<Size == 64 ? 56 : 40>(
+    take_roles<kLoadingRegisters>(
         [&]() HIPATTN_LAMBDA {
+          Loader loader;
           body.for_each_tile(block, [&](const Owned& owned, const Walk& walk) HIPATTN_LAMBDA {
-            if (!walk.is_empty()) body.load(owned, walk);
+            if (!walk.is_empty()) body.load(loader, owned, walk);
           });
+          if (!kOwnsKeys && block == block_count() - 1) await_previous_kernel();
         },
         [&](int wave) HIPATTN_LAMBDA {
           body.for_each_tile(block, [&](const Owned& owned, const Walk& walk) HIPATTN_LAMBDA {
             GradientSums<Type, Scores, Sums, kOwnsKeys, false> sums;
             if (!walk.is_empty()) body.sum_gradients(owned, walk, 16 * wave, sums);
-            sums.store(args, owned, 16 * wave, 0);
+            if (16 * wave >= owned.written_rows()) return;
+            const StagedRows<Type> staged(lds + kOutput + wave * kStagedRowsBytes);
+            sums.for_each_result(args, owned, 16 * wave,
+                                 [&](const Sums& result, const HeadsView& view, int columns) HIPATTN_LAMBDA {
+                                   const int64_t own = owned.offset_in(view, 16 * wave + lane_index() % 16);
+                                   staged.store(result, view.data, owned.written_rows() - 16 * wave, columns,
+                                                view.access == Access::chunks, [&](int row) HIPATTN_LAMBDA {
+                                                  return value_in_lane(own, row);
+                                                });
+                                 });
           });
         },
         body.owned_, body.first_, body.second_);
   }
 
  private:
-  HIPATTN_DEVICE HopperBackward(const Args& args, char* lds)
+  HIPATTN_DEVICE HopperBackward(const HopperBackwardArgs& args, char* lds)
       : args_(args),
         owned_(lds, lds + kBarriers),
         first_(FirstRing::after(owned_)),
@@ -80,31 +98,39 @@ class HopperBackward {
         });
   }
 
-  HIPATTN_DEVICE void load(const Owned& owned, const Walk& walk) {
+  HIPATTN_DEVICE void load(Loader& loader, const Owned& owned, const Walk& walk) {
     const AttentionArgs& inputs = args_.inputs;
     const Tokens& tokens = Side::streamed_tokens(owned.sequence());
+    const auto size_of = [&](int which)
+                             HIPATTN_LAMBDA { return which == 1 ? inputs.value_size : inputs.head_size; };
     owned_.fill([&](char* slot) HIPATTN_LAMBDA {
       HIPATTN_NO_UNROLL
       for (int which = 0; which < 2; ++which) {
-        TileLoader<OwnedTile, kGroupThreads>().begin(
-            OwnedTile(slot + which * OwnedTile::kBytes),
-            owned.template source<Type>(Side::owned_view(args_, which == 1), 0,
-                                        which == 1 ? inputs.value_size : inputs.head_size));
+        const HeadsView& view = Side::owned_view(args_, which == 1);
+        loader.template begin<Pace::one_tile>(OwnedTile(slot + which * OwnedTile::kBytes), owned_.filling(),
+                                              args_.owned[which], view, place_of(inputs, owned),
+                                              [&](const HeadsView& same) HIPATTN_LAMBDA {
+                                                return owned.template source<Type>(same, 0, size_of(which));
+                                              });
       }
     });
     HIPATTN_NO_UNROLL
     for (int member = 0; member < streamed_heads(); ++member) {
       const int head = owned.key_head() * streamed_heads() + member;
-      const TokenRows<Type> firsts(inputs.batch, Side::streamed_view(args_, false), tokens, head, 0,
-                                   inputs.head_size);
-      const TokenRows<Type> seconds(inputs.batch, Side::streamed_view(args_, true), tokens, head, 0,
-                                    inputs.value_size);
       walk.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA {
-        const bool is_whole = args_.has_interior_tiles && first + kStreamed <= tokens.length;
-        second_.fill([&](char* slot)
-                         HIPATTN_LAMBDA { begin_tokens(seconds, StreamedTile(slot), first, is_whole); });
+        const auto begin = [&](char* slot, const PhaseBarrier& filled, int which) HIPATTN_LAMBDA {
+          const HeadsView& view = Side::streamed_view(args_, which == 1);
+          const int capacity = kOwnsKeys ? inputs.batch.query_capacity : inputs.batch.key_capacity;
+          loader.template begin<Pace::stream>(
+              StreamedTile(slot), filled, args_.streamed[which], view,
+              {tokens, capacity, first, head, false, first + kStreamed <= tokens.length},
+              [&](const HeadsView& same) HIPATTN_LAMBDA {
+                return TokenRows<Type>(inputs.batch, same, tokens, head, 0, size_of(which)).source(first);
+              });
+        };
+        second_.fill([&](char* slot) HIPATTN_LAMBDA { begin(slot, second_.filling(), 1); });
         first_.fill([&](char* slot) HIPATTN_LAMBDA {
-          begin_tokens(firsts, StreamedTile(slot), first, is_whole);
+          begin(slot, first_.filling(), 0);
           if (!kOwnsKeys || thread_index() >= kStreamed) return;
           const int query = first + thread_index();
           copy_async<sizeof(RowTerms)>(
@@ -166,7 +192,7 @@ class HopperBackward {
     owned_.release();
   }
 
-  const Args& args_;
+  const HopperBackwardArgs& args_;
   OwnedRing owned_;
   FirstRing first_;
   SecondRing second_;
@@ -175,6 +201,8 @@ class HopperBackward {
 // Other NVIDIA targets of the same build get the ordinary kernel, which their plans don't name.
 template <DType Type, KernelPath Path, int Size, int Variant>
 struct HopperAttentionBackward
-    : Choose<kHasWgmma, HopperBackward<Type, Size, Variant>, AttentionBackward<Type, Path, 32, Variant>> {};
+    : Choose<kHasWgmma, HopperBackward<Type, Size, Variant>, AttentionBackward<Type, Path, 32, Variant>> {
+  using Args = HopperBackwardArgs;
+};
 
 }  // namespace hipattn::kernels

@@ -1,150 +1,209 @@
 // Attention's forward pass on Hopper, for what attention/forward.h's plain variant takes. It shares that
-// kernel's masks, softmax and stores, and has its own loop. `Size` bounds the head sizes.
+// kernel's windows and softmax, and has its own loop. `Size` bounds the head sizes, and the variant is the
+// number of groups of waves that compute.
 //
-// A block stays on its multiprocessor and takes tile after tile of 128 query rows. One group of waves loads.
-// Two compute, 64 rows each: Q K^T of one key tile is issued with P V of the one before, which then runs
-// during the softmax.
+// A block stays on its multiprocessor and takes tile after tile of query rows, 64 for each of those groups.
+// One more group loads. Two groups take turns: one's P V and next Q K^T run during the other's softmax. Four
+// hide more of a narrow head's waits.
 //
-//   LDS    Q [rows, Size], twice where it fits
+//   LDS    Q [rows, Size], `query_stages` times
 //          K [keys, Size] and V [keys, Size], `stages` times each
-//          two barriers for each of those
+//          each wave's rounded output [16, 64]
+//          TileNotes, once more than Q
+//          two barriers for each slot
 #pragma once
 
 #include "hip/attention/forward.h"
 #include "hip/hopper/attention_work.h"
-#include "hip/hopper/tiles.h"
+#include "hip/hopper/edge_softmax.h"
+#include "hip/hopper/forward_output.h"
+#include "hip/hopper/loading_group.h"
+#include "hip/hopper/tile_notes.h"
 
 namespace hipattn::kernels {
 
-template <DType Type, int Size>
+template <DType Type, int Size, int Groups>
 class HopperForward {
   using Product = GroupProduct<Type>;
-  static constexpr HopperForwardTiles kTiles = hopper_forward_tiles(Size);
+  static constexpr HopperForwardTiles kTiles = hopper_forward_tiles(Size, Groups);
+  static constexpr int kRows = kTiles.rows();
   static constexpr int kKeys = kTiles.keys;
-  using Queries = QueryTile<kHopperRows>;
+  using Queries = QueryTile<kRows>;
   using Walk = TileWalk<kKeys>;
-  using QueriesTile = SwizzledTile<Type, kHopperRows, Size>;
+  using QueriesTile = SwizzledTile<Type, kRows, Size>;
   using KeysTile = SwizzledTile<Type, kKeys, Size>;
   using QueryRing = Ring<QueriesTile::kBytes, kTiles.query_stages>;
   using KeyRing = Ring<KeysTile::kBytes, kTiles.stages>;
+  using Notes = TileNotes<kRows>;
+  using NotesRing = Ring<sizeof(Notes), kTiles.notes_stages()>;
   using Scores = Accumulator<Product, 16, kKeys>;
   using Out = Accumulator<Product, 16, Size>;
-  static constexpr int kBarriers = QueryRing::kBytes + 2 * KeyRing::kBytes;
-  static_assert(kBarriers + QueryRing::kBarrierBytes + 2 * KeyRing::kBarrierBytes <= kTiles.lds_bytes());
+  using Softmax = OnlineSoftmax<Type, Scores>;
+  using Weights = typename Product::template Registers<16, kKeys>;
+  static constexpr int kLoadingRegisters = Groups == 4 ? 64 : Size == 64 ? 120 : Size == 256 ? 56 : 88;
+  using Loader = LoadingGroup<kLoadingRegisters>;
+  static constexpr bool kTakesTurns = Groups == 2;
+  static_assert(sizeof(Notes) == kTiles.notes_bytes());
+  static constexpr int kOutput = QueryRing::kBytes + 2 * KeyRing::kBytes;
+  static constexpr int kNotes = kOutput + kRows / 16 * kStagedRowsBytes;
+  static constexpr int kBarriers = kNotes + NotesRing::kBytes;
+  static_assert(kBarriers + NotesRing::kBarrierBytes + QueryRing::kBarrierBytes +
+                    2 * KeyRing::kBarrierBytes <=
+                kTiles.lds_bytes());
 
  public:
-  using Args = ForwardArgs;
-  static constexpr int kThreads = kHopperThreads;
+  static constexpr int kThreads = kTiles.threads();
   static constexpr int kBlocksPerUnit = 1;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+  static HIPATTN_DEVICE void run(const HopperForwardArgs& args, unsigned block, char* lds) {
     HopperForward body(args, lds);
-
-    take_roles<56>(
-        [&]() HIPATTN_LAMBDA {
-          body.for_each_tile(block, [&](const Queries& queries, const Walk& walk) HIPATTN_LAMBDA {
-            if (!walk.is_empty()) body.load(queries, walk);
-          });
-        },
-        [&](int wave) HIPATTN_LAMBDA {
-          const Turns turns(wave / kGroupWaves);
-          body.for_each_tile(block, [&](const Queries& queries, const Walk& walk) HIPATTN_LAMBDA {
-            OnlineSoftmax<Type, Scores> softmax(args.inputs);
-            Out out{};
-            if (!walk.is_empty()) body.attend(turns, queries, walk, 16 * wave, softmax, out);
-            store_finished<Type>(args, queries, 16 * wave, 0, softmax, out);
-          });
-        },
-        body.q_, body.k_, body.v_);
+    if (thread_index() == kGroupThreads) {
+      for (const TensorMap* map : {&args.q, &args.k, &args.v}) {
+        if (map->exists) prefetch_map(map->opaque);
+      }
+    }
+    take_roles<kLoadingRegisters, Groups>(
+        [&]() HIPATTN_LAMBDA { body.load_tiles(block); },
+        [&](int wave)
+            HIPATTN_LAMBDA { body.compute_tiles(16 * wave, lds + kOutput + wave * kStagedRowsBytes); },
+        body.notes_, body.q_, body.k_, body.v_);
   }
 
  private:
-  HIPATTN_DEVICE HopperForward(const Args& args, char* lds)
-      : args_(args), q_(lds, lds + kBarriers), k_(KeyRing::after(q_)), v_(KeyRing::after(k_)) {}
+  HIPATTN_DEVICE HopperForward(const HopperForwardArgs& args, char* lds)
+      : args_(args),
+        notes_(lds + kNotes, lds + kBarriers),
+        q_(lds, lds + kBarriers + NotesRing::kBarrierBytes),
+        k_(KeyRing::after(q_)),
+        v_(KeyRing::after(k_)) {}
 
-  template <class Work>
-  HIPATTN_DEVICE void for_each_tile(unsigned block, const Work& work) const {
+  HIPATTN_DEVICE void load_tiles(unsigned block) {
+    Loader loader;
     for_each_head_tile(
         args_.order, args_.key_heads, block, [&](int sequence, int key_head, int tile) HIPATTN_LAMBDA {
           const Queries queries(args_.inputs, sequence, key_head, args_.order.tiles.value - 1 - tile);
-          if (queries.written_rows() > 0)
-            work(queries, Walk(queries.reach_of_any(0, kHopperRows), queries.reach_of_all(0, kHopperRows)));
+          if (queries.written_rows() > 0) load(loader, queries);
         });
+    notes_.fill([&](char* slot) HIPATTN_LAMBDA {
+      if (thread_index() == 0) reinterpret_cast<Notes*>(slot)->written_rows = 0;
+    });
   }
 
-  HIPATTN_DEVICE void load(const Queries& queries, const Walk& walk) {
+  HIPATTN_DEVICE void load(Loader& loader, const Queries& queries) {
     const AttentionArgs& inputs = args_.inputs;
     const Tokens& keys = queries.sequence().keys;
-    q_.fill([&](char* slot) HIPATTN_LAMBDA {
-      TileLoader<QueriesTile, kGroupThreads>().begin(
-          QueriesTile(slot), queries.template source<Type>(inputs.q, 0, inputs.head_size));
-    });
-    const auto load_tile = [&](KeyRing& ring, const HeadsView& view, int columns, int first) HIPATTN_LAMBDA {
-      const TokenRows<Type> rows(inputs.batch, view, keys, queries.key_head(), 0, columns);
+    const Walk walk(queries.reach_of_any(0, kRows), {});
+    const TilePlace rows = place_of(inputs, queries);
+    if (!walk.is_empty()) {
+      q_.fill([&](char* slot) HIPATTN_LAMBDA {
+        loader.template begin<Pace::one_tile>(QueriesTile(slot), q_.filling(), args_.q, inputs.q, rows,
+                                              [&](const HeadsView& q) HIPATTN_LAMBDA {
+                                                return queries.template source<Type>(q, 0, inputs.head_size);
+                                              });
+      });
+    }
+    const auto keys_from = [&](int first) HIPATTN_LAMBDA {
+      return TilePlace{keys,  inputs.batch.key_capacity,   first, queries.key_head(),
+                       false, first + kKeys <= keys.length};
+    };
+    const auto load_tile = [&](KeyRing& ring, const TensorMap& map, const HeadsView& view, int columns,
+                               int first) HIPATTN_LAMBDA {
       ring.fill([&](char* slot) HIPATTN_LAMBDA {
-        begin_tokens(rows, KeysTile(slot), first, args_.has_interior_tiles && first + kKeys <= keys.length);
+        loader.template begin<Pace::stream>(
+            KeysTile(slot), ring.filling(), map, view, keys_from(first),
+            [&](const HeadsView& same) HIPATTN_LAMBDA {
+              return TokenRows<Type>(inputs.batch, same, keys, queries.key_head(), 0, columns).source(first);
+            });
       });
     };
     // K runs a tile ahead of V.
     HIPATTN_NO_UNROLL
     for (int first = walk.first(); first <= walk.end(); first += kKeys) {
-      if (first < walk.end()) load_tile(k_, inputs.k, inputs.head_size, first);
-      if (first > walk.first()) load_tile(v_, inputs.v, inputs.value_size, first - kKeys);
+      if (first < walk.end()) load_tile(k_, args_.k, inputs.k, inputs.head_size, first);
+      if (first > walk.first()) {
+        load_tile(v_, args_.v, inputs.v, inputs.value_size, first - kKeys);
+        continue;
+      }
+      const bool uses_engine_alone =
+          rows.suits_engine(args_.q) && args_.v.exists && keys_from(walk.end() - kKeys).suits_engine(args_.k);
+      notes_.fill([&](char* slot) HIPATTN_LAMBDA {
+        reinterpret_cast<Notes*>(slot)->write(args_, queries, walk, uses_engine_alone);
+      });
     }
   }
 
-  template <class Softmax>
-  HIPATTN_DEVICE void attend(const Turns& turns, const Queries& queries, const Walk& walk, int first_row,
-                             Softmax& softmax, Out& out) {
-    const auto q = QueriesTile(q_.await()).rows_from(first_row);
-    Scores scores;
-    const auto start_scores = [&](char* keys) HIPATTN_LAMBDA {
-      acquire_for_wgmma();
-      turns.take();
-      Product::template start<false>(scores, q, KeysTile(keys).rows_from());
-    };
-    const auto weigh = [&](bool is_interior, int first) HIPATTN_LAMBDA {
-      k_.release();
-      if (!is_interior) hide_unseen(QueriesByKeys<Scores>(args_.inputs, queries, first_row, first), scores);
-      const auto factors = softmax.raise_maxima(scores);
-      softmax.weigh(scores, factors);
-      return factors;
-    };
+  HIPATTN_DEVICE void compute_tiles(int first_row, char* output_lds) {
+    const Turns turns(kTakesTurns ? first_row / 64 : 0);
+    HIPATTN_NO_UNROLL
+    for (;; notes_.release()) {
+      const auto& notes = *reinterpret_cast<const Notes*>(notes_.await());
+      if (notes.written_rows == 0) break;
+      Softmax softmax(args_.inputs);
+      Out out{};
+      if (notes.first_key < notes.end_key) attend(turns, notes, first_row, softmax, out);
+      HopperOutput<Type, Out, Notes>(args_, notes, first_row, output_lds).store(softmax, out);
+    }
+  }
 
-    start_scores(k_.await());
-    turns.pass();
-    Product::template wait<0>(scores);
-    weigh(walk.starts_in_interior(), walk.first());
-    auto weights = Product::as_operand(scores, nullptr);
-    walk.after_first().for_each_tile([&](auto interior, int first, bool /*is_last*/) HIPATTN_LAMBDA {
-      const KeysTile values(v_.await());
-      start_scores(k_.await());
+  HIPATTN_DEVICE void attend(const Turns& turns, const Notes& notes, int first_row, Softmax& softmax,
+                             Out& out) {
+    const auto q = QueriesTile(q_.await()).rows_from(first_row);
+    const bool needs_fence = notes.needs_fence;
+    const int end = notes.end_key;
+    const EdgeSoftmax<Product, Scores, Notes> edge(notes, first_row);
+    const auto await = [&](KeyRing& ring) HIPATTN_LAMBDA {
+      const KeysTile tile(ring.await());
+      if (needs_fence) acquire_for_wgmma();
+      return tile;
+    };
+    const int begin = notes.first_key;
+    Product::template wait<0>(
+        out);  // or its zeros are written while a product runs, and all then run one by one
+    if constexpr (kTakesTurns) turns.take();
+    HIPATTN_NO_UNROLL
+    for (int first = begin; first < end; first += kKeys) {
+      Scores scores;
+      Product::template start<false>(scores, q, await(k_).rows_from());
+      if constexpr (kTakesTurns) turns.pass();
+      Product::template wait<0>(scores, out);
+      k_.release();
+      if (first != begin) v_.release();
+
+      Weights weights;
+      if (HIPATTN_RARELY(edge.applies_to(first))) {
+        edge.raise_maxima(softmax, scores, first).apply_to(out);
+        edge.weigh(softmax, scores, first, weights);
+      } else {
+        auto factors = softmax.raise_maxima(scores);
+        factors.any_rose |= Size <= 64;  // without a branch, the work fills the gaps between the exponentials
+        factors.apply_to(out);
+        softmax.weigh(scores, factors);
+        weights = Product::as_operand(scores, nullptr);
+      }
+      const KeysTile values = await(v_);
+      if constexpr (kTakesTurns) turns.take();
       Product::template start<true>(out, weights, values.columns_from());
-      turns.pass();
-      Product::template wait<1>(scores);
-      const auto factors = weigh(decltype(interior)::kValue, first);
-      v_.finish_before_waiting(scores);
-      Product::template wait<0>(out);
-      v_.release();
-      weights = Product::as_operand(scores, nullptr);
-      factors.apply_to(out);
-    });
+      if constexpr (Groups == 4)
+        Product::template wait<0>(out);  // the next scores need the weights' registers
+    }
+    if constexpr (kTakesTurns) turns.pass();
     q_.release();
-    const KeysTile values(v_.await());
-    acquire_for_wgmma();
-    Product::multiply(out, weights, values.columns_from());
+    Product::template wait<0>(out);
     v_.release();
   }
 
-  const Args& args_;
+  const HopperForwardArgs& args_;
+  NotesRing notes_;
   QueryRing q_;
   KeyRing k_, v_;
 };
 
 // Other NVIDIA targets of the same build get the ordinary kernel, which their plans don't name.
-template <DType Type, KernelPath Path, int Size, int>
-struct HopperAttentionForward : Choose<kHasWgmma, HopperForward<Type, Size>,
-                                       AttentionForward<Type, Path, kAnyHeadSize, kGeneralForward>> {};
+template <DType Type, KernelPath Path, int Size, int Groups>
+struct HopperAttentionForward : Choose<kHasWgmma, HopperForward<Type, Size, Groups>,
+                                       AttentionForward<Type, Path, kAnyHeadSize, kGeneralForward>> {
+  using Args = HopperForwardArgs;
+};
 
 }  // namespace hipattn::kernels

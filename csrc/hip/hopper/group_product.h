@@ -4,8 +4,8 @@
 //   Product::start<Adds>(sums, left, right);   // overwrites the sums unless it `Adds`
 //   Product::wait<Pending>(sums);              // until no more than the latest `Pending` are in flight
 //
-// Columns come in multiples of 64. A left operand is in registers, or else a SwizzledTile of which each wave
-// has 16 rows.
+// Columns come in multiples of 64, or 32 with a left operand in registers. Otherwise that is a SwizzledTile
+// of which each wave has 16 rows. The depth is the left operand's.
 #pragma once
 
 #include "hip/arch/hopper_wgmma.h"
@@ -59,7 +59,7 @@ struct GroupProduct : Choose<is_fp8(Type), Fp8Product<Type, MatrixAtom<DType::f1
 
   template <bool Adds, class Tile, class Left, class Right>
   static HIPATTN_DEVICE void start(Tile& tile, const Left& left, const Right& right) {
-    static_assert(Left::kDepth / 16 == Right::kDepth / kStepDepth &&
+    static_assert(Left::kDepth / 16 <= Right::kDepth / kStepDepth &&
                   (Left::kInRegisters || Tile::kRows == 16));
     wgmma_begin();
     issue_step<Adds>(tile, left, right, 0);

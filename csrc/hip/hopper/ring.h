@@ -1,5 +1,4 @@
 // Hands tiles from a block's first group of waves, which only loads, to its other groups, which only compute.
-// The loading group uses TileLoader, so any strides work, and give the same bits.
 #pragma once
 
 #include "hip/arch/async_copy.h"
@@ -31,11 +30,11 @@ class Ring {
   HIPATTN_DEVICE char* barriers() const { return barriers_; }
 
   // By one thread, before a barrier for the whole block.
-  HIPATTN_DEVICE void initialize() const {
+  HIPATTN_DEVICE void initialize(int computing_groups) const {
     HIPATTN_UNROLL
     for (int stage = 0; stage < Stages; ++stage) {
       filled(stage).initialize(kGroupWaves);
-      drained(stage).initialize(kComputingGroups * kGroupWaves);
+      drained(stage).initialize(computing_groups * kGroupWaves);
     }
   }
 
@@ -48,6 +47,9 @@ class Ring {
     filled(stage_).arrive();
     advance();
   }
+
+  // Within `fill`, for copies that tell the barrier themselves.
+  HIPATTN_DEVICE PhaseBarrier filling() const { return filled(stage_); }
 
   // Call acquire_for_wgmma before a product reads the slot.
   HIPATTN_DEVICE char* await() const {
@@ -99,10 +101,11 @@ class Turns {
 };
 
 // Runs `load()` in the first group, and `compute(wave)` in the others, whose waves count from 0.
-template <int LoadingRegisters, class Load, class Compute, class... Rings>
+template <int LoadingRegisters, int Groups = kComputingGroups, class Load, class Compute, class... Rings>
 HIPATTN_DEVICE void take_roles(const Load& load, const Compute& compute, const Rings&... rings) {
-  constexpr int kAtLaunch = 168;  // a thread's share of 65,536 registers, rounded down to a multiple of 8
-  if (thread_index() == 0) (rings.initialize(), ...);
+  constexpr int kAtLaunch =
+      65536 / ((1 + Groups) * kGroupThreads) / 8 * 8;  // a thread's share of the registers
+  if (thread_index() == 0) (rings.initialize(Groups), ...);
   block_sync();
   const int wave = wave_index();
   if (wave < kGroupWaves) {
@@ -110,7 +113,7 @@ HIPATTN_DEVICE void take_roles(const Load& load, const Compute& compute, const R
     load();
     wait_for_copies();
   } else {
-    raise_registers_to<kAtLaunch + (kAtLaunch - LoadingRegisters) / kComputingGroups>();
+    raise_registers_to<kAtLaunch + (kAtLaunch - LoadingRegisters) / Groups>();
     compute(wave - kGroupWaves);
   }
 }

@@ -1,6 +1,7 @@
 // The tiles of the Hopper kernels, for the host's plans and the device alike.
 #pragma once
 
+#include "hip/attention/forward_tiles.h"
 #include "hip/conv1x1/tiles.h"
 #include "hip/indexer/tiles.h"
 
@@ -12,17 +13,42 @@ inline constexpr int kHopperThreads = 384;
 inline constexpr int kHopperSectionFactor = 4;
 inline constexpr int kHopperBarrierBytes = 256;
 
-struct HopperForwardTiles {
-  int size, keys, stages, query_stages;
+inline constexpr int kStagedRowsBytes = 16 * 128;
 
+struct HopperForwardTiles {
+  int size, groups, keys, stages, query_stages;
+
+  constexpr int rows() const { return 64 * groups; }
+  constexpr int threads() const { return 128 * (1 + groups); }
+  constexpr int notes_bytes() const { return 32 + 24 * rows(); }
+  constexpr int notes_stages() const { return query_stages + 1; }
   constexpr int lds_bytes() const {
-    return 2 * size * (query_stages * kHopperRows + 2 * stages * keys) + kHopperBarrierBytes;
+    return 2 * size * (query_stages * rows() + 2 * stages * keys) + rows() / 16 * kStagedRowsBytes +
+           notes_stages() * notes_bytes() + 2 * kHopperBarrierBytes;
   }
 };
 
-constexpr HopperForwardTiles hopper_forward_tiles(int size) {
-  if (size <= 128) return {size, 128, size == 64 ? 4 : 2, 2};
-  return {size, 64, size == 192 ? 3 : 2, 1};
+// Four computing groups have the registers only at the size 64.
+constexpr HopperForwardTiles hopper_forward_tiles(int size, int groups) {
+  if (groups == 4) return {size, groups, 64, 6, 2};
+  if (size == 64) return {size, groups, 128, 4, 3};
+  if (size == 128) return {size, groups, 128, 2, 2};
+  return {size, groups, 64, size == 192 ? 3 : 2, 1};
+}
+
+inline constexpr int kCompactKeys = 64;
+
+struct CompactForwardTiles {
+  int size, groups, stages, blocks_per_unit;
+
+  constexpr int rows() const { return 64 * groups; }
+  constexpr int width() const { return max_of(size, 64); }
+  constexpr int lds_bytes() const { return stages * 4 * kCompactKeys * width(); }
+};
+
+constexpr CompactForwardTiles compact_forward_tiles(int size, int variant) {
+  if (variant == kPlainForward) return {size, 2, 4, 2};
+  return size == 64 ? CompactForwardTiles{size, 1, 3, 4} : CompactForwardTiles{size, 1, 2, 3};
 }
 
 struct HopperBackwardTiles {
@@ -31,7 +57,7 @@ struct HopperBackwardTiles {
 
   constexpr int lds_bytes() const {
     return 4 * size * (owned_stages * kHopperRows + stages * streamed) + stages * term_bytes +
-           kHopperBarrierBytes;
+           kHopperRows / 16 * kStagedRowsBytes + kHopperBarrierBytes;
   }
 };
 

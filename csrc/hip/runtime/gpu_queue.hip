@@ -112,6 +112,8 @@ void GpuQueue::prepare(const Launch& launch) {
   if (launch.blocks > 0) ready_function(index_, launch);
 }
 
+bool GpuQueue::map_boxes(const detail::Boxes& boxes, void* map) { return runtime::map_boxes(boxes, map); }
+
 void GpuQueue::launch(const Launch& launch, const void* args) {
   if (launch.blocks == 0) return;
   const void* function = ready_function(index_, launch);
@@ -122,7 +124,8 @@ void GpuQueue::launch(const Launch& launch, const void* args) {
     auto first_block = static_cast<unsigned>(first);
     void* arguments[] = {const_cast<void*>(args), &first_block};
     const auto blocks = static_cast<unsigned>(std::min(slice, launch.blocks - first));
-    check(runtime::launch(function, blocks, launch.threads, arguments, launch.lds_bytes, stream_),
+    check(runtime::launch(function, blocks, launch.threads, arguments, launch.lds_bytes, stream_,
+                          launch.starts_early),
           "launching", launch.kernel);
   }
 }

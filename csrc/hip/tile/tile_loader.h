@@ -43,7 +43,7 @@ class TileLoader {
   // Without direct copies, EvenCopy's registers would come on top of those in which chunks wait.
   static constexpr bool kCopiesEvenly = kDirect && EvenCopy<Tile, Threads>::kFits;
 
-  HIPATTN_DEVICE explicit TileLoader(Hint hint = {}) : hint_(hint) {}
+  HIPATTN_DEVICE explicit TileLoader(Hint hint = Hint()) : hint_(hint) {}
 
   template <class Source>
   HIPATTN_DEVICE void begin(const Tile& tile, const Source& source) {
@@ -53,16 +53,15 @@ class TileLoader {
       ElementCopy<Tile, Threads>::run(tile, source, thread_ % Threads);
       return;
     }
-    HIPATTN_UNROLL
-    for (int pass = 0; pass < kRowPasses; ++pass) {
-      HIPATTN_UNROLL
-      for (int r = 0; r < kGroup; ++r) {
-        const int row = first_row() + pass * kPassRows + r;
-        const bool exists = row < source.rows;
-        fetch_row(tile, pass, r, exists ? source.row_address(row) + column_in(0) : nullptr,
-                  exists ? source.columns : 0);
-      }
-    }
+    fetch_rows(tile, source);
+  }
+
+  // `begin` for a source that has whole chunks.
+  template <class Source>
+  HIPATTN_DEVICE void begin_chunks(const Tile& tile, const Source& source) {
+    thread_ = recomputed(thread_index());
+    staged_ = true;
+    fetch_rows(tile, source);
   }
 
   // See EvenCopy. If this returns false, call `begin`.
@@ -149,6 +148,20 @@ class TileLoader {
   }
   HIPATTN_DEVICE bool takes_part(int pass) const {
     return (pass + 1) * kPassColumns <= Tile::kColumns || column_in(pass) < Tile::kColumns;
+  }
+
+  template <class Source>
+  HIPATTN_DEVICE void fetch_rows(const Tile& tile, const Source& source) {
+    HIPATTN_UNROLL
+    for (int pass = 0; pass < kRowPasses; ++pass) {
+      HIPATTN_UNROLL
+      for (int r = 0; r < kGroup; ++r) {
+        const int row = first_row() + pass * kPassRows + r;
+        const bool exists = row < source.rows;
+        fetch_row(tile, pass, r, exists ? source.row_address(row) + column_in(0) : nullptr,
+                  exists ? source.columns : 0);
+      }
+    }
   }
 
   // `start` is the thread's first chunk in the row.

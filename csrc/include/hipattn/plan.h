@@ -36,6 +36,7 @@ struct Launch {
   int64_t blocks = 0;
   int threads = 0;
   int lds_bytes = 0;
+  bool starts_early = false;  // it may overlap the launch before it, and waits for that by itself
 };
 
 // A plan in words, which may change with any release.

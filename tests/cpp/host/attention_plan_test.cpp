@@ -54,6 +54,46 @@ TEST_CASE("attention plan: every launch fits its device, in whole waves") {
   }
 }
 
+Device h100() {
+  Device device = describe_device("sm_90", 132);
+  device.has_wgmma = true;
+  return device;
+}
+
+TEST_CASE("attention plan: Hopper's kernel follows the head size, and how the rows fill the device") {
+  const auto kernel = [](int64_t heads, int64_t queries, int64_t head_size) {
+    return name_of(plan_attention(params_for(DType::f16, 1, heads, heads, queries, 999, head_size), h100())
+                       .forward.kernel);
+  };
+  CHECK(kernel(132, 256, 59) == "HopperAttentionForward<f16, matrix, 64, 4>");
+  CHECK(kernel(132, 384, 59) == "HopperAttentionForward<f16, matrix, 64, 2>");
+  CHECK(kernel(132, 256, 200) == "HopperAttentionForward<f16, matrix, 256, 2>");
+  CHECK(kernel(132, 256, 20) == "HopperCompactForward<f16, matrix, 32, 1>");
+  CHECK(kernel(132, 1, 20) == "HopperCompactForward<f16, matrix, 64, 0>");
+  CHECK(kernel(2, 256, 100) == "HopperCompactForward<f16, matrix, 128, 0>");
+  CHECK(kernel(132, 1, 200) == "AttentionForward<f16, matrix, 256, 0>");
+  CHECK(kernel(132, 256, 300) == "AttentionForward<f16, matrix, 512, 0>");
+}
+
+TEST_CASE("attention plan: Hopper decodes with a block for each unit, unless lengths may differ") {
+  AttentionParams params = params_for(DType::f16, 4, 32, 8, 1, 32768, 128);
+  CHECK(plan_attention(params, h100()).key_splits == 4);
+  params.seqlens_k = dense_view<1>(nullptr, DType::i32, {4});
+  CHECK(plan_attention(params, h100()).key_splits == 12);
+}
+
+TEST_CASE("attention plan: a launch starts early only behind a kernel that it knows how to await") {
+  const AttentionParams decode = params_for(DType::f16, 1, 8, 8, 1, 32768, 128);
+  CHECK(plan_attention(decode, h100()).merge.starts_early);
+  CHECK_FALSE(plan_attention(decode, describe_device("sm_90", 132)).merge.starts_early);
+  CHECK_FALSE(plan_attention(decode, mi300()).merge.starts_early);
+
+  AttentionBackwardParams backward = backward_of(params_for(DType::f16, 1, 8, 8, 4096, 4096, 128));
+  CHECK(plan_attention_backward(backward, h100()).queries.starts_early);
+  backward.grad_k = backward.grad_v = std::nullopt;
+  CHECK_FALSE(plan_attention_backward(backward, h100()).queries.starts_early);
+}
+
 TEST_CASE(
     "attention plan: the path follows the type and the target, and a forced one is refused with its reason") {
   const AttentionParams half = params_for(DType::f16, 1, 1, 1, 8, 8, 64);

@@ -1,0 +1,93 @@
+#include "host/hopper_forward.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "hip/hopper/tiles.h"
+#include "host/attention_inputs.h"
+#include "host/tensor_maps.h"
+
+namespace hipattn::host {
+namespace {
+
+constexpr const char* kStayingBody = "HopperAttentionForward";
+constexpr const char* kCompactBody = "HopperCompactForward";
+
+bool is_compact(const KernelId& kernel) { return std::string_view(kernel.body) == kCompactBody; }
+
+// Those whose rounds of tiles end soonest. Four groups take less time for a row, most of all with short keys.
+int groups_for_narrow_heads(const AttentionParams& params, const Device& device, int64_t rows) {
+  const auto rounds = [&](int groups) {
+    const int64_t blocks = blocks_for(params, rows, kernels::hopper_forward_tiles(64, groups).rows());
+    return std::ceil(static_cast<double>(blocks) / device.compute_units);
+  };
+  const double tall_round = key_capacity(params) <= 512 ? 1.6 : 1.8;
+  return rounds(4) * tall_round < rounds(2) ? 4 : 2;
+}
+
+}  // namespace
+
+std::optional<KernelId> hopper_forward_kernel(const AttentionParams& params, const Device& device,
+                                              KernelPath path, int64_t rows) {
+  if (!device.has_wgmma || path != KernelPath::matrix || changes_scores(params)) return std::nullopt;
+  const DType dtype = params.q.dtype;
+  const int size = head_size_bucket(params, {32, 64, 128, 192, 256});
+  const auto compact = [&](int bucket, int variant) {
+    return KernelId{"hip/hopper/compact_forward.h", kCompactBody, dtype, path, bucket, variant};
+  };
+  if (params.key_splits > 1 || params.block_table || !fills_hopper_tiles(params, device, rows)) {
+    if (size > 128) return std::nullopt;
+    return compact(std::max(size, 64), kernels::kGeneralForward);
+  }
+  if (size == 32) return compact(size, kernels::kPlainForward);
+  if (size == kernels::kAnyHeadSize) return std::nullopt;
+  return KernelId{"hip/hopper/forward.h",
+                  kStayingBody,
+                  dtype,
+                  path,
+                  size,
+                  size == 64 ? groups_for_narrow_heads(params, device, rows) : 2};
+}
+
+bool is_hopper_forward(const KernelId& kernel) {
+  return is_compact(kernel) || std::string_view(kernel.body) == kStayingBody;
+}
+
+kernels::ForwardTiles tiles_of_hopper_forward(const KernelId& kernel) {
+  const auto tiles = [&](int rows, int keys, int blocks_per_unit) {
+    return kernels::ForwardTiles{{Family::nvidia, kernel.path, kernel.dtype},
+                                 rows / 16,
+                                 16,
+                                 keys,
+                                 kernel.size,
+                                 kernel.size,
+                                 blocks_per_unit};
+  };
+  if (!is_compact(kernel)) {
+    const auto staying = kernels::hopper_forward_tiles(kernel.size, kernel.variant);
+    return tiles(staying.rows(), staying.keys, kernels::kHopperSectionFactor);
+  }
+  const auto compact = kernels::compact_forward_tiles(kernel.size, kernel.variant);
+  return tiles(compact.rows(), kernels::kCompactKeys, compact.blocks_per_unit);
+}
+
+Launch hopper_forward_launch(const KernelId& kernel, int64_t tiles, const Device& device) {
+  if (is_compact(kernel)) {
+    return {kernel, tiles, tiles_of_hopper_forward(kernel).threads(),
+            kernels::compact_forward_tiles(kernel.size, kernel.variant).lds_bytes()};
+  }
+  const auto staying = kernels::hopper_forward_tiles(kernel.size, kernel.variant);
+  return {kernel, std::min<int64_t>(tiles, device.compute_units), staying.threads(), staying.lds_bytes()};
+}
+
+void enqueue_hopper_forward(const AttentionParams& params, const Launch& launch,
+                            const kernels::ForwardArgs& args, Queue& queue) {
+  if (is_compact(launch.kernel)) return queue.launch(launch, &args);
+  const auto tiles = kernels::hopper_forward_tiles(launch.kernel.size, launch.kernel.variant);
+  const kernels::HopperForwardArgs mapped{
+      args, map_for_tiles(params.q, tiles.rows(), group_size(params), queue),
+      map_for_tiles(params.k, tiles.keys, 1, queue), map_for_tiles(params.v, tiles.keys, 1, queue)};
+  queue.launch(launch, &mapped);
+}
+
+}  // namespace hipattn::host

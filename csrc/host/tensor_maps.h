@@ -1,0 +1,13 @@
+// Describes attention's tensors to Hopper's copy engine.
+#pragma once
+
+#include "hip/hopper/tensor_map.h"
+#include "hipattn/queue.h"
+#include "hipattn/tensor.h"
+
+namespace hipattn::host {
+
+// For tiles of `rows` rows, which run through `packed_heads` heads and then through the positions.
+kernels::TensorMap map_for_tiles(const TensorView<4>& view, int rows, int64_t packed_heads, Queue& queue);
+
+}  // namespace hipattn::host
