@@ -13,8 +13,8 @@ inline constexpr int kComputingGroups = 2;
 static_assert(kHopperThreads == (1 + kComputingGroups) * kGroupThreads);
 
 // `Stages` slots of `Bytes`, each with two barriers. Every thread has its own copy, and counts the slots
-// itself.
-template <int Bytes, int Stages>
+// itself. `FillingWaves` of the loading group work on a slot.
+template <int Bytes, int Stages, int FillingWaves = kGroupWaves>
 class Ring {
  public:
   static constexpr int kBytes = Stages * Bytes;
@@ -34,7 +34,7 @@ class Ring {
   HIPATTN_DEVICE void initialize() const {
     HIPATTN_UNROLL
     for (int stage = 0; stage < Stages; ++stage) {
-      filled(stage).initialize(kGroupWaves);
+      filled(stage).initialize(FillingWaves);
       drained(stage).initialize(kComputingGroups * kGroupWaves);
     }
   }
@@ -48,6 +48,9 @@ class Ring {
     filled(stage_).arrive();
     advance();
   }
+
+  // Leaves a slot for other waves to fill.
+  HIPATTN_DEVICE void skip() { advance(); }
 
   // Call acquire_for_wgmma before a product reads the slot.
   HIPATTN_DEVICE char* await() const {
