@@ -61,6 +61,9 @@ HIPATTN_DEVICE void raise_registers_to() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
+// The compiler knows that every lane has the same result.
+HIPATTN_DEVICE int least_in_wave(int value) { return __reduce_min_sync(kAllLanes, value); }
+
 HIPATTN_DEVICE unsigned block_count() { return gridDim.x; }
 
 }  // namespace hipattn::kernels
