@@ -17,6 +17,7 @@ from indexer_helpers import (
     paginate,
     run_and_check,
     usual_share,
+    visible_keys,
 )
 
 import hipattn
@@ -100,3 +101,67 @@ def test_a_replayed_graph_sees_new_lengths(gpu):
     expected = expected_scores(q, k, weights, k_scale=k_scale, k_end=lengths[:, None])
     assert_scores(scores, expected, usual_share(q, k.dtype))
     assert_same(lists, hipattn.indexer_topk(q, k, weights, 512, k_scale=k_scale, k_end=lengths[:, None]))
+
+
+def _amid_nan(tensor, offset, spare):
+    """The same values, in rows that start `offset` bytes into longer ones of NaN."""
+    first, width = offset // tensor.itemsize, tensor.size(-1)
+    wide = torch.full((*tensor.shape[:-1], 128 + spare // tensor.itemsize), torch.nan, device=tensor.device)
+    return wide.to(tensor.dtype)[..., first : first + width].copy_(tensor)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, F32, FN], ids=str)
+@pytest.mark.parametrize("head_size", [128, 120, 116, 64, 56, 50])
+def test_rows_of_any_alignment_give_the_same_bits(gpu, dtype, head_size):
+    q, k, weights = make_inputs(gpu, 37, 901, 70, head_size, dtype=dtype)
+    options = {"k_scale": gpu.randn(2, 901), "round_to_half": True}
+    expected = run_and_check(q, k, weights, 2e-3 if dtype == F32 else usual_share(q, dtype), **options)
+    for offset, spare in [(16, 32), (8, 16), (0, 8), (4, 16), (0, 4), (2, 16), (1, 3)]:
+        moved = (_amid_nan(x, offset, spare) for x in (q, k))
+        assert_same(hipattn.indexer_scores(*moved, weights, **options), expected)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32, FN], ids=str)
+@pytest.mark.parametrize(
+    ("batch", "tokens", "keys"),
+    [(1, 1700, 1801), (3, 611, 700), (1, 1601, 25_000), (1, 45, 40_001), (137, 2, 3000)],
+)
+def test_a_score_has_the_same_bits_however_the_work_is_shared(gpu, dtype, batch, tokens, keys):
+    q, k, weights = make_inputs(gpu, tokens, keys, 40, batch=batch, dtype=dtype)
+    options = {"k_scale": gpu.randn(batch, keys), "round_to_half": True}
+    every = hipattn.indexer_scores(q, k, weights, **options)
+    share = 2e-3 if dtype == F32 else usual_share(q, dtype)
+    for token in (0, tokens // 2, tokens - 1):
+        rows = slice(token, token + 1)
+        assert_same(every[:, rows], run_and_check(q[:, rows], k, weights[:, rows], share, **options))
+
+    anywhere = int32(torch.randint(0, keys, (2, batch, tokens)), gpu)
+    position = int32(range(tokens), gpu).expand(batch, -1)
+    for sight in [
+        {"causal": True},
+        {"causal": True, "pos0": keys - tokens},
+        {"k_start": anywhere[0], "k_end": anywhere[1]},
+        {"k_start": position // 300 * 300 + 7, "k_end": position + 8},
+    ]:
+        expected = every.masked_fill(~visible_keys(q, k, **sight), -torch.inf)
+        torch.empty_like(every).fill_(torch.nan)  # The result takes this memory next.
+        assert_same(hipattn.indexer_scores(q, k, weights, **options, **sight), expected)
+
+
+@pytest.mark.parametrize("weight_type", [F16, BF16, FN], ids=str)
+@pytest.mark.parametrize("heads", [0, 1, 64, 65])
+def test_fp8_with_narrow_weights_for_any_heads(gpu, weight_type, heads):
+    q, k, weights = make_inputs(gpu, 5, 300, heads, dtype=FN)
+    run_and_check(q, k, weights.to(weight_type), usual_share(q, FN))
+
+
+@pytest.mark.parametrize("page_size", [1, 24, 64])
+@pytest.mark.parametrize("head_size", [128, 120])
+def test_packed_pages_give_the_bits_of_dense_keys(gpu, page_size, head_size):
+    q, k, weights = make_inputs(gpu, 2, 9600, 64, head_size, batch=11, dtype=FN)
+    k_scale, lengths = gpu.randn(11, 9600), int32(torch.randint(0, 9601, (11, 2)), gpu)
+    *pages, table = paginate(k, k_scale, page_size)
+    assert_same(
+        hipattn.paged_indexer_scores(q, pack(*pages), weights, table, lengths),
+        hipattn.indexer_scores(q, k, weights, k_scale=k_scale, k_end=lengths),
+    )

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "hip/hopper/tiles.h"
 #include "hip/indexer/tiles.h"
+#include "host/indexer_hopper.h"
 #include "host/indexer_inputs.h"
 #include "host/limits.h"
 #include "host/path_choice.h"
@@ -96,9 +96,9 @@ KernelId kernel_for(const IndexerInputs& inputs, const Device& device, KernelPat
   return kernel;
 }
 
+bool is_hoppers(const KernelId& kernel) { return std::string_view(kernel.body) == kHopperBody; }
+
 IndexerTiles tiles_of(const KernelId& kernel, const Device& device) {
-  if (std::string_view(kernel.body) == kHopperBody)
-    return kernels::hopper_indexer_tiles(kernel.dtype, kernel.size, kernel.variant);
   return kernels::indexer_tiles(device.family, kernel.path, kernel.dtype, kernel.size, kernel.variant);
 }
 
@@ -141,22 +141,38 @@ IndexerPlan plan_window(const char* op, const Params& inputs, int64_t batches, i
 
   const int64_t key_tiles = ceil_div<int64_t>(host::key_count(inputs), tiles.keys());
   if (batches == 0 || tokens == 0 || key_tiles == 0) return plan;
+  if (is_hoppers(kernel)) {
+    const host::HopperDivision division = host::divide_for_hopper(kernel, inputs, batches, tokens, device);
+    plan.scores = division.launch;
+    plan.block_tokens = static_cast<int>(ceil_div<int64_t>(tokens, division.token_groups));
+    plan.key_splits = division.key_splits;
+    return plan;
+  }
   divide_work(plan, tiles, key_tiles, device);
   plan.scores.blocks = score_blocks(plan, batches, tokens);
   host::require_count("the number of blocks", plan.scores.blocks);
   return plan;
 }
 
+decltype(Explanation::tiles) tile_sizes(const IndexerInputs& inputs, const IndexerPlan& plan,
+                                        const Device& device) {
+  const KernelId& kernel = plan.scores.kernel;
+  const IndexerTiles tiles = tiles_of(kernel, device);
+  int keys = tiles.keys();
+  if (is_hoppers(kernel) && plan.scores.blocks > 0)
+    keys = host::divide_for_hopper(kernel, inputs, plan.window_batches, plan.window_tokens, device).tile_keys;
+  return {{"keys", keys},
+          {"tokens", plan.block_tokens},
+          {"heads", is_hoppers(kernel) ? kernels::kSlotRows : kernels::kStepHeads},
+          {"depth", tiles.step_depth},
+          {"key_splits", plan.key_splits}};
+}
+
 Explanation explain(const IndexerInputs& inputs, const IndexerPlan& plan, const Device& device,
                     KernelPath requested) {
-  const IndexerTiles tiles = tiles_of(plan.scores.kernel, device);
   Explanation explanation{plan.path,
                           {},
-                          {{"keys", tiles.keys()},
-                           {"tokens", plan.block_tokens},
-                           {"heads", tiles.step_heads()},
-                           {"depth", tiles.step_depth},
-                           {"key_splits", plan.key_splits}},
+                          tile_sizes(inputs, plan, device),
                           plan.workspace_bytes,
                           host::paths_passed_over(requested, plan.path, obstacles_to(inputs, device))};
   for (const Launch& launch : {plan.scores, plan.select}) {
@@ -172,11 +188,13 @@ void check_launch(const Params& params, const IndexerPlan& plan, const Device& d
   host::require_contiguous_rows("out", params.out);
 }
 
-void launch_window(kernels::IndexerScoresArgs args, const IndexerPlan& plan, const TensorView<3>& out,
-                   Queue& queue) {
+void launch_window(kernels::IndexerScoresArgs args, const IndexerInputs& inputs, const IndexerPlan& plan,
+                   const TensorView<3>& out, Queue& queue) {
   args.out = static_cast<float*>(out.data);
   args.out_batch_stride = out.stride[0];
   args.out_token_stride = out.stride[1];
+  if (is_hoppers(plan.scores.kernel))
+    return host::launch_on_hopper(plan.scores.kernel, inputs, out.size[0], args, queue);
   args.has_whole_rows = args.q.access == kernels::Access::chunks && args.head_size > 0 &&
                         args.head_size % tiles_of(plan.scores.kernel, plan.basis.device).step_depth == 0 &&
                         args.q.stride[2] >= 0 && args.q.stride[2] <= kernels::kMaxWholeRowStride;
@@ -240,7 +258,7 @@ void launch_indexer_scores(const IndexerScoresParams& params, const IndexerPlan&
   kernels::IndexerScoresArgs args = host::indexer_args(params);
   args.rows = {0, 0, Divisor::of(static_cast<int>(params.q.size[1]))};
   args.writes_hidden_tiles = true;
-  launch_window(args, plan, params.out, queue);
+  launch_window(args, params, plan, params.out, queue);
 }
 
 void launch_indexer_topk(const IndexerTopkParams& params, const IndexerPlan& plan, void* workspace,
@@ -266,8 +284,8 @@ void launch_indexer_topk(const IndexerTopkParams& params, const IndexerPlan& pla
       scores.rows = select.rows = {static_cast<int>(batch), static_cast<int>(token),
                                    Divisor::of(static_cast<int>(tokens))};
       if (plan.scores.blocks > 0) {
-        launch_window(scores, plan, dense_view<3>(workspace, DType::f32, {batches, tokens, scores.out_keys}),
-                      queue);
+        launch_window(scores, params, plan,
+                      dense_view<3>(workspace, DType::f32, {batches, tokens, scores.out_keys}), queue);
       }
       select_launch.blocks = batches * tokens;
       queue.launch(select_launch, &select);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "hip/conv1x1/tiles.h"
-#include "hip/indexer/tiles.h"
 
 namespace hipattn::kernels {
 
@@ -60,13 +59,5 @@ struct HopperGemmTiles {
     return {kind, 0, kHopperRows, columns, kHopperGemmDepth, threads, 64, stages(), 1};
   }
 };
-
-// At a depth of 128, a wave's keys fill 128 registers of each lane. Where q waits in registers to be rounded,
-// they get half.
-constexpr IndexerTiles hopper_indexer_tiles(DType dtype, int depth, int variant) {
-  const ProductKind kind{Family::nvidia, KernelPath::matrix, dtype};
-  if (variant == kStoredAsF32) return {kind, 8, 32, depth, depth, 1, false, true};
-  return {kind, 4, is_fp8(dtype) ? 128 : 64, depth, depth, 2, false, true};
-}
 
 }  // namespace hipattn::kernels

@@ -56,6 +56,10 @@ struct RowWindow {
   Divisor tokens;
 };
 
+struct KeyPlace {
+  int page, slot;
+};
+
 // Dense keys are paged too: batch b is page b, and there is no table.
 struct KeyArgs {
   Strided<3> k;            // [page, slot, depth]
@@ -64,6 +68,13 @@ struct KeyArgs {
   Divisor page_size;
   int pages;
   bool has_aligned_words;  // each key is contiguous, and starts on a 4-byte boundary
+
+  constexpr KeyPlace place_of(int batch, int key) const {
+    if (block_table.data == nullptr) return {batch, key};
+    const int entry = page_size.quotient(key);
+    return {clamp_to(*block_table.address<int32_t>(batch, entry), 0, pages - 1),
+            key - entry * page_size.value};
+  }
 };
 
 struct IndexerScoresArgs {

@@ -19,8 +19,7 @@ struct IndexerStep {
   HIPATTN_DEVICE IndexerStep next(const IndexerScoresArgs& args) const {
     if (Shape::kSlices > 1 && (slice + 1) * Shape::kStepDepth < args.head_size)
       return {tokens, head, slice + 1};
-    constexpr int kHeads = Shape::QueryTile::kRows;
-    if (head + kHeads < args.heads) return {tokens, head + kHeads, 0};
+    if (head + kStepHeads < args.heads) return {tokens, head + kStepHeads, 0};
     return {tokens & (tokens - 1), 0, 0};
   }
 };

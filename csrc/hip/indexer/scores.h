@@ -95,7 +95,7 @@ class ScoreBlock {
 
   // The first step is in its stage already.
   HIPATTN_DEVICE void score_tokens(uint32_t seers, int first_key, const float (&scales)[kOwned]) {
-    [[maybe_unused]] const uint32_t wave_seers = tokens_that_see(first_key, kWaveKeys);
+    const uint32_t wave_seers = tokens_that_see(first_key, kWaveKeys);
     Sums sums(lds_ + kScratchAt + wave_ * kWaveScratchBytes);
     int steps = 0;
     queries_.await_loads();
@@ -104,17 +104,11 @@ class ScoreBlock {
       const Step next = step.next(args_);
       if (next.tokens != 0 && !queries_stay_) queries_.begin(stage_ ^ 1, next);
 
-      if constexpr (Shape::kTiles.uses_wgmma) {
-        keys_.with_slice(0, [&](const auto& keys) HIPATTN_LAMBDA {
-          sums.add_step(keys, queries_.heads(stage_), queries_.weights(stage_));
-        });
-      } else {
-        if (step.slice == 0 || Shape::kSlices == 1) sums.clear_dots();
-        if ((wave_seers >> step.token() & 1) != 0) {
-          keys_.with_slice(step.slice, [&](const auto& keys)
-                                           HIPATTN_LAMBDA { sums.multiply(keys, queries_.heads(stage_)); });
-          if (next.slice == 0) sums.add_heads(queries_.weights(stage_));
-        }
+      if (step.slice == 0 || Shape::kSlices == 1) sums.clear_dots();
+      if ((wave_seers >> step.token() & 1) != 0) {
+        keys_.with_slice(step.slice, [&](const auto& keys)
+                                         HIPATTN_LAMBDA { sums.multiply(keys, queries_.heads(stage_)); });
+        if (next.slice == 0) sums.add_heads(queries_.weights(stage_));
       }
       queries_.await_loads();
       if (next.tokens != step.tokens) store_scores(sums, step.token(), first_key, scales);
@@ -133,7 +127,6 @@ class ScoreBlock {
   HIPATTN_DEVICE void publish_stage() {
     if (queries_stay_) return;
     queries_.finish(stage_);
-    if constexpr (Shape::kTiles.uses_wgmma) Sums::show_stage();
     block_sync();
   }
 
@@ -150,13 +143,8 @@ class ScoreBlock {
     HIPATTN_UNROLL
     for (int index = 0; index < kOwned; ++index) {
       const int owned = Sums::owned_key(index);
-      int page = batch_;
-      int slot = min_of(first_key + wave_ * kWaveKeys + owned, args_.visibility.keys - 1);
-      if (keys.block_table.data != nullptr) {
-        const int entry = keys.page_size.quotient(slot);
-        page = clamp_to(*keys.block_table.address<int32_t>(batch_, entry), 0, keys.pages - 1);
-        slot -= entry * keys.page_size.value;
-      }
+      const auto [page, slot] =
+          keys.place_of(batch_, min_of(first_key + wave_ * kWaveKeys + owned, args_.visibility.keys - 1));
       if (owned < kWaveKeys) key_offsets()[owned] = keys.k.offset(page, slot);
       located_scales_[index] = keys.k_scale.data != nullptr ? *keys.k_scale.address<float>(page, slot) : 1;
     }

@@ -20,9 +20,7 @@ struct IndexerTiles {
   int depth, step_depth;
   int blocks_per_unit;
   bool uses_library;
-  bool uses_wgmma = false;
 
-  constexpr int step_heads() const { return uses_wgmma ? 2 * kStepHeads : kStepHeads; }
   constexpr int threads() const { return waves * wave_size(kind.family); }
   constexpr int keys() const { return waves * wave_keys; }
   constexpr int slices() const { return depth / step_depth; }
@@ -30,8 +28,7 @@ struct IndexerTiles {
   // The parts of LDS, in order.
   constexpr int wave_key_bytes() const { return slices() * kind.resident_bytes(wave_keys, step_depth); }
   constexpr int stage_bytes() const {
-    // wgmma's tiles are not padded, which leaves room for the weights.
-    return kind.padded_bytes(step_heads(), step_depth) + (uses_wgmma ? 0 : step_heads() * int{sizeof(float)});
+    return kind.padded_bytes(kStepHeads, step_depth) + kStepHeads * int{sizeof(float)};
   }
   constexpr int wave_scratch_bytes() const {
     return uses_library ? wave_keys * kLibraryTile * int{sizeof(float)} : 0;

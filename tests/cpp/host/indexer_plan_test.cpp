@@ -1,4 +1,5 @@
 #include <doctest/doctest.h>
+#include <numeric>
 
 #include "hipattn/error.h"
 #include "hipattn/indexer.h"
@@ -55,17 +56,57 @@ TEST_CASE("indexer plan: fp8 units take their own format, and all else is widene
   CHECK(kernel_on("gfx942", fnuz) == widened);
 }
 
+Device hopper() {
+  Device device = device_named("sm_90");
+  device.has_wgmma = true;
+  device.compute_units = 132;
+  return device;
+}
+
 TEST_CASE("indexer plan: Hopper takes the same kernel in prefill and in decode") {
-  Device hopper = device_named("sm_90");
-  hopper.has_wgmma = true;
   const auto kernel = [&](DType dtype, int64_t tokens, int64_t head_size) {
-    return name_of(plan_indexer_scores(scores_of(dtype, 1, tokens, 999, head_size), hopper).scores.kernel);
+    return name_of(plan_indexer_scores(scores_of(dtype, 1, tokens, 999, head_size), hopper()).scores.kernel);
   };
   for (const int64_t tokens : {1, 4096}) {
     CHECK(kernel(DType::e4m3fn, tokens, 128) == "HopperIndexerScores<e4m3fn, matrix, 128, 0>");
     CHECK(kernel(DType::bf16, tokens, 64) == "HopperIndexerScores<bf16, matrix, 64, 0>");
     CHECK(kernel(DType::bf16, tokens, 129) == "IndexerScores<bf16, matrix, 256, 0>");
     CHECK(kernel(DType::e4m3fnuz, tokens, 128) == "IndexerScores<f16, matrix, 128, 2>");
+  }
+}
+
+int64_t tile_keys(const IndexerScoresParams& params, const Device& device) {
+  return explain_indexer_scores(params, device).tiles.front().second;
+}
+
+TEST_CASE("indexer plan: Hopper's tiles fit its registers, and its groups a wave's lanes") {
+  for (const int64_t batch : {1, 7, 131, 1000}) {
+    for (const int64_t tokens : {1, 5, 33, 800, 4097}) {
+      for (const int64_t keys : {1, 129, 2048, 70001}) {
+        for (const int sight : {0, 1, 2}) {
+          IndexerScoresParams params = scores_of(DType::bf16, batch, tokens, keys);
+          params.causal = sight == 1;
+          if (sight == 2) params.k_start = dense_view<2>(nullptr, DType::i32, {batch, tokens});
+          const IndexerPlan plan = plan_indexer_scores(params, hopper());
+          const int64_t tile = tile_keys(params, hopper());
+          INFO(batch, " x ", tokens, " x ", keys, ", sight ", sight);
+          CHECK((tile % 128 == 0 && tile >= 128 && tile <= 512));
+          CHECK((plan.block_tokens >= 1 && plan.block_tokens <= 32));
+          CHECK((plan.key_splits >= 1 && (plan.key_splits - 1) * tile < keys));
+          CHECK((plan.scores.blocks >= 1 && plan.scores.blocks <= 132));
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("indexer plan: on Hopper, a lone long sequence spreads over the blocks") {
+  for (const int64_t batch : {32, 131, 132}) {
+    IndexerScoresParams params = scores_of(DType::bf16, batch, 1, 1 << 17);
+    params.k_end = dense_view<2>(nullptr, DType::i32, {batch, 1});
+    const int64_t blocks = plan_indexer_scores(params, hopper()).scores.blocks;
+    CHECK(blocks >= 130);
+    CHECK(std::gcd(blocks, batch) == 1);
   }
 }
 
