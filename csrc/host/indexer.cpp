@@ -195,9 +195,14 @@ void launch_window(kernels::IndexerScoresArgs args, const IndexerInputs& inputs,
   args.out_token_stride = out.stride[1];
   if (is_hoppers(plan.scores.kernel))
     return host::launch_on_hopper(plan.scores.kernel, inputs, out.size[0], args, queue);
+  const KernelId& kernel = plan.scores.kernel;
+  // What is converted on the way must fill its slices.
+  const int unit = kernel.variant == kernels::kStoredAsMultiplied
+                       ? kernels::kChunkBytes / element_bytes(kernel.dtype)
+                       : tiles_of(kernel, plan.basis.device).step_depth;
   args.has_whole_rows = args.q.access == kernels::Access::chunks && args.head_size > 0 &&
-                        args.head_size % tiles_of(plan.scores.kernel, plan.basis.device).step_depth == 0 &&
-                        args.q.stride[2] >= 0 && args.q.stride[2] <= kernels::kMaxWholeRowStride;
+                        args.head_size % unit == 0 && args.q.stride[2] >= 0 &&
+                        args.q.stride[2] <= kernels::kMaxWholeRowStride;
   args.block_tokens = plan.block_tokens;
   args.token_groups = Divisor::of(ceil_div(args.rows.tokens.value, plan.block_tokens));
   args.key_splits = Divisor::of(plan.key_splits);

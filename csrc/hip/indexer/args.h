@@ -84,7 +84,7 @@ struct IndexerScoresArgs {
   Visibility visibility;
   RowWindow rows;
   int heads, head_size;
-  bool has_whole_rows;  // q's rows fill their slices, and suit TileLoader::begin_whole
+  bool has_whole_rows;  // q's rows suit ConvertingLoader::begin_whole
   float scale;
 
   float* out;  // the window's first row

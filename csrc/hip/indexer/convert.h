@@ -110,6 +110,7 @@ class ConvertingLoader {
     }
   }
 
+  // The columns must fill the tile.
   HIPATTN_DEVICE void begin_whole(const Tile& /*tile*/, const Element<Stored>* first, int64_t row_stride,
                                   int /*columns*/) {
     staged_ = true;

@@ -50,7 +50,7 @@ class QueryStages {
     const int heads = args_.heads - step.head;
     const Stored* first = q_ + token * q.stride[1] + step.head * q.stride[2] + depth * q.stride[3];
     if (heads >= kHeads && has_whole_rows_) {
-      loader_.begin_whole(tile(stage), first, q.stride[2], Shape::kStepDepth);
+      loader_.begin_whole(tile(stage), first, q.stride[2], args_.head_size - depth);
     } else {
       const auto row_address = [&](int row) HIPATTN_LAMBDA { return first + row * q.stride[2]; };
       loader_.begin(tile(stage), tile_source<Shape::kStored>(row_address, heads, args_.head_size - depth,
