@@ -106,6 +106,7 @@ IndexerTiles tiles_of(const KernelId& kernel, const Device& device) {
 // needs many rounds of them, or it idles through the last.
 void divide_work(IndexerPlan& plan, const IndexerTiles& tiles, int64_t key_tiles, const Device& device) {
   constexpr int64_t kRounds = 16;
+  constexpr int64_t kFewRounds = 4;
   constexpr int64_t kEfficientWork = 8;
   const int64_t room = int64_t{device.compute_units} * tiles.blocks_per_unit;
   const int64_t rows = plan.window_batches * plan.window_tokens;
@@ -118,7 +119,18 @@ void divide_work(IndexerPlan& plan, const IndexerTiles& tiles, int64_t key_tiles
 
   const int64_t groups = ceil_div(plan.window_tokens, work);
   plan.block_tokens = static_cast<int>(ceil_div(plan.window_tokens, groups));
-  plan.key_splits = static_cast<int>(ceil_div(key_tiles, work / plan.block_tokens));
+  int64_t splits = ceil_div(key_tiles, work / plan.block_tokens);
+
+  // Where a few blocks would start a round of their own, the others grow by up to a quarter instead.
+  const int64_t all_groups = plan.window_batches * groups;
+  if (all_groups <= room) {
+    const int64_t rounds = all_groups * splits / room;
+    const int64_t fewer = rounds * room / all_groups;
+    if (rounds > 0 && rounds < kFewRounds &&
+        4 * ceil_div(key_tiles, fewer) <= 5 * ceil_div(key_tiles, splits))
+      splits = fewer;
+  }
+  plan.key_splits = static_cast<int>(splits);
 }
 
 int64_t score_blocks(const IndexerPlan& plan, int64_t batches, int64_t tokens) {

@@ -154,6 +154,13 @@ TEST_CASE("indexer plan: blocks fill the device, in prefill and in decode") {
   CHECK(decode.key_splits < (1 << 20) / 256);
 }
 
+TEST_CASE("indexer plan: one more key starts no new round of blocks") {
+  const Device device = device_named("gfx942");
+  const int room = 2 * device.compute_units;
+  for (const int64_t keys : {20 * 8 * 256, 20 * 8 * 256 + 1})
+    CHECK(plan_indexer_scores(scores_of(DType::bf16, 10, 1, keys), device).scores.blocks == room);
+}
+
 TEST_CASE("indexer plan: empty calls launch nothing, but top-k of no keys still writes its -1") {
   const Device device = device_named("gfx1201");
   for (const auto& [batch, tokens, keys] : {std::array{0, 3, 5}, std::array{2, 0, 5}, std::array{2, 3, 0}}) {
