@@ -113,7 +113,8 @@ class IndexerSlot {
 
   template <int Bytes, class Hint>
   HIPATTN_DEVICE void copy_directly(const Rows& rows, Hint hint) const {
-    constexpr int kAcross = 128;
+    // Two copies of 8 bytes share a row's address, because working those out bounds decode.
+    constexpr int kAcross = Bytes == 8 ? 64 : 128;
     constexpr int kStep = kWaveSize * Bytes / kAcross;
     const unsigned own = recomputed(lane_index()) * Bytes;
     const int offset =
