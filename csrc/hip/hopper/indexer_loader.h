@@ -38,28 +38,39 @@ class IndexerLoader {
     first_token_ = group * args_.block_tokens + min_of(group, args_.larger_groups);
     range_ = lane_index() < tokens ? args_.visibility.of(batch(), token(lane_index())) : KeyRange{};
 
+    const int64_t step = int64_t{args_.key_splits.value} * args_.tile_keys;
+    int64_t at = int64_t{split} * args_.tile_keys;
     HIPATTN_NO_UNROLL
-    for (int64_t at = int64_t{split} * args_.tile_keys; at < args_.out_keys;
-         at += int64_t{args_.key_splits.value} * args_.tile_keys) {
-      const auto first = static_cast<int>(at);
-      const int end = first + min_of(args_.tile_keys, args_.out_keys - first);
-      const bool sees = range_.meets(first, end - first);
-      const auto seers = static_cast<uint32_t>(lanes_where(sees));
-      KeyRange scored{};
-      if (seers != 0) {
-        // The keys that any token sees, from a strip's start.
-        const int start = max_of(first, least_in_wave(sees ? range_.start : end) & -kStripKeys);
-        scored = {start, min_of(end, -least_in_wave(sees ? -range_.end : 0))};
-        load_keys(start, scored.end - start);
-        load_queries(seers, start);
-      }
-      if (!args_.writes_hidden_tiles) continue;
-      if (scored.end - scored.start == end - first && !any_lane(lane_index() < tokens && !sees)) continue;
-      // In decode, the waves take turns at tiles.
+    for (; any_lane(at < range_.end); at += step) load_tile(tokens, static_cast<int>(at));
+    if (!args_.writes_hidden_tiles) return;
+    // No token reaches the other tiles. In a cache with room to grow those are most, so each wave walks its
+    // own.
+    HIPATTN_NO_UNROLL
+    for (int t = wave_;; t += kGroupWaves) {
       HIPATTN_NO_UNROLL
-      for (int t = (wave_ + hidden_tiles_++) % kGroupWaves; t < tokens; t += kGroupWaves)
-        hide(t, first, end, (seers >> t & 1) != 0 ? scored : KeyRange{});
+      for (; t >= tokens; t -= tokens) at += step;
+      if (at >= args_.out_keys) break;
+      hide(t, static_cast<int>(at), KeyRange{});
     }
+  }
+
+  HIPATTN_DEVICE void load_tile(int tokens, int first) {
+    const int end = first + keys_in_tile(first);
+    const bool sees = range_.meets(first, end - first);
+    const auto seers = static_cast<uint32_t>(lanes_where(sees));
+    KeyRange scored{};
+    if (seers != 0) {
+      // The keys that any token sees, from a strip's start.
+      const int start = max_of(first, least_in_wave(sees ? range_.start : end) & -kStripKeys);
+      scored = {start, min_of(end, -least_in_wave(sees ? -range_.end : 0))};
+      load_keys(start, scored.end - start);
+      load_queries(seers, start);
+    }
+    if (!args_.writes_hidden_tiles) return;
+    if (scored.end - scored.start == end - first && !any_lane(lane_index() < tokens && !sees)) return;
+    HIPATTN_NO_UNROLL
+    for (int t = wave_; t < tokens; t += kGroupWaves)
+      hide(t, first, (seers >> t & 1) != 0 ? scored : KeyRange{});
   }
 
   HIPATTN_DEVICE void load_keys(int start, int count) {
@@ -154,15 +165,16 @@ class IndexerLoader {
     return load_float(weights.data, weights.dtype, index);
   }
 
-  // A token's scores from `first` to `end`, but for the strips that hold any `scored`.
-  HIPATTN_DEVICE void hide(int t, int first, int end, KeyRange scored) const {
+  // A token's scores in the tile from `first`, but for the strips that hold any `scored`.
+  HIPATTN_DEVICE void hide(int t, int first, KeyRange scored) const {
+    const int keys = keys_in_tile(first);
     float* row = out_row(t) + first + lane_index();
     HIPATTN_NO_UNROLL
-    for (int strip = 0; strip < end - first; strip += kStripKeys) {
+    for (int strip = 0; strip < keys; strip += kStripKeys) {
       if (scored.holds(first + strip)) continue;
       HIPATTN_UNROLL
       for (int key = 0; key < kStripKeys; key += kWaveSize) {
-        if (strip + key + lane_index() < end - first) row[strip + key] = -kInfinity;
+        if (strip + key + lane_index() < keys) row[strip + key] = -kInfinity;
       }
     }
   }
@@ -176,6 +188,7 @@ class IndexerLoader {
   static constexpr int kLaneRows = kSlotRows / kWaveSize;
   static HIPATTN_DEVICE int own_row(int r) { return recomputed(lane_index()) + r * kWaveSize; }
 
+  HIPATTN_DEVICE int keys_in_tile(int first) const { return min_of(args_.tile_keys, args_.out_keys - first); }
   HIPATTN_DEVICE int batch() const { return args_.rows.first_batch + batch_; }
   HIPATTN_DEVICE int token(int t) const { return args_.rows.first_token + first_token_ + t; }
   HIPATTN_DEVICE float* out_row(int t) const {
@@ -186,7 +199,7 @@ class IndexerLoader {
   typename Slot::Slots slots_;
   int wave_;
   char* staging_;
-  unsigned turn_ = 0, hidden_tiles_ = 0;
+  unsigned turn_ = 0;
   int batch_ = 0, first_token_ = 0;  // from the window's corner
   KeyRange range_{};                 // of the lane's token
 };
