@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "hip/hopper/tiles.h"
 #include "hip/indexer/tiles.h"
+#include "host/indexer_hopper.h"
 #include "host/indexer_inputs.h"
 #include "host/limits.h"
 #include "host/path_choice.h"
@@ -96,9 +96,9 @@ KernelId kernel_for(const IndexerInputs& inputs, const Device& device, KernelPat
   return kernel;
 }
 
+bool is_hoppers(const KernelId& kernel) { return std::string_view(kernel.body) == kHopperBody; }
+
 IndexerTiles tiles_of(const KernelId& kernel, const Device& device) {
-  if (std::string_view(kernel.body) == kHopperBody)
-    return kernels::hopper_indexer_tiles(kernel.dtype, kernel.size, kernel.variant);
   return kernels::indexer_tiles(device.family, kernel.path, kernel.dtype, kernel.size, kernel.variant);
 }
 
@@ -106,6 +106,7 @@ IndexerTiles tiles_of(const KernelId& kernel, const Device& device) {
 // needs many rounds of them, or it idles through the last.
 void divide_work(IndexerPlan& plan, const IndexerTiles& tiles, int64_t key_tiles, const Device& device) {
   constexpr int64_t kRounds = 16;
+  constexpr int64_t kFewRounds = 4;
   constexpr int64_t kEfficientWork = 8;
   const int64_t room = int64_t{device.compute_units} * tiles.blocks_per_unit;
   const int64_t rows = plan.window_batches * plan.window_tokens;
@@ -118,7 +119,18 @@ void divide_work(IndexerPlan& plan, const IndexerTiles& tiles, int64_t key_tiles
 
   const int64_t groups = ceil_div(plan.window_tokens, work);
   plan.block_tokens = static_cast<int>(ceil_div(plan.window_tokens, groups));
-  plan.key_splits = static_cast<int>(ceil_div(key_tiles, work / plan.block_tokens));
+  int64_t splits = ceil_div(key_tiles, work / plan.block_tokens);
+
+  // Where a few blocks would start a round of their own, the others grow by up to a quarter instead.
+  const int64_t all_groups = plan.window_batches * groups;
+  if (all_groups <= room) {
+    const int64_t rounds = all_groups * splits / room;
+    const int64_t fewer = rounds * room / all_groups;
+    if (rounds > 0 && rounds < kFewRounds &&
+        4 * ceil_div(key_tiles, fewer) <= 5 * ceil_div(key_tiles, splits))
+      splits = fewer;
+  }
+  plan.key_splits = static_cast<int>(splits);
 }
 
 int64_t score_blocks(const IndexerPlan& plan, int64_t batches, int64_t tokens) {
@@ -141,22 +153,38 @@ IndexerPlan plan_window(const char* op, const Params& inputs, int64_t batches, i
 
   const int64_t key_tiles = ceil_div<int64_t>(host::key_count(inputs), tiles.keys());
   if (batches == 0 || tokens == 0 || key_tiles == 0) return plan;
+  if (is_hoppers(kernel)) {
+    const host::HopperDivision division = host::divide_for_hopper(kernel, inputs, batches, tokens, device);
+    plan.scores = division.launch;
+    plan.block_tokens = static_cast<int>(ceil_div<int64_t>(tokens, division.token_groups));
+    plan.key_splits = division.key_splits;
+    return plan;
+  }
   divide_work(plan, tiles, key_tiles, device);
   plan.scores.blocks = score_blocks(plan, batches, tokens);
   host::require_count("the number of blocks", plan.scores.blocks);
   return plan;
 }
 
+decltype(Explanation::tiles) tile_sizes(const IndexerInputs& inputs, const IndexerPlan& plan,
+                                        const Device& device) {
+  const KernelId& kernel = plan.scores.kernel;
+  const IndexerTiles tiles = tiles_of(kernel, device);
+  int keys = tiles.keys();
+  if (is_hoppers(kernel) && plan.scores.blocks > 0)
+    keys = host::divide_for_hopper(kernel, inputs, plan.window_batches, plan.window_tokens, device).tile_keys;
+  return {{"keys", keys},
+          {"tokens", plan.block_tokens},
+          {"heads", is_hoppers(kernel) ? kernels::kSlotRows : kernels::kStepHeads},
+          {"depth", tiles.step_depth},
+          {"key_splits", plan.key_splits}};
+}
+
 Explanation explain(const IndexerInputs& inputs, const IndexerPlan& plan, const Device& device,
                     KernelPath requested) {
-  const IndexerTiles tiles = tiles_of(plan.scores.kernel, device);
   Explanation explanation{plan.path,
                           {},
-                          {{"keys", tiles.keys()},
-                           {"tokens", plan.block_tokens},
-                           {"heads", tiles.step_heads()},
-                           {"depth", tiles.step_depth},
-                           {"key_splits", plan.key_splits}},
+                          tile_sizes(inputs, plan, device),
                           plan.workspace_bytes,
                           host::paths_passed_over(requested, plan.path, obstacles_to(inputs, device))};
   for (const Launch& launch : {plan.scores, plan.select}) {
@@ -172,14 +200,21 @@ void check_launch(const Params& params, const IndexerPlan& plan, const Device& d
   host::require_contiguous_rows("out", params.out);
 }
 
-void launch_window(kernels::IndexerScoresArgs args, const IndexerPlan& plan, const TensorView<3>& out,
-                   Queue& queue) {
+void launch_window(kernels::IndexerScoresArgs args, const IndexerInputs& inputs, const IndexerPlan& plan,
+                   const TensorView<3>& out, Queue& queue) {
   args.out = static_cast<float*>(out.data);
   args.out_batch_stride = out.stride[0];
   args.out_token_stride = out.stride[1];
+  if (is_hoppers(plan.scores.kernel))
+    return host::launch_on_hopper(plan.scores.kernel, inputs, out.size[0], args, queue);
+  const KernelId& kernel = plan.scores.kernel;
+  // What is converted on the way must fill its slices.
+  const int unit = kernel.variant == kernels::kStoredAsMultiplied
+                       ? kernels::kChunkBytes / element_bytes(kernel.dtype)
+                       : tiles_of(kernel, plan.basis.device).step_depth;
   args.has_whole_rows = args.q.access == kernels::Access::chunks && args.head_size > 0 &&
-                        args.head_size % tiles_of(plan.scores.kernel, plan.basis.device).step_depth == 0 &&
-                        args.q.stride[2] >= 0 && args.q.stride[2] <= kernels::kMaxWholeRowStride;
+                        args.head_size % unit == 0 && args.q.stride[2] >= 0 &&
+                        args.q.stride[2] <= kernels::kMaxWholeRowStride;
   args.block_tokens = plan.block_tokens;
   args.token_groups = Divisor::of(ceil_div(args.rows.tokens.value, plan.block_tokens));
   args.key_splits = Divisor::of(plan.key_splits);
@@ -240,7 +275,7 @@ void launch_indexer_scores(const IndexerScoresParams& params, const IndexerPlan&
   kernels::IndexerScoresArgs args = host::indexer_args(params);
   args.rows = {0, 0, Divisor::of(static_cast<int>(params.q.size[1]))};
   args.writes_hidden_tiles = true;
-  launch_window(args, plan, params.out, queue);
+  launch_window(args, params, plan, params.out, queue);
 }
 
 void launch_indexer_topk(const IndexerTopkParams& params, const IndexerPlan& plan, void* workspace,
@@ -266,8 +301,8 @@ void launch_indexer_topk(const IndexerTopkParams& params, const IndexerPlan& pla
       scores.rows = select.rows = {static_cast<int>(batch), static_cast<int>(token),
                                    Divisor::of(static_cast<int>(tokens))};
       if (plan.scores.blocks > 0) {
-        launch_window(scores, plan, dense_view<3>(workspace, DType::f32, {batches, tokens, scores.out_keys}),
-                      queue);
+        launch_window(scores, params, plan,
+                      dense_view<3>(workspace, DType::f32, {batches, tokens, scores.out_keys}), queue);
       }
       select_launch.blocks = batches * tokens;
       queue.launch(select_launch, &select);

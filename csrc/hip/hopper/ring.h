@@ -12,8 +12,8 @@ inline constexpr int kComputingGroups = 2;
 static_assert(kHopperThreads == (1 + kComputingGroups) * kGroupThreads);
 
 // `Stages` slots of `Bytes`, each with two barriers. Every thread has its own copy, and counts the slots
-// itself.
-template <int Bytes, int Stages>
+// itself. `FillingWaves` of the loading group work on a slot.
+template <int Bytes, int Stages, int FillingWaves = kGroupWaves>
 class Ring {
  public:
   static constexpr int kBytes = Stages * Bytes;
@@ -33,7 +33,7 @@ class Ring {
   HIPATTN_DEVICE void initialize(int computing_groups) const {
     HIPATTN_UNROLL
     for (int stage = 0; stage < Stages; ++stage) {
-      filled(stage).initialize(kGroupWaves);
+      filled(stage).initialize(FillingWaves);
       drained(stage).initialize(computing_groups * kGroupWaves);
     }
   }
@@ -50,6 +50,9 @@ class Ring {
 
   // Within `fill`, for copies that tell the barrier themselves.
   HIPATTN_DEVICE PhaseBarrier filling() const { return filled(stage_); }
+
+  // Leaves a slot for other waves to fill.
+  HIPATTN_DEVICE void skip() { advance(); }
 
   // Call acquire_for_wgmma before a product reads the slot.
   HIPATTN_DEVICE char* await() const {

@@ -56,6 +56,10 @@ struct RowWindow {
   Divisor tokens;
 };
 
+struct KeyPlace {
+  int page, slot;
+};
+
 // Dense keys are paged too: batch b is page b, and there is no table.
 struct KeyArgs {
   Strided<3> k;            // [page, slot, depth]
@@ -64,6 +68,13 @@ struct KeyArgs {
   Divisor page_size;
   int pages;
   bool has_aligned_words;  // each key is contiguous, and starts on a 4-byte boundary
+
+  constexpr KeyPlace place_of(int batch, int key) const {
+    if (block_table.data == nullptr) return {batch, key};
+    const int entry = page_size.quotient(key);
+    return {clamp_to(*block_table.address<int32_t>(batch, entry), 0, pages - 1),
+            key - entry * page_size.value};
+  }
 };
 
 struct IndexerScoresArgs {
@@ -73,7 +84,7 @@ struct IndexerScoresArgs {
   Visibility visibility;
   RowWindow rows;
   int heads, head_size;
-  bool has_whole_rows;  // q's rows fill their slices, and suit TileLoader::begin_whole
+  bool has_whole_rows;  // q's rows suit ConvertingLoader::begin_whole
   float scale;
 
   float* out;  // the window's first row

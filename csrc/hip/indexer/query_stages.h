@@ -19,8 +19,7 @@ struct IndexerStep {
   HIPATTN_DEVICE IndexerStep next(const IndexerScoresArgs& args) const {
     if (Shape::kSlices > 1 && (slice + 1) * Shape::kStepDepth < args.head_size)
       return {tokens, head, slice + 1};
-    constexpr int kHeads = Shape::QueryTile::kRows;
-    if (head + kHeads < args.heads) return {tokens, head + kHeads, 0};
+    if (head + kStepHeads < args.heads) return {tokens, head + kStepHeads, 0};
     return {tokens & (tokens - 1), 0, 0};
   }
 };
@@ -51,7 +50,7 @@ class QueryStages {
     const int heads = args_.heads - step.head;
     const Stored* first = q_ + token * q.stride[1] + step.head * q.stride[2] + depth * q.stride[3];
     if (heads >= kHeads && has_whole_rows_) {
-      loader_.begin_whole(tile(stage), first, q.stride[2], Shape::kStepDepth);
+      loader_.begin_whole(tile(stage), first, q.stride[2], args_.head_size - depth);
     } else {
       const auto row_address = [&](int row) HIPATTN_LAMBDA { return first + row * q.stride[2]; };
       loader_.begin(tile(stage), tile_source<Shape::kStored>(row_address, heads, args_.head_size - depth,
