@@ -57,14 +57,15 @@ struct GroupProduct : Choose<is_fp8(Type), Fp8Product<Type, MatrixAtom<DType::f1
     (tiles.for_each([](float& sum, int, int) HIPATTN_LAMBDA { pin(sum); }), ...);
   }
 
-  template <bool Adds, class Tile, class Left, class Right>
+  // A tile of 256 columns goes in instructions of `Widest`.
+  template <bool Adds, int Widest = 256, class Tile, class Left, class Right>
   static HIPATTN_DEVICE void start(Tile& tile, const Left& left, const Right& right) {
     static_assert(Left::kDepth / 16 == Right::kDepth / kStepDepth &&
                   (Left::kInRegisters || Tile::kRows == 16));
     wgmma_begin();
-    issue_step<Adds>(tile, left, right, 0);
+    issue_step<Adds, Widest>(tile, left, right, 0);
     HIPATTN_UNROLL
-    for (int step = 1; step < Left::kDepth / 16; ++step) issue_step<true>(tile, left, right, step);
+    for (int step = 1; step < Left::kDepth / 16; ++step) issue_step<true, Widest>(tile, left, right, step);
     wgmma_close_group();
   }
 
@@ -86,10 +87,11 @@ struct GroupProduct : Choose<is_fp8(Type), Fp8Product<Type, MatrixAtom<DType::f1
     }
   }
 
-  template <bool Adds, class Tile, class Left, class Right>
+  template <bool Adds, int Widest, class Tile, class Left, class Right>
   static HIPATTN_DEVICE void issue_step(Tile& tile, const Left& left, const Right& right, int step) {
     // Each instruction reads a left operand in LDS again, so those are as wide as they come.
-    constexpr int kColumns = min_of(Tile::kColumns & -Tile::kColumns, Left::kInRegisters ? 128 : 256);
+    constexpr int kDivisor = min_of(Tile::kColumns & -Tile::kColumns, Left::kInRegisters ? 128 : Widest);
+    constexpr int kColumns = !Left::kInRegisters && Tile::kColumns == 192 ? 192 : kDivisor;
     static_assert(Tile::kColumns % kColumns == 0);
     HIPATTN_UNROLL
     for (int block = 0; block < Tile::kRows / 16; ++block) {
