@@ -22,6 +22,7 @@ class TiledGemm {
   static constexpr int kRows = kTiles.rows;
   static constexpr int kColumns = kTiles.columns;
   static constexpr int kDepth = kTiles.depth;
+  static constexpr int kProductDepth = kTiles.product_depth();
   static constexpr int kWaveRows = kTiles.wave_rows();
   static constexpr int kWaveColumns = kTiles.wave_columns;
   static constexpr int kWavesAcross = kTiles.waves_across();
@@ -84,14 +85,21 @@ class TiledGemm {
       block_sync();
       fetch(step);
       if (wave_has_output) {
-        left.read(slot_of<Left>(step), wave_row, [&](const auto& rows) HIPATTN_LAMBDA {
-          right.read(slot_of<Right>(step), wave_column, [&](const auto& columns) HIPATTN_LAMBDA {
-            wave_sums.add_step(step, rows, columns, args.gradient_side);
-          });
-        });
+        HIPATTN_NO_UNROLL
+        for (int depth = 0; depth < kDepth; depth += kProductDepth) {
+          if (depth > 0 && first_depth + step * kDepth + depth >= depth_end) break;
+          left.template read<kProductDepth>(
+              slot_of<Left>(step), wave_row, depth, [&](const auto& rows) HIPATTN_LAMBDA {
+                right.template read<kProductDepth>(
+                    slot_of<Right>(step), wave_column, depth, [&](const auto& columns) HIPATTN_LAMBDA {
+                      wave_sums.add_step(step * (kDepth / kProductDepth) + depth / kProductDepth, rows,
+                                         columns, args.gradient_side);
+                    });
+              });
+        }
       }
       if (sums_row) {
-        left.read(slot_of<Left>(step), thread_index(),
+        left.read(slot_of<Left>(step), thread_index(), 0,
                   [&](const auto& rows) HIPATTN_LAMBDA { row_sum += sum_of_first_row(rows); });
       }
     }

@@ -95,14 +95,15 @@ class OperandLoader {
     }
   }
 
-  // Calls `use` with the slot from the outer index `first`, as an operand of the product.
-  template <class Use>
-  HIPATTN_DEVICE void read(int slot, int first, const Use& use) const {
+  // Calls `use` with the slot from the outer index `first` and from `depth`, as an operand of the product.
+  template <int Depth = kDepth, class Use>
+  HIPATTN_DEVICE void read(int slot, int first, int depth, const Use& use) const {
     const Element<kType>* tile = slots_ + slot * kSlotElements;
     if constexpr (kDirect) {
-      if (lies_across()) return use(LdsOperand<kType, kDepth, kAcrossPitch, false>{tile + first});
+      if (lies_across())
+        return use(LdsOperand<kType, Depth, kAcrossPitch, false>{tile + depth * kAcrossPitch + first});
     }
-    use(LdsOperand<kType, kDepth, kPitch, true, kHasGaps>{tile + start_of(first)});
+    use(LdsOperand<kType, Depth, kPitch, true, kHasGaps>{tile + start_of(first) + depth});
   }
 
  private:

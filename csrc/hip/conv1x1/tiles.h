@@ -29,6 +29,9 @@ struct GemmTiles {
   constexpr int waves_across() const { return columns / wave_columns; }
   constexpr int wave_rows() const { return rows * waves_across() * wave_size(kind.family) / threads; }
 
+  // A scalar product is slow enough that a long last step should stop early.
+  constexpr int product_depth() const { return kind.is_matrix() ? depth : min_of(depth, 32); }
+
   // A direct copy goes to LDS without passing through registers.
   constexpr bool gathers(int side) const { return (variant & side) != 0; }
   constexpr bool copies_directly(int side) const { return kind.reads_across_rows() && !gathers(side); }
@@ -57,7 +60,7 @@ constexpr GemmTiles gemm_tiles(ProductKind kind, int size, int variant) {
   const bool is_nvidia = kind.family == Family::nvidia;
   if (kind.stands_in()) return {kind, variant, 32, 32, 16, 64, 32, 1, 1};
   if (!kind.is_matrix()) {
-    if (size == kTinyTile) return tiles(64, 32, 128, 32, 2, 2);
+    if (size == kTinyTile) return tiles(64, is_nvidia ? 64 : 32, 128, 32, 2, 2);
     return is_nvidia ? tiles(64, depth, 128, 64, 2, 3) : tiles(128, depth, 256, 64, 2, 2, 2);
   }
   if (size == kHugeTile) {
