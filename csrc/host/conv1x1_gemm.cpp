@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "hip/hopper/tiles.h"
+#include "hip/hopper/gemm_tiles.h"
 #include "host/checks.h"
+#include "host/conv1x1_hopper.h"
 #include "host/tuning.h"
 
 namespace hipattn::host {
@@ -30,22 +31,6 @@ int64_t pixel_run(const TensorView<4>& a, const TensorView<4>& b) {
     if (a.size[3] % run == 0) return run;
   }
   return 1;
-}
-
-constexpr const char* kHopperBody = "HopperConv1x1";
-
-bool is_hopper(const KernelId& kernel) { return std::string_view(kernel.body) == kHopperBody; }
-
-// The width whose rounds of tiles end soonest. A tile also pays for its rows, whatever its width.
-KernelId hopper_kernel(const Gemm& gemm, const Device& device) {
-  const KernelId narrow{"hip/hopper/gemm.h", kHopperBody, gemm.left.dtype, KernelPath::matrix, 128, 0};
-  KernelId wide = narrow;
-  wide.size = 256;
-  const auto cost = [&](const KernelId& kernel) {
-    return ceil_div<int64_t>(tile_count(gemm, tiles_of(kernel, device)), device.compute_units) *
-           (kernel.size + 64);
-  };
-  return cost(wide) < cost(narrow) ? wide : narrow;
 }
 
 // The rows of the tile that `tune` chose, or 0. It times only products that fill the device with large tiles.
@@ -80,7 +65,7 @@ Gemm gemm_over_channels(const TensorView<4>& in, const Matrix& weight,
 }
 
 GemmTiles tiles_of(const KernelId& kernel, const Device& device) {
-  if (is_hopper(kernel)) return kernels::HopperGemmTiles{kernel.size}.as_gemm_tiles(kernel.dtype);
+  if (is_hopper(kernel)) return kernels::hopper_gemm_tiles(kernel.dtype, kernel.size, kernel.variant);
   return kernels::gemm_tiles({device.family, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
 }
 
@@ -105,9 +90,8 @@ KernelId choose_gemm_kernel(const Gemm& gemm, const Device& device, KernelPath p
     }
   } else if (const int tile = tuned_tile(gemm, gathers, device); tile > 0) {
     kernel.size = tile;
-  } else if (device.has_wgmma && gathers == 0 && !gemm.writes_partials &&
-             2 * tile_count(gemm, tiles_of(kernel, device)) >= device.compute_units) {
-    return hopper_kernel(gemm, device);
+  } else if (const std::optional<KernelId> hopper = hopper_kernel(gemm, device)) {
+    return *hopper;
   } else if ((gathers & kernels::kLeft) != 0) {
     kernel.variant = kernels::kBothSides;
   } else if (gemm.rows() <= kernels::kSmallTile || leaves_units_idle()) {
@@ -117,31 +101,23 @@ KernelId choose_gemm_kernel(const Gemm& gemm, const Device& device, KernelPath p
 }
 
 Launch gemm_launch(const Gemm& gemm, const KernelId& kernel, const Device& device, int splits) {
+  if (is_hopper(kernel)) return hopper_launch(gemm, kernel, device);
   const GemmTiles tiles = tiles_of(kernel, device);
   const Launch launch{kernel, tile_count(gemm, tiles) * splits, tiles.threads, tiles.lds_bytes()};
   require_count("the number of blocks", launch.blocks);
-  if (!is_hopper(kernel)) return launch;
-  return {kernel, std::min<int64_t>(launch.blocks, device.compute_units), kernels::kHopperThreads,
-          kernels::HopperGemmTiles{kernel.size}.lds_bytes()};
+  return launch;
 }
 
 Launch plan_gemm(const Gemm& gemm, const Device& device, KernelPath path) {
   return gemm_launch(gemm, choose_gemm_kernel(gemm, device, path), device);
 }
 
-kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device& device, int splits) {
-  const GemmTiles tiles = tiles_of(launch.kernel, device);
-  require(launch.blocks == gemm_launch(gemm, launch.kernel, device, splits).blocks &&
-              (gathers_needed(gemm, tiles.kind) & ~tiles.variant) == 0,
-          "the plan was made for other strides or alignments");
+kernels::GemmArgs tensor_args(const Gemm& gemm) {
   kernels::GemmArgs args{};
-  if (launch.blocks == 0) return args;
   args.left = gemm.left.for_kernel();
   // In place of what does not exist, a loader reads its operand's first element: there must be one.
   args.right = (gemm.columns() > 0 ? gemm.right : gemm.left).for_kernel();
   args.out = gemm.out.for_kernel();
-  // The kernel has its pieces run along the columns. Only a single column can make the rows look minor.
-  if (args.out.minor != Index::inner) args.out.piece_bytes = element_bytes(gemm.out.dtype);
   args.rows = static_cast<int>(gemm.rows());
   args.columns = static_cast<int>(gemm.columns());
   args.depth = static_cast<int>(gemm.depth());
@@ -151,6 +127,20 @@ kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device
     args.bias = gemm.bias->data;
     args.bias_stride = gemm.bias->stride[0];
   }
+  args.row_sum_column = -1;
+  return args;
+}
+
+kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device& device, int splits) {
+  if (is_hopper(launch.kernel)) return hopper_args(gemm, launch, device);
+  const GemmTiles tiles = tiles_of(launch.kernel, device);
+  require(launch.blocks == gemm_launch(gemm, launch.kernel, device, splits).blocks &&
+              (gathers_needed(gemm, tiles.kind) & ~tiles.variant) == 0,
+          kOtherLayoutError);
+  if (launch.blocks == 0) return {};
+  kernels::GemmArgs args = tensor_args(gemm);
+  // The kernel has its pieces run along the columns. Only a single column can make the rows look minor.
+  if (args.out.minor != Index::inner) args.out.piece_bytes = element_bytes(gemm.out.dtype);
 
   // Blocks that run together share the tiles of the longer side, which then comes from memory once.
   const int row_tiles = ceil_div(args.rows, tiles.rows);
@@ -161,7 +151,6 @@ kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device
   const int64_t round = int64_t{args.fast_tiles.value} * die_count(device.family);
   args.blocks_in_rounds = static_cast<unsigned>(launch.blocks / round * round);
   args.split_depth = ceil_div(ceil_div(args.depth, tiles.depth), splits) * tiles.depth;
-  args.row_sum_column = -1;
   return args;
 }
 

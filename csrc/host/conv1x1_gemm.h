@@ -37,6 +37,11 @@ Launch gemm_launch(const Gemm& gemm, const KernelId& kernel, const Device& devic
 // Chooses the kernel, and has no blocks if `out` is empty.
 Launch plan_gemm(const Gemm& gemm, const Device& device, KernelPath path);
 
+// The arguments that don't depend on the tiles.
+kernels::GemmArgs tensor_args(const Gemm& gemm);
+
+inline constexpr const char* kOtherLayoutError = "the plan was made for other strides or alignments";
+
 // Throws InvalidArgument if `launch` was planned for other strides or alignments.
 kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device& device, int splits = 1);
 

@@ -59,6 +59,12 @@ int Matrix::piece_bytes() const {
   return element_bytes(dtype);
 }
 
+bool Matrix::has_even_lines() const {
+  const Axis& lines = minor() == Index::inner ? outer : inner;
+  return lines.digits() <= 1 && static_cast<uint64_t>(lines[0].stride * element_bytes(dtype)) <=
+                                    std::numeric_limits<uint32_t>::max();
+}
+
 kernels::StridedMatrix Matrix::for_kernel() const {
   const int bytes = element_bytes(dtype);
   kernels::StridedMatrix matrix{};
@@ -69,13 +75,12 @@ kernels::StridedMatrix Matrix::for_kernel() const {
   matrix.piece_bytes = piece_bytes();
   matrix.jumping = outer.digits() > 1 ? Index::outer : inner.digits() > 1 ? Index::inner : Index::neither;
 
-  const Axis& lines = matrix.minor == Index::inner ? outer : inner;
-  if (lines.digits() > 1 ||
-      static_cast<uint64_t>(lines[0].stride * bytes) > std::numeric_limits<uint32_t>::max()) {
+  if (!has_even_lines()) {
     matrix.walk = kernels::Walk::uneven_lines;
   } else {
     matrix.walk = matrix.jumping == Index::inner ? kernels::Walk::uneven_tiles : kernels::Walk::even;
-    matrix.line_stride = static_cast<uint32_t>(lines[0].stride * bytes);
+    matrix.line_stride =
+        static_cast<uint32_t>(matrix.minor == Index::inner ? matrix.outer_stride : matrix.inner_stride);
   }
 
   const Axis& axis = matrix.jumping == Index::outer ? outer : inner;

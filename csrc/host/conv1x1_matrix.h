@@ -43,6 +43,8 @@ struct Matrix {
   kernels::Index minor() const;
   // The size of the aligned pieces that it runs in: 16, 8, or one element.
   int piece_bytes() const;
+  // Whether the other index has one stride, which fits 32 bits.
+  bool has_even_lines() const;
   kernels::StridedMatrix for_kernel() const;
 };
 

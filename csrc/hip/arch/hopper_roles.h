@@ -63,4 +63,6 @@ HIPATTN_DEVICE void raise_registers_to() {
 
 HIPATTN_DEVICE unsigned block_count() { return gridDim.x; }
 
+HIPATTN_DEVICE void fail_launch() { __trap(); }
+
 }  // namespace hipattn::kernels

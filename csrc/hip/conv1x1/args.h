@@ -52,6 +52,17 @@ struct StridedMatrix {
   }
 };
 
+// How a block of hopper/gemm.h works, and shares out its LDS.
+struct HopperGemmPlan {
+  int group_pixels;
+  int stages;
+  int weight_slot_bytes;
+  int output_offset;
+  int output_row_bytes;  // 0 unless the output's rows are copied in bulk
+  bool keeps_weights;    // each step of the depth then has a slot, filled once
+  bool reads_pixels_once;
+};
+
 struct GemmArgs {
   StridedMatrix left, right, out;
   int rows, columns, depth;
@@ -72,6 +83,8 @@ struct GemmArgs {
   float* partials;
   int partial_pitch;
   int row_sum_column;
+
+  HopperGemmPlan hopper;
 };
 
 // Adds up the partials into the weight's and the bias's gradient.

@@ -1,160 +1,176 @@
-// The convolution's product on Hopper, for operands that need no gathering. It shares conv1x1/gemm.h's
-// arguments and stores.
+// The convolution's product on Hopper. It takes conv1x1/args.h's arguments, always with the pixels as rows.
 //
-// A block stays on its multiprocessor and takes tile after tile of 128 rows x `Columns`. One group of waves
-// loads, and runs ahead into the next tile while the other two, with 64 rows each, store theirs.
+// A block stays on its multiprocessor and takes tile after tile of 128 pixels x `Width` filters. Two groups
+// of waves load steps of the depth in turn. They run ahead into the next tile while the other two, with 64
+// pixels each, store theirs.
 //
-//   LDS    left [128, 64] and right [Columns, 64], `stages` times; transposed where the depth is not minor
-//          each wave's rounded output [16, 64], and its bias for each column
-//          two barriers for each stage
+//   LDS    each computing group's biases, and two barriers for each stage
+//          pixels [128, 64] for each stage
+//          weights [Width, 64] for each stage, or for each step of the depth if the block keeps them all
+//          each computing group's rounded output: a part [64, 64], or all its rows, padded
 #pragma once
 
-#include "hip/conv1x1/gemm.h"
-#include "hip/hopper/gemm_operand.h"
+#include "hip/hopper/gemm_images.h"
+#include "hip/hopper/gemm_stages.h"
+#include "hip/hopper/gemm_strided_writer.h"
 
 namespace hipattn::kernels {
 
-template <DType Type, int Columns>
+template <DType Type, int Width, int Variant>
 class HopperGemm {
   using Product = GroupProduct<Type>;
-  static constexpr HopperGemmTiles kTiles{Columns};
-  using Left = SwizzledGemmOperand<Type, kHopperRows>;
-  using Right = SwizzledGemmOperand<Type, Columns>;
-  using Stages = Ring<Left::kBytes + Right::kBytes, kTiles.stages()>;
-  using Sums = Accumulator<Product, 16, Columns>;
+  static constexpr int kLoadingGroups = 2;
+  static constexpr bool kGathers = Variant == kLeft;
+  static constexpr bool kByImages = Variant == kWholeImages;
+  // With this many threads, ptxas refuses an instruction of 256 columns.
+  static constexpr int kWidest = 128;
+  using Pixels =
+      Choose<kByImages, ImagePixels<Type>, Choose<kGathers, GatheredPixels<Type>, CopiedPixels<Type>>>;
+  using Writer = Choose<kByImages, ImageWriter<Type>, StridedWriter<Type>>;
+  using Output = GroupOutput<Type, Width>;
+  using Sums = typename Output::Sums;
+  using ExtraSums = typename Output::ExtraSums;
 
-  // A wave stores its sums in parts.
-  struct PartTiling {
-    static constexpr GemmTiles kTiles = HopperGemmTiles{Columns}.as_gemm_tiles(Type);
-  };
-  static constexpr int kPartColumns = PartTiling::kTiles.wave_columns;
-  static_assert(kTiles.wave_output_bytes() == 16 * PartTiling::kTiles.output_pitch() * element_bytes(Type));
+  static constexpr int kBarrierOffset = kComputingGroups * Output::kBiasBytes;
+  static_assert(kBarrierOffset + GemmStages::kBarrierBytes <= kGemmSlotsOffset);
+
+  // A loading and a computing thread share 256 registers. A gathering one holds a whole step.
+  static constexpr int kLoadingRegisters = !kGathers ? 56 : Width == 256 ? 80 : 96;
 
  public:
   using Args = GemmArgs;
-  static constexpr int kThreads = kHopperThreads;
+  static constexpr int kThreads = kHopperGemmThreads;
+  static_assert(kThreads == (kLoadingGroups + kComputingGroups) * kGroupThreads);
   static constexpr int kBlocksPerUnit = 1;
-  static constexpr int kLdsBytes = kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
-    Stages stages(lds, lds + kLdsBytes - kHopperBarrierBytes);
-    take_roles<72>(
-        [&]() HIPATTN_LAMBDA {
-          for_each_tile(args, block,
-                        [&](int row, int column) HIPATTN_LAMBDA { load(args, stages, row, column); });
-        },
-        [&](int wave) HIPATTN_LAMBDA {
-          char* own = lds + Stages::kBytes + wave * kTiles.wave_bytes();
-          for_each_tile(args, block, [&](int row, int column) HIPATTN_LAMBDA {
-            const Bias bias(args, row + 16 * wave, column);
-            Sums sums{};
-            multiply(args, stages, 16 * wave, row + wave / kGroupWaves * 64 < args.rows, sums);
-            if (row + 16 * wave >= args.rows) return;
-            bias.add_to(sums, reinterpret_cast<float*>(own + kTiles.wave_output_bytes()));
-            store(args, sums, row + 16 * wave, column, own);
-          });
-        },
-        stages);
+    GemmStages stages(lds + kBarrierOffset, args.hopper.stages);
+    stages.initialize();
+    const int group = wave_index() / kGroupWaves;
+    if (group < kLoadingGroups) {
+      lower_registers_to<kLoadingRegisters>();
+      load(args, block, stages, lds, group);
+    } else {
+      raise_registers_to<256 - kLoadingRegisters>();
+      compute(args, block, stages, lds, group - kLoadingGroups);
+    }
   }
 
  private:
-  // A wave's bias, which loads during the products.
-  class Bias {
-   public:
-    HIPATTN_DEVICE Bias(const Args& args, int row, int column) : index_(args.bias_index) {
-      const auto bias_at = [&](int channel, int channels) HIPATTN_LAMBDA {
-        return static_cast<const Element<Type>*>(args.bias)[min_of(channel, channels - 1) * args.bias_stride];
-      };
-      if (index_ == Index::outer) {
-        HIPATTN_UNROLL
-        for (int r = 0; r < Sums::kRowSlots; ++r) held_[r] = bias_at(row + Sums::row(r), args.rows);
-      } else if (index_ == Index::inner) {
-        HIPATTN_UNROLL
-        for (int i = 0; i < kInLane; ++i)
-          held_[i] = bias_at(column + i * kWaveSize + lane_index(), args.columns);
-      }
-    }
-
-    // All at once: between stores to LDS, each read of it would wait for the store before.
-    HIPATTN_DEVICE void add_to(Sums& sums, float* lds) const {
-      if (index_ == Index::outer) {
-        sums.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA { sum += to_float<Type>(held_[r]); });
-      } else if (index_ == Index::inner) {
-        HIPATTN_UNROLL
-        for (int i = 0; i < kInLane; ++i) lds[i * kWaveSize + lane_index()] = to_float<Type>(held_[i]);
-        wave_sync();
-        HIPATTN_UNROLL
-        for (int c = 0; c < Sums::kColumnSlots; c += 2) {
-          const auto pair =
-              Run<DType::f32, 2>::load(reinterpret_cast<const uint32_t*>(lds) + Sums::column(c));
-          HIPATTN_UNROLL
-          for (int i = 0; i < 4; ++i) sums.at[i / 2][c + i % 2] += bit_cast<float>(pair.word[i % 2]);
-        }
-      }
-    }
-
-   private:
-    static constexpr int kInLane = Columns / kWaveSize;
-    Index index_;
-    uint32_t held_[kInLane] = {};
+  struct Tile {
+    int first_pixel, first_filter, filters;
+    bool is_first;
   };
+
+  static HIPATTN_DEVICE int group_pixels(const Args& args) {
+    return kByImages ? args.hopper.group_pixels : kGroupPixels;
+  }
 
   template <class Work>
   static HIPATTN_DEVICE void for_each_tile(const Args& args, unsigned block, const Work& work) {
     const auto count = static_cast<unsigned>(args.fast_tiles.value * args.slow_tiles.value);
+    const int last_filter_tile = (args.rows_are_fast ? args.slow_tiles : args.fast_tiles).value - 1;
     HIPATTN_NO_UNROLL
     for (unsigned tile = block; tile < count; tile += block_count()) {
       auto slow = static_cast<int>(tile);
       const int fast = args.fast_tiles.take_from(slow);
-      work((args.rows_are_fast ? fast : slow) * kHopperRows, (args.rows_are_fast ? slow : fast) * Columns);
+      const int filter_tile = args.rows_are_fast ? slow : fast;
+      work(Tile{(args.rows_are_fast ? fast : slow) * kComputingGroups * group_pixels(args),
+                filter_tile * Width,
+                filter_tile == last_filter_tile ? args.columns - filter_tile * Width : Width, tile == block});
     }
   }
 
-  static HIPATTN_DEVICE void load(const Args& args, Stages& stages, int row, int column) {
-    const Left left(args.left, row, args.rows);
-    const Right right(args.right, column, args.columns);
-    HIPATTN_NO_UNROLL
-    for (int depth = 0; depth < args.depth; depth += kHopperGemmDepth) {
-      stages.fill([&](char* slot) HIPATTN_LAMBDA {
-        left.begin_load(slot, depth, args.depth);
-        right.begin_load(slot + Left::kBytes, depth, args.depth);
-      });
-    }
+  static HIPATTN_DEVICE char* pixel_slot(char* lds, int stage) {
+    return lds + kGemmSlotsOffset + stage * kPixelSlotBytes;
+  }
+  static HIPATTN_DEVICE char* weight_slot(const HopperGemmPlan& plan, char* lds, int stage, int depth) {
+    const int slot = plan.keeps_weights ? static_cast<unsigned>(depth) / kGemmStepDepth : stage;
+    return pixel_slot(lds, plan.stages) + slot * plan.weight_slot_bytes;
   }
 
-  // While one group waits for its product, the other's runs.
-  static HIPATTN_DEVICE void multiply(const Args& args, Stages& stages, int first_row, bool group_has_rows,
-                                      Sums& sums) {
-    HIPATTN_NO_UNROLL
-    for (int depth = 0; depth < args.depth; depth += kHopperGemmDepth) {
-      char* slot = stages.await();
-      if (group_has_rows) {
-        acquire_for_wgmma();
-        Left::read(args.left, slot, first_row, [&](const auto& rows) HIPATTN_LAMBDA {
-          Right::read(args.right, slot + Left::kBytes, 0,
-                      [&](const auto& columns) HIPATTN_LAMBDA { Product::multiply(sums, rows, columns); });
+  static HIPATTN_DEVICE void load(const Args& args, unsigned block, GemmStages& stages, char* lds,
+                                  int group) {
+    int turn = group;
+    for_each_tile(args, block, [&](const Tile& tile) HIPATTN_LAMBDA {
+      const Pixels pixels(args, tile.first_pixel);
+      const CopiedWeights<Type, Width> weights(args, tile.first_filter, tile.filters);
+      HIPATTN_NO_UNROLL
+      for (int depth = 0; depth < args.depth; depth += kGemmStepDepth, stages.advance()) {
+        if (turn++ % kLoadingGroups != 0) continue;
+        stages.fill([&](int stage) HIPATTN_LAMBDA {
+          if (!kGathers) pixels.load(pixel_slot(lds, stage), depth);
+          if (tile.is_first || !args.hopper.keeps_weights) {
+            weights.load(weight_slot(args.hopper, lds, stage, depth), depth);
+          }
+          // A gather waits for its loads, so it comes last.
+          if (kGathers) pixels.load(pixel_slot(lds, stage), depth);
         });
       }
-      stages.release();
-    }
+    });
+    wait_for_copies();
   }
 
-  static HIPATTN_DEVICE void store(const Args& args, const Sums& sums, int row, int column, char* lds) {
-    using Part = Accumulator<Product, 16, kPartColumns>;
-    HIPATTN_UNROLL
-    for (int first = 0; first < Columns; first += kPartColumns) {
-      if (column + first >= args.columns) break;
-      Part part;
-      part.for_each([&](float& sum, int r, int c)
-                        HIPATTN_LAMBDA { sum = sums.at[r][first / Product::kLanesPerRow + c]; });
-      GemmOutput<PartTiling>(args, row, column + first)
-          .store(part, lds, 0, [](float sum, int, int) HIPATTN_LAMBDA { return sum; });
+  static HIPATTN_DEVICE void compute(const Args& args, unsigned block, GemmStages& stages, char* lds,
+                                     int group) {
+    for_each_tile(args, block, [&](const Tile& tile) HIPATTN_LAMBDA {
+      const int first_pixel = tile.first_pixel + group * group_pixels(args);
+      const bool has_pixels = first_pixel < args.rows;
+      const Output output(args, lds, group, tile.first_filter, tile.filters);
+      Sums sums{};
+      ExtraSums extra{};
+      // While one group waits for its product, the other's runs.
+      HIPATTN_NO_UNROLL
+      for (int depth = 0; depth < args.depth; depth += kGemmStepDepth, stages.advance()) {
+        stages.drain([&](int stage) HIPATTN_LAMBDA {
+          if (!has_pixels) return;
+          acquire_for_wgmma();
+          Pixels::read(args, pixel_slot(lds, stage), group, [&](const auto& pixels) HIPATTN_LAMBDA {
+            multiply(args, sums, extra, pixels, weight_slot(args.hopper, lds, stage, depth), tile.filters);
+          });
+        });
+      }
+      if (!has_pixels) return;
+      char* staged = lds + args.hopper.output_offset;
+      if (Variant == 0 && args.hopper.output_row_bytes > 0) {
+        output.store_rows(args, sums, extra, staged, first_pixel, tile.first_filter);
+      } else {
+        output.store_in_parts(sums, extra,
+                              Writer(args, staged + group * kPartBytes, first_pixel, tile.first_filter));
+      }
+    });
+    if (Variant == 0) wait_for_bulk_stores();
+  }
+
+  template <class Left>
+  static HIPATTN_DEVICE void multiply(const Args& args, Sums& sums, ExtraSums& extra, const Left& pixels,
+                                      char* weights, int filters) {
+    const UprightStep<Type, Width> upright(weights);
+    if (args.right.minor != Index::inner) {
+      Product::template start<true, kWidest>(sums, pixels,
+                                             TransposedStep<Type, Width>(weights).columns_from());
+      Product::template wait<0>(sums);
+    } else if (filters <= Width) {
+      Product::template start<true, kWidest>(sums, pixels, upright.rows_from());
+      Product::template wait<0>(sums);
+    } else {
+      Product::template start<true, kWidest>(sums, pixels, upright.rows_from());
+      Product::template start<true>(extra, pixels, upright.rows_from(Width));
+      Product::template wait<0>(sums, extra);
     }
   }
 };
 
-// Other NVIDIA targets of the same build get the ordinary kernel, which their plans don't name.
-template <DType Type, KernelPath Path, int Columns, int>
-struct HopperConv1x1 : Choose<kHasWgmma, HopperGemm<Type, Columns>, Conv1x1<Type, Path, kSmallTile, 0>> {};
+// For other NVIDIA targets of the same build, whose plans never name this kernel.
+struct NoHopperGemm {
+  using Args = GemmArgs;
+  static constexpr int kThreads = kHopperGemmThreads;
+  static constexpr int kBlocksPerUnit = 1;
+
+  static HIPATTN_DEVICE void run(const Args& /*args*/, unsigned /*block*/, char* /*lds*/) { fail_launch(); }
+};
+
+template <DType Type, KernelPath, int Width, int Variant>
+struct HopperConv1x1 : Choose<kHasWgmma, HopperGemm<Type, Width, Variant>, NoHopperGemm> {};
 
 }  // namespace hipattn::kernels

@@ -5,9 +5,15 @@
 #include "hip/runtime/kernel_set.h"
 
 namespace hipattn::kernels {
-const KernelSet<HopperConv1x1, DType::f16, KernelPath::matrix, Ints<128, 256>> hopper_conv_f16(
-    "HopperConv1x1");
-const KernelSet<HopperConv1x1, DType::bf16, KernelPath::matrix, Ints<128, 256>> hopper_conv_bf16(
-    "HopperConv1x1");
+namespace {
+
+template <DType Type>
+using Kernels =
+    KernelSet<HopperConv1x1, Type, KernelPath::matrix, Ints<64, 128, 192, 256>, Ints<0, kLeft, kWholeImages>>;
+
+const Kernels<DType::f16> f16("HopperConv1x1");
+const Kernels<DType::bf16> bf16("HopperConv1x1");
+
+}  // namespace
 }  // namespace hipattn::kernels
 #endif

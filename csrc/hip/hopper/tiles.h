@@ -1,7 +1,6 @@
 // The tiles of the Hopper kernels, for the host's plans and the device alike.
 #pragma once
 
-#include "hip/conv1x1/tiles.h"
 #include "hip/indexer/tiles.h"
 
 namespace hipattn::kernels {
@@ -40,26 +39,6 @@ constexpr HopperBackwardTiles hopper_backward_tiles(int size, bool owns_keys) {
   return {size, streamed, size * streamed > 128 * 64 ? 2 : 4, size == 64 ? 2 : 1,
           owns_keys ? 16 * streamed : 0};
 }
-
-inline constexpr int kHopperGemmDepth = 64;
-
-struct HopperGemmTiles {
-  int columns;
-
-  constexpr int stages() const { return columns == 256 ? 4 : 6; }
-  constexpr int wave_output_bytes() const { return 16 * (128 + kChunkBytes); }
-  constexpr int wave_bytes() const { return wave_output_bytes() + 4 * columns; }
-  constexpr int lds_bytes() const {
-    return stages() * 2 * (kHopperRows + columns) * kHopperGemmDepth + kHopperRows / 16 * wave_bytes() +
-           kHopperBarrierBytes;
-  }
-  // As the shared plans and stores see it: a wave's output is 16 rows, in parts of 64 columns.
-  constexpr GemmTiles as_gemm_tiles(DType dtype) const {
-    const ProductKind kind{Family::nvidia, KernelPath::matrix, dtype};
-    const int threads = kHopperRows / 16 * columns / 64 * wave_size(kind.family);
-    return {kind, 0, kHopperRows, columns, kHopperGemmDepth, threads, 64, stages(), 1};
-  }
-};
 
 // At a depth of 128, a wave's keys fill 128 registers of each lane. Where q waits in registers to be rounded,
 // they get half.

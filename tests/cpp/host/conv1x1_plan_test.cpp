@@ -44,18 +44,38 @@ TEST_CASE("conv1x1 plan: gathers only what can't be read in pieces") {
   CHECK(variant(dense_params({8, 63, 7, 7}, 64)) == kernels::kBothSides);
 }
 
-TEST_CASE("conv1x1 plan: Hopper's blocks stay, unless the product is small or gathers") {
+Launch hopper_launch(const Shape& x, int64_t channels_out) {
   Device hopper = describe_device("sm_90", 132);
   hopper.has_wgmma = true;
-  const auto launch = [&](const Shape& x, int64_t channels_out) {
-    return plan_conv1x1(dense_params(x, channels_out), hopper).product;
-  };
-  CHECK(name_of(launch({64, 512, 16, 16}, 512).kernel) == "HopperConv1x1<bf16, matrix, 256, 0>");
-  CHECK(name_of(launch({64, 512, 16, 16}, 128).kernel) == "HopperConv1x1<bf16, matrix, 128, 0>");
-  CHECK(launch({64, 512, 16, 16}, 512).blocks == 132);
-  CHECK(launch({64, 512, 16, 16}, 128).blocks == 128);
-  CHECK(std::string(launch({1, 512, 16, 16}, 512).kernel.body) == "Conv1x1");
-  CHECK(std::string(launch({64, 512, 15, 15}, 512).kernel.body) == "Conv1x1");
+  return plan_conv1x1(dense_params(x, channels_out), hopper).product;
+}
+
+TEST_CASE("conv1x1 plan: Hopper's blocks stay, unless the weight needs gathering") {
+  CHECK(name_of(hopper_launch({64, 512, 16, 16}, 512).kernel) == "HopperConv1x1<bf16, matrix, 256, 0>");
+  CHECK(name_of(hopper_launch({64, 512, 16, 16}, 128).kernel) == "HopperConv1x1<bf16, matrix, 128, 0>");
+  CHECK(name_of(hopper_launch({64, 512, 15, 15}, 512).kernel) == "HopperConv1x1<bf16, matrix, 256, 2>");
+  CHECK(name_of(hopper_launch({64, 512, 7, 7}, 2048).kernel) == "HopperConv1x1<bf16, matrix, 256, 4>");
+  CHECK(hopper_launch({64, 512, 16, 16}, 512).blocks == 132);
+  CHECK(hopper_launch({64, 512, 16, 16}, 128).blocks == 128);
+  CHECK(std::string(hopper_launch({64, 511, 16, 16}, 512).kernel.body) == "Conv1x1");
+}
+
+TEST_CASE("conv1x1 plan: on Hopper, a few more filters widen the last tile") {
+  const Launch launch = hopper_launch({64, 512, 16, 16}, 264);
+  CHECK(launch.kernel.size == 256);
+  CHECK(launch.blocks == 128);
+}
+
+TEST_CASE("conv1x1 plan: Hopper's launches fit its LDS") {
+  for (const int64_t side : {7, 9, 14, 16}) {
+    for (int64_t channels = 8; channels < 1200; channels += 64) {
+      for (int64_t filters = 8; filters < 600; filters += 24) {
+        const int bytes = hopper_launch({1000, channels, side, side}, filters).lds_bytes;
+        CHECK(bytes > 0);
+        CHECK(bytes <= 227 * 1024);
+      }
+    }
+  }
 }
 
 TEST_CASE("conv1x1 plan: every launch fits LDS on every family") {

@@ -1,0 +1,35 @@
+// The tiles of the convolution's product on Hopper, for the host's plans and the device alike.
+#pragma once
+
+#include "hip/conv1x1/tiles.h"
+
+namespace hipattn::kernels {
+
+// A kernel's variant is 0, kLeft if it gathers the pixels, or this (see gemm_images.h).
+inline constexpr int kWholeImages = 4;
+
+inline constexpr int kGroupPixels = 64;
+inline constexpr int kGemmPixels = 2 * kGroupPixels;
+inline constexpr int kGemmStepDepth = 64;
+inline constexpr int kHopperGemmThreads = 512;
+
+// The last tile may be this much wider, so that a few more filters don't cost a whole tile.
+inline constexpr int kExtraFilters = 32;
+
+inline constexpr int kPixelSlotBytes = kGemmPixels * kGemmStepDepth * 2;
+inline constexpr int kMostGemmStages = 5;
+inline constexpr int kGemmSlotsOffset = 3 * 1024;
+
+// Unless its rows are copied in bulk, a computing group's output passes through LDS in square parts.
+inline constexpr int kPartSide = kGroupPixels;
+inline constexpr int kPartBytes = kPartSide * kPartSide * 2;
+
+inline constexpr int kFewestGemmStages = 3;
+
+// As `explain` sees them. A launch has more stages if they fit.
+constexpr GemmTiles hopper_gemm_tiles(DType dtype, int width, int variant) {
+  const ProductKind kind{Family::nvidia, KernelPath::matrix, dtype};
+  return {kind, variant, kGemmPixels, width, kGemmStepDepth, kHopperGemmThreads, width, kFewestGemmStages, 1};
+}
+
+}  // namespace hipattn::kernels

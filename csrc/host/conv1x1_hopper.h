@@ -1,0 +1,17 @@
+// Plans the product for Hopper's own kernel, hip/hopper/gemm.h.
+#pragma once
+
+#include <optional>
+
+#include "host/conv1x1_gemm.h"
+
+namespace hipattn::host {
+
+// Nothing, if the ordinary kernel should run.
+std::optional<KernelId> hopper_kernel(const Gemm& gemm, const Device& device);
+bool is_hopper(const KernelId& kernel);
+
+Launch hopper_launch(const Gemm& gemm, const KernelId& kernel, const Device& device);
+kernels::GemmArgs hopper_args(const Gemm& gemm, const Launch& launch, const Device& device);
+
+}  // namespace hipattn::host
