@@ -54,6 +54,10 @@ HIPATTN_DEVICE void store_fragment(void* lds, const Run<Type, 8>& fragment) {
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define HIPATTN_SUMS_192 HIPATTN_SUMS_128, HIPATTN_32_FROM(32), HIPATTN_32_FROM(40)
+#define HIPATTN_NAMES_192 HIPATTN_NAMES_128 ", " \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define HIPATTN_WGMMA_OF(type, n, operands, ...) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n type " {" HIPATTN_NAMES_##n "}, " operands \
                : HIPATTN_SUMS_##n : __VA_ARGS__)
@@ -89,6 +93,10 @@ HIPATTN_DEVICE void wgmma(float* top, float* bottom, uint64_t left, uint64_t rig
     HIPATTN_WGMMA(64, "%32, %33, %34, 1, 1, %35, %36;", HIPATTN_INPUTS)
   } else if constexpr (Columns == 128) {
     HIPATTN_WGMMA(128, "%64, %65, %66, 1, 1, %67, %68;", HIPATTN_INPUTS)
+  } else if constexpr (Columns == 32) {
+    HIPATTN_WGMMA(32, "%16, %17, %18, 1, 1, %19, %20;", HIPATTN_INPUTS)
+  } else if constexpr (Columns == 192) {
+    HIPATTN_WGMMA(192, "%96, %97, %98, 1, 1, %99, %100;", HIPATTN_INPUTS)
   } else {
     HIPATTN_WGMMA(256, "%128, %129, %130, 1, 1, %131, %132;", HIPATTN_INPUTS)
   }
