@@ -91,6 +91,4 @@ HIPATTN_DEVICE int least_in_wave(int value) { return __reduce_min_sync(kAllLanes
 
 HIPATTN_DEVICE unsigned block_count() { return gridDim.x; }
 
-HIPATTN_DEVICE void fail_launch() { __trap(); }
-
 }  // namespace hipattn::kernels

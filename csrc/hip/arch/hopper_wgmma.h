@@ -27,14 +27,6 @@ HIPATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory")
 // Lets wgmma see what other instructions wrote to LDS before the last barrier.
 HIPATTN_DEVICE void acquire_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Writes 16 x 16 elements that lie as in a left operand. Lane l names row l % 16, from column l / 16 * 8.
-template <DType Type>
-HIPATTN_DEVICE void store_fragment(void* lds, const Run<Type, 8>& fragment) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lds_address(lds)),
-               "r"(fragment.word[0]), "r"(fragment.word[1]), "r"(fragment.word[2]), "r"(fragment.word[3])
-               : "memory");
-}
-
 // clang-format off
 #define HIPATTN_SUMS_8(c) "+f"(top[c]), "+f"(top[(c) + 1]), "+f"(bottom[c]), "+f"(bottom[(c) + 1])
 #define HIPATTN_32_FROM(c) HIPATTN_SUMS_8(c), HIPATTN_SUMS_8((c) + 2), HIPATTN_SUMS_8((c) + 4), HIPATTN_SUMS_8((c) + 6)

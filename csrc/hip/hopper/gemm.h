@@ -10,6 +10,7 @@
 //          each computing group's rounded output: a part [64, 64], or all its rows, padded
 #pragma once
 
+#include "hip/conv1x1/gemm.h"
 #include "hip/hopper/gemm_images.h"
 #include "hip/hopper/gemm_stages.h"
 #include "hip/hopper/gemm_strided_writer.h"
@@ -161,16 +162,9 @@ class HopperGemm {
   }
 };
 
-// For other NVIDIA targets of the same build, whose plans never name this kernel.
-struct NoHopperGemm {
-  using Args = GemmArgs;
-  static constexpr int kThreads = kHopperGemmThreads;
-  static constexpr int kBlocksPerUnit = 1;
-
-  static HIPATTN_DEVICE void run(const Args& /*args*/, unsigned /*block*/, char* /*lds*/) { fail_launch(); }
-};
-
-template <DType Type, KernelPath, int Width, int Variant>
-struct HopperConv1x1 : Choose<kHasWgmma, HopperGemm<Type, Width, Variant>, NoHopperGemm> {};
+// Other NVIDIA targets of the same build get the ordinary kernel, which their plans don't name.
+template <DType Type, KernelPath Path, int Width, int Variant>
+struct HopperConv1x1
+    : Choose<kHasWgmma, HopperGemm<Type, Width, Variant>, Conv1x1<Type, Path, kSmallTile, 0>> {};
 
 }  // namespace hipattn::kernels

@@ -2,6 +2,7 @@
 // at a time, so that neighbouring lanes write neighbouring bytes whatever the alignment.
 #pragma once
 
+#include "hip/arch/hopper_memory.h"
 #include "hip/hopper/group_product.h"
 #include "hip/hopper/tiles.h"
 
@@ -42,8 +43,8 @@ class StagedRows {
     wave_sync();
     HIPATTN_UNROLL
     for (int column = 0; column < kPanel; column += 16) {
-      store_fragment(staged_.upright(lane & 15, column + (lane >> 4) * kLength),
-                     MatrixAtom<Type>::left_from(sums, 0, (first_column + column) / 16));
+      store_matrices<false>(lds_address(staged_.upright(lane & 15, column + (lane >> 4) * kLength)),
+                            MatrixAtom<Type>::left_from(sums, 0, (first_column + column) / 16).word);
     }
     wave_sync();
   }

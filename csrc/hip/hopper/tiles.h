@@ -1,4 +1,5 @@
-// The tiles of the Hopper kernels, for the host's plans and the device alike.
+// The tiles of Hopper's attention kernels, and the block that the indexer shares, for the host's plans and
+// the device alike.
 #pragma once
 
 #include "hip/attention/forward_tiles.h"
