@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from attention_helpers import assert_same_bits, flash_attn, int32
+from attention_helpers import assert_same_bits, flash_attn, int32, make_qkv, run_and_check
 from gradient_helpers import check_gradients, differentiate, incoming_for, make_call
 from layout_helpers import LAYOUTS
 
@@ -24,16 +24,14 @@ KERNELS = {
 @pytest.fixture(params=KERNELS)
 def call_with(request, gpu):
     kernel, size, rows, share = KERNELS[request.param]
+    if "sm_90" not in hipattn._C.TARGETS or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper, and a build for it")
     key_heads = int(share * torch.cuda.get_device_properties(0).multi_processor_count) // 2
 
-    def make(keys=531, *, group=1, narrower=0):
-        call = make_call(
-            gpu, rows // group, keys, heads=group * key_heads, key_heads=key_heads, size=size - narrower
-        )
-        plan = hipattn.explain(flash_attn, **call)
-        if plan.target != "sm_90":
-            pytest.skip("needs Hopper")
-        assert plan.kernel == kernel
+    def make(keys=531, *, group=1, narrower=0, **sizes):
+        sizes = {"size": size - narrower, "value_size": size - narrower} | sizes
+        call = make_call(gpu, rows // group, keys, heads=group * key_heads, key_heads=key_heads, **sizes)
+        assert hipattn.explain(flash_attn, **call).kernel == kernel
         return call
 
     return make
@@ -69,6 +67,7 @@ def test_windows_and_padding(gpu, call_with, narrower, options):
     call = call_with(group=2, narrower=narrower) | options
     queries = call["q"].size(1)
     call |= {"seqlens_q": int32([queries, queries // 2 + 1], gpu), "seqlens_k": int32([37, 300], gpu)}
+    call["sinks"] = gpu.randn(call["q"].size(2))
     incoming = incoming_for(call, with_lse=True)
     expected = check_gradients(call, incoming)
     for x in (call["q"], incoming[0]):
@@ -76,3 +75,42 @@ def test_windows_and_padding(gpu, call_with, narrower, options):
     for x in (call["k"], call["v"]):
         x[0, 37:] = x[1, 300:] = torch.nan
     assert_same_bits(differentiate(flash_attn, call, incoming), expected)
+
+
+@pytest.mark.parametrize("narrow", ["size", "value_size"])
+def test_one_of_the_head_sizes_is_tiny(call_with, narrow):
+    for size in (1, 8):
+        check_gradients(call_with(150, **{narrow: size}))
+
+
+@pytest.mark.parametrize("layout", ["heads first", "length innermost", "odd rows"])
+def test_a_cache_with_left_padding_and_an_index(gpu, call_with, layout):
+    """One sequence ends with the cache, so the copy engine may take its last tile."""
+    q, k, v = call_with(536, group=2).values()
+    starts, ends = [37, 64], [536, 301]
+
+    def cached(x):
+        cache = torch.full_like(x, torch.nan)
+        for index, (start, end) in enumerate(zip(starts, ends, strict=True)):
+            cache[1 - index, start:end] = x[index, : end - start]
+        return LAYOUTS[layout](cache, 0)
+
+    places = {"cache_seqlens": ends, "cache_leftpad": starts, "cache_batch_idx": [1, 0]}
+    places = {name: int32(values, gpu) for name, values in places.items()}
+    out = hipattn.flash_attn_with_kvcache(q, cached(k), cached(v), causal=True, **places)
+    lengths = places["cache_seqlens"] - places["cache_leftpad"]
+    assert_same_bits(out, run_and_check(q, k, v, causal=True, seqlens_k=lengths)[0])
+
+
+@pytest.mark.parametrize("size", [59, 64, 120])
+def test_pages_of_any_layout(gpu, size):
+    q, k, v = make_qkv(gpu, 3, 480, heads=8, key_heads=2, size=size)
+    lengths = int32([480, 131], gpu)
+    expected, _ = run_and_check(q, k, v, seqlens_k=lengths)
+    order = torch.randperm(20, device=gpu.device)
+    table = order.argsort().int().view(2, 10)
+    for move in LAYOUTS.values():
+        pages = [move(x.view(20, 48, 2, size)[order], 0) for x in (k, v)]
+        assert_same_bits(
+            hipattn.flash_attn_with_kvcache(q, *pages, cache_seqlens=lengths, block_table=table), expected
+        )

@@ -12,7 +12,7 @@ COPIED, GATHERED, WHOLE_IMAGES = 0, 2, 4
 
 def expect_on_hopper(inputs, variant, width=None):
     plan = hipattn.explain(hipattn.conv1x1, *inputs)
-    if plan.target == "sm_90":
+    if plan.target == "sm_90" and "sm_90" in hipattn._C.TARGETS:
         assert plan.kernel.startswith("HopperConv1x1")
         assert plan.kernel.endswith(f", {variant}>")
         assert width in (None, plan.tiles["columns"])

@@ -109,7 +109,7 @@ def test_a_forced_path_and_its_explanation(backend):
     assert (plan.op, plan.path, plan.tiles["key_splits"]) == ("flash_attn_with_kvcache", "scalar", 2)
     kernels = [launch.kernel.partition("<")[0] for launch in plan.launches]
     assert kernels == ["CacheAppend", "AttentionForward", "AttentionMerge"]
-    assert hipattn.explain(with_kvcache, **make_call(backend, new=None)).kernel.startswith("AttentionForward")
+    assert "Forward<" in hipattn.explain(with_kvcache, **make_call(backend, new=None)).kernel
     assert hipattn.explain(with_kvcache, **make_call(backend, num_splits=1)).workspace_bytes == 0
 
 

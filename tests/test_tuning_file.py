@@ -50,7 +50,7 @@ def warned(capfd):
 def test_a_choice_serves_only_calls_like_those_that_were_timed(backend, tunable, warned):
     others = [{"size": 64}, {"dtype": torch.float16}, {"length": 1}, {"softcap": 30.0}]
     before = [forward_kernel(backend.device, **options) for options in others]
-    assert forward_kernel(backend.device).endswith("128, 1>")
+    assert forward_kernel(backend.device) in (PLAIN, "HopperAttentionForward<bf16, matrix, 128, 2>")
     tuning_file.save(place_of(backend), {"forward-128-bf16": "alternative"})
     assert forward_kernel(backend.device) == "AttentionForward<bf16, matrix, 128, 2>"
     assert [forward_kernel(backend.device, **options) for options in others] == before

@@ -16,6 +16,8 @@ inline constexpr bool kCopiesDirectly = true;
 
 // Has L2 evict first what is read only once, so that it keeps other tensors. The same in a whole wave.
 struct CacheHint {
+  static constexpr bool kSkipsL1 = true;
+
   HIPATTN_DEVICE explicit CacheHint(bool is_read_once) {
     uint64_t first, in_turn;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
@@ -24,6 +26,13 @@ struct CacheHint {
   }
 
   uint64_t policy;
+};
+
+// Also goes through L1, which spares rows that split 32-byte sectors from fetching each of those twice.
+struct ThroughL1 : CacheHint {
+  static constexpr bool kSkipsL1 = false;
+
+  using CacheHint::CacheHint;
 };
 
 // Copies 4, 8 or 16 aligned bytes. If they are not `present`, it reads nothing and writes zeros.
@@ -41,14 +50,14 @@ HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, NoCa
   }
 }
 
-template <int Bytes>
-HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, CacheHint hint) {
+template <int Bytes, class Hint>
+HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, Hint hint) {
   // ptxas before 13.4 encodes an illegal instruction if it folds a uniform register into a hinted copy's LDS
   // address. It can't see through this minimum.
   uint32_t to;
   asm("min.u32 %0, %1, 0x7ffffff0;" : "=r"(to) : "r"(lds_address(lds)));
   const int bytes = present ? Bytes : 0;
-  if constexpr (Bytes == 16) {
+  if constexpr (Bytes == 16 && Hint::kSkipsL1) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
                  "l"(global), "r"(bytes), "l"(hint.policy)
                  : "memory");
@@ -73,10 +82,6 @@ HIPATTN_DEVICE void wait_for_copy_groups() {
 
 // Tiles pass through registers, so that the compiler places the waits for them.
 inline constexpr bool kCopiesDirectly = false;
-
-struct CacheHint {
-  HIPATTN_DEVICE explicit CacheHint(bool /*is_read_once*/) {}
-};
 
 template <int Bytes, class Hint = NoCacheHint>
 HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, Hint hint = Hint()) = delete;

@@ -107,8 +107,12 @@ inline bool map_boxes(const detail::Boxes& /*boxes*/, void* /*map*/) { return fa
 
 inline Status launch(const void* kernel, unsigned blocks, unsigned threads, void** arguments,
                      size_t lds_bytes, void* stream, [[maybe_unused]] bool starts_early) {
-#if HIPATTN_NVIDIA && CUDART_VERSION >= 12030  // graphs can hold such a launch
-  if (starts_early) {
+#if HIPATTN_NVIDIA && CUDART_VERSION >= 12030
+  static const bool graphs_can_start_early = [] {
+    int version = 0;
+    return cudaDriverGetVersion(&version) == kSuccess && version >= 12030;
+  }();
+  if (starts_early && graphs_can_start_early) {
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -9,7 +9,7 @@
 //          the first streamed tile [streamed, Size], with its RowTerms on the key side, `stages` times
 //          the second streamed tile, `stages` times
 //          each wave's rounded gradient [16, 64]
-//          two barriers for each of those
+//          two barriers for each slot
 #pragma once
 
 #include "hip/arch/early_start.h"

@@ -29,7 +29,7 @@ class CompactForward {
   using Stream = KeyStream<Tile, Queries, kGeneral>;
   static constexpr int kOwnOperands = 2 / kTiles.groups;  // two groups load one each
   using Shortcuts = typename Stream::Shortcut[kOwnOperands];
-  using Hint = Choose<kGeneral, CacheHint, NoCacheHint>;
+  using Hint = Choose<kGeneral, ThroughL1, NoCacheHint>;
   using Scores = Accumulator<Product, 16, kKeys>;
   static_assert(kRows / 16 * WaveQueries::kBytes <= 2 * Tile::kBytes);
 

@@ -4,8 +4,8 @@
 //   Product::start<Adds>(sums, left, right);   // overwrites the sums unless it `Adds`
 //   Product::wait<Pending>(sums);              // until no more than the latest `Pending` are in flight
 //
-// Columns come in multiples of 64, or 32 with a left operand in registers. Otherwise that is a SwizzledTile
-// of which each wave has 16 rows. The depth is the left operand's.
+// Columns come in multiples of 32. A left operand is in registers, or else a SwizzledTile of which each wave
+// has 16 rows. Its depth may be less than the right one's.
 #pragma once
 
 #include "hip/arch/hopper_wgmma.h"

@@ -1,7 +1,7 @@
 // Hands tiles from a block's first group of waves, which only loads, to its other groups, which only compute.
 #pragma once
 
-#include "hip/arch/async_copy.h"
+#include "hip/arch/hopper_memory.h"
 #include "hip/arch/hopper_roles.h"
 #include "hip/hopper/group_product.h"
 #include "hip/hopper/tiles.h"
@@ -108,7 +108,10 @@ template <int LoadingRegisters, int Groups = kComputingGroups, class Load, class
 HIPATTN_DEVICE void take_roles(const Load& load, const Compute& compute, const Rings&... rings) {
   constexpr int kAtLaunch =
       65536 / ((1 + Groups) * kGroupThreads) / 8 * 8;  // a thread's share of the registers
-  if (thread_index() == 0) (rings.initialize(Groups), ...);
+  if (thread_index() == 0) {
+    (rings.initialize(Groups), ...);
+    publish_to_bulk_copies();
+  }
   block_sync();
   const int wave = wave_index();
   if (wave < kGroupWaves) {

@@ -19,11 +19,12 @@ struct HopperForwardTiles {
 
   constexpr int rows() const { return 64 * groups; }
   constexpr int threads() const { return 128 * (1 + groups); }
-  constexpr int notes_bytes() const { return 32 + 24 * rows(); }
+  constexpr int notes_bytes() const { return 32 + 24 * rows(); }  // of a TileNotes
   constexpr int notes_stages() const { return query_stages + 1; }
+  constexpr int barrier_bytes() const { return 16 * (notes_stages() + query_stages + 2 * stages); }
   constexpr int lds_bytes() const {
     return 2 * size * (query_stages * rows() + 2 * stages * keys) + rows() / 16 * kStagedRowsBytes +
-           notes_stages() * notes_bytes() + 2 * kHopperBarrierBytes;
+           notes_stages() * notes_bytes() + barrier_bytes();
   }
 };
 
