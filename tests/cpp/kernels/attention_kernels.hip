@@ -6,6 +6,12 @@
 #include "hip/attention/sink_gradient.h"
 #include "hip/runtime/kernel_set.h"
 
+#if HIPATTN_NVIDIA
+#include "hip/hopper/backward.h"
+#include "hip/hopper/compact_forward.h"
+#include "hip/hopper/forward.h"
+#endif
+
 namespace hipattn::kernels {
 namespace {
 
@@ -41,6 +47,20 @@ const KernelSet<AttentionMaskGradient, DType::f32, KernelPath::matrix, Ints<0>> 
     "AttentionMaskGradient");
 const KernelSet<AttentionSinkGradient, DType::f32, KernelPath::scalar, Ints<0>> sinks(
     "AttentionSinkGradient");
+
+#if HIPATTN_NVIDIA
+template <DType Type, int Size, int Groups>
+struct HopperKernels {
+  KernelSet<HopperAttentionForward, Type, KernelPath::matrix, Ints<Size>, Ints<Groups>> forward{
+      "HopperAttentionForward"};
+  KernelSet<HopperCompactForward, Type, KernelPath::matrix, Ints<Size>> compact{"HopperCompactForward"};
+  KernelSet<HopperAttentionBackward, Type, KernelPath::matrix, Ints<Size>, Ints<kQuerySide, kKeySide>>
+      backward{"HopperAttentionBackward"};
+};
+
+const HopperKernels<DType::bf16, 128, 2> hopper_bf16;
+const HopperKernels<DType::f16, 64, 4> hopper_f16;
+#endif
 
 }  // namespace
 }  // namespace hipattn::kernels

@@ -22,7 +22,7 @@ class AttentionRun {
   AttentionRun(const AttentionCase& shape, AttentionValues values)
       : shape_(shape), values_(std::move(values)), expected_(reference_attention(shape, values_)) {
     device_.compute_units = 1;
-    device_.has_wgmma = false;  // Hopper's kernels are left to the Python tests
+    device_.has_wgmma = false;
     const int64_t batch = shape.batch;
     inputs_.q = filled<4>(shape.dtype, {batch, shape.queries, shape.heads, shape.head_size}, values_.q);
     inputs_.k = filled<4>(shape.dtype, {batch, shape.keys, shape.key_heads, shape.head_size}, values_.k);
@@ -48,6 +48,9 @@ class AttentionRun {
       inputs_.alibi_slopes = over_batch(filled<2>(DType::f32, {1, shape.heads}, shape.slopes));
     if (!shape.sinks.empty()) inputs_.sinks = filled<1>(DType::f32, {shape.heads}, shape.sinks);
   }
+
+  // Has Hopper's own kernels take the next checks, if the device has them.
+  bool turn_to_hopper() { return device_.has_wgmma = test_queue().device().has_wgmma; }
 
   AttentionPlan check_forward(int key_splits = 1) {
     static_cast<AttentionInputs&>(forward_) = inputs_;
@@ -150,12 +153,18 @@ TEST_CASE("attention: tall causal tiles with packed heads, through the inner loo
   const AttentionPlan plan = run.check_forward();
   CHECK(plan.forward.kernel.variant == (plan.path == KernelPath::matrix ? 1 : 0));
   run.check_backward();
+  if (!run.turn_to_hopper()) return;
+  CHECK(name_of(run.check_forward().forward.kernel) == "HopperAttentionForward<bf16, matrix, 128, 2>");
+  run.check_backward();
 }
 
 TEST_CASE("attention: a single query with split keys and a padded batch") {
   AttentionCase shape = shaped(DType::bf16, 2, 8, 2, 1, 200, 128, 128);
   shape.key_lengths = {200, 3};
-  CHECK(AttentionRun(shape).check_forward(3).merge.blocks > 0);
+  AttentionRun run(shape);
+  CHECK(run.check_forward(3).merge.blocks > 0);
+  if (!run.turn_to_hopper()) return;
+  CHECK(name_of(run.check_forward(3).forward.kernel) == "HopperCompactForward<bf16, matrix, 128, 0>");
 }
 
 TEST_CASE("attention: odd head sizes, and rows that see no key") {
@@ -164,6 +173,13 @@ TEST_CASE("attention: odd head sizes, and rows that see no key") {
   AttentionRun run(shape);
   run.check_forward();
   run.check_backward();
+  if (!run.turn_to_hopper()) return;
+  CHECK(name_of(run.check_forward().forward.kernel) == "HopperCompactForward<f16, matrix, 64, 0>");
+
+  AttentionRun tall(shaped(DType::f16, 1, 3, 3, 250, 230, 59, 37));
+  tall.turn_to_hopper();
+  CHECK(name_of(tall.check_forward().forward.kernel) == "HopperAttentionForward<f16, matrix, 64, 4>");
+  tall.check_backward();
 }
 
 TEST_CASE("attention: every option at once") {

@@ -1,5 +1,9 @@
 #include "hip/conv1x1/kernels.h"
 
+#if HIPATTN_NVIDIA
+#include "hip/hopper/gemm.h"
+#endif
+
 namespace hipattn::kernels {
 namespace {
 
@@ -10,6 +14,11 @@ const KernelSet<Conv1x1, DType::f16, KernelPath::matrix, Ints<kSmallTile>> matri
 const KernelSet<Conv1x1, DType::f16, KernelPath::scalar, Ints<kSmallTile>> scalar_f16("Conv1x1");
 const Conv1x1MatrixKernels<DType::f32> matrix_f32;
 const KernelSet<Conv1x1Merge, DType::f32, KernelPath::scalar, Ints<0>> merge("Conv1x1Merge");
+#if HIPATTN_NVIDIA
+const KernelSet<HopperConv1x1, DType::bf16, KernelPath::matrix, Ints<64, 128, 192, 256>,
+                Ints<0, kLeft, kWholeImages>>
+    hopper("HopperConv1x1");
+#endif
 
 }  // namespace
 }  // namespace hipattn::kernels

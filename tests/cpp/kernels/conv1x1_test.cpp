@@ -104,14 +104,16 @@ struct Case {
 };
 
 // With few compute units, small problems take the large tiles.
-Device small_device(int compute_units) {
+Device small_device(int compute_units, bool on_hopper) {
   Device device = test_queue().device();
   device.compute_units = compute_units;
-  device.has_wgmma = false;  // Hopper's kernels are left to the Python tests
+  device.has_wgmma = on_hopper;
   return device;
 }
 
-void check_forward(const Case& test) {
+bool suits_hopper(const Case& test) { return test_queue().device().has_wgmma && test.dtype == DType::bf16; }
+
+void check_forward(const Case& test, bool on_hopper = false) {
   Tensor x(test.dtype, test.x, test.x_layout);
   Tensor weight(test.dtype, test.weight(), test.weight_layout);
   Tensor bias(test.dtype, test.bias(), kCropped);
@@ -119,7 +121,7 @@ void check_forward(const Case& test) {
   const Conv1x1Params params{{x.randomize(1).image(), weight.randomize(2).matrix(), test.stride},
                              bias.randomize(3).vector(),
                              out.image()};
-  const Device device = small_device(test.dtype == DType::f32 ? 64 : 1);
+  const Device device = small_device(test.dtype == DType::f32 ? 64 : 1, on_hopper);
   launch_conv1x1(params, plan_conv1x1(params, device, test.path), nullptr, test_queue());
 
   out.for_each([&](const Shape& at) {
@@ -130,7 +132,7 @@ void check_forward(const Case& test) {
 }
 
 // Returns the number of splits.
-int check_backward(const Case& test) {
+int check_backward(const Case& test, bool on_hopper = false) {
   Tensor x(test.dtype, test.x, test.x_layout), grad_x(test.dtype, test.x, test.x_layout);
   Tensor weight(test.dtype, test.weight(), test.weight_layout),
       grad_weight(test.dtype, test.weight(), kCropped);
@@ -140,7 +142,7 @@ int check_backward(const Case& test) {
                                      grad_x.image(),
                                      grad_weight.matrix(),
                                      grad_bias.vector()};
-  const Conv1x1BackwardPlan plan = plan_conv1x1_backward(params, small_device(64), test.path);
+  const Conv1x1BackwardPlan plan = plan_conv1x1_backward(params, small_device(64, on_hopper), test.path);
   const Buffer workspace = Buffer::workspace(plan.workspace_bytes);
   launch_conv1x1_backward(params, plan, workspace.data(), test_queue());
 
@@ -190,6 +192,7 @@ TEST_CASE("conv1x1: equals the reference in every layout") {
   for (const Case& test : cases) {
     INFO(std::string(test.name));
     check_forward(test);
+    if (suits_hopper(test)) check_forward(test, true);
   }
 }
 
@@ -208,6 +211,7 @@ TEST_CASE("conv1x1: the gradients equal the reference in every layout") {
   for (const Case& test : cases) {
     INFO(std::string(test.name));
     check_backward(test);
+    if (suits_hopper(test)) check_backward(test, true);
   }
 }
 
