@@ -46,7 +46,7 @@ def test_every_layout(gpu, layout, channels, side, filters):
 )
 def test_every_width_and_its_extra_filters(gpu, layout, side, variant, width, more_filters, channels):
     inputs = make_inputs(gpu, (50_000 // side**2, channels, side, side), width + more_filters, layout)
-    expect_on_hopper(inputs, variant, width if more_filters <= 0 else None)
+    expect_on_hopper(inputs, variant, width)
     out = run_and_check(*inputs)
     assert torch.equal(out, hipattn.conv1x1(*map(among_nans, inputs)))
 
@@ -66,8 +66,8 @@ def test_small_images_are_taken_whole(gpu, layout, image, batch):
 def test_misaligned_rows_leave_in_bulk(gpu, filters):
     """The gradient of a strided convolution has rows that lie unevenly."""
     run_and_check(*make_inputs(gpu, (511, 40, 9, 9), filters, "channels-last"))
-    inputs = make_inputs(gpu, (255, filters, 17, 17), 40, "channels-last")
-    check_gradients(inputs, make_image(gpu, (255, 40, 9, 9), "channels-last"), stride=2)
+    inputs = make_inputs(gpu, (255, filters, 25, 25), 40, "channels-last")
+    check_gradients(inputs, make_image(gpu, (255, 40, 9, 9), "channels-last"), stride=3)
 
 
 @pytest.mark.parametrize("side", [7, 9, 14, 16])
@@ -92,3 +92,10 @@ def test_no_channels_leave_the_bias(gpu):
     x, weight, bias = make_inputs(gpu, (40, 0, 24, 24), 200)
     out = torch.ops.hipattn.conv1x1(x, weight, bias)
     assert torch.equal(out, bias[:, None, None].expand_as(out))
+
+
+def test_channels_whose_bytes_pass_31_bits(gpu):
+    x = torch.zeros(1, 2**30 + 64, 1, 1, dtype=torch.bfloat16, device=gpu.device)
+    weight = torch.zeros_like(x)
+    x[0, -1], weight[0, -1] = 3, 5
+    assert hipattn.conv1x1(x, weight).item() == 15

@@ -115,7 +115,7 @@ LdsLayout choose_layout(const Gemm& gemm, const Grid& grid, int variant, int bud
   if (grid.repeats_filters) {
     for (const bool stores_rows : {variant == 0 && has_misaligned_rows(gemm.out), false}) {
       const LdsLayout layout = lay_out(gemm, grid, true, stores_rows, budget);
-      if (layout.plan.stages > kernels::kFewestGemmStages) return layout;
+      if (layout.plan.stages >= kernels::kAmpleGemmStages) return layout;
     }
   }
   return lay_out(gemm, grid, false, false, budget);
@@ -144,7 +144,7 @@ std::optional<KernelId> hopper_kernel(const Gemm& given, const Device& device) {
 Launch hopper_launch(const Gemm& given, const KernelId& kernel, const Device& device) {
   const Gemm gemm = pixels_first(given);
   const Grid grid(gemm, kernel.size, kernel.variant, device);
-  require_count("the number of blocks", grid.tiles());
+  require_count("the number of tiles", grid.tiles());
   // Loads of less than a chunk pass through L1, which gets what LDS leaves.
   const bool uses_l1 = kernel.variant != kWholeImages && gemm.left.piece_bytes() < kChunkBytes;
   const int budget = (uses_l1 ? 195 : 227) * 1024;

@@ -92,7 +92,7 @@ class HopperGemm {
 
   static HIPATTN_DEVICE void load(const Args& args, unsigned block, GemmStages& stages, char* lds,
                                   int group) {
-    int turn = group;
+    unsigned turn = group;
     for_each_tile(args, block, [&](const Tile& tile) HIPATTN_LAMBDA {
       const Pixels pixels(args, tile.first_pixel);
       const CopiedWeights<Type, Width> weights(args, tile.first_filter, tile.filters);

@@ -211,7 +211,7 @@ class CopiedWeights {
     const uint32_t stride = line_stride_of(args_.right);
     const int depth_left = depth_left_ - depth;
     if (is_upright()) {
-      const char* from = first_ + depth * element_bytes(Type);
+      const char* from = add_strides(first_, element_bytes(Type), depth);
       const int lines = depth_left > 0 ? filters_left_ : 0;
       const auto copy_lines = [&](int first, int end) HIPATTN_LAMBDA {
         HIPATTN_UNROLL

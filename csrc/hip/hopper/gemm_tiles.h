@@ -24,12 +24,13 @@ inline constexpr int kGemmSlotsOffset = 3 * 1024;
 inline constexpr int kPartSide = kGroupPixels;
 inline constexpr int kPartBytes = kPartSide * kPartSide * 2;
 
-inline constexpr int kFewestGemmStages = 3;
+// A plan keeps weights only if that leaves this many stages. Others have what their LDS holds.
+inline constexpr int kAmpleGemmStages = 4;
 
 // As `explain` sees them. A launch has more stages if they fit.
 constexpr GemmTiles hopper_gemm_tiles(DType dtype, int width, int variant) {
   const ProductKind kind{Family::nvidia, KernelPath::matrix, dtype};
-  return {kind, variant, kGemmPixels, width, kGemmStepDepth, kHopperGemmThreads, width, kFewestGemmStages, 1};
+  return {kind, variant, kGemmPixels, width, kGemmStepDepth, kHopperGemmThreads, width, kAmpleGemmStages, 1};
 }
 
 }  // namespace hipattn::kernels

@@ -1,9 +1,11 @@
 #include <doctest/doctest.h>
 
+#include "hip/conv1x1/args.h"
 #include "hip/conv1x1/tiles.h"
 #include "hipattn/conv1x1.h"
 #include "hipattn/error.h"
 #include "host/conv1x1_matrix.h"
+#include "host/dry_run.h"
 
 namespace hipattn {
 namespace {
@@ -66,16 +68,54 @@ TEST_CASE("conv1x1 plan: on Hopper, a few more filters widen the last tile") {
   CHECK(launch.blocks == 128);
 }
 
-TEST_CASE("conv1x1 plan: Hopper's launches fit its LDS") {
+struct HopperQueue : test::DryQueue {
+  HopperQueue() {
+    gpu = describe_device("sm_90", 132);
+    gpu.has_wgmma = true;
+  }
+  void launch(const Launch& launch, const void* args) override {
+    lds_bytes = launch.lds_bytes;
+    layout = static_cast<const kernels::GemmArgs*>(args)->hopper;
+  }
+  void run(const Shape& x, int64_t channels_out, bool channels_last) {
+    Conv1x1Params params = dense_params(x, channels_out);
+    for (TensorView<4>* image : {&params.x, &params.out}) {
+      const auto& [batch, channels, height, width] = image->size;
+      image->data = test::new_address();
+      if (channels_last) image->stride = {height * width * channels, 1, width * channels, channels};
+    }
+    params.weight.data = test::new_address();
+    launch_conv1x1(params, plan_conv1x1(params, gpu), nullptr, *this);
+  }
+
+  int lds_bytes = 0;
+  kernels::HopperGemmPlan layout{};
+};
+
+TEST_CASE("conv1x1 plan: Hopper's launches lay out no more LDS than they ask for") {
+  HopperQueue queue;
   for (const int64_t side : {7, 9, 14, 16}) {
     for (int64_t channels = 8; channels < 1200; channels += 64) {
       for (int64_t filters = 8; filters < 600; filters += 24) {
-        const int bytes = hopper_launch({1000, channels, side, side}, filters).lds_bytes;
-        CHECK(bytes > 0);
-        CHECK(bytes <= 227 * 1024);
+        queue.run({1000, channels, side, side}, filters, filters % 48 == 8);
+        const int output_bytes = 128 * std::max(queue.layout.output_row_bytes, 128);
+        REQUIRE(queue.layout.stages >= 2);
+        REQUIRE(queue.layout.output_offset + output_bytes == queue.lds_bytes);
+        REQUIRE(queue.lds_bytes <= 227 * 1024);
       }
     }
   }
+}
+
+TEST_CASE("conv1x1 plan: Hopper keeps few weights, and stores in bulk only rows that split sectors") {
+  HopperQueue queue;
+  queue.run({511, 40, 9, 9}, 72, true);
+  CHECK(queue.layout.keeps_weights);
+  CHECK(queue.layout.output_row_bytes > 0);
+  queue.run({511, 40, 9, 9}, 80, true);
+  CHECK(queue.layout.output_row_bytes == 0);
+  queue.run({511, 4096, 9, 9}, 80, true);
+  CHECK_FALSE(queue.layout.keeps_weights);
 }
 
 TEST_CASE("conv1x1 plan: every launch fits LDS on every family") {
