@@ -8,10 +8,10 @@
 namespace hipattn::host {
 
 // Nothing, if the ordinary kernel should run.
-std::optional<KernelId> hopper_kernel(const Gemm& gemm, const Device& device);
+std::optional<KernelId> hopper_kernel(const Gemm& given, const Device& device);
 bool is_hopper(const KernelId& kernel);
 
-Launch hopper_launch(const Gemm& gemm, const KernelId& kernel, const Device& device);
-kernels::GemmArgs hopper_args(const Gemm& gemm, const Launch& launch, const Device& device);
+Launch hopper_launch(const Gemm& given, const KernelId& kernel, const Device& device);
+kernels::GemmArgs hopper_args(const Gemm& given, const Launch& launch, const Device& device);
 
 }  // namespace hipattn::host

@@ -24,6 +24,12 @@ class PhaseBarrier {
         : "memory");
   }
 
+  // Counts once for each lane. It takes no longer, and racecheck can then tell that every lane's reads are
+  // done.
+  HIPATTN_DEVICE void arrive_each() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_) : "memory");
+  }
+
   // Holds the phase open until this thread's copies so far have landed.
   HIPATTN_DEVICE void expect_copies() const {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address_) : "memory");

@@ -18,7 +18,7 @@ class GemmStages {
     const int stage = wave_index();
     if (stage < kMostGemmStages && lane_index() == 0) {
       filled(stage).initialize(kGroupWaves);
-      drained(stage).initialize(kComputingGroups * kGroupWaves);
+      drained(stage).initialize(kComputingGroups * kGroupThreads);
     }
     block_sync();
   }
@@ -36,7 +36,7 @@ class GemmStages {
   HIPATTN_DEVICE void drain(const Use& use) const {
     filled(stage_).wait(parity_);
     use(stage_);
-    drained(stage_).arrive();
+    drained(stage_).arrive_each();
   }
 
   HIPATTN_DEVICE void advance() {

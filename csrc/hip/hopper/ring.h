@@ -34,7 +34,7 @@ class Ring {
     HIPATTN_UNROLL
     for (int stage = 0; stage < Stages; ++stage) {
       filled(stage).initialize(FillingWaves);
-      drained(stage).initialize(computing_groups * kGroupWaves);
+      drained(stage).initialize(computing_groups * kGroupThreads);
     }
   }
 
@@ -70,7 +70,7 @@ class Ring {
   }
 
   HIPATTN_DEVICE void release() {
-    drained(stage_).arrive();
+    drained(stage_).arrive_each();
     advance();
   }
 
