@@ -2,11 +2,14 @@
 
 import sys
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import hipattn
 
@@ -25,11 +28,16 @@ def attention_without_mask(new):
     return lambda q, k, v, sinks: attend(q, k, v, None, sinks), [q, k, v, sinks]
 
 
+def heads_first(new):
+    # As many heads as queries and keys, so that no shape would give a missed swap away.
+    return sdpa, [new(2, 5, 5, 8), new(2, 5, 5, 8), new(2, 5, 5, 8), new(5, 5)]
+
+
 def convolution(new):
     return lambda *operands: hipattn.conv1x1(*operands, (2, 1)), [new(2, 8, 5, 4), new(6, 8), new(6)]
 
 
-@pytest.fixture(params=[attention, attention_without_mask, convolution])
+@pytest.fixture(params=[attention, attention_without_mask, heads_first, convolution])
 def call(request, one_of_each):
     function, operands = request.param(one_of_each.randn)
     return function, [operand.requires_grad_() for operand in operands]
@@ -71,6 +79,52 @@ def test_a_changed_key_that_needs_no_gradient_is_noticed():
     k.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "mode", [nullcontext, partial(FlopCounterMode, display=False)], ids=["plain", "mode"]
+)
+def test_a_changed_result_of_sdpa_is_noticed(mode):
+    q = torch.randn(1, 2, 5, 8, requires_grad=True)
+    with mode():
+        out = sdpa(q, q, q)
+    out.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_sdpa_puts_one_node_between_its_result_and_its_inputs(one_of_each):
+    operands = [one_of_each.randn(1, 2, 5, 8).requires_grad_() for _ in "qkv"]
+    nodes = [node for node, _ in sdpa(*operands).grad_fn.next_functions]
+    assert [id(node.variable) for node in nodes] == list(map(id, operands))
+
+
+@pytest.mark.parametrize("counted", ["forward", "backward"])
+def test_a_checkpoint_may_run_one_pass_under_a_mode(call, counted):
+    function, operands = call
+    expected = torch.autograd.grad(function(*operands).square().sum(), operands)
+    modes = {"forward": nullcontext(), "backward": nullcontext(), counted: FlopCounterMode(display=False)}
+    with modes["forward"]:
+        loss = checkpoint(function, *operands, use_reentrant=False).square().sum()
+    with modes["backward"]:
+        gradients = torch.autograd.grad(loss, operands)
+    assert modes[counted].get_total_flops() > 0
+    torch.testing.assert_close(gradients, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("place", range(3), ids=list("qkv"))
+def test_a_penalty_on_sdpas_gradient_is_refused_and_not_dropped(one_of_each, place):
+    operands = [one_of_each.randn(1, 2, 5, 8) for _ in "qkv"]
+    learned = operands[place].requires_grad_()
+    (gradient,) = torch.autograd.grad(sdpa(*operands).sum(), learned, create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.grad(learned.sum() + gradient.square().sum(), learned)
+
+
+def test_sdpa_trains_inside_a_vmap_over_something_else():
+    q, factors = torch.randn(1, 2, 5, 8, requires_grad=True), torch.tensor([1.0, 2.0])
+    mapped = torch.vmap(lambda factor: factor * sdpa(q, q, q))(factors)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), q) for out in (mapped, 3 * sdpa(q, q, q))))
 
 
 def test_a_dropped_result_frees_what_was_saved(call):
@@ -137,8 +191,9 @@ def test_trains_compiled_on_a_batch_that_depends_on_data(function, dim, fresh_co
             torch.testing.assert_close(*(torch.autograd.grad(each(x, keep), x) for each in (compiled, loss)))
 
 
-def test_sdpa_refuses_a_tangent():
-    q = torch.randn(1, 2, 5, 8)
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_sdpa_refuses_a_tangent(requires_grad):
+    q = torch.randn(1, 2, 5, 8, requires_grad=requires_grad)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         sdpa(q, q, forward_ad.make_dual(q, q))
 

@@ -8,6 +8,8 @@
 #include "torch/attention_checks.h"
 #include "torch/attention_passes.h"
 #include "torch/dispatch.h"
+#include "torch/gradients.h"
+#include "torch/heads_first.h"
 
 namespace hipattn::ops {
 namespace {
@@ -38,18 +40,6 @@ void check_backward_size(const Tensor& q) {
   host::check_backward_rows(known_batch(q), known(q.sym_size(-3)), known(q.sym_size(-2)));
 }
 
-// `tensor.transpose(-3, -2)`, with no link to `tensor` but its storage.
-Tensor untracked_swap(const Tensor& tensor) {
-  at::DimVector sizes(tensor.sizes()), strides(tensor.strides());
-  const int64_t first = c10::maybe_wrap_dim(-3, tensor.dim());
-  std::swap(sizes[first], sizes[first + 1]);
-  std::swap(strides[first], strides[first + 1]);
-  Tensor view = at::detail::make_tensor<c10::TensorImpl>(
-      c10::TensorImpl::VIEW, c10::Storage(tensor.storage()), tensor.key_set(), tensor.dtype());
-  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, tensor.storage_offset());
-  return view;
-}
-
 // The seed is drawn on the device, so each replay of a graph gets a new one. Inductor would put a generator
 // of its own in place of the overload of `randint` that names none.
 OptionalTensor draw_dropout_seed(double dropout_p, const Tensor& q) {
@@ -78,10 +68,12 @@ Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, 
   require_strided("k", key);
   require_strided("v", value);
   const bool for_backward = any_needs_gradient(query, key, value, mask, sinks);
-  // Four views that autograd tracks would nearly double the time of a call.
+  // Four views that autograd tracks would nearly double the time of a call, so where it can, the autograd
+  // function takes the tensors as they came.
+  const bool differentiates_as_given =
+      heads_first && for_backward && is_unwrapped(query) && is_unwrapped(key) && is_unwrapped(value);
   const auto swapped = [&](const Tensor& tensor) {
-    if (!heads_first) return tensor;
-    return !for_backward && is_plain(tensor) ? untracked_swap(tensor) : tensor.transpose(-3, -2);
+    return heads_first ? swap_heads(tensor, for_backward && !differentiates_as_given) : tensor;
   };
   const Tensor q = swapped(query), k = swapped(key), v = swapped(value);
 
@@ -98,11 +90,19 @@ Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, 
   if (for_backward) check_backward_size(q);
 
   const at::DimVector order = heads_first ? order_like(query) : at::DimVector{0, 1, 2};
-  ForwardOutputs outputs = forward_op().call(
-      q, k, v, mask, seqlens_q, seqlens_k, alibi_slopes, sinks, scale, window_left, causal ? 0 : window_right,
-      causal_top_left, softcap, dropout_p, draw_dropout_seed(dropout_p, q), std::nullopt, std::nullopt,
-      std::nullopt, order, for_backward, resolve_path(path));
-  return {swapped(std::get<0>(outputs)), std::move(std::get<1>(outputs))};
+  const auto attend = [&](const auto&... arguments) -> Outputs {
+    if (differentiates_as_given) {
+      torch::jit::Stack stack{arguments...};
+      return differentiate_heads_first(query, key, value, forward_op(), stack);
+    }
+    ForwardOutputs outputs = forward_op().call(arguments...);
+    return {swapped(std::get<0>(outputs)), std::move(std::get<1>(outputs))};
+  };
+  const OptionalTensor none;
+  return attend(q, k, v, mask, seqlens_q, seqlens_k, alibi_slopes, sinks, scale, window_left,
+                causal ? 0 : window_right, causal_top_left, softcap, dropout_p,
+                draw_dropout_seed(dropout_p, q), none, none, none, at::IntArrayRef(order), for_backward,
+                resolve_path(path));
 }
 
 // `packed` as a batch of one.

@@ -73,6 +73,14 @@ torch::CppFunction autograd_kernel(DispatchKey key, void (*differentiate)(const 
       key, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(differentiate)));
 }
 
+bool has_usual_keys(const at::Tensor& tensor, c10::DispatchKeySet of_thread) {
+  constexpr c10::DispatchKeySet kUsual = c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                         c10::autocast_dispatch_keyset |
+                                         c10::DispatchKeySet(DispatchKey::BackendSelect);
+  const DispatchKey first = ((tensor.key_set() | of_thread) - kUsual).highestPriorityTypeId();
+  return (first == DispatchKey::CUDA || first == DispatchKey::CPU) && !tensor._fw_grad(0).defined();
+}
+
 }  // namespace
 
 void BoxedCall::run_below_autograd() const {
@@ -81,12 +89,12 @@ void BoxedCall::run_below_autograd() const {
 }
 
 bool is_plain(const at::Tensor& tensor) {
-  constexpr c10::DispatchKeySet kUsual = c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                         c10::autocast_dispatch_keyset |
-                                         c10::DispatchKeySet(DispatchKey::BackendSelect);
-  const c10::DispatchKeySet keys = tensor.key_set() | c10::impl::tls_local_dispatch_key_set().included_;
-  const DispatchKey first = (keys - kUsual).highestPriorityTypeId();
-  return (first == DispatchKey::CUDA || first == DispatchKey::CPU) && !tensor._fw_grad(0).defined();
+  return has_usual_keys(tensor, c10::impl::tls_local_dispatch_key_set().included_);
+}
+
+bool is_unwrapped(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kTransforms(DispatchKey::FuncTorchDynamicLayerFrontMode);
+  return has_usual_keys(tensor, c10::impl::tls_local_dispatch_key_set().included_ & kTransforms);
 }
 
 void register_autocast(torch::Library& library, const char* public_op, int count) {

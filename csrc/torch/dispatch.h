@@ -55,6 +55,10 @@ struct BoxedCall {
 // subclass, tracer or transform.
 bool is_plain(const at::Tensor& tensor);
 
+// The same, but modes and tracers don't count. What is saved for backward must not depend on them, as a
+// checkpoint's two passes may run under different ones.
+bool is_unwrapped(const at::Tensor& tensor);
+
 // Under autocast, the public op's first `count` arguments become the lower-precision type, as for torch's
 // matrix products.
 void register_autocast(torch::Library& library, const char* public_op, int count);

@@ -6,6 +6,7 @@
 
 #include "host/plan_basis.h"
 #include "torch/attention_passes.h"
+#include "torch/heads_first.h"
 
 namespace hipattn::ops {
 namespace {
@@ -64,20 +65,29 @@ struct FlashAttn : torch::autograd::Function<FlashAttn> {
   // Places among its results.
   enum : uint8_t { kOut, kLse, kResidual, kState, kRanOn };
 
-  static variable_list forward(AutogradContext* context, const Tensor& /*q*/, const Tensor& /*k*/,
-                               const Tensor& /*v*/, const OptionalTensor& /*mask*/,
-                               const OptionalTensor& /*sinks*/, const BoxedCall& call) {
-    Stack kept = call.arguments().slice(0, kInputs).vec();
+  // With `heads_first`, autograd sees q, k, v and out as [..., H, S, D], and the ops see them swapped.
+  static variable_list forward(AutogradContext* context, const Tensor& q, const Tensor& k, const Tensor& v,
+                               const OptionalTensor& /*mask*/, const OptionalTensor& /*sinks*/,
+                               const BoxedCall& call, bool heads_first) {
+    Stack kept{q, k, v};
+    kept.insert(kept.end(), &call.argument(kMask), &call.argument(kInputs));
     IValue path = call.argument(kPath);
     // A graph that was traced where nothing required grad asks for less than backward needs.
     const bool gives_all = std::exchange(call.argument(kForBackward), true).toBool();
-    call.run_below_autograd();
+    if (heads_first) {
+      // An output that autograd knew for a view made in here could not be changed in place.
+      const at::AutoDispatchBelowADInplaceOrView below_autograd;
+      call.op.callBoxed(call.stack);
+      call.result(kOut) = swap_heads(call.result(kOut).toTensor(), false);
+    } else {
+      call.run_below_autograd();
+    }
 
     kept.push_back(call.result(kOut));
     for (const int place : {kResidual, kState, kRanOn}) {
       kept.push_back(gives_all ? call.result(place) : std::exchange(call.result(place), {}));
     }
-    kept.push_back(std::move(path));
+    torch::jit::push(kept, std::move(path), heads_first);
     save(context, std::move(kept));
     context->set_materialize_grads(false);
     return {call.result(kOut).toTensor(), call.result(kLse).toTensor()};
@@ -86,6 +96,7 @@ struct FlashAttn : torch::autograd::Function<FlashAttn> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     static const c10::OperatorHandle op = find_op("hipattn::_flash_attn_backward");
     Stack stack = saved_in(context);
+    const bool heads_first = torch::jit::pop(stack).toBool();
     IValue path = torch::jit::pop(stack);
     const Tensor out = stack[kInputs].toTensor();
     // An absent tensor has no edge, and so no number.
@@ -97,14 +108,43 @@ struct FlashAttn : torch::autograd::Function<FlashAttn> {
 
     stack.emplace_back(grads[kOut].defined() ? grads[kOut]
                                              : out.new_zeros({}).expand_symint(out.sym_sizes()));
+    if (heads_first) {
+      for (IValue* value : {&stack[kQ], &stack[kK], &stack[kV], &stack[kInputs], &stack.back()}) swap(*value);
+    }
     stack.push_back(grads[kLse].defined() ? IValue(grads[kLse]) : IValue());
     for (const int operand : {kQ, kK, kV}) {
       stack.emplace_back(at::IntArrayRef(memory_order(stack[operand].toTensor())));
     }
     torch::jit::push(stack, wanted, std::move(path));
     op.callBoxed(stack);
-    return {tensor_in(stack[0]), tensor_in(stack[1]), tensor_in(stack[2]),
-            tensor_in(stack[3]), tensor_in(stack[4]), Tensor()};
+    if (heads_first) {
+      for (const int operand : {kQ, kK, kV}) swap(stack[operand]);
+    }
+    return {tensor_in(stack[0]),
+            tensor_in(stack[1]),
+            tensor_in(stack[2]),
+            tensor_in(stack[3]),
+            tensor_in(stack[4]),
+            Tensor(),
+            Tensor()};
+  }
+
+  // Under `create_graph` the views are tracked, so that a second derivative meets its refusal.
+  static void swap(IValue& value) {
+    if (tensor_in(value).defined()) value = swap_heads(value.toTensor(), c10::GradMode::is_enabled());
+  }
+
+  static variable_list run(const Tensor& q, const Tensor& k, const Tensor& v, const BoxedCall& call,
+                           bool heads_first) {
+    const Tensor slopes = tensor_in(call.argument(kSlopes));
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        !slopes.defined() || !slopes.requires_grad(),
+        "alibi_slopes requires grad, but slopes have no gradient. Detach them, or learn an additive mask.");
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        call.argument(kBlockTable).isNone(),
+        "an input requires grad, but attention with a block_table has no backward pass");
+    const auto optional = [&](int place) { return call.argument(place).toOptional<Tensor>(); };
+    return apply(q, k, v, optional(kMask), optional(kSinks), call, heads_first);
   }
 };
 
@@ -140,19 +180,17 @@ struct Conv1x1 : torch::autograd::Function<Conv1x1> {
 }  // namespace
 
 void differentiate_attention(const BoxedCall& call) {
-  const Tensor slopes = tensor_in(call.argument(FlashAttn::kSlopes));
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !slopes.defined() || !slopes.requires_grad(),
-      "alibi_slopes requires grad, but slopes have no gradient. Detach them, or learn an additive mask.");
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      call.argument(FlashAttn::kBlockTable).isNone(),
-      "an input requires grad, but attention with a block_table has no backward pass");
   const auto tensor = [&](int place) { return tensor_in(call.argument(place)); };
-  const auto optional = [&](int place) { return call.argument(place).toOptional<Tensor>(); };
   variable_list results =
-      FlashAttn::apply(tensor(FlashAttn::kQ), tensor(FlashAttn::kK), tensor(FlashAttn::kV),
-                       optional(FlashAttn::kMask), optional(FlashAttn::kSinks), call);
+      FlashAttn::run(tensor(FlashAttn::kQ), tensor(FlashAttn::kK), tensor(FlashAttn::kV), call, false);
   for (const int place : {FlashAttn::kOut, FlashAttn::kLse}) call.result(place) = std::move(results[place]);
+}
+
+std::tuple<Tensor, Tensor> differentiate_heads_first(const Tensor& query, const Tensor& key,
+                                                     const Tensor& value, const c10::OperatorHandle& op,
+                                                     Stack& stack) {
+  variable_list results = FlashAttn::run(query, key, value, BoxedCall{op, {}, &stack}, true);
+  return {std::move(results[FlashAttn::kOut]), std::move(results[FlashAttn::kLse])};
 }
 
 void differentiate_conv1x1(const BoxedCall& call) {

@@ -2,11 +2,20 @@
 // a small call's kernels.
 #pragma once
 
+#include <tuple>
+
 #include "torch/dispatch.h"
 
 namespace hipattn::ops {
 
 void differentiate_attention(const BoxedCall& call);
 void differentiate_conv1x1(const BoxedCall& call);
+
+// Calls `_flash_attn` on `stack`, whose q, k and v are the swapped views of these three [..., H, S, D]
+// tensors. Gives `out` as [..., H, S, D] too, and `lse`, with one node of autograd's between them all.
+std::tuple<at::Tensor, at::Tensor> differentiate_heads_first(const at::Tensor& query, const at::Tensor& key,
+                                                             const at::Tensor& value,
+                                                             const c10::OperatorHandle& op,
+                                                             torch::jit::Stack& stack);
 
 }  // namespace hipattn::ops
