@@ -33,20 +33,13 @@ HIPATTN_DEVICE void acquire_for_wgmma() { asm volatile("fence.proxy.async.shared
 #define HIPATTN_SUMS_32 HIPATTN_32_FROM(0)
 #define HIPATTN_SUMS_64 HIPATTN_SUMS_32, HIPATTN_32_FROM(8)
 #define HIPATTN_SUMS_128 HIPATTN_SUMS_64, HIPATTN_32_FROM(16), HIPATTN_32_FROM(24)
-#define HIPATTN_SUMS_256 \
-  HIPATTN_SUMS_128, HIPATTN_32_FROM(32), HIPATTN_32_FROM(40), HIPATTN_32_FROM(48), HIPATTN_32_FROM(56)
+#define HIPATTN_SUMS_192 HIPATTN_SUMS_128, HIPATTN_32_FROM(32), HIPATTN_32_FROM(40)
 #define HIPATTN_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define HIPATTN_NAMES_64 HIPATTN_NAMES_32 ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define HIPATTN_NAMES_128 HIPATTN_NAMES_64 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define HIPATTN_NAMES_256 HIPATTN_NAMES_128 ", " \
-  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
-  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
-  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define HIPATTN_SUMS_192 HIPATTN_SUMS_128, HIPATTN_32_FROM(32), HIPATTN_32_FROM(40)
 #define HIPATTN_NAMES_192 HIPATTN_NAMES_128 ", " \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
@@ -87,10 +80,9 @@ HIPATTN_DEVICE void wgmma(float* top, float* bottom, uint64_t left, uint64_t rig
     HIPATTN_WGMMA(128, "%64, %65, %66, 1, 1, %67, %68;", HIPATTN_INPUTS)
   } else if constexpr (Columns == 32) {
     HIPATTN_WGMMA(32, "%16, %17, %18, 1, 1, %19, %20;", HIPATTN_INPUTS)
-  } else if constexpr (Columns == 192) {
-    HIPATTN_WGMMA(192, "%96, %97, %98, 1, 1, %99, %100;", HIPATTN_INPUTS)
   } else {
-    HIPATTN_WGMMA(256, "%128, %129, %130, 1, 1, %131, %132;", HIPATTN_INPUTS)
+    static_assert(Columns == 192);
+    HIPATTN_WGMMA(192, "%96, %97, %98, 1, 1, %99, %100;", HIPATTN_INPUTS)
   }
 #undef HIPATTN_INPUTS
 }

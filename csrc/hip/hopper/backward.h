@@ -5,7 +5,7 @@
 // A block stays on its multiprocessor and takes tile after tile of 128 owned rows. One group of waves loads,
 // and two compute, 64 rows each.
 //
-//   LDS    the two owned tiles [rows, Size]
+//   LDS    the two owned tiles [rows, Size], `owned_stages` times
 //          the first streamed tile [streamed, Size], with its RowTerms on the key side, `stages` times
 //          the second streamed tile, `stages` times
 //          each wave's rounded gradient [16, 64]

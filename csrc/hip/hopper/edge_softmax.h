@@ -3,7 +3,6 @@
 #pragma once
 
 #include "hip/attention/sequence.h"
-#include "hip/attention/softmax.h"
 #include "hip/tile/accumulator.h"
 
 namespace hipattn::kernels {

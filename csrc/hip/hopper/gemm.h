@@ -23,8 +23,6 @@ class HopperGemm {
   static constexpr int kLoadingGroups = 2;
   static constexpr bool kGathers = Variant == kLeft;
   static constexpr bool kByImages = Variant == kWholeImages;
-  // With this many threads, ptxas refuses an instruction of 256 columns.
-  static constexpr int kWidest = 128;
   using Pixels =
       Choose<kByImages, ImagePixels<Type>, Choose<kGathers, GatheredPixels<Type>, CopiedPixels<Type>>>;
   using Writer = Choose<kByImages, ImageWriter<Type>, StridedWriter<Type>>;
@@ -148,14 +146,13 @@ class HopperGemm {
                                       char* weights, int filters) {
     const UprightStep<Type, Width> upright(weights);
     if (args.right.minor != Index::inner) {
-      Product::template start<true, kWidest>(sums, pixels,
-                                             TransposedStep<Type, Width>(weights).columns_from());
+      Product::template start<true>(sums, pixels, TransposedStep<Type, Width>(weights).columns_from());
       Product::template wait<0>(sums);
     } else if (filters <= Width) {
-      Product::template start<true, kWidest>(sums, pixels, upright.rows_from());
+      Product::template start<true>(sums, pixels, upright.rows_from());
       Product::template wait<0>(sums);
     } else {
-      Product::template start<true, kWidest>(sums, pixels, upright.rows_from());
+      Product::template start<true>(sums, pixels, upright.rows_from());
       Product::template start<true>(extra, pixels, upright.rows_from(Width));
       Product::template wait<0>(sums, extra);
     }

@@ -27,7 +27,7 @@ inline constexpr int kPartBytes = kPartSide * kPartSide * 2;
 // A plan keeps weights only if that leaves this many stages. Others have what their LDS holds.
 inline constexpr int kAmpleGemmStages = 4;
 
-// As `explain` sees them. A launch has more stages if they fit.
+// A launch has its own number of stages, which depends on its tensors.
 constexpr GemmTiles hopper_gemm_tiles(DType dtype, int width, int variant) {
   const ProductKind kind{Family::nvidia, KernelPath::matrix, dtype};
   return {kind, variant, kGemmPixels, width, kGemmStepDepth, kHopperGemmThreads, width, kAmpleGemmStages, 1};

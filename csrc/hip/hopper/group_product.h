@@ -17,9 +17,7 @@ namespace hipattn::kernels {
 inline constexpr int kGroupWaves = 4;
 inline constexpr int kGroupThreads = kGroupWaves * kWaveSize;
 
-inline constexpr int kSwizzleBytes = 1024;
-
-// A tile of `Rows` rows lies in panels of [Rows, 128 bytes], aligned to kSwizzleBytes.
+// A tile of `Rows` rows lies in panels of [Rows, 128 bytes], aligned to 1,024 bytes.
 template <DType Type>
 inline constexpr int kPanelColumns = 128 / element_bytes(Type);
 
@@ -57,23 +55,19 @@ struct GroupProduct : Choose<is_fp8(Type), Fp8Product<Type, MatrixAtom<DType::f1
     (tiles.for_each([](float& sum, int, int) HIPATTN_LAMBDA { pin(sum); }), ...);
   }
 
-  // A tile of 256 columns goes in instructions of `Widest`.
-  template <bool Adds, int Widest = 256, class Tile, class Left, class Right>
+  template <bool Adds, class Tile, class Left, class Right>
   static HIPATTN_DEVICE void start(Tile& tile, const Left& left, const Right& right) {
     static_assert(Left::kDepth / 16 <= Right::kDepth / kStepDepth &&
                   (Left::kInRegisters || Tile::kRows == 16));
     wgmma_begin();
-    issue_step<Adds, Widest>(tile, left, right, 0);
+    issue_step<Adds>(tile, left, right, 0);
     HIPATTN_UNROLL
-    for (int step = 1; step < Left::kDepth / 16; ++step) issue_step<true, Widest>(tile, left, right, step);
+    for (int step = 1; step < Left::kDepth / 16; ++step) issue_step<true>(tile, left, right, step);
     wgmma_close_group();
   }
 
-  template <class Tile, class Left, class Right>
-  static HIPATTN_DEVICE void multiply(Tile& tile, const Left& left, const Right& right) {
-    start<true>(tile, left, right);
-    wait<0>(tile);
-  }
+  // The base's would run `mma.sync`.
+  static void multiply() = delete;
 
  private:
   static constexpr int kStepDepth = 2 * kChunkLength<Type>;
@@ -87,10 +81,11 @@ struct GroupProduct : Choose<is_fp8(Type), Fp8Product<Type, MatrixAtom<DType::f1
     }
   }
 
-  template <bool Adds, int Widest, class Tile, class Left, class Right>
+  template <bool Adds, class Tile, class Left, class Right>
   static HIPATTN_DEVICE void issue_step(Tile& tile, const Left& left, const Right& right, int step) {
-    // Each instruction reads a left operand in LDS again, so those are as wide as they come.
-    constexpr int kDivisor = min_of(Tile::kColumns & -Tile::kColumns, Left::kInRegisters ? 128 : Widest);
+    // Each instruction reads a left operand in LDS again, so those are as wide as they come. With the
+    // convolution's many threads, ptxas refuses one of 256 columns.
+    constexpr int kDivisor = min_of(Tile::kColumns & -Tile::kColumns, 128);
     constexpr int kColumns = !Left::kInRegisters && Tile::kColumns == 192 ? 192 : kDivisor;
     static_assert(Tile::kColumns % kColumns == 0);
     HIPATTN_UNROLL

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "hip/attention/query_tile.h"
-#include "hip/attention/tile_walk.h"
 #include "hip/hopper/ring.h"
 
 namespace hipattn::kernels {
