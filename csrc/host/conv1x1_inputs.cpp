@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "host/conv1x1_gemm.h"
+#include "host/conv1x1_hopper.h"
 #include "host/limits.h"
 
 namespace hipattn {
@@ -47,8 +48,9 @@ Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, con
   explanation.tiles = {{"rows", tiles.rows},
                        {"columns", tiles.columns},
                        {"depth", tiles.depth},
-                       {"stages", tiles.stages},
                        {"gathered_operands", gathered}};
+  // Hopper's stages are not the kernel's, but each launch's own.
+  if (!is_hopper(product)) explanation.tiles.push_back({"stages", tiles.stages});
   explanation.passed_over =
       paths_passed_over(requested, product.path, {matrix_obstacle(device, product.dtype)});
   return explanation;

@@ -1,5 +1,7 @@
 #include <doctest/doctest.h>
 
+#include <algorithm>
+
 #include "hip/conv1x1/args.h"
 #include "hip/conv1x1/tiles.h"
 #include "hipattn/conv1x1.h"
@@ -66,6 +68,17 @@ TEST_CASE("conv1x1 plan: on Hopper, a few more filters widen the last tile") {
   const Launch launch = hopper_launch({64, 512, 16, 16}, 264);
   CHECK(launch.kernel.size == 256);
   CHECK(launch.blocks == 128);
+}
+
+TEST_CASE("conv1x1 plan: only a kernel with a fixed number of stages is explained with one") {
+  const auto has_stages = [](bool has_wgmma) {
+    Device device = describe_device("sm_90", 132);
+    device.has_wgmma = has_wgmma;
+    const auto tiles = explain_conv1x1(dense_params({64, 512, 15, 15}, 512), device).tiles;
+    return std::any_of(tiles.begin(), tiles.end(), [](const auto& entry) { return entry.first == "stages"; });
+  };
+  CHECK(has_stages(false));
+  CHECK(!has_stages(true));
 }
 
 struct HopperQueue : test::DryQueue {
