@@ -1,5 +1,7 @@
 """Calls with enough rows to fill the device, which take the taller tiles, and on Hopper its own kernels."""
 
+from functools import partial
+
 import pytest
 import torch
 from attention_helpers import assert_same_bits, flash_attn, int32
@@ -10,12 +12,15 @@ import hipattn
 pytestmark = pytest.mark.parametrize("backend", ["gfx1151", "gpu"], indirect=True)
 
 
+def expect_tall_tiles(plan):
+    assert plan.path == "scalar" or not plan.kernel.endswith(", 0>")
+
+
 def full_call(backend, queries=333, keys=401, *, group=1, size=64, **sizes):
     """On a GPU, each block that stays then takes several tiles."""
     key_heads = 48 if backend.is_gpu else 4
     call = make_call(backend, queries, keys, heads=group * key_heads, key_heads=key_heads, size=size, **sizes)
-    plan = hipattn.explain(flash_attn, **call)
-    assert plan.path == "scalar" or not plan.kernel.endswith(", 0>")
+    expect_tall_tiles(hipattn.explain(flash_attn, **call))
     return call
 
 
@@ -77,10 +82,16 @@ def test_huge_logits_keep_their_gradients(backend):
 
 
 def test_packed_sequences(backend):
-    q, k, v = (x.flatten(0, 1).requires_grad_() for x in full_call(backend, 340, 340).values())
-    bounds = [0, 0, 300, 301, 680]
+    length = 680 if backend.is_gpu else 340
+    q, k, v = (x.flatten(0, 1).requires_grad_() for x in full_call(backend, length, length).values())
+    bounds = [0, 0, length - 40, length - 39, 2 * length]
     offsets = int32(bounds, backend)
-    out = hipattn.flash_attn_varlen_func(q, k, v, offsets, offsets, 379, 379, causal=True)
+    attend = partial(
+        hipattn.flash_attn_varlen_func, q, k, v, offsets, offsets, length + 39, length + 39, causal=True
+    )
+    if backend.is_gpu:
+        expect_tall_tiles(hipattn.explain(attend))
+    out = attend()
     incoming = torch.randn_like(out)
     packed = dict(zip("qkv", torch.autograd.grad(out, (q, k, v), incoming), strict=True), out=out.detach())
     for part in map(slice, bounds[1:], bounds[2:]):

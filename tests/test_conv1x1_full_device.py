@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from conv1x1_helpers import LAYOUTS, check_gradients, make_image, make_inputs, run_and_check
+from conv1x1_helpers import (
+    LAYOUTS,
+    check_gradients,
+    error_of,
+    exact_conv,
+    make_image,
+    make_inputs,
+    run_and_check,
+    torch_conv,
+)
 
 import hipattn
 
@@ -86,6 +95,26 @@ def test_strides_and_gradients(gpu, layout, stride, channels, filters):
     x, weight, bias = make_inputs(gpu, (83, channels, 20 * stride, 20 * stride), filters, layout)
     out = run_and_check(x, weight, None, stride)
     check_gradients((x, weight, bias), make_image(gpu, out.shape, layout), stride)
+
+
+def test_outputs_past_32_bits(gpu):
+    """Copies of one image must all give its bits. One test, since each output takes 4 GiB."""
+    for layout, side, filters, variant in (
+        ("channels-last", 8, 256, COPIED),
+        ("channels-last", 8, 200, COPIED),  # its rows leave in bulk
+        ("contiguous", 8, 256, COPIED),
+        ("contiguous", 9, 256, GATHERED),
+        ("contiguous", 7, 256, WHOLE_IMAGES),
+    ):
+        x, weight, bias = make_inputs(gpu, (1, 72, side, side), filters, layout)
+        inputs = x.expand(2**31 // (filters * side**2) + 3, -1, -1, -1), weight, bias
+        expect_on_hopper(inputs, variant)
+        out = hipattn.conv1x1(*inputs)
+        exact = exact_conv(x, weight, bias)
+        assert error_of(out[:1], exact) <= 2 * error_of(torch_conv(x, weight, bias), exact)
+        assert all((part == out[:1]).all() for part in out.split(4096))
+        del out
+        torch.cuda.empty_cache()
 
 
 def test_no_channels_leave_the_bias(gpu):

@@ -23,9 +23,37 @@ def tensors_of(case):
     return case.draw_values().tensors
 
 
-def paths_of(function, *args):
+def plans_of(function, *args):
     first = hipattn.explain(function, *args)
-    return {plan.path for plan in (first, *first.later_calls)}
+    return first, *first.later_calls
+
+
+def paths_of(function, *args):
+    return {plan.path for plan in plans_of(function, *args)}
+
+
+STAYING_ATTENTION = ["HopperAttentionForward", "HopperAttentionBackward", "HopperAttentionBackward"]
+
+
+@pytest.mark.parametrize(
+    ("op", "bodies"),
+    [
+        ("tall-attention", STAYING_ATTENTION),
+        ("tall-varlen", STAYING_ATTENTION),
+        ("paged-varlen", ["HopperCompactForward"]),
+        ("paged-kv-cache", ["HopperCompactForward"]),
+        ("large-conv1x1", ["HopperConv1x1"] * 2),
+        ("indexer", ["HopperIndexerScores"] * 2),
+        ("paged-indexer", ["HopperIndexerScores"] * 2),
+        ("packed-indexer", ["HopperIndexerScores"] * 2),
+    ],
+)
+def test_the_samples_meet_hoppers_own_kernels(gpu, op, bodies):
+    if _C.gpu_device(torch.cuda.current_device())["target"] != "sm_90" or "sm_90" not in _C.TARGETS:
+        pytest.skip("needs Hopper")
+    case = sample(op, gpu)
+    kernels = [launch.kernel for plan in plans_of(case.run, tensors_of(case)) for launch in plan.launches]
+    assert [kernel.split("<")[0] for kernel in kernels if kernel.startswith("Hopper")] == bodies
 
 
 @pytest.mark.parametrize("op", [op for op in ALL if op != "packed-indexer"])

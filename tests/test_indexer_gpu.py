@@ -54,10 +54,13 @@ def test_a_chunk_at_128k_is_right_and_repeats(gpu):
         )
 
 
-def test_outputs_past_2_gib(gpu):
-    q, k, weights = make_inputs(gpu, 513, 2**20, 2, 16, batch=1)
+# On Hopper, fp8 takes that GPU's own kernel.
+@pytest.mark.parametrize("dtype", [BF16, FN], ids=str)
+def test_outputs_past_2_gib(gpu, dtype):
+    q, k, weights = make_inputs(gpu, 513, 2**20, 2, 16, batch=1, dtype=dtype)
     scores = hipattn.indexer_scores(q, k, weights)
-    assert_scores(scores[:, ::128], expected_scores(q[:, ::128], k, weights[:, ::128]))
+    expected = expected_scores(q[:, ::128], k, weights[:, ::128])
+    assert_scores(scores[:, ::128], expected, usual_share(q, dtype) if dtype == FN else 1e-5)
 
 
 @pytest.mark.parametrize("paged", [False, True])

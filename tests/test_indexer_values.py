@@ -210,11 +210,11 @@ def test_offsets_past_32_bits(backend):
 
 @pytest.mark.parametrize(("batch", "tokens"), [(1, 70_000), (70_000, 1)])
 def test_more_than_65536_rows(one_of_each, batch, tokens):
-    """Most rows see no key, which keeps the emulator quick."""
-    q, k, weights = make_inputs(one_of_each, tokens, 2, 1, 8, batch=batch, dtype=F16)
+    """Most rows see no key, which keeps the emulator quick. 33 heads take Hopper's own kernel."""
     k_end = int32(torch.arange(70_000).view(batch, tokens) % 997 == 0, one_of_each) * 2
     k_end[-1, -1] = 2
-    run_and_check(q, k, weights, k_end=k_end)
+    for heads in (1, 33)[: 1 + one_of_each.is_gpu]:
+        run_and_check(*make_inputs(one_of_each, tokens, 2, heads, 8, batch=batch, dtype=F16), k_end=k_end)
 
 
 @pytest.mark.parametrize(("batch", "tokens", "keys"), [(0, 3, 5), (2, 0, 5), (2, 3, 0)])

@@ -9,6 +9,7 @@ from properties import Attention, Conv1x1, Indexer, KvCache, Mask, PagedIndexer,
 _HEADS = {"batch": 2, "queries": 19, "keys": 83, "key_heads": 2, "group": 2, "size": 64, "value_size": 64}
 _TRAINED = {"wanted": ("q", "k", "v", "mask", "sinks"), "incoming": ("out", "lse")}
 _BIASED = {"slopes": 2, "sinks": torch.float32}
+_PACKED = {"is_ragged": False, "margins": (1, 2)}
 _APPENDS = {"new": 19, "rotary_pairs": 16, "spare_rows": 1}
 _SCORES = {"batch": 2, "tokens": 3, "keys": 131, "heads": 5, "size": 128, "has_key_scales": True, "topk": 40}
 _IMAGES = {
@@ -21,13 +22,19 @@ _IMAGES = {
 }
 _FILLS_DEVICE = {"units": 1, "batch": 1, "queries": 125, "keys": 170, "key_heads": 1}
 # A GPU's compute units can't be made fewer, so these calls grow. On Hopper they take its own kernels.
-_ON_GPU = {"tall-attention": {"batch": 2, "key_heads": 48}, "large-conv1x1": {"batch": 231}}
+_ON_GPU = {
+    "tall-attention": {"batch": 2, "key_heads": 48},
+    "tall-varlen": {"batch": 3, "queries": 413, "keys": 811, "key_heads": 8},
+    "large-conv1x1": {"batch": 231},
+    "paged-indexer": {"heads": 35},
+}
 
 ATTENTION = {
     "attention": (Attention, {**_HEADS, **_TRAINED, **_BIASED, "mask": Mask(torch.float16), "padded": "qk"}),
     "tall-attention": (Attention, {**_HEADS, **_TRAINED, **_FILLS_DEVICE}),
     "sdpa": (Sdpa, {**_HEADS, **_TRAINED, "outer": (2,), "key_heads": 1, "mask": Mask(rank=3)}),
-    "varlen": (Varlen, {**_HEADS, **_TRAINED, **_BIASED, "is_ragged": False, "margins": (1, 2)}),
+    "varlen": (Varlen, {**_HEADS, **_TRAINED, **_BIASED, **_PACKED}),
+    "tall-varlen": (Varlen, {**_HEADS, **_TRAINED, **_FILLS_DEVICE, **_PACKED}),
     "paged-varlen": (Varlen, {**_HEADS, "is_ragged": False, "page_size": 16}),
     "kv-cache": (KvCache, {**_HEADS, **_APPENDS, **_BIASED, "is_indexed": True, "has_left_padding": True}),
     "paged-kv-cache": (KvCache, {**_HEADS, **_APPENDS, "page_size": 16, "splits": 2, "interleaved": False}),

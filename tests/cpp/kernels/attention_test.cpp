@@ -182,6 +182,17 @@ TEST_CASE("attention: odd head sizes, and rows that see no key") {
   tall.check_backward();
 }
 
+TEST_CASE("attention: Hopper's narrowest and widest heads, whose stages differ from the others'") {
+  if (!test_queue().device().has_wgmma) return;
+  AttentionRun narrow(shaped(DType::f16, 1, 2, 2, 250, 330, 24, 24));
+  narrow.turn_to_hopper();
+  CHECK(name_of(narrow.check_forward().forward.kernel) == "HopperCompactForward<f16, matrix, 32, 1>");
+
+  AttentionRun wide(shaped(DType::bf16, 1, 2, 2, 250, 200, 256, 256));
+  wide.turn_to_hopper();
+  CHECK(name_of(wide.check_forward().forward.kernel) == "HopperAttentionForward<bf16, matrix, 256, 2>");
+}
+
 TEST_CASE("attention: every option at once") {
   for (const DType dtype : {DType::f16, DType::f32}) {
     AttentionCase shape = shaped(dtype, 2, 2, 1, 9, 70, 40, 40);

@@ -30,6 +30,8 @@ const KernelSet<HopperIndexerScores, DType::bf16, KernelPath::matrix, Ints<128>>
     "HopperIndexerScores");
 const KernelSet<HopperIndexerScores, DType::e4m3fn, KernelPath::matrix, Ints<128>> hopper_e4m3fn(
     "HopperIndexerScores");
+const KernelSet<HopperIndexerScores, DType::f16, KernelPath::matrix, Ints<128>, Ints<kStoredAsF32>>
+    hopper_rounded("HopperIndexerScores");
 #endif
 
 }  // namespace

@@ -54,6 +54,15 @@ TEST_CASE("indexer: fp32 keeps its accuracy, unless it may be rounded") {
   check_scores(problem, problem.run_scores(), 1e-6);
   problem.options.round_to_half = true;
   check_scores(problem, problem.run_scores(), 2e-3);
+  if (!test_queue().device().has_wgmma) return;
+
+  IndexerProblem many_heads{DType::f32, DType::f32, 1, 9, 700, 40, 72};
+  many_heads.options.round_to_half = true;
+  const Values scores = many_heads.run_scores(KernelPath::automatic, [](IndexerPlan& plan) {
+    CHECK(name_of(plan.scores.kernel) == "HopperIndexerScores<f16, matrix, 128, 1>");
+    use_one_block(plan);
+  });
+  check_scores(many_heads, scores, 2e-3);
 }
 
 TEST_CASE("indexer: a NaN reaches the scores that it feeds, and no others") {
