@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import hipattn
@@ -91,6 +91,26 @@ def test_a_changed_result_of_sdpa_is_noticed(mode):
     out.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+def test_a_changed_result_that_a_selective_checkpoint_keeps_is_noticed(call):
+    function, operands = call
+
+    def policy(context, op, *args, **kwargs):
+        return CheckpointPolicy.MUST_SAVE if op.namespace == "hipattn" else CheckpointPolicy.PREFER_RECOMPUTE
+
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    out = checkpoint(lambda: function(*operands).add_(1).square(), use_reentrant=False, context_fn=contexts)
+    with pytest.raises(RuntimeError, match="has been mutated"):
+        out.sum().backward()
+
+
+def test_inference_mode_wins_over_enable_grad(call):
+    function, operands = call
+    with torch.inference_mode(), torch.enable_grad():
+        out = function(*operands)
+    assert not out.requires_grad
+    assert torch.equal(out, function(*operands))
 
 
 def test_sdpa_puts_one_node_between_its_result_and_its_inputs(one_of_each):
@@ -192,10 +212,12 @@ def test_trains_compiled_on_a_batch_that_depends_on_data(function, dim, fresh_co
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
-def test_sdpa_refuses_a_tangent(requires_grad):
-    q = torch.randn(1, 2, 5, 8, requires_grad=requires_grad)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        sdpa(q, q, forward_ad.make_dual(q, q))
+def test_a_tangent_on_any_operand_is_refused(call, requires_grad):
+    function, operands = call
+    operands = [operand.requires_grad_(requires_grad) for operand in operands]
+    for chosen in operands:
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+            function(*(forward_ad.make_dual(x, x) if x is chosen else x for x in operands))
 
 
 def test_sdpa_reads_a_lazily_negated_tensor(one_of_each):

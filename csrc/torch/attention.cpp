@@ -71,7 +71,8 @@ Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, 
   // Four views that autograd tracks would nearly double the time of a call, so where it can, the autograd
   // function takes the tensors as they came.
   const bool differentiates_as_given =
-      heads_first && for_backward && is_unwrapped(query) && is_unwrapped(key) && is_unwrapped(value);
+      heads_first && for_backward &&
+      goes_straight_to_autograd({query, key, value, mask, alibi_slopes, sinks});
   const auto swapped = [&](const Tensor& tensor) {
     return heads_first ? swap_heads(tensor, for_backward && !differentiates_as_given) : tensor;
   };

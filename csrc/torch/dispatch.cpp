@@ -4,6 +4,8 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
+
 // From ATen/autocast_mode.h, which includes all of ATen and would double this file's compile time.
 namespace at::autocast {
 TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
@@ -92,9 +94,13 @@ bool is_plain(const at::Tensor& tensor) {
   return has_usual_keys(tensor, c10::impl::tls_local_dispatch_key_set().included_);
 }
 
-bool is_unwrapped(const at::Tensor& tensor) {
+bool goes_straight_to_autograd(std::initializer_list<std::optional<at::Tensor>> tensors) {
   constexpr c10::DispatchKeySet kTransforms(DispatchKey::FuncTorchDynamicLayerFrontMode);
-  return has_usual_keys(tensor, c10::impl::tls_local_dispatch_key_set().included_ & kTransforms);
+  const c10::impl::LocalDispatchKeySet thread = c10::impl::tls_local_dispatch_key_set();
+  return !thread.excluded_.has(DispatchKey::AutogradFunctionality) &&
+         std::all_of(tensors.begin(), tensors.end(), [&](const std::optional<at::Tensor>& tensor) {
+           return !tensor || !tensor->defined() || has_usual_keys(*tensor, thread.included_ & kTransforms);
+         });
 }
 
 void register_autocast(torch::Library& library, const char* public_op, int count) {

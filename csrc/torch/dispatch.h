@@ -10,6 +10,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <initializer_list>
 #include <optional>
 #include <string_view>
 
@@ -55,9 +56,9 @@ struct BoxedCall {
 // subclass, tracer or transform.
 bool is_plain(const at::Tensor& tensor);
 
-// The same, but modes and tracers don't count. What is saved for backward must not depend on them, as a
-// checkpoint's two passes may run under different ones.
-bool is_unwrapped(const at::Tensor& tensor);
+// Whether the dispatcher would hand these to an autograd function as they are. Modes and tracers don't count:
+// a checkpoint's two passes may run under different ones, and must save the same tensors.
+bool goes_straight_to_autograd(std::initializer_list<std::optional<at::Tensor>> tensors);
 
 // Under autocast, the public op's first `count` arguments become the lower-precision type, as for torch's
 // matrix products.

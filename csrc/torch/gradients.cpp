@@ -78,7 +78,10 @@ struct FlashAttn : torch::autograd::Function<FlashAttn> {
       // An output that autograd knew for a view made in here could not be changed in place.
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
       call.op.callBoxed(call.stack);
-      call.result(kOut) = swap_heads(call.result(kOut).toTensor(), false);
+      const Tensor made = call.result(kOut).toTensor(), out = swap_heads(made, false);
+      // A selective checkpoint keeps `made`, and must notice a change to `out`.
+      out.unsafeGetTensorImpl()->set_version_counter(made.unsafeGetTensorImpl()->version_counter());
+      call.result(kOut) = out;
     } else {
       call.run_below_autograd();
     }
