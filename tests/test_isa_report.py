@@ -113,6 +113,15 @@ def test_each_fault_is_named(change, fault):
     assert fault in found
 
 
+@pytest.mark.parametrize(("target", "most"), [("gfx942", 21504), ("gfx950", 53760), ("gfx1100", 43008)])
+def test_lds_is_taken_in_whole_steps(target, most):
+    three_blocks = dataclasses.replace(FORWARD, target=target, threads=256, registers=32, lds_bytes=most)
+    assert (
+        dataclasses.replace(three_blocks, lds_bytes=most + 1).waves_per_simd
+        == three_blocks.waves_per_simd * 2 / 3
+    )
+
+
 def test_a_target_without_matrix_units_needs_no_matrix_instruction():
     assert list(budgets.faults_of(dataclasses.replace(FORWARD, target="gfx1030", whole=Counts()))) == []
 
@@ -143,10 +152,11 @@ def test_a_fault_fails_the_command(hipcc, tmp_path, monkeypatch, capsys):
     assert "but must fit 9" in capsys.readouterr().out
 
 
-def test_a_run_that_compiles_nothing_fails(hipcc, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("files", [[], ["--budgeted"]], ids=["all", "budgeted"])
+def test_a_run_that_compiles_nothing_fails(hipcc, tmp_path, monkeypatch, capsys, files):
     monkeypatch.setattr(report.rocwmma, "probe_targets", lambda *_: [])
     monkeypatch.setattr(report.sources, "device_sources", lambda *_: [])
-    assert report.main(["--hipcc", hipcc, "--targets", "gfx942", "--out", str(tmp_path)]) == 1
+    assert report.main(["--hipcc", hipcc, "--targets", "gfx942", "--out", str(tmp_path), *files]) == 1
     printed = capsys.readouterr().out
     assert "no kernel was compiled" in printed
     assert f"{FORWARD.name} has a budget, but was not compiled" in printed

@@ -11,7 +11,7 @@ from pathlib import Path
 from build_support import rocwmma, sources
 from build_support.selection import Selection
 
-from .budgets import faults_of, missing_kernels
+from .budgets import BUDGETED_UNITS, faults_of, missing_kernels
 from .kernels import TARGETS, Kernel, read_kernels
 
 CSRC = Path(__file__).resolve().parent.parent.parent / "csrc"
@@ -68,7 +68,7 @@ def report(target: str, options: argparse.Namespace) -> list[str]:
     faults = [f"{target}: {kernel.name} {fault}" for kernel in kernels for fault in faults_of(kernel)]
     if not kernels:
         faults.append(f"{target}: no kernel was compiled")
-    if not options.only:
+    if not options.only or options.only is BUDGETED_UNITS:
         faults += [
             f"{target}: {name} has a budget, but was not compiled"
             for name in missing_kernels(kernels, target)
@@ -84,7 +84,15 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m scripts.isa_report", description=__doc__)
     parser.add_argument("--hipcc", default="hipcc")
     parser.add_argument("--targets", nargs="+", choices=list(TARGETS), default=list(TARGETS))
-    parser.add_argument("--only", nargs="*", help="parts of the paths of the .hip files to compile")
+    files = parser.add_mutually_exclusive_group()
+    files.add_argument("--only", nargs="*", help="parts of the paths of the .hip files to compile")
+    files.add_argument(
+        "--budgeted",
+        dest="only",
+        action="store_const",
+        const=BUDGETED_UNITS,
+        help="only the files whose kernels have budgets",
+    )
     parser.add_argument("--out", type=Path, default=Path("build/isa"))
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args(arguments)

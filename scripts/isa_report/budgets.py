@@ -27,6 +27,15 @@ def _by_family(cdna: Budget, gfx950: Budget, gfx11: Budget, gfx12: Budget) -> di
     }
 
 
+# The .hip files that hold the kernels below.
+BUDGETED_UNITS = [
+    "forward_plain_bf16",
+    "forward_general_bf16",
+    "backward_bf16",
+    "conv1x1/matrix_bf16",
+    "scores_matrix",
+]
+
 BUDGETS = {
     "AttentionForward<bf16, matrix, 128, 1>": _by_family(
         Budget(11, 2, 2), Budget(7.8, 1.6, 2), Budget(13, 5, 4), Budget(11, 3, 4)
@@ -42,7 +51,7 @@ BUDGETS = {
         Budget(7.3, 3.7, 2), Budget(6, 3.7, 2), Budget(9, 8, 2), Budget(6.3, 4.8, 2)
     ),
     "Conv1x1<bf16, matrix, 128, 0>": _by_family(
-        Budget(39, 2.9, 2), Budget(38, 2.9, 3), Budget(35, 5.1, 4), Budget(32, 3.5, 4)
+        Budget(39, 2.9, 2), Budget(38, 2.9, 2), Budget(35, 5.1, 4), Budget(32, 3.5, 4)
     ),
     "IndexerScores<bf16, matrix, 128, 0>": _by_family(
         Budget(26, 1.7, 3), Budget(22, 1.7, 3), Budget(24, 3.1, 6), Budget(24, 2, 8)

@@ -22,16 +22,19 @@ class Target:
     register_step: int
     most_waves: int
     lds_bytes: int
+    lds_step: int
     matrix_types: tuple[str, ...]
 
 
-_CDNA = Target(64, 512, 8, 8, 64 * _KIB, ("f16", "bf16", "f32"))
-_RDNA = Target(32, 1536, 24, 16, 128 * _KIB, ("f16", "bf16"))
+_CDNA = Target(64, 512, 8, 8, 64 * _KIB, 512, ("f16", "bf16", "f32"))
+_RDNA = Target(32, 1536, 24, 16, 128 * _KIB, 1024, ("f16", "bf16"))
 TARGETS = {
     "gfx90a": _CDNA,
     "gfx942": replace(_CDNA, matrix_types=(*_CDNA.matrix_types, "e4m3fnuz")),
-    "gfx950": replace(_CDNA, matrix_types=(*_CDNA.matrix_types, "e4m3fn"), lds_bytes=160 * _KIB),
-    "gfx1030": Target(32, 1024, 16, 16, 128 * _KIB, ()),
+    "gfx950": replace(
+        _CDNA, matrix_types=(*_CDNA.matrix_types, "e4m3fn"), lds_bytes=160 * _KIB, lds_step=1280
+    ),
+    "gfx1030": Target(32, 1024, 16, 16, 128 * _KIB, 1024, ()),
     "gfx1100": _RDNA,
     "gfx1151": _RDNA,
     "gfx1201": replace(_RDNA, matrix_types=(*_RDNA.matrix_types, "e4m3fn")),
@@ -65,7 +68,8 @@ class Kernel:
         steps = max(1, -(-self.registers // target.register_step))
         waves = self.threads // target.lanes
         blocks = _SIMDS * min(target.most_waves, target.registers // target.register_step // steps) // waves
-        return min(blocks, target.lds_bytes // max(1, self.lds_bytes)) * waves / _SIMDS
+        lds_steps = max(1, -(-self.lds_bytes // target.lds_step))
+        return min(blocks, target.lds_bytes // target.lds_step // lds_steps) * waves / _SIMDS
 
     def per_score(self, count: int) -> float:
         """A main loop's `count`, in lanes, for each 512 matrix FLOP: one score at head size 128."""
