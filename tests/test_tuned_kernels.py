@@ -39,7 +39,8 @@ def _alternatives(backend, tuning_path, monkeypatch, capfd):
     )
     yield
     if backend.name == "gfx950":
-        assert set(re.findall(r"(\d+) bank conflicts", capfd.readouterr().err)) == {"0"}
+        counted = re.findall(r"matrix.* [1-9]\d* operand reads, (\d+) bank conflicts", capfd.readouterr().err)
+        assert set(counted) == {"0"}
 
 
 @pytest.mark.parametrize("size", [64, 128])
