@@ -86,8 +86,10 @@ def test_masks_do_not_depend_on_how_batch_dimensions_are_sliced(one_of_each, ord
     results = []
     for x in (sliced.copy_(dense), dense.flatten(0, 2)):
         torch.manual_seed(1)
-        out = hipattn.scaled_dot_product_attention(x.requires_grad_(), x, x, dropout_p=0.5)
-        results.append([y.reshape(dense.shape) for y in (out, *torch.autograd.grad(out, x, x.detach()))])
+        # Three leaves, since the order in which autograd would add one leaf's gradients is its own.
+        leaves = [x.detach().requires_grad_() for _ in "qkv"]
+        out = hipattn.scaled_dot_product_attention(*leaves, dropout_p=0.5)
+        results.append([y.reshape(dense.shape) for y in (out, *torch.autograd.grad(out, leaves, x))])
     assert_same_bits(*results)
 
 
