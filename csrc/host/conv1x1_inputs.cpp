@@ -50,7 +50,7 @@ Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, con
                        {"depth", tiles.depth},
                        {"gathered_operands", gathered}};
   // Hopper's stages are not the kernel's, but each launch's own.
-  if (!is_hopper(product)) explanation.tiles.push_back({"stages", tiles.stages});
+  if (!is_hopper(product)) explanation.tiles.emplace_back("stages", tiles.stages);
   explanation.passed_over =
       paths_passed_over(requested, product.path, {matrix_obstacle(device, product.dtype)});
   return explanation;
