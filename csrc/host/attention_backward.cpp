@@ -157,6 +157,29 @@ Launch side_launch(const Params& params, const Device& device, KernelPath path, 
   return {kernel, grid.order.blocks(), grid.tiles.threads(), grid.tiles.lds_bytes()};
 }
 
+// Whether the gradient of the mask or of the sinks has digits that the forward's weights lacked.
+bool needs_exact_deltas(const Params& params) {
+  const DType weights = params.q.dtype;
+  const auto is_finer = [&](const auto& grad) {
+    return grad && grad->dtype != weights && grad->dtype != DType::bf16;
+  };
+  return weights != DType::f32 && (is_finer(params.grad_mask) || is_finer(params.grad_sinks));
+}
+
+kernels::BlockOrder deltas_order(const Params& params, const Device& device, const BackwardTiles& tiles) {
+  return host::block_order(params, params.q.size[0] * params.k.size[2],
+                           host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows()), device,
+                           tiles.blocks_per_unit);
+}
+
+Launch deltas_launch(const Params& params, const Device& device, kernels::ProductKind kind) {
+  const BackwardTiles tiles = kernels::exact_delta_tiles(kind);
+  return {{"hip/attention/exact_deltas.h", "AttentionExactDeltas", kind.dtype, kind.path, 0, 0},
+          deltas_order(params, device, tiles).blocks(),
+          tiles.threads(),
+          tiles.lds_bytes()};
+}
+
 Launch mask_launch(const TensorView<4>& grad, kernels::ProductKind kind) {
   const BackwardTiles tiles = kernels::mask_gradient_tiles(kind);
   const auto& [batches, heads, queries, keys] = grad.size;
@@ -221,6 +244,16 @@ void launch_side(const Params& params, const Launch& launch, const Device& devic
   queue.launch(launch, &mapped);
 }
 
+void launch_deltas(const Params& params, const Launch& launch, const Device& device,
+                   kernels::BackwardArgs args, Queue& queue) {
+  if (launch.blocks == 0) return;
+  const KernelId& kernel = launch.kernel;
+  args.order =
+      deltas_order(params, device, kernels::exact_delta_tiles({device.family, kernel.path, kernel.dtype}));
+  args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
+  queue.launch(launch, &args);
+}
+
 void launch_mask(const TensorView<4>& grad, const Launch& launch, kernels::BackwardArgs args, Queue& queue) {
   args.grad_mask = host::heads_first_view(grad);
   args.heads_in_group = args.inputs.group;
@@ -252,6 +285,7 @@ AttentionBackwardPlan plan_attention_backward(const Params& params, const Device
   if (params.grad_q) plan.queries = side_launch(params, device, plan.path, kernels::kQuerySide);
   if (params.grad_k) plan.keys = side_launch(params, device, plan.path, kernels::kKeySide);
   plan.queries.starts_early = is_hopper(plan.queries.kernel) && is_hopper(plan.keys.kernel);
+  if (needs_exact_deltas(params)) plan.deltas = deltas_launch(params, device, kind);
   if (params.grad_mask) plan.mask = mask_launch(*params.grad_mask, kind);
   if (params.grad_sinks) {
     plan.sinks = {
@@ -274,7 +308,7 @@ Explanation explain_attention_backward(const Params& params, const Device& devic
       {},
       plan.workspace_bytes,
       host::paths_passed_over(path, plan.path, {host::matrix_obstacle(device, params.q.dtype)})};
-  for (const Launch& launch : {plan.row_terms, plan.keys, plan.queries, plan.mask, plan.sinks}) {
+  for (const Launch& launch : {plan.row_terms, plan.keys, plan.queries, plan.deltas, plan.mask, plan.sinks}) {
     if (launch.blocks > 0) explanation.launches.push_back(launch);
   }
   return explanation;
@@ -293,6 +327,8 @@ void launch_attention_backward(const Params& params, const AttentionBackwardPlan
   const Device& device = plan.basis.device;
   launch_side(params, plan.keys, device, args, grad_out, queue);
   launch_side(params, plan.queries, device, args, grad_out, queue);
+  // After both sides, so that their bits don't depend on which other gradients are wanted.
+  launch_deltas(params, plan.deltas, device, args, queue);
   if (params.grad_mask) launch_mask(*params.grad_mask, plan.mask, args, queue);
   queue.launch(plan.sinks, &args);
 }

@@ -1,4 +1,5 @@
 #include "hip/attention/backward.h"
+#include "hip/attention/exact_deltas.h"
 #include "hip/attention/mask_gradient.h"
 #include "hip/runtime/kernel_set.h"
 
@@ -8,4 +9,6 @@ const KernelSet<AttentionBackward, DType::f16, KernelPath::matrix, Ints<32, 64, 
     backward_f16("AttentionBackward");
 const KernelSet<AttentionMaskGradient, DType::f16, KernelPath::matrix, Ints<0>> mask_gradient_f16(
     "AttentionMaskGradient");
+const KernelSet<AttentionExactDeltas, DType::f16, KernelPath::matrix, Ints<0>> exact_deltas_f16(
+    "AttentionExactDeltas");
 }  // namespace hipattn::kernels

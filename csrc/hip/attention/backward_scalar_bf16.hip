@@ -1,4 +1,5 @@
 #include "hip/attention/backward.h"
+#include "hip/attention/exact_deltas.h"
 #include "hip/attention/mask_gradient.h"
 #include "hip/runtime/kernel_set.h"
 
@@ -8,4 +9,6 @@ const KernelSet<AttentionBackward, DType::bf16, KernelPath::scalar, Ints<32, 64,
     scalar_backward_bf16("AttentionBackward");
 const KernelSet<AttentionMaskGradient, DType::bf16, KernelPath::scalar, Ints<0>> scalar_mask_gradient_bf16(
     "AttentionMaskGradient");
+const KernelSet<AttentionExactDeltas, DType::bf16, KernelPath::scalar, Ints<0>> scalar_exact_deltas_bf16(
+    "AttentionExactDeltas");
 }  // namespace hipattn::kernels

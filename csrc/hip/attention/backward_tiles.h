@@ -92,6 +92,9 @@ constexpr int mask_gradient_lds(const BackwardTiles& tiles) {
   return max_of(tiles.lds_bytes(), tiles.rows() * tiles.streamed * int{sizeof(float)});
 }
 
+// Wider heads pass through in pieces.
+constexpr BackwardTiles exact_delta_tiles(ProductKind kind) { return backward_tiles(kind, 64, kQuerySide); }
+
 inline constexpr int kRowTermThreads = 256;
 inline constexpr int kLanesInRowTerm = 8;
 inline constexpr int kSinkThreads = 256;

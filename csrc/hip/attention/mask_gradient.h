@@ -82,8 +82,7 @@ class AttentionMaskGradient {
     }
   }
 
-  // A bias on a whole row moves only its log-sum-exp and its sink's share. Summing the score gradients, which
-  // cancel, would leave their rounding errors.
+  // Summing the score gradients, which cancel, would leave their rounding errors.
   static HIPATTN_DEVICE void add_whole_rows(const Args& args, const QueryTile<kRows>& queries, Scores& sums) {
     const AttentionArgs& inputs = args.inputs;
     const int batch = queries.sequence().index;
@@ -94,12 +93,8 @@ class AttentionMaskGradient {
       const QueryRow query = queries.at(row);
       const RowTerms terms = args.row_terms[inputs.row_index(batch, query.position, query.head)];
       if (terms.log2_sum == kInfinity) continue;
-      float sum = grad_lse_at(args, batch, query.position, query.head);
-      if (const HeadsView& sinks = inputs.sinks; sinks.data != nullptr) {
-        const float sink = load_float(sinks.data, sinks.dtype, query.head * sinks.head_stride);
-        sum += terms.delta * sink_probability(inputs, terms, sink);
-      }
-      sums.at[r][0] += sum / kWeightUnboost<Type>;
+      sums.at[r][0] +=
+          whole_row_gradient(args, terms, batch, query.position, query.head) / kWeightUnboost<Type>;
     }
   }
 

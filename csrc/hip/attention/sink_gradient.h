@@ -24,6 +24,18 @@ HIPATTN_DEVICE float grad_lse_at(const BackwardArgs& args, int batch, int positi
   return view.data == nullptr ? 0 : static_cast<const float*>(view.data)[view.offset(batch, position, head)];
 }
 
+// The sum of a row's score gradients, if it sees a key. A bias on the whole row moves only its log-sum-exp
+// and its sink's share.
+HIPATTN_DEVICE float whole_row_gradient(const BackwardArgs& args, const RowTerms& terms, int batch,
+                                        int position, int head) {
+  float sum = grad_lse_at(args, batch, position, head);
+  if (const HeadsView& sinks = args.inputs.sinks; sinks.data != nullptr) {
+    const float sink = load_float(sinks.data, sinks.dtype, head * sinks.head_stride);
+    sum += terms.delta * sink_probability(args.inputs, terms, sink);
+  }
+  return sum;
+}
+
 template <DType, KernelPath, int, int>
 struct AttentionSinkGradient {
   using Args = BackwardArgs;

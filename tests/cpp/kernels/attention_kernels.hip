@@ -1,4 +1,5 @@
 #include "hip/attention/backward.h"
+#include "hip/attention/exact_deltas.h"
 #include "hip/attention/forward.h"
 #include "hip/attention/mask_gradient.h"
 #include "hip/attention/merge.h"
@@ -38,6 +39,9 @@ const KernelSet<AttentionRowTerms, DType::f16, KernelPath::scalar, Ints<0>, Ints
     "AttentionRowTerms");
 const KernelSet<AttentionRowTerms, DType::bf16, KernelPath::scalar, Ints<0>> terms_bf16("AttentionRowTerms");
 const KernelSet<AttentionRowTerms, DType::f32, KernelPath::scalar, Ints<0>> terms_f32("AttentionRowTerms");
+const KernelSet<AttentionExactDeltas, DType::f16, KernelPath::matrix, Ints<0>> deltas("AttentionExactDeltas");
+const KernelSet<AttentionExactDeltas, DType::f16, KernelPath::scalar, Ints<0>> deltas_scalar(
+    "AttentionExactDeltas");
 const KernelSet<AttentionMaskGradient, DType::f16, KernelPath::matrix, Ints<0>> mask("AttentionMaskGradient");
 const KernelSet<AttentionMaskGradient, DType::f16, KernelPath::scalar, Ints<0>> mask_f16(
     "AttentionMaskGradient");
