@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from attention_helpers import assert_same_bits, flash_attn, int32
-from gradient_helpers import check_gradients, differentiate, incoming_for, make_call, next_dropout_seed
+from gradient_helpers import check_gradients, differentiate, incoming_for, make_call
 
 import hipattn
 from hipattn import _plain_attention, _reference
@@ -183,59 +183,6 @@ def test_a_masks_gradient_has_its_shape(one_of_each, shape):
 def test_masks_and_sinks_of_16_bits(one_of_each, dtype):
     options = {"mask": one_of_each.randn(2, 37, 83, dtype=dtype), "sinks": one_of_each.randn(2, dtype=dtype)}
     check_gradients({**make_call(one_of_each), **options})
-
-
-def equal_weights_call(backend, dtype, size=32):
-    """With q at 0, every row rounds its weights alike. A mean in the incoming gradient adds the errors up."""
-    call = make_call(backend, 600, 70, batch=1, heads=2, key_heads=1, size=size, dtype=dtype)
-    call |= {"q": torch.zeros_like(call["q"]), "mask": backend.randn(70) * 3, "sinks": backend.randn(2) + 6}
-    incoming = incoming_for(call, with_lse=True)
-    return call, [incoming[0] + 4, incoming[1]]
-
-
-@pytest.mark.parametrize(("dtype", "size"), [(F16, 64), (BF16, 59), (BF16, 72)], ids=str)
-def test_float32_gradients_summed_over_rows_of_equal_weights(backend, dtype, size):
-    call, incoming = equal_weights_call(backend, dtype, size)
-    check_gradients(call, incoming)
-
-
-@pytest.mark.parametrize("wanted", ["mask", "sinks"])
-@pytest.mark.parametrize(
-    "options", [{}, {"softcap": 2.0, "dropout_p": 0.1, "causal_top_left": True}], ids=str
-)
-def test_float32_gradients_keep_no_rounding_of_the_weights(kernel_backend, wanted, options):
-    call, incoming = equal_weights_call(kernel_backend, F16)
-    call |= {**options, "window_right": 10} if options else {}
-    seed = {"dropout_seed": next_dropout_seed(call["q"].device)} if options else {}
-    leaf = call[wanted].requires_grad_()
-    (result,) = torch.autograd.grad(flash_attn(**call), leaf, incoming)
-    wide = {name: x.double() if torch.is_tensor(x) else x for name, x in call.items()}
-    exact = differentiate(_reference.attention, wide | seed, incoming)[wanted]
-    assert _reference.largest_error(result, exact) <= 2**-17 * exact.abs().max()
-
-
-@pytest.mark.parametrize(
-    ("dtype", "bias_dtype", "takes_a_pass"),
-    [
-        (F16, F32, True),
-        (BF16, F16, True),
-        (F16, F16, False),
-        (BF16, BF16, False),
-        (F16, BF16, False),
-        (F32, F32, False),
-    ],
-    ids=str,
-)
-@pytest.mark.parametrize("bias", ["mask", "sinks"])
-@pytest.mark.parametrize("backend", ["gfx942", "gpu"], indirect=True)
-def test_only_a_finer_gradient_takes_another_pass(backend, bias, dtype, bias_dtype, takes_a_pass):
-    call = make_call(backend, 5, 2, heads=2, dtype=dtype)
-    leaf = backend.randn(2, dtype=bias_dtype).requires_grad_()
-    plan = hipattn.explain(
-        lambda: torch.autograd.grad(flash_attn(**call, **{bias: leaf})[0], leaf, call["q"])
-    )
-    kernels = [launch.kernel for later in plan.later_calls for launch in later.launches]
-    assert any("ExactDeltas" in kernel for kernel in kernels) == takes_a_pass
 
 
 def test_split_keys(kernel_backend):

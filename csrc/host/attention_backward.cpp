@@ -157,13 +157,15 @@ Launch side_launch(const Params& params, const Device& device, KernelPath path, 
   return {kernel, grid.order.blocks(), grid.tiles.threads(), grid.tiles.lds_bytes()};
 }
 
-// Whether the gradient of the mask or of the sinks has digits that the forward's weights lacked.
+// The pass costs two products. Where every bias has the inputs' precision, plain ops round their weights too.
 bool needs_exact_deltas(const Params& params) {
   const DType weights = params.q.dtype;
-  const auto is_finer = [&](const auto& grad) {
-    return grad && grad->dtype != weights && grad->dtype != DType::bf16;
+  if (weights == DType::f32 || (!params.grad_mask && !params.grad_sinks)) return false;
+  const auto is_finer = [&](const auto& view) {
+    return view && (view->dtype == DType::f32 || (view->dtype == DType::f16 && weights == DType::bf16));
   };
-  return weights != DType::f32 && (is_finer(params.grad_mask) || is_finer(params.grad_sinks));
+  return is_finer(params.mask) || is_finer(params.sinks) || is_finer(params.alibi_slopes) ||
+         is_finer(params.grad_mask) || is_finer(params.grad_sinks);
 }
 
 kernels::BlockOrder deltas_order(const Params& params, const Device& device, const BackwardTiles& tiles) {

@@ -1,8 +1,9 @@
 // Takes the rounding of the forward's 16-bit weights out of each row's `delta`. Size and variant mean nothing
 // to it.
 //
-// Rows with equal weights round alike, so in a sum over rows that error grows with their number. A 16-bit
-// gradient hides it in its own rounding, but a finer one of a mask or of sinks does not.
+// Rows with equal weights round alike, so in a sum over rows that error grows with their number. The
+// gradients of a mask and of sinks are such sums. The host's needs_exact_deltas says which calls take this
+// pass.
 //
 // A block owns `rows` queries (exact_delta_tiles), and sums their score gradients over the keys in fp32. What
 // that sum should be is known, and what it is off by is the error of `delta`.
@@ -96,7 +97,7 @@ class AttentionExactDeltas {
     for (int r = 0; r < Scores::kRowSlots; ++r) {
       const float sum = Scores::reduce_row(sums[r], Plus{}) * kWeightUnboost<Type>;
       const RowTerms terms = tile.side.terms(r, 0);
-      // A row with no key, or with all its weight on one, has no rounded weights.
+      // With no key, or all its weight on one, a row's dP and rowsum(dO * O) were left out (RowTerms).
       if (!Scores::leads_row() || terms.log2_sum == kInfinity || terms.log2_sum == 0) continue;
       const QueryRow query = tile.owned.at(tile.first_row + Scores::row(r));
       const int position = tokens.first + query.position;
