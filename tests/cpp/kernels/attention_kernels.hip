@@ -39,8 +39,13 @@ const KernelSet<AttentionRowTerms, DType::f16, KernelPath::scalar, Ints<0>, Ints
     "AttentionRowTerms");
 const KernelSet<AttentionRowTerms, DType::bf16, KernelPath::scalar, Ints<0>> terms_bf16("AttentionRowTerms");
 const KernelSet<AttentionRowTerms, DType::f32, KernelPath::scalar, Ints<0>> terms_f32("AttentionRowTerms");
-const KernelSet<AttentionExactDeltas, DType::f16, KernelPath::matrix, Ints<0>> deltas("AttentionExactDeltas");
-const KernelSet<AttentionExactDeltas, DType::f16, KernelPath::scalar, Ints<0>> deltas_scalar(
+const KernelSet<AttentionExactDeltas, DType::f16, KernelPath::matrix, Ints<0>> deltas_matrix_f16(
+    "AttentionExactDeltas");
+const KernelSet<AttentionExactDeltas, DType::f16, KernelPath::scalar, Ints<0>> deltas_scalar_f16(
+    "AttentionExactDeltas");
+const KernelSet<AttentionExactDeltas, DType::bf16, KernelPath::matrix, Ints<0>> deltas_matrix_bf16(
+    "AttentionExactDeltas");
+const KernelSet<AttentionExactDeltas, DType::bf16, KernelPath::scalar, Ints<0>> deltas_scalar_bf16(
     "AttentionExactDeltas");
 const KernelSet<AttentionMaskGradient, DType::f16, KernelPath::matrix, Ints<0>> mask("AttentionMaskGradient");
 const KernelSet<AttentionMaskGradient, DType::f16, KernelPath::scalar, Ints<0>> mask_f16(
