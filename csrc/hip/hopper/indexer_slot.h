@@ -159,22 +159,24 @@ class IndexerSlot {
     }
   }
 
+  // A chunk at a time. More loads in flight would push the loader's loop counters out of the registers.
   HIPATTN_DEVICE void copy_elements(const Rows& rows) const {
     const auto source = tile_source<kStored>(
         [&](int row) HIPATTN_LAMBDA { return static_cast<const Stored*>(note().rows[row]); }, rows.count,
         rows.columns, rows.column_stride, rows.access);
-    if constexpr (kTiles.rounds) {
-      constexpr int kChunksInRow = Depth / kChunkLength<Type>;
-      HIPATTN_NO_UNROLL
-      for (int index = lane_index(); index < kSlotRows * kChunksInRow; index += kWaveSize) {
-        const int row = index / kChunksInRow;
-        const int column = index % kChunksInRow * kChunkLength<Type>;
+    constexpr unsigned kChunksInRow = Depth / kChunkLength<Type>;
+    const bool goes_down = rows.access == Access::along_columns;
+    HIPATTN_NO_UNROLL
+    for (unsigned index = recomputed(lane_index()); index < kSlotRows * kChunksInRow; index += kWaveSize) {
+      const int row = goes_down ? index % kSlotRows : index / kChunksInRow;
+      const int column = (goes_down ? index / kSlotRows : index % kChunksInRow) * kChunkLength<Type>;
+      if constexpr (kTiles.rounds) {
         StoredChunk<Type, kStored>::gather(source, row, column)
             .convert(kStored)
             .store(tile().upright(row, column));
+      } else {
+        source.gather(row, column).store(tile().upright(row, column));
       }
-    } else {
-      ElementCopy<Tile, kWaveSize>::run(tile(), source, recomputed(lane_index()));
     }
   }
 
