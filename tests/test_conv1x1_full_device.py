@@ -71,6 +71,15 @@ def test_small_images_are_taken_whole(gpu, layout, image, batch):
     check_gradients(inputs, make_image(gpu, (batch, 88, *image), layout))
 
 
+@pytest.mark.parametrize("channels", [8, 16, 24, 68, 80, 88, 520])
+@pytest.mark.parametrize(("layout", "side"), [("channels-last", 8), ("contiguous", 8), ("contiguous", 7)])
+def test_the_last_step_of_the_depth_may_be_short(gpu, layout, side, channels):
+    inputs = make_inputs(gpu, (300, channels, side, side), channels, layout)
+    out = run_and_check(*inputs)
+    assert torch.equal(out, hipattn.conv1x1(*map(among_nans, inputs)))
+    check_gradients(inputs, make_image(gpu, out.shape, layout))
+
+
 @pytest.mark.parametrize("filters", [24, 72, 184, 200, 520])
 def test_misaligned_rows_leave_in_bulk(gpu, filters):
     """The gradient of a strided convolution has rows that lie unevenly."""

@@ -19,6 +19,8 @@ using kernels::kLeft;
 using kernels::kWholeImages;
 
 constexpr const char* kBody = "HopperConv1x1";
+constexpr int kMostLds = 227 << 10;
+constexpr int kLdsBesideL1 = 195 << 10;
 
 // The kernel's rows are always the pixels.
 Gemm pixels_first(Gemm gemm) {
@@ -103,14 +105,18 @@ LdsLayout lay_out(const Gemm& gemm, const Grid& grid, bool keeps_weights, bool s
   return {plan, plan.output_offset + output_bytes};
 }
 
-// Parts would split the 32-byte sectors of such rows. Other rows gain nothing from leaving in bulk.
-bool has_misaligned_rows(const Matrix& out) {
-  constexpr int kSectorElements = 16;
-  return out.minor() == Index::inner && out.piece_bytes() == kChunkBytes &&
-         out.outer[0].stride % kSectorElements != 0;
+// Whether it runs in chunks, and every other line starts inside a sector.
+bool splits_sectors(const Matrix& matrix) {
+  const Axis& lines = matrix.minor() == Index::inner ? matrix.outer : matrix.inner;
+  return matrix.piece_bytes() == kChunkBytes && 2 * lines[0].stride % kernels::kSectorBytes != 0;
 }
 
-// Kept weights and bulk stores both take room from the stages.
+bool has_misaligned_rows(const Matrix& matrix) {
+  return matrix.minor() == Index::inner && splits_sectors(matrix);
+}
+
+// Kept weights and bulk stores both take room from the stages. Only misaligned rows gain from leaving in
+// bulk.
 LdsLayout choose_layout(const Gemm& gemm, const Grid& grid, int variant, int budget) {
   if (grid.repeats_filters) {
     for (const bool stores_rows : {variant == 0 && has_misaligned_rows(gemm.out), false}) {
@@ -119,6 +125,24 @@ LdsLayout choose_layout(const Gemm& gemm, const Grid& grid, int variant, int bud
     }
   }
   return lay_out(gemm, grid, false, false, budget);
+}
+
+// Loads of less than a chunk must pass through L1, which gets what LDS leaves. Split sectors should, but gain
+// less from that than from kept weights.
+int lds_bytes(const Gemm& gemm, const Grid& grid, int variant) {
+  const LdsLayout small = choose_layout(gemm, grid, variant, kLdsBesideL1);
+  if (variant != kWholeImages && gemm.left.piece_bytes() < kChunkBytes) return small.bytes;
+  const LdsLayout large = choose_layout(gemm, grid, variant, kMostLds);
+  const bool wants_l1 = has_misaligned_rows(gemm.left) || splits_sectors(gemm.right);
+  return wants_l1 && (small.plan.keeps_weights || !large.plan.keeps_weights) ? small.bytes : large.bytes;
+}
+
+// A step leaves part of a misaligned row's cache line to the next. Once the tensors overflow L2, a line that
+// is marked to go first is gone by then.
+bool should_evict_pixels_first(const Gemm& gemm, const Grid& grid) {
+  constexpr int64_t kL2Elements = int64_t{25} << 20;
+  const bool overflows_l2 = gemm.rows() * (gemm.depth() + gemm.columns()) > kL2Elements;
+  return grid.filter_tiles == 1 && !(has_misaligned_rows(gemm.left) && overflows_l2);
 }
 
 }  // namespace
@@ -145,11 +169,7 @@ Launch hopper_launch(const Gemm& given, const KernelId& kernel, const Device& de
   const Gemm gemm = pixels_first(given);
   const Grid grid(gemm, kernel.size, kernel.variant, device);
   require_count("the number of tiles", grid.tiles());
-  // Loads of less than a chunk pass through L1, which gets what LDS leaves.
-  const bool uses_l1 = kernel.variant != kWholeImages && gemm.left.piece_bytes() < kChunkBytes;
-  const int budget = (uses_l1 ? 195 : 227) * 1024;
-  return {kernel, grid.blocks, kernels::kHopperGemmThreads,
-          choose_layout(gemm, grid, kernel.variant, budget).bytes};
+  return {kernel, grid.blocks, kernels::kHopperGemmThreads, lds_bytes(gemm, grid, kernel.variant)};
 }
 
 kernels::GemmArgs hopper_args(const Gemm& given, const Launch& launch, const Device& device) {
@@ -161,7 +181,8 @@ kernels::GemmArgs hopper_args(const Gemm& given, const Launch& launch, const Dev
   args.hopper = choose_layout(gemm, grid, variant, launch.lds_bytes).plan;
   require(launch.blocks == grid.blocks && args.hopper.stages >= 2, kOtherLayoutError);
   args.hopper.group_pixels = group_pixels(gemm, variant);
-  args.hopper.reads_pixels_once = grid.filter_tiles == 1;
+  args.hopper.evicts_pixels_first = should_evict_pixels_first(gemm, grid);
+  args.hopper.has_room_in_l1 = launch.lds_bytes <= kLdsBesideL1;
 
   // Blocks that run together share the tiles of the longer side, which then comes from memory once.
   args.rows_are_fast = args.rows < args.columns && !args.hopper.keeps_weights;

@@ -60,7 +60,8 @@ struct HopperGemmPlan {
   int output_offset;
   int output_row_bytes;  // 0 unless the output's rows are copied in bulk
   bool keeps_weights;    // each step of the depth then has a slot, filled once
-  bool reads_pixels_once;
+  bool evicts_pixels_first;
+  bool has_room_in_l1;  // for lines that start inside a sector
 };
 
 struct GemmArgs {

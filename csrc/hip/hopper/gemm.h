@@ -21,6 +21,7 @@ template <DType Type, int Width, int Variant>
 class HopperGemm {
   using Product = GroupProduct<Type>;
   static constexpr int kLoadingGroups = 2;
+  static constexpr int kShortStep = 16;  // so that a few more channels don't cost a whole step
   static constexpr bool kGathers = Variant == kLeft;
   static constexpr bool kByImages = Variant == kWholeImages;
   using Pixels =
@@ -34,7 +35,7 @@ class HopperGemm {
   static_assert(kBarrierOffset + GemmStages::kBarrierBytes <= kGemmSlotsOffset);
 
   // A loading and a computing thread share 256 registers. A gathering one holds a whole step.
-  static constexpr int kLoadingRegisters = !kGathers ? 56 : Width == 256 ? 80 : 96;
+  static constexpr int kLoadingRegisters = kByImages ? 56 : !kGathers ? 72 : Width == 256 ? 80 : 96;
 
  public:
   using Args = GemmArgs;
@@ -56,6 +57,9 @@ class HopperGemm {
   }
 
  private:
+  template <int Depth>
+  struct Length {};
+
   struct Tile {
     int first_pixel, first_filter, filters;
     bool is_first;
@@ -119,16 +123,21 @@ class HopperGemm {
       Sums sums{};
       ExtraSums extra{};
       // While one group waits for its product, the other's runs.
-      HIPATTN_NO_UNROLL
-      for (int depth = 0; depth < args.depth; depth += kGemmStepDepth, stages.advance()) {
+      const auto step = [&](auto length, int depth) HIPATTN_LAMBDA {
         stages.drain([&](int stage) HIPATTN_LAMBDA {
           if (!has_pixels) return;
           acquire_for_wgmma();
           Pixels::read(args, pixel_slot(lds, stage), group, [&](const auto& pixels) HIPATTN_LAMBDA {
-            multiply(args, sums, extra, pixels, weight_slot(args.hopper, lds, stage, depth), tile.filters);
+            multiply(length, args, sums, extra, pixels, weight_slot(args.hopper, lds, stage, depth),
+                     tile.filters);
           });
         });
-      }
+        stages.advance();
+      };
+      int depth = 0;
+      HIPATTN_NO_UNROLL
+      for (; depth < args.depth - kShortStep; depth += kGemmStepDepth) step(Length<kGemmStepDepth>{}, depth);
+      if (HIPATTN_RARELY(depth < args.depth)) step(Length<kShortStep>{}, depth);
       if (!has_pixels) return;
       char* staged = lds + args.hopper.output_offset;
       if (Variant == 0 && args.hopper.output_row_bytes > 0) {
@@ -141,19 +150,19 @@ class HopperGemm {
     if (Variant == 0) wait_for_bulk_stores();
   }
 
-  template <class Left>
-  static HIPATTN_DEVICE void multiply(const Args& args, Sums& sums, ExtraSums& extra, const Left& pixels,
-                                      char* weights, int filters) {
+  template <int Depth, class Left>
+  static HIPATTN_DEVICE void multiply(Length<Depth> /*step*/, const Args& args, Sums& sums, ExtraSums& extra,
+                                      const Left& pixels, char* weights, int filters) {
     const UprightStep<Type, Width> upright(weights);
     if (args.right.minor != Index::inner) {
-      Product::template start<true>(sums, pixels, TransposedStep<Type, Width>(weights).columns_from());
+      Product::template start<true, Depth>(sums, pixels, TransposedStep<Type, Width>(weights).columns_from());
       Product::template wait<0>(sums);
     } else if (filters <= Width) {
-      Product::template start<true>(sums, pixels, upright.rows_from());
+      Product::template start<true, Depth>(sums, pixels, upright.rows_from());
       Product::template wait<0>(sums);
     } else {
-      Product::template start<true>(sums, pixels, upright.rows_from());
-      Product::template start<true>(extra, pixels, upright.rows_from(Width));
+      Product::template start<true, Depth>(sums, pixels, upright.rows_from());
+      Product::template start<true, Depth>(extra, pixels, upright.rows_from(Width));
       Product::template wait<0>(sums, extra);
     }
   }

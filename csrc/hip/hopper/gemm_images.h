@@ -68,7 +68,7 @@ class ImagePixels {
 
   HIPATTN_DEVICE void load(char* slot, int depth) const {
     const ImageLayout layout(args_.left);
-    const CacheHint hint(args_.hopper.reads_pixels_once);
+    const CacheHint hint(args_.hopper.evicts_pixels_first);
     const int chunks = min_of(args_.depth - depth, kGemmStepDepth) / 8 * layout.pixels();
     HIPATTN_UNROLL
     for (int group = 0; group < kComputingGroups; ++group) {

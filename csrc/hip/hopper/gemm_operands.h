@@ -31,9 +31,19 @@ struct FirstPiece {
     const unsigned along = thread_in_group() * (matrix.piece_bytes == kChunkBytes ? 8 : 4);
     line = static_cast<int>(along / line_length);
     column = static_cast<int>(along % line_length);
+    // A wave's four lines lie two apart, so that they are aligned alike.
+    if (line_length == 64 && matrix.piece_bytes == kChunkBytes)
+      line = (line & 8) + line % 4 * 2 + line / 4 % 2;
   }
   int line, column;
 };
+
+// Whether the wave's chunks should pass through L1, which they do only if their lines start inside a sector.
+// That spares the other lines L1's small room.
+HIPATTN_DEVICE bool needs_l1(const GemmArgs& args, const char* first) {
+  return args.hopper.has_room_in_l1 &&
+         any_lane(lane_index() == 0 && reinterpret_cast<uintptr_t>(first) % kSectorBytes != 0);
+}
 
 // Pixels that run in pieces of 16 or 8 bytes. The threads cover some whole lines of the tile in each pass.
 template <DType Type>
@@ -79,18 +89,20 @@ class CopiedPixels {
  private:
   template <class Tile, bool DepthIsMinor>
   HIPATTN_DEVICE void copy(char* slot, int depth) const {
-    if (args_.left.piece_bytes == kChunkBytes) {
-      copy_pieces<Tile, DepthIsMinor, kChunk>(slot, depth);
+    if (args_.left.piece_bytes != kChunkBytes) {
+      copy_pieces<Tile, DepthIsMinor, kChunk / 2, CacheHint>(slot, depth);
+    } else if (DepthIsMinor && HIPATTN_RARELY(needs_l1(args_, first_))) {
+      copy_pieces<Tile, DepthIsMinor, kChunk, ThroughL1>(slot, depth);
     } else {
-      copy_pieces<Tile, DepthIsMinor, kChunk / 2>(slot, depth);
+      copy_pieces<Tile, DepthIsMinor, kChunk, CacheHint>(slot, depth);
     }
   }
 
-  template <class Tile, bool DepthIsMinor, int Length>
+  template <class Tile, bool DepthIsMinor, int Length, class Hint>
   HIPATTN_DEVICE void copy_pieces(char* slot, int depth) const {
     constexpr int kPassLines = kGroupThreads * Length / Tile::kColumns;
     const StridedMatrix& matrix = args_.left;
-    const CacheHint hint(args_.hopper.reads_pixels_once);
+    const Hint hint(args_.hopper.evicts_pixels_first);
     const int pixels_left = args_.rows - pixel_;
     const int depth_left = args_.depth - depth - depth_;
     const int lines = min_of(pixels_left, depth_left) <= 0 ? 0 : DepthIsMinor ? pixels_left : depth_left;
@@ -156,7 +168,7 @@ class GatheredPixels {
  private:
   template <int Count>
   HIPATTN_DEVICE void gather(const char* first, char* slot, int first_column) const {
-    const CacheHint hint(args_.hopper.reads_pixels_once);
+    const CacheHint hint(args_.hopper.evicts_pixels_first);
     const uint32_t stride = line_stride_of(args_.left);
     uint32_t elements[Count];
     HIPATTN_UNROLL
@@ -193,18 +205,21 @@ class CopiedWeights {
   }
 
   HIPATTN_DEVICE void load(char* slot, int depth) const {
-    if (args_.right.piece_bytes == kChunkBytes) {
-      copy<kChunkLength<Type>>(slot + in_slot_, depth);
+    if (args_.right.piece_bytes != kChunkBytes) {
+      copy<kChunkLength<Type> / 2, NoCacheHint>(slot + in_slot_, depth);
+    } else if (HIPATTN_RARELY(needs_l1(args_, first_))) {
+      copy<kChunkLength<Type>, ThroughL1>(slot + in_slot_, depth);
     } else {
-      copy<kChunkLength<Type> / 2>(slot + in_slot_, depth);
+      copy<kChunkLength<Type>, NoCacheHint>(slot + in_slot_, depth);
     }
   }
 
  private:
   HIPATTN_DEVICE bool is_upright() const { return args_.right.minor == Index::inner; }
 
-  template <int Length>
+  template <int Length, class Hint>
   HIPATTN_DEVICE void copy(char* to, int depth) const {
+    const Hint hint(false);
     constexpr int kPassLines = kGroupThreads * Length / kSide;
     constexpr int kBytes = Length * element_bytes(Type);
     constexpr int kLineBytes = kSide * element_bytes(Type);
@@ -216,7 +231,7 @@ class CopiedWeights {
       const auto copy_lines = [&](int first, int end) HIPATTN_LAMBDA {
         HIPATTN_UNROLL
         for (int line = first; line < end; line += kPassLines) {
-          copy_async<kBytes>(to + line * kLineBytes, add_strides(from, stride, line), line < lines);
+          copy_async<kBytes>(to + line * kLineBytes, add_strides(from, stride, line), line < lines, hint);
         }
       };
       copy_lines(0, Width);
@@ -230,7 +245,8 @@ class CopiedWeights {
       HIPATTN_UNROLL
       for (int line = 0; line < kSide; line += kPassLines) {
         copy_async<kBytes>(to + (filter + line) * kLineBytes,
-                           add_strides(from, stride, line) + filter * element_bytes(Type), line < lines);
+                           add_strides(from, stride, line) + filter * element_bytes(Type), line < lines,
+                           hint);
       }
     }
   }

@@ -16,6 +16,8 @@ inline constexpr int kHopperGemmThreads = 512;
 // The last tile may be this much wider, so that a few more filters don't cost a whole tile.
 inline constexpr int kExtraFilters = 32;
 
+inline constexpr int kSectorBytes = 32;  // the least that L2 hands over
+
 inline constexpr int kPixelSlotBytes = kGemmPixels * kGemmStepDepth * 2;
 inline constexpr int kMostGemmStages = 5;
 inline constexpr int kGemmSlotsOffset = 3 * 1024;

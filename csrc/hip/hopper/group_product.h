@@ -55,14 +55,16 @@ struct GroupProduct : Choose<is_fp8(Type), Fp8Product<Type, MatrixAtom<DType::f1
     (tiles.for_each([](float& sum, int, int) HIPATTN_LAMBDA { pin(sum); }), ...);
   }
 
-  template <bool Adds, class Tile, class Left, class Right>
+  // A `Depth` other than 0 takes only that much of the left operand's.
+  template <bool Adds, int Depth = 0, class Tile, class Left, class Right>
   static HIPATTN_DEVICE void start(Tile& tile, const Left& left, const Right& right) {
-    static_assert(Left::kDepth / 16 <= Right::kDepth / kStepDepth &&
+    constexpr int kDepth = Depth > 0 ? Depth : Left::kDepth;
+    static_assert(kDepth <= Left::kDepth && kDepth / 16 <= Right::kDepth / kStepDepth &&
                   (Left::kInRegisters || Tile::kRows == 16));
     wgmma_begin();
     issue_step<Adds>(tile, left, right, 0);
     HIPATTN_UNROLL
-    for (int step = 1; step < Left::kDepth / 16; ++step) issue_step<true>(tile, left, right, step);
+    for (int step = 1; step < kDepth / 16; ++step) issue_step<true>(tile, left, right, step);
     wgmma_close_group();
   }
 

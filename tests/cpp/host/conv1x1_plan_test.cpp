@@ -131,6 +131,17 @@ TEST_CASE("conv1x1 plan: Hopper keeps few weights, and stores in bulk only rows 
   CHECK_FALSE(queue.layout.keeps_weights);
 }
 
+TEST_CASE("conv1x1 plan: Hopper leaves room in L1 for rows that split sectors, and keeps them in a full L2") {
+  HopperQueue queue;
+  queue.run({64, 2048, 14, 14}, 256, true);
+  CHECK_FALSE(queue.layout.has_room_in_l1);
+  queue.run({64, 1096, 14, 14}, 256, true);
+  CHECK(queue.layout.has_room_in_l1);
+  CHECK(queue.layout.evicts_pixels_first);
+  queue.run({640, 1096, 14, 14}, 256, true);
+  CHECK_FALSE(queue.layout.evicts_pixels_first);
+}
+
 TEST_CASE("conv1x1 plan: every launch fits LDS on every family") {
   for (const char* target :
        {"gfx90a", "gfx942", "gfx950", "gfx908", "gfx1030", "gfx1100", "gfx1201", "sm_80"}) {
