@@ -4,7 +4,7 @@ import pytest
 import torch
 from attention_helpers import assert_same_bits, flash_attn, int32, make_qkv, run_and_check
 from gradient_helpers import check_gradients, differentiate, incoming_for, make_call
-from layout_helpers import LAYOUTS
+from layout_helpers import LAYOUTS, placed
 
 import hipattn
 
@@ -15,7 +15,9 @@ KERNELS = {
     "size 128": ("HopperAttentionForward<f16, matrix, 128, 2>", 128, 348, 0.8),
     "size 192": ("HopperAttentionForward<f16, matrix, 192, 2>", 192, 348, 0.4),
     "size 256": ("HopperAttentionForward<f16, matrix, 256, 2>", 256, 348, 0.4),
-    "size 32": ("HopperCompactForward<f16, matrix, 32, 1>", 32, 348, 0.4),
+    "size 32": ("HopperAttentionForward<f16, matrix, 32, 2>", 32, 348, 0.6),
+    "size 32, four groups": ("HopperAttentionForward<f16, matrix, 32, 4>", 32, 492, 0.9),
+    "idle groups": ("HopperAttentionForward<f16, matrix, 64, 4>", 64, 1560, 0.425),
     "few rows, 64": ("HopperCompactForward<f16, matrix, 64, 0>", 64, 72, 0.1),
     "few rows, 128": ("HopperCompactForward<f16, matrix, 128, 0>", 128, 12, 0.1),
 }
@@ -28,9 +30,11 @@ def call_with(request, gpu):
         pytest.skip("needs Hopper, and a build for it")
     key_heads = int(share * torch.cuda.get_device_properties(0).multi_processor_count) // 2
 
-    def make(keys=531, *, group=1, narrower=0, **sizes):
+    def make(keys=531, *, group=1, narrower=0, fewer_queries=0, options=None, **sizes):
         sizes = {"size": size - narrower, "value_size": size - narrower} | sizes
-        call = make_call(gpu, rows // group, keys, heads=group * key_heads, key_heads=key_heads, **sizes)
+        queries = rows // group - fewer_queries
+        call = make_call(gpu, queries, keys, heads=group * key_heads, key_heads=key_heads, **sizes)
+        call |= options or {}
         assert hipattn.explain(flash_attn, **call).kernel == kernel
         return call
 
@@ -45,8 +49,48 @@ def test_any_layout_gives_the_same_bits(call_with, narrower, group, keys):
     for move in LAYOUTS.values():
         moved = {name: move(x, index) for index, (name, x) in enumerate(call.items())}
         assert_same_bits(differentiate(flash_attn, moved, [move(incoming[0], 0)]), expected)
-    mixed = {**call, "v": LAYOUTS["length innermost"](call["v"], 0)}
-    assert_same_bits(differentiate(flash_attn, mixed, incoming), expected)
+    for name in "qkv":
+        mixed = {**call, name: LAYOUTS["length innermost"](call[name], 0)}
+        assert_same_bits(differentiate(flash_attn, mixed, incoming), expected)
+
+
+def along_positions(x, pitch):
+    """A copy whose lines of positions lie `pitch` apart, with NaN between them."""
+    _, _, heads, size = x.shape
+    return placed(x, (heads * size * pitch, 1, size * pitch, pitch))
+
+
+# The copy engine takes lines that are aligned to chunks. The others start inside words.
+PITCHES = {"aligned": lambda length: length // 8 * 8 + 8, "odd": lambda length: length // 2 * 2 + 3}
+
+
+@pytest.mark.parametrize("pitch", PITCHES.values(), ids=PITCHES)
+@pytest.mark.parametrize("padded", [False, True])
+def test_operands_that_run_along_their_positions(gpu, call_with, pitch, padded):
+    dense = call_with(fewer_queries=1, narrower=5)
+    lengths = {}
+    if padded:
+        queries = dense["q"].size(1)
+        lengths = {"seqlens_q": int32([queries, queries // 2], gpu), "seqlens_k": int32([37, 300], gpu)}
+    expected = run_and_check(**dense, **lengths)
+    moved = {name: along_positions(x, pitch(x.size(1))) for name, x in dense.items()}
+    if padded:
+        moved["q"][1, queries // 2 :] = moved["k"][0, 37:] = moved["v"][1, 300:] = torch.nan
+    assert_same_bits(flash_attn(**moved, **lengths), expected)
+
+
+@pytest.mark.parametrize("pitch", PITCHES.values(), ids=PITCHES)
+@pytest.mark.parametrize("size", [32, 64, 128])
+def test_packed_sequences_that_run_along_their_positions(gpu, size, pitch):
+    """Sequences start on a chunk, on a word and inside one."""
+    offsets = int32([0, 1000, 2002, 3003, 3999], gpu)
+    dense = make_qkv(gpu, 3999, 3999, batch=1, heads=8, key_heads=8, size=size)
+    moved = [along_positions(x, pitch(3999)) for x in dense]
+    expected, actual = (
+        hipattn.flash_attn_varlen_func(*(x[0] for x in qkv), offsets, offsets, 1002, 1002)
+        for qkv in (dense, moved)
+    )
+    assert_same_bits(actual, expected)
 
 
 @pytest.mark.parametrize("group", [1, 4])
@@ -64,7 +108,7 @@ def test_broadcast_inputs(call_with, group):
 @pytest.mark.parametrize("narrower", [0, 5])
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window_left": 70, "window_right": 33}], ids=str)
 def test_windows_and_padding(gpu, call_with, narrower, options):
-    call = call_with(group=2, narrower=narrower) | options
+    call = call_with(group=2, narrower=narrower, options=options)
     queries = call["q"].size(1)
     call |= {"seqlens_q": int32([queries, queries // 2 + 1], gpu), "seqlens_k": int32([37, 300], gpu)}
     call["sinks"] = gpu.randn(call["q"].size(2))

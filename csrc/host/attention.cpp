@@ -122,8 +122,30 @@ int64_t room_for(const AttentionParams& params, const Device& device, const Kern
   return units * std::max(2, grid.tiles.blocks_per_unit);
 }
 
-// Splits fill an idle device once, and no more: a second, part-filled round of blocks costs more than it
-// gives. But the scalar product of many rows is slow enough to repay several rounds, which end evenly.
+// The scalar product of many rows is slow enough to repay several rounds of blocks. This many splits end
+// soonest. Costs count the time of one of the `tiles` of keys, on a unit that holds all its `slots` of
+// blocks.
+int splits_for_rounds(int64_t blocks, int64_t tiles, int64_t units, int64_t slots) {
+  constexpr int64_t kMostRounds = 3;
+  const auto cost = [&](int64_t splits) {
+    const int64_t in_unit = ceil_div(blocks * splits, units);
+    const int64_t whole_rounds = in_unit / slots, left = in_unit % slots;
+    // Fewer blocks hide fewer of each other's waits.
+    const double last_round = left == 0 ? 0 : static_cast<double>(left + 2) / static_cast<double>(slots + 2);
+    const double merge = splits > 1 ? 1 : 0;
+    const double block = static_cast<double>(tiles) / static_cast<double>(splits) + 1 + merge / 2;
+    return (static_cast<double>(whole_rounds) + last_round) * block + merge;
+  };
+  const auto most = std::min<int64_t>({kMostRounds * units * slots / blocks, tiles / 2, kMaxKeySplits});
+  int best = 1;
+  for (int splits = 2; splits <= most; ++splits) {
+    if (cost(splits) < 0.97 * cost(best)) best = splits;  // more workspace needs a clear gain
+  }
+  return best;
+}
+
+// Other splits fill an idle device once, and no more: a second, part-filled round of blocks costs more than
+// it gives.
 int choose_key_splits(const AttentionParams& params, const Device& device, const KernelId& kernel,
                       const Grid& grid) {
   if (grid.blocks == 0) return 1;
@@ -131,27 +153,40 @@ int choose_key_splits(const AttentionParams& params, const Device& device, const
   // A split's part of the output should be small beside the keys that it reads.
   const bool has_few_rows = packed_rows(params) <= grid.tiles.wave_rows;
   const int fewest_tiles = has_few_rows ? 1 : 2;
-  const int rounds = has_few_rows || grid.tiles.kind.is_matrix() ? 1 : 3;
   int64_t keys = host::key_capacity(params);
   if (params.window_left >= 0 && params.window_right >= 0) {
     keys = std::min(
         keys, std::min(params.window_left, keys) + std::min(params.window_right, keys) + params.q.size[1]);
   }
   const int64_t room = room_for(params, device, kernel, grid);
-  if (2 * grid.blocks > room) return 1;
   const int64_t tiles = ceil_div<int64_t>(keys, grid.tiles.keys);
   constexpr int kTilesWorthMerging = 4;
   if (tiles < kTilesWorthMerging) return 1;
+  // With lengths on the device, a block may have far fewer keys than that.
+  if ((params.offsets_q || params.seqlens_k) && 2 * grid.blocks > room) return 1;
+  if (!has_few_rows && !grid.tiles.kind.is_matrix())
+    return splits_for_rounds(grid.blocks, tiles, device.compute_units, room / device.compute_units);
   const int64_t most =
-      std::clamp<int64_t>(std::min(rounds * room / grid.blocks, tiles / fewest_tiles), 1, kMaxKeySplits);
+      std::clamp<int64_t>(std::min(room / grid.blocks, tiles / fewest_tiles), 1, kMaxKeySplits);
   // The fewest that end as soon.
   return static_cast<int>(ceil_div(tiles, ceil_div(tiles, most)));
 }
 
-kernels::BlockOrder forward_order(const AttentionParams& params, const Device& device, const Grid& grid,
-                                  int splits) {
-  return host::block_order(params, grid.blocks == 0 ? 0 : grid.blocks / grid.row_tiles * splits,
-                           grid.row_tiles, device, grid.tiles.blocks_per_unit);
+// A tile that waits reads its keys again, which costs more than the wait saves unless L2 still has most.
+bool last_tile_waits(const AttentionParams& params, const Device& device, const Grid& grid) {
+  const int64_t most_bytes = int64_t{device.has_wgmma ? 64 : 8} << 20;
+  return host::has_short_last_tile(params, packed_rows(params), grid.tiles.rows()) &&
+         host::product_of({params.q.size[0], host::key_capacity(params), params.k.size[2],
+                           params.k.size[3] + params.v.size[3], element_bytes(params.k.dtype)}) <= most_bytes;
+}
+
+kernels::ForwardOrder forward_order(const AttentionParams& params, const Device& device, const Grid& grid,
+                                    int splits) {
+  const int64_t heads = grid.blocks == 0 ? 0 : grid.blocks / grid.row_tiles * splits;
+  const bool last_waits = last_tile_waits(params, device, grid);
+  const int64_t leading_tiles = grid.row_tiles - (last_waits ? 1 : 0);
+  return kernels::ForwardOrder::of(
+      host::block_order(params, heads, leading_tiles, device, grid.tiles.blocks_per_unit), last_waits);
 }
 
 int64_t partial_pitch(const AttentionParams& params) {

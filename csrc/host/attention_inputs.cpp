@@ -125,6 +125,10 @@ kernels::DropoutArgs dropout_args(const AttentionInputs& inputs) {
           static_cast<uint32_t>(inputs.dropout_sequence_step * inputs.q.size[2])};
 }
 
+bool is_uneven(const AttentionInputs& inputs) {
+  return (inputs.window_left >= 0) != (inputs.window_right >= 0);
+}
+
 int64_t window_side(int64_t side) {
   constexpr int64_t kUnlimited = int64_t{1} << 33;
   return side < 0 ? kUnlimited : std::min(side, kUnlimited);
@@ -188,15 +192,19 @@ bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& firs
   return !needs_general_kernel(inputs) && has_whole_chunks(first) && has_whole_chunks(second);
 }
 
+bool has_short_last_tile(const AttentionInputs& inputs, int64_t rows, int tile_rows) {
+  return !is_uneven(inputs) && !inputs.offsets_q && rows > tile_rows &&
+         (rows - 1) % tile_rows < tile_rows / 4;
+}
+
 kernels::BlockOrder block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
                                 const Device& device, int blocks_per_unit) {
   require_count("the number of blocks", product_of({heads, tiles}),
                 kMaxCount / 2);  // an order rounds the heads up
   if (heads == 0 || tiles == 0) return {};
   // A causal tile has up to twice the mean work, so a section needs a few rounds of blocks to even out.
-  const bool is_uneven = (inputs.window_left >= 0) != (inputs.window_right >= 0);
   return kernels::BlockOrder::of(heads, tiles,
-                                 is_uneven ? int64_t{3} * device.compute_units * blocks_per_unit : 1,
+                                 is_uneven(inputs) ? int64_t{3} * device.compute_units * blocks_per_unit : 1,
                                  die_count(device.family));
 }
 

@@ -67,6 +67,9 @@ bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int
 bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& first,
                         const TensorView<4>& second);
 
+// Whether the last tile has few of the `rows`, and no causal mask gives it more keys than the others.
+bool has_short_last_tile(const AttentionInputs& inputs, int64_t rows, int tile_rows);
+
 // A compute unit runs `blocks_per_unit` blocks at a time.
 kernels::BlockOrder block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
                                 const Device& device, int blocks_per_unit);

@@ -1,5 +1,7 @@
 #include "host/tensor_maps.h"
 
+#include <utility>
+
 #include "host/checks.h"
 
 namespace hipattn::host {
@@ -25,6 +27,14 @@ kernels::TensorMap map_for_tiles(const TensorView<4>& view, int rows, int64_t pa
                        {bytes(2), bytes(1), bytes(0)},
                        {kPanelColumns, packed_heads, rows / packed_heads, 1}},
                       map.opaque);
+  return map;
+}
+
+kernels::TensorMap map_for_transposed_tiles(TensorView<4> view, int columns, Queue& queue) {
+  std::swap(view.size[1], view.size[3]);
+  std::swap(view.stride[1], view.stride[3]);
+  kernels::TensorMap map = map_for_tiles(view, columns, 1, queue);
+  map.is_transposed = true;
   return map;
 }
 

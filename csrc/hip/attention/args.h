@@ -100,7 +100,7 @@ struct ForwardArgs {
   int64_t state_batch_stride;
 
   // A block's head, in `order`, has these digits, fastest first. What is left is the sequence.
-  BlockOrder order;
+  ForwardOrder order;
   Divisor value_tiles, key_splits, key_heads;
   // The streamed tensors can be read in whole chunks, and nothing but the window changes a score.
   bool has_interior_tiles;

@@ -42,4 +42,26 @@ struct BlockOrder {
   }
 };
 
+// The forward pass takes a head's tiles from the last, whose rows have the most keys under a causal mask. But
+// a last tile with few rows ends soon. It may wait until all others have started, and then fill the gaps.
+struct ForwardOrder {
+  BlockOrder leading;  // of the tiles that don't wait
+  int heads;
+  unsigned leading_blocks, waiting_blocks;
+
+  static constexpr ForwardOrder of(const BlockOrder& leading, bool last_waits) {
+    return {leading, leading.heads, static_cast<unsigned>(leading.blocks()),
+            static_cast<unsigned>(last_waits ? leading.heads : 0)};
+  }
+
+  constexpr int64_t blocks() const { return int64_t{leading_blocks} + waiting_blocks; }
+  constexpr bool has_one_tile() const { return leading.tiles.value == 1 && waiting_blocks == 0; }
+
+  constexpr BlockOrder::Place place_of(unsigned block) const {
+    if (block >= leading_blocks) return {static_cast<int>(block - leading_blocks), leading.tiles.value};
+    const BlockOrder::Place place = leading.place_of(block);
+    return {place.head, leading.tiles.value - 1 - place.tile};
+  }
+};
+
 }  // namespace hipattn::kernels

@@ -60,12 +60,10 @@ class AttentionForward {
     const BlockOrder::Place place = args.order.place_of(block);
     if (place.head >= args.order.heads) return;
     int index = place.head;
-    // Under a causal mask the last rows have the most keys, so they start first.
-    const int row_tile = args.order.tiles.value - 1 - place.tile;
     const int first_value = args.value_tiles.take_from(index) * kValues;
     const int split = args.key_splits.take_from(index);
     const int key_head = args.key_heads.take_from(index);
-    const QueryTile<kRows> queries(args.inputs, index, key_head, row_tile);
+    const QueryTile<kRows> queries(args.inputs, index, key_head, place.tile);
     if (queries.written_rows() <= 0) return;
 
     AttentionForward body(args.inputs, queries, first_value, lds);

@@ -52,8 +52,13 @@ constexpr ForwardTiles forward_tiles(ProductKind kind, int size, int variant) {
   if (!kind.is_matrix()) {
     const int width = min_of(size, 128);
     const int wave_rows = wave_size(family) / 2;
-    return {kind, 64 / wave_rows, wave_rows, 32, kind.dtype == DType::f32 ? min_of(width, 64) : width, width,
-            1};
+    return {kind,
+            64 / wave_rows,
+            wave_rows,
+            32,
+            kind.dtype == DType::f32 ? min_of(width, 64) : width,
+            width,
+            family == Family::nvidia && size <= 64 ? 3 : 1};
   }
   if (family == Family::nvidia) {
     if (size == kAnyHeadSize) return {kind, 4, 16, 64, 128, 256, 2};

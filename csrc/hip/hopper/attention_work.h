@@ -8,8 +8,8 @@ namespace hipattn::kernels {
 
 // Calls `work(sequence, key head, tile)` for one place of `order` in each round. The rounds run to and fro
 // across the blocks, which evens out tiles that shrink.
-template <class Work>
-HIPATTN_DEVICE void for_each_head_tile(const BlockOrder& order, const Divisor& key_heads, unsigned block,
+template <class Order, class Work>
+HIPATTN_DEVICE void for_each_head_tile(const Order& order, const Divisor& key_heads, unsigned block,
                                        const Work& work) {
   const auto count = static_cast<unsigned>(order.blocks());
   HIPATTN_NO_UNROLL

@@ -1,7 +1,6 @@
-// Attention's forward pass on Hopper, for decode, small problems and the narrowest heads. Blocks are small,
-// so that several share a multiprocessor and hide each other's waits. `Size` bounds the head sizes.
-// kGeneralForward's blocks have one group of waves, and also take pages and split keys. kPlainForward's have
-// two.
+// Attention's forward pass on Hopper, for decode and small problems, with pages and split keys. A block is
+// one group of waves, so that several share a multiprocessor and hide each other's waits. `Size` bounds the
+// head sizes.
 //
 // Each wave keeps 16 query rows in registers. All of them load.
 //
@@ -15,46 +14,43 @@
 
 namespace hipattn::kernels {
 
-template <DType Type, int Size, int Variant>
+template <DType Type, int Size>
 class CompactForward {
   using Product = GroupProduct<Type>;
-  static constexpr CompactForwardTiles kTiles = compact_forward_tiles(Size, Variant);
-  static constexpr bool kGeneral = Variant == kGeneralForward;
+  static constexpr CompactForwardTiles kTiles = compact_forward_tiles(Size);
   static constexpr int kKeys = kCompactKeys;
-  static constexpr int kRows = kTiles.rows();
+  static constexpr int kRows = kCompactRows;
   static constexpr int kStages = kTiles.stages;
   using Queries = QueryTile<kRows>;
   using WaveQueries = LdsTile<Product, 16, Size, Sum::over_columns>;
-  using Tile = SwizzledTile<Type, kKeys, kTiles.width()>;
-  using Stream = KeyStream<Tile, Queries, kGeneral>;
-  static constexpr int kOwnOperands = 2 / kTiles.groups;  // two groups load one each
-  using Shortcuts = typename Stream::Shortcut[kOwnOperands];
-  using Hint = Choose<kGeneral, ThroughL1, NoCacheHint>;
+  using Tile = SwizzledTile<Type, kKeys, Size>;
+  using Stream = KeyStream<Tile, Queries>;
+  using Shortcuts = typename Stream::Shortcut[2];
   using Scores = Accumulator<Product, 16, kKeys>;
   static_assert(kRows / 16 * WaveQueries::kBytes <= 2 * Tile::kBytes);
 
  public:
   using Args = ForwardArgs;
-  static constexpr int kThreads = kTiles.groups * kGroupThreads;
+  static constexpr int kThreads = kGroupThreads;
   static constexpr int kBlocksPerUnit = kTiles.blocks_per_unit;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
-    if constexpr (kGeneral) let_next_kernel_start();
+    let_next_kernel_start();
     const BlockOrder::Place place = args.order.place_of(block);
     if (place.head >= args.order.heads) return;
     int index = place.head;
-    const int split = kGeneral ? args.key_splits.take_from(index) : 0;
+    const int split = args.key_splits.take_from(index);
     const int key_head = args.key_heads.take_from(index);
-    const Queries queries(args.inputs, index, key_head, args.order.tiles.value - 1 - place.tile);
+    const Queries queries(args.inputs, index, key_head, place.tile);
     if (queries.written_rows() <= 0) return;
 
     CompactForward body(args, queries, lds);
-    TileWalk<kKeys> walk(queries.reach_of_any(0, kRows), queries.reach_of_all(0, kRows));
-    if constexpr (kGeneral) walk = walk.share(split, args.key_splits);
+    const auto walk = TileWalk<kKeys>(queries.reach_of_any(0, kRows), queries.reach_of_all(0, kRows))
+                          .share(split, args.key_splits);
     if (!walk.is_empty()) body.attend(walk);
     if (body.first_row_ >= queries.written_rows()) return;
-    if (kGeneral && args.key_splits.value > 1) {
+    if (args.key_splits.value > 1) {
       store_partial(args, queries, body.first_row_, 0, split, body.softmax_, body.out_);
     } else {
       store_finished<Type>(args, queries, body.first_row_, 0, body.softmax_, body.out_);
@@ -69,18 +65,21 @@ class CompactForward {
         queries_(queries),
         lds_(lds),
         first_row_(16 * wave_index()),
-        hint_(args.order.tiles.value == 1),
+        hint_(reads_lines_alone(args)),
         softmax_(args.inputs) {}
+
+  // Whether no other block wants the cache lines that this one reads, for other rows or a neighbouring head.
+  static HIPATTN_DEVICE bool reads_lines_alone(const Args& args) {
+    const int size = args.inputs.head_size;
+    return args.order.has_one_tile() &&
+           (size % kPanelColumns<Type> == 0 || args.inputs.k.position_stride == size);
+  }
 
   // The first rounds only fill the stages.
   HIPATTN_DEVICE void attend(const TileWalk<kKeys>& walk) {
     begin_queries();
-    Shortcuts shortcuts;
-    HIPATTN_UNROLL
-    for (int own = 0; own < kOwnOperands; ++own)
-      shortcuts[own] = stream_of(first_own_operand() + own).shortcut();
+    const Shortcuts shortcuts{stream_of(kK).shortcut(), stream_of(kV).shortcut()};
     const Range seen_by_wave = queries_.reach_of_all(first_row_, 16);
-    const int group_end = queries_.reach_of_any(first_row_ & -64, 64).end;
     const bool has_rows = first_row_ < queries_.real_rows();
     typename Product::template Registers<16, Size> q{};
 
@@ -100,7 +99,7 @@ class CompactForward {
         fetch(shortcuts, filled, ahead);
       close_copy_group();
       filled = stage;
-      if (!computes || first >= group_end) continue;
+      if (!computes) continue;
 
       Scores scores;
       multiply<kK>(scores, q, stage);
@@ -130,7 +129,6 @@ class CompactForward {
     }
   }
 
-  HIPATTN_DEVICE int first_own_operand() const { return kOwnOperands == 2 ? kK : first_row_ / 64; }
   HIPATTN_DEVICE Stream stream_of(int operand) const { return {args_, queries_, operand == kV}; }
   HIPATTN_DEVICE Tile tile_of(int operand, int stage) const {
     return Tile(lds_ + (2 * stage + operand) * Tile::kBytes);
@@ -138,32 +136,31 @@ class CompactForward {
 
   // For cold paths, which are compiled once.
   template <class Visit>
-  HIPATTN_DEVICE void for_own_streams(int stage, const Visit& visit) const {
+  HIPATTN_DEVICE void for_both_streams(int stage, const Visit& visit) const {
     HIPATTN_NO_UNROLL
-    for (int own = 0; own < kOwnOperands; ++own) {
-      const int operand = recomputed(first_own_operand() + own);
+    for (int index = kK; index <= kV; ++index) {
+      const int operand = recomputed(index);
       visit(stream_of(operand), tile_of(operand, stage));
     }
   }
 
   static HIPATTN_DEVICE bool apply_to(const Shortcuts& shortcuts, int first) {
-    return first <= min_of(shortcuts[0].last_start, shortcuts[kOwnOperands - 1].last_start);
+    return first <= min_of(shortcuts[kK].last_start, shortcuts[kV].last_start);
   }
 
   HIPATTN_DEVICE void fetch(const Shortcuts& shortcuts, int stage, int first) const {
     if (HIPATTN_RARELY(!apply_to(shortcuts, first))) {
-      for_own_streams(stage, [&](const Stream& stream, const Tile& tile)
-                                 HIPATTN_LAMBDA { stream.begin(tile, first, hint_); });
+      for_both_streams(stage, [&](const Stream& stream, const Tile& tile)
+                                  HIPATTN_LAMBDA { stream.begin(tile, first, hint_); });
       return;
     }
-    HIPATTN_UNROLL
-    for (int own = 0; own < kOwnOperands; ++own)
-      Stream::begin_by(shortcuts[own], tile_of(first_own_operand() + own, stage), first, hint_);
+    Stream::begin_by(shortcuts[kK], tile_of(kK, stage), first, hint_);
+    Stream::begin_by(shortcuts[kV], tile_of(kV, stage), first, hint_);
   }
 
   HIPATTN_DEVICE void publish(const Shortcuts& shortcuts, int stage, int first) const {
     if (HIPATTN_RARELY(!apply_to(shortcuts, first))) {
-      for_own_streams(
+      for_both_streams(
           stage, [&](const Stream& stream, const Tile& tile) HIPATTN_LAMBDA { stream.finish(tile, first); });
     }
     acquire_for_wgmma();
@@ -188,14 +185,14 @@ class CompactForward {
   const Queries& queries_;
   char* lds_;
   int first_row_;
-  Hint hint_;
+  ThroughL1 hint_;
   OnlineSoftmax<Type, Scores> softmax_;
   Accumulator<Product, 16, Size> out_{};
 };
 
 // Other NVIDIA targets of the same build get the ordinary kernel, which their plans don't name.
 template <DType Type, KernelPath Path, int Size, int Variant>
-struct HopperCompactForward : Choose<kHasWgmma, CompactForward<Type, Size, Variant>,
+struct HopperCompactForward : Choose<kHasWgmma, CompactForward<Type, Size>,
                                      AttentionForward<Type, Path, kAnyHeadSize, kGeneralForward>> {};
 
 }  // namespace hipattn::kernels

@@ -5,13 +5,9 @@
 #include "hip/runtime/kernel_set.h"
 
 namespace hipattn::kernels {
-const KernelSet<HopperCompactForward, DType::f16, KernelPath::matrix, Ints<32>, Ints<kPlainForward>>
-    compact_plain_f16("HopperCompactForward");
-const KernelSet<HopperCompactForward, DType::bf16, KernelPath::matrix, Ints<32>, Ints<kPlainForward>>
-    compact_plain_bf16("HopperCompactForward");
-const KernelSet<HopperCompactForward, DType::f16, KernelPath::matrix, Ints<64, 128>, Ints<kGeneralForward>>
-    compact_general_f16("HopperCompactForward");
-const KernelSet<HopperCompactForward, DType::bf16, KernelPath::matrix, Ints<64, 128>, Ints<kGeneralForward>>
-    compact_general_bf16("HopperCompactForward");
+const KernelSet<HopperCompactForward, DType::f16, KernelPath::matrix, Ints<64, 128>> compact_f16(
+    "HopperCompactForward");
+const KernelSet<HopperCompactForward, DType::bf16, KernelPath::matrix, Ints<64, 128>> compact_bf16(
+    "HopperCompactForward");
 }  // namespace hipattn::kernels
 #endif

@@ -5,13 +5,20 @@
 #include "hip/runtime/kernel_set.h"
 
 namespace hipattn::kernels {
-const KernelSet<HopperAttentionForward, DType::f16, KernelPath::matrix, Ints<64, 128, 192, 256>, Ints<2>>
-    hopper_forward_f16("HopperAttentionForward");
-const KernelSet<HopperAttentionForward, DType::bf16, KernelPath::matrix, Ints<64, 128, 192, 256>, Ints<2>>
-    hopper_forward_bf16("HopperAttentionForward");
-const KernelSet<HopperAttentionForward, DType::f16, KernelPath::matrix, Ints<64>, Ints<4>> hopper_tall_f16(
-    "HopperAttentionForward");
-const KernelSet<HopperAttentionForward, DType::bf16, KernelPath::matrix, Ints<64>, Ints<4>> hopper_tall_bf16(
-    "HopperAttentionForward");
+namespace {
+
+template <DType Type>
+struct Kernels {
+  template <class Sizes, class Variants>
+  using Set = KernelSet<HopperAttentionForward, Type, KernelPath::matrix, Sizes, Variants>;
+  Set<Ints<32, 64, 128>, Ints<2, 2 | kMayTranspose>> usual{"HopperAttentionForward"};
+  Set<Ints<32, 64>, Ints<4, 4 | kMayTranspose>> tall{"HopperAttentionForward"};
+  Set<Ints<192, 256>, Ints<2>> wide{"HopperAttentionForward"};
+};
+
+const Kernels<DType::f16> f16;
+const Kernels<DType::bf16> bf16;
+
+}  // namespace
 }  // namespace hipattn::kernels
 #endif

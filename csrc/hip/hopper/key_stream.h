@@ -10,7 +10,7 @@
 namespace hipattn::kernels {
 
 // `Queries` is the block's QueryTile.
-template <class Tile, class Queries, bool MayBePaged>
+template <class Tile, class Queries>
 class KeyStream {
   static constexpr int kWaveLines = Tile::kRows / kGroupWaves;
   using Words = WordCopy<Tile, kWaveLines>;
@@ -51,10 +51,10 @@ class KeyStream {
       if (ChunkShare<Tile>::takes(lines)) return ChunkShare<Tile>(lines).begin(tile, 0, hint);
       return Words::begin(tile, lines, first_wave_line());
     }
-    const auto source = TokenRows<Tile::kType, MayBePaged>(args_.batch, view(), queries_.sequence().keys,
-                                                           recomputed(queries_.key_head()), 0, size())
+    const auto source = TokenRows<Tile::kType, true>(args_.batch, view(), queries_.sequence().keys,
+                                                     recomputed(queries_.key_head()), 0, size())
                             .source(first);
-    if (MayBePaged && source.has_whole_chunks(Tile::kColumns)) {
+    if (source.has_whole_chunks(Tile::kColumns)) {
       TileLoader<Tile, kGroupThreads, Hint>(hint).begin_chunks(tile, source);
     } else {
       gather_tile<kGroupThreads, 1>(tile, source);
@@ -74,7 +74,7 @@ class KeyStream {
            kWaveLines;
   }
   static HIPATTN_DEVICE bool is_paged(const AttentionArgs& args) {
-    return MayBePaged && args.batch.block_table.data != nullptr;
+    return args.batch.block_table.data != nullptr;
   }
   HIPATTN_DEVICE const HeadsView& view() const { return is_values_ ? args_.v : args_.k; }
   HIPATTN_DEVICE int size() const { return is_values_ ? args_.value_size : args_.head_size; }

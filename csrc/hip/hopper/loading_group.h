@@ -24,6 +24,10 @@ struct TilePlace {
   HIPATTN_DEVICE bool suits_engine(const TensorMap& map) const {
     return map.exists && (is_whole || tokens.first + tokens.length == capacity);
   }
+  // A transposed box must also start on a chunk.
+  HIPATTN_DEVICE bool suits_engine(const TensorMap& map, bool is_transposed) const {
+    return suits_engine(map) && (!is_transposed || tokens.first % (kChunkBytes / 2) == 0);
+  }
 };
 
 template <int Rows>
@@ -57,8 +61,21 @@ class LoadingGroup {
           *reinterpret_cast<const HeadsView*>(reinterpret_cast<const char*>(&view) + recomputed(0));
       begin_by_threads<Wanted>(tile, source_in(unknown), unknown.position_stride, place.packs_heads);
     } else if (wave_ == 0) {
-      begin_boxes(tile, filled, map, place);
+      begin_boxes<false>(tile, filled, map, place);
     }
+  }
+
+  // The same, for a map that `is_transposed`.
+  template <Pace Wanted, class Tile, class SourceIn>
+  HIPATTN_DEVICE void begin_transposed(const Tile& tile, const PhaseBarrier& filled, const TensorMap& map,
+                                       const HeadsView& view, const TilePlace& place,
+                                       const SourceIn& source_in) {
+    if (place.suits_engine(map, true)) {
+      if (wave_ == 0) begin_boxes<true>(tile, filled, map, place);
+      return;
+    }
+    const auto source = source_in(view);
+    begin_words<Wanted>(tile, {source.row_address(0), source.column_stride, source.columns, source.rows});
   }
 
  private:
@@ -70,29 +87,35 @@ class LoadingGroup {
     if (source.has_whole_chunks(Tile::kColumns)) {
       TileLoader<Tile, kGroupThreads>().begin_chunks(tile, source);
     } else if (source.column_stride == 1 && !packs_heads) {
-      using Copy = WordCopy<Tile, Wanted == Pace::stream ? Tile::kRows : Tile::kRows / kGroupWaves>;
-      if (Wanted == Pace::stream && ++turn_ % kGroupWaves != wave_) return;
-      const int first = Wanted == Pace::stream ? 0 : static_cast<int>(wave_) * Tile::kRows / kGroupWaves;
-      const Lines lines{source.row_address(0), position_stride, source.rows, source.columns};
-      Copy::begin(tile, lines, first);
-      if (!Copy::leaves_ends(lines)) return;
-      const auto ends = Copy::read_ends(lines, first);
-      wait_for_copies();
-      Copy::finish(tile, lines, first, ends);
+      begin_words<Wanted>(tile, {source.row_address(0), position_stride, source.rows, source.columns});
     } else {
       gather_tile<kGroupThreads, Registers >= 100 ? 4 : Registers >= 56 ? 2 : 1>(tile, source);
     }
   }
 
-  template <class Tile>
+  template <Pace Wanted, class Tile>
+  HIPATTN_DEVICE void begin_words(const Tile& tile, const Lines& lines) {
+    using Copy = WordCopy<Tile, Wanted == Pace::stream ? Tile::kRows : Tile::kRows / kGroupWaves>;
+    if (Wanted == Pace::stream && ++turn_ % kGroupWaves != wave_) return;
+    const int first = Wanted == Pace::stream ? 0 : static_cast<int>(wave_) * Tile::kRows / kGroupWaves;
+    Copy::begin(tile, lines, first);
+    if (!Copy::leaves_ends(lines)) return;
+    const auto ends = Copy::read_ends(lines, first);
+    wait_for_copies();
+    Copy::finish(tile, lines, first, ends);
+  }
+
+  template <bool Transposed, class Tile>
   static HIPATTN_DEVICE void begin_boxes(const Tile& tile, const PhaseBarrier& filled, const TensorMap& map,
                                          const TilePlace& place) {
     if (is_elected()) {
       filled.expect_bytes(Tile::kBytes);
       HIPATTN_UNROLL
       for (int column = 0; column < Tile::kColumns; column += kPanelColumns<Tile::kType>) {
-        filled.copy_box(tile.upright(0, column), map.opaque, column, map.has_heads ? place.head : 0,
-                        place.tokens.first + place.position, map.has_batches ? place.tokens.batch : 0);
+        const int position = place.tokens.first + place.position;
+        filled.copy_box(tile.upright(0, column), map.opaque, Transposed ? position + column : column,
+                        map.has_heads ? place.head : 0, Transposed ? 0 : position,
+                        map.has_batches ? place.tokens.batch : 0);
       }
     }
     wave_sync();

@@ -74,6 +74,12 @@ class Ring {
     advance();
   }
 
+  // Gives back a slot unread.
+  HIPATTN_DEVICE void pass() {
+    await();
+    release();
+  }
+
  private:
   HIPATTN_DEVICE PhaseBarrier filled(int stage) const { return PhaseBarrier(barriers_ + 16 * stage); }
   HIPATTN_DEVICE PhaseBarrier drained(int stage) const { return PhaseBarrier(barriers_ + 16 * stage + 8); }

@@ -42,7 +42,7 @@ class StagedRows {
     const int lane = recomputed(lane_index());
     wave_sync();
     HIPATTN_UNROLL
-    for (int column = 0; column < kPanel; column += 16) {
+    for (int column = 0; column < min_of(kPanel, Sums::kColumns); column += 16) {
       store_matrices<false>(lds_address(staged_.upright(lane & 15, column + (lane >> 4) * kLength)),
                             MatrixAtom<Type>::left_from(sums, 0, (first_column + column) / 16).word);
     }

@@ -11,6 +11,7 @@ struct alignas(64) TensorMap {
   uint64_t opaque[16];
   bool exists;                  // not for layouts that the engine can't read
   bool has_heads, has_batches;  // or else it is broadcast, and the coordinate must be 0
+  bool is_transposed;  // tiles are [columns, positions], as memory is, and those two coordinates swap
 };
 
 struct HopperForwardArgs : ForwardArgs {

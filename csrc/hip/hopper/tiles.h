@@ -2,7 +2,7 @@
 // the device alike.
 #pragma once
 
-#include "hip/attention/forward_tiles.h"
+#include "hip/tile/layout.h"
 
 namespace hipattn::kernels {
 
@@ -18,37 +18,41 @@ struct HopperForwardTiles {
   int size, groups, keys, stages, query_stages;
 
   constexpr int rows() const { return 64 * groups; }
+  constexpr int width() const { return max_of(size, 64); }  // of a tile in LDS
   constexpr int threads() const { return 128 * (1 + groups); }
   constexpr int notes_bytes() const { return 32 + 24 * rows(); }  // of a TileNotes
   constexpr int notes_stages() const { return query_stages + 1; }
   constexpr int barrier_bytes() const { return 16 * (notes_stages() + query_stages + 2 * stages); }
   constexpr int lds_bytes() const {
-    return 2 * size * (query_stages * rows() + 2 * stages * keys) + rows() / 16 * kStagedRowsBytes +
+    return 2 * width() * (query_stages * rows() + 2 * stages * keys) + rows() / 16 * kStagedRowsBytes +
            notes_stages() * notes_bytes() + barrier_bytes();
   }
 };
 
-// Four computing groups have the registers only at the size 64.
-constexpr HopperForwardTiles hopper_forward_tiles(int size, int groups) {
+// A variant is the number of groups that compute, plus this if an operand may run along its positions in
+// memory.
+inline constexpr int kMayTranspose = 1;
+
+// Four computing groups have the registers only up to the size 64.
+constexpr HopperForwardTiles hopper_forward_tiles(int size, int variant) {
+  const int groups = variant & ~kMayTranspose;
   if (groups == 4) return {size, groups, 64, 6, 2};
-  if (size == 64) return {size, groups, 128, 4, 3};
+  if (size <= 64) return {size, groups, 128, 4, 3};
   if (size == 128) return {size, groups, 128, 2, 2};
   return {size, groups, 64, size == 192 ? 3 : 2, 1};
 }
 
+inline constexpr int kCompactRows = 64;
 inline constexpr int kCompactKeys = 64;
 
 struct CompactForwardTiles {
-  int size, groups, stages, blocks_per_unit;
+  int size, stages, blocks_per_unit;
 
-  constexpr int rows() const { return 64 * groups; }
-  constexpr int width() const { return max_of(size, 64); }
-  constexpr int lds_bytes() const { return stages * 4 * kCompactKeys * width(); }
+  constexpr int lds_bytes() const { return stages * 4 * kCompactKeys * size; }
 };
 
-constexpr CompactForwardTiles compact_forward_tiles(int size, int variant) {
-  if (variant == kPlainForward) return {size, 2, 4, 2};
-  return size == 64 ? CompactForwardTiles{size, 1, 3, 4} : CompactForwardTiles{size, 1, 2, 3};
+constexpr CompactForwardTiles compact_forward_tiles(int size) {
+  return size == 64 ? CompactForwardTiles{size, 3, 4} : CompactForwardTiles{size, 2, 3};
 }
 
 struct HopperBackwardTiles {

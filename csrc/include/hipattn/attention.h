@@ -76,8 +76,9 @@ struct AttentionPlan {
   detail::PlanBasis basis;
 };
 
-// Reads shapes, types and options, never data or strides. Throws InvalidArgument for bad parameters, and
-// DeviceError for a forced path that can't be used.
+// Reads shapes, types and options, never data. It serves any strides with the same bits, and those it is
+// given fastest. Throws InvalidArgument for bad parameters, and DeviceError for a forced path that can't be
+// used.
 AttentionPlan plan_attention(const AttentionParams& params, const Device& device,
                              KernelPath path = KernelPath::automatic);
 

@@ -67,12 +67,36 @@ TEST_CASE("attention plan: Hopper's kernel follows the head size, and how the ro
   };
   CHECK(kernel(132, 256, 59) == "HopperAttentionForward<f16, matrix, 64, 4>");
   CHECK(kernel(132, 384, 59) == "HopperAttentionForward<f16, matrix, 64, 2>");
+  CHECK(kernel(132, 1025, 59) == "HopperAttentionForward<f16, matrix, 64, 4>");
   CHECK(kernel(132, 256, 200) == "HopperAttentionForward<f16, matrix, 256, 2>");
-  CHECK(kernel(132, 256, 20) == "HopperCompactForward<f16, matrix, 32, 1>");
+  CHECK(kernel(132, 256, 20) == "HopperAttentionForward<f16, matrix, 32, 4>");
   CHECK(kernel(132, 1, 20) == "HopperCompactForward<f16, matrix, 64, 0>");
   CHECK(kernel(2, 256, 100) == "HopperCompactForward<f16, matrix, 128, 0>");
   CHECK(kernel(132, 1, 200) == "AttentionForward<f16, matrix, 256, 0>");
   CHECK(kernel(132, 256, 300) == "AttentionForward<f16, matrix, 512, 0>");
+}
+
+TEST_CASE("attention plan: Hopper copies an operand that runs along its positions as it lies") {
+  for (const auto operand : {&AttentionParams::q, &AttentionParams::k, &AttentionParams::v}) {
+    AttentionParams params = params_for(DType::f16, 1, 132, 132, 256, 999, 64);
+    (params.*operand).stride = {0, 1, int64_t{999} * 64, 999};
+    CHECK(name_of(plan_attention(params, h100()).forward.kernel) ==
+          "HopperAttentionForward<f16, matrix, 64, 5>");
+  }
+}
+
+TEST_CASE("attention plan: the scalar product splits keys where a round of blocks would be nearly empty") {
+  const auto splits = [](int64_t heads) {
+    return plan_attention(params_for(DType::f32, 1, heads, heads, 64, 4096, 64), h100()).key_splits;
+  };
+  constexpr int64_t kRound = int64_t{3} * 132;
+  CHECK(splits(kRound) == 1);
+  CHECK(splits(kRound + 1) > 1);
+  CHECK(splits(10 * kRound + 1) == 1);
+
+  AttentionParams packed = params_for(DType::f32, 1, 8, 8, 1600, 1600, 64);
+  packed.offsets_q = packed.offsets_k = dense_view<1>(nullptr, DType::i32, {51});
+  CHECK(plan_attention(packed, h100()).key_splits == 1);
 }
 
 TEST_CASE("attention plan: Hopper decodes with a block for each unit, unless lengths may differ") {
@@ -197,6 +221,45 @@ TEST_CASE("block order: each tile of each head comes once") {
       CHECK(*places.rbegin() == heads * 7 - 1);
     }
   }
+}
+
+TEST_CASE("block order: forward takes the last tile first, unless that waits for all others") {
+  const auto tiles_of = [](bool last_waits) {
+    const auto order = kernels::ForwardOrder::of(kernels::BlockOrder::of(2, 2, 1, 1), last_waits);
+    std::vector<int> places;
+    for (unsigned block = 0; block < order.blocks(); ++block)
+      places.push_back(10 * order.place_of(block).head + order.place_of(block).tile);
+    return places;
+  };
+  CHECK(tiles_of(false) == std::vector<int>{1, 0, 11, 10});
+  CHECK(tiles_of(true) == std::vector<int>{1, 0, 11, 10, 2, 12});
+}
+
+TEST_CASE(
+    "block order: a last tile waits if it has few rows, the others are alike, and its keys are cheap to "
+    "reread") {
+  struct OrderQueue : DryQueue {
+    void launch(const Launch& /*launch*/, const void* args) override {
+      waiting = static_cast<const kernels::ForwardArgs*>(args)->order.waiting_blocks;
+    }
+    unsigned waiting = 0;
+  };
+  const auto waits = [](int64_t heads, int64_t rows, int64_t window_right) {
+    AttentionParams params = params_for(DType::f16, 1, heads, heads, rows, 1024, 64);
+    params.window_right = window_right;
+    params.key_splits = 1;
+    for (void** data : {&params.q.data, &params.k.data, &params.v.data, &params.out.data, &params.lse.data})
+      *data = new_address();
+    OrderQueue queue;
+    launch_attention(params, plan_attention(params, queue.device()), nullptr, queue);
+    return queue.waiting == heads;
+  };
+  CHECK(waits(24, 1025, -1));
+  CHECK_FALSE(waits(24, 1024, -1));
+  CHECK_FALSE(waits(24, 1023, -1));
+  CHECK_FALSE(waits(24, 1, -1));
+  CHECK_FALSE(waits(24, 1025, 0));
+  CHECK_FALSE(waits(96, 1025, -1));
 }
 
 TEST_CASE("block order: a head keeps to one die, unless there are too few to share out") {

@@ -69,8 +69,8 @@ struct HopperKernels {
 
 const HopperKernels<DType::bf16, 128, 2> hopper_bf16;
 const HopperKernels<DType::f16, 64, 4> hopper_f16;
-const KernelSet<HopperCompactForward, DType::f16, KernelPath::matrix, Ints<32>, Ints<kPlainForward>>
-    hopper_narrow("HopperCompactForward");
+const KernelSet<HopperAttentionForward, DType::f16, KernelPath::matrix, Ints<32>, Ints<4, 4 | kMayTranspose>>
+    hopper_narrow("HopperAttentionForward");
 const KernelSet<HopperAttentionForward, DType::bf16, KernelPath::matrix, Ints<256>, Ints<2>> hopper_wide(
     "HopperAttentionForward");
 #endif

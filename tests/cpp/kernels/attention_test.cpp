@@ -52,6 +52,12 @@ class AttentionRun {
   // Has Hopper's own kernels take the next checks, if the device has them.
   bool turn_to_hopper() { return device_.has_wgmma = test_queue().device().has_wgmma; }
 
+  void lay_along_positions() {
+    inputs_.q = along_positions(inputs_.q.size, values_.q);
+    inputs_.k = along_positions(inputs_.k.size, values_.k);
+    inputs_.v = along_positions(inputs_.v.size, values_.v);
+  }
+
   AttentionPlan check_forward(int key_splits = 1) {
     static_cast<AttentionInputs&>(forward_) = inputs_;
     forward_.key_splits = key_splits;
@@ -107,6 +113,16 @@ class AttentionRun {
   template <int Rank>
   TensorView<Rank> filled(DType dtype, const std::array<int64_t, Rank>& size, const Values& values) {
     return buffers_.emplace_back(dtype, values).template view<Rank>(size);
+  }
+
+  TensorView<4> along_positions(const std::array<int64_t, 4>& size, const Values& values) {
+    const int64_t positions = size[1], lines = size[2] * size[3];
+    Values moved(values.size());
+    for (int64_t i = 0; i < size[0] * positions * lines; ++i)
+      moved[(i / (positions * lines) * lines + i % lines) * positions + i / lines % positions] = values[i];
+    TensorView<4> view = filled<4>(shape_.dtype, size, moved);
+    view.stride = {lines * positions, 1, size[3] * positions, positions};
+    return view;
   }
 
   template <int Rank>
@@ -184,9 +200,15 @@ TEST_CASE("attention: odd head sizes, and rows that see no key") {
 
 TEST_CASE("attention: Hopper's narrowest and widest heads, whose stages differ from the others'") {
   if (!test_queue().device().has_wgmma) return;
-  AttentionRun narrow(shaped(DType::f16, 1, 2, 2, 250, 330, 24, 24));
-  narrow.turn_to_hopper();
-  CHECK(name_of(narrow.check_forward().forward.kernel) == "HopperCompactForward<f16, matrix, 32, 1>");
+  // The last tile of queries leaves groups idle. Transposed, the keys come by the copy engine, and then in
+  // words.
+  for (const int keys : {456, 457}) {
+    AttentionRun narrow(shaped(DType::f16, 1, 2, 2, 520, keys, 24, 24));
+    narrow.turn_to_hopper();
+    CHECK(name_of(narrow.check_forward().forward.kernel) == "HopperAttentionForward<f16, matrix, 32, 4>");
+    narrow.lay_along_positions();
+    CHECK(name_of(narrow.check_forward().forward.kernel) == "HopperAttentionForward<f16, matrix, 32, 5>");
+  }
 
   AttentionRun wide(shaped(DType::bf16, 1, 2, 2, 250, 200, 256, 256));
   wide.turn_to_hopper();
