@@ -43,8 +43,16 @@ def stand_in_for_graphs(monkeypatch, outputs_of):
 
 def test_cliffs_sets_each_neighbour_beside_its_workload(rows_of, monkeypatch):
     stand_in_for_graphs(monkeypatch, lambda run: run())
-    costs = [(row[0], row[-1]) for row in rows_of("cliffs.py")]
+    *rows, _, median = rows_of("cliffs.py")
+    assert " ".join(median) == "The median of 6 changes costs +5%."
+    costs = [(row[0], row[-1]) for row in rows]
     assert costs == [("a", "+25%"), ("a", "-25%"), ("c", "+0%"), ("c", "+50%"), ("i", "+10%"), ("i", "+0%")]
+
+
+def test_cliffs_can_take_its_own_shapes_in_place_of_the_workloads(rows_of, monkeypatch):
+    stand_in_for_graphs(monkeypatch, lambda run: run())
+    *rows, _, _ = rows_of("cliffs.py", "--others", others={"other": Conv(1, 8, 2, 2, 32)})
+    assert [(row[0], row[-1]) for row in rows] == [("other", "+0%"), ("other", "+25%")]
 
 
 def test_cliffs_times_no_wrong_result(rows_of, monkeypatch):
