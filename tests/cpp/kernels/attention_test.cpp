@@ -1,4 +1,4 @@
-// Attention against the double reference. attention_kernels.hip lists the kernels that these shapes reach.
+// Attention against the double reference. attention_*_kernels.hip list the kernels that these shapes reach.
 #include <cmath>
 #include <utility>
 

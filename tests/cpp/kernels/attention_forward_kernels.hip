@@ -1,0 +1,46 @@
+// Apart from backward's kernels, so that the two compile side by side.
+#include "hip/attention/forward.h"
+#include "hip/attention/merge.h"
+#include "hip/runtime/kernel_set.h"
+
+#if HIPATTN_NVIDIA
+#include "hip/hopper/compact_forward.h"
+#include "hip/hopper/forward.h"
+#endif
+
+namespace hipattn::kernels {
+namespace {
+
+// The path depends on whether the target has matrix units for the type.
+template <DType Type, int Size>
+struct BothPaths {
+  KernelSet<AttentionForward, Type, KernelPath::matrix, Ints<Size>> matrix{"AttentionForward"};
+  KernelSet<AttentionForward, Type, KernelPath::scalar, Ints<Size>> scalar{"AttentionForward"};
+};
+
+const BothPaths<DType::bf16, 128> bf16;
+const BothPaths<DType::bf16, kAnyHeadSize> bf16_in_pieces;
+const BothPaths<DType::f16, 64> f16;
+const BothPaths<DType::f32, 64> f32;
+const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<128>, Ints<kPlainForward>> plain(
+    "AttentionForward");
+const KernelSet<AttentionMerge, DType::bf16, KernelPath::scalar, Ints<0>> merge("AttentionMerge");
+
+#if HIPATTN_NVIDIA
+template <DType Type, int Size, int Groups>
+struct HopperKernels {
+  KernelSet<HopperAttentionForward, Type, KernelPath::matrix, Ints<Size>, Ints<Groups>> forward{
+      "HopperAttentionForward"};
+  KernelSet<HopperCompactForward, Type, KernelPath::matrix, Ints<Size>> compact{"HopperCompactForward"};
+};
+
+const HopperKernels<DType::bf16, 128, 2> hopper_bf16;
+const HopperKernels<DType::f16, 64, 4> hopper_f16;
+const KernelSet<HopperAttentionForward, DType::f16, KernelPath::matrix, Ints<32>, Ints<4, 4 | kMayTranspose>>
+    hopper_narrow("HopperAttentionForward");
+const KernelSet<HopperAttentionForward, DType::bf16, KernelPath::matrix, Ints<256>, Ints<2>> hopper_wide(
+    "HopperAttentionForward");
+#endif
+
+}  // namespace
+}  // namespace hipattn::kernels
