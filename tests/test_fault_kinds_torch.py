@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 
 import hipattn
 from hipattn import _C
+from hipattn._cli.faults import _SCALAR_CPU_CODE
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -104,7 +105,7 @@ def test_strides_that_inductor_chooses(backend, fresh_compiler):
     def inputs():
         return [{**given, "q": given["q"].transpose(0, 1).contiguous()} for given in map(tensors_of, cases)]
 
-    compiled = torch.compile(run_all, fullgraph=True, options={"cpp.vec_isa_ok": False})
+    compiled = torch.compile(run_all, fullgraph=True, options=_SCALAR_CPU_CODE)
     with torch.inference_mode():
         assert_same(compiled(inputs()), run_all(inputs()))
 

@@ -5,6 +5,8 @@ import ctypes
 
 import pytest
 import torch
+from torch._inductor import cpu_vec_isa
+from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hipattn
@@ -125,6 +127,15 @@ def test_shared_gate_fails():
 def test_compiled_bits_that_differ_fail(monkeypatch):
     monkeypatch.setattr(faults, "_compiled", lambda function: lambda q, k, v: function(q, v, k))
     assert failure_of("compiled-strides", "permute") == "compiled and eager out differ"
+
+
+def test_compiled_cases_stay_scalar_after_inductor_has_probed_the_cpu(monkeypatch):
+    """A process that skips the probe could not compile vector code that it found in inductor's cache."""
+    monkeypatch.setattr(cpu_vec_isa, "valid_vec_isa_list", lambda: [cpu_vec_isa.VecAVX2()])
+    monkeypatch.setattr(cpu_vec_isa.VecAVX2, "__bool__", lambda self: True)  # as VNNI's remembered probe does
+    _, (code,) = run_and_get_code(faults._compiled(lambda x: x + 1), torch.ones(64))
+    assert "cpp_fused" in code
+    assert "at::vec" not in code
 
 
 def test_a_case_that_judges_nothing_fails():

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, bfloat16, float32
@@ -120,10 +121,15 @@ def _permuted(*operands: Tensor) -> calls.Outputs:
     return outputs
 
 
+# On the CPU, inductor would spend most of the check's time on probing for vector instructions. The first
+# option skips that. The second keeps the code scalar where the process has already probed: inductor caches
+# it on disk, and a process that has not probed can't compile vector code.
+_SCALAR_CPU_CODE: dict[str, Any] = {"cpp.vec_isa_ok": False, "cpp.simdlen": 1}
+
+
 @cache
 def _compiled(function: Callable[..., calls.Outputs]) -> Callable[..., calls.Outputs]:
-    # On the CPU, inductor would spend most of the check's time on probing for vector instructions.
-    return torch.compile(function, fullgraph=True, dynamic=False, options={"cpp.vec_isa_ok": False})
+    return torch.compile(function, fullgraph=True, dynamic=False, options=_SCALAR_CPU_CODE)
 
 
 def _compiled_strides(
