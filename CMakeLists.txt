@@ -39,7 +39,7 @@ include(cmake/Backend.cmake)
 include_directories(${HIPATTN_INCLUDE_DIRS})
 
 # Plans and launches.
-file(GLOB host_sources CONFIGURE_DEPENDS csrc/host/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/host/*/*.cpp csrc/hopper/*/*.cpp)
 add_library(hipattn_host STATIC ${host_sources})
 target_include_directories(hipattn_host PUBLIC $<BUILD_INTERFACE:${HIPATTN_CSRC}/include>)
 target_compile_features(hipattn_host PUBLIC cxx_std_17)
@@ -59,13 +59,17 @@ if(HIPATTN_WITH_GPU)
   hipattn_add_device_library(hipattn_runtime ${runtime_sources})
 
   file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS csrc/hip/*.hip)
+  if(HIPATTN_BACKEND STREQUAL cuda)
+    file(GLOB hopper_kernels CONFIGURE_DEPENDS csrc/hopper/*/*.hip)
+    list(APPEND kernel_sources ${hopper_kernels})
+  endif()
   list(REMOVE_ITEM kernel_sources ${runtime_sources})
   # Only the Python package reads the tuned choices that launch these.
   list(FILTER kernel_sources EXCLUDE REGEX "/hip/alternatives/[^/]*$")
   hipattn_add_device_library(hipattn_kernels ${kernel_sources})
   target_link_libraries(hipattn INTERFACE "$<BUILD_INTERFACE:hipattn_kernels;hipattn_runtime>")
 else()
-  target_sources(hipattn PRIVATE csrc/host/absent/gpu_queue.cpp)
+  target_sources(hipattn PRIVATE csrc/host/common/absent/gpu_queue.cpp)
 endif()
 
 include(cmake/Install.cmake)

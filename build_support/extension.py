@@ -51,7 +51,10 @@ def prepare_extension(name: str, csrc: Path, build_temp: Path) -> tuple[Extensio
     if toolkit:
         suffix = ".hip" if selection.backend == "rocm" else ".cu"
         with_alternatives = sources.has_matrix_target(csrc, selection.targets)
-        for source in sources.device_sources(csrc, bool(rocwmma_targets), with_alternatives):
+        kernels = sources.device_sources(csrc, bool(rocwmma_targets), with_alternatives)
+        if selection.backend == "cuda":
+            kernels += sorted(csrc.glob("hopper/*/*.hip"))
+        for source in kernels:
             units.append(generated / source.relative_to(csrc).with_suffix(suffix))
             sources.write_device_unit(source, csrc, [*source_dirs, generated], units[-1])
     if toolkit and selection.backend == "rocm":

@@ -17,7 +17,8 @@ _QUOTED_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 
 def host_sources(csrc: Path, platform: str) -> list[Path]:
     emulator = "emulator" if platform == "linux" else "emulator/absent"
-    return [path for part in ("torch", emulator, "host") for path in sorted((csrc / part).glob("*.cpp"))]
+    parts = ("torch/*", emulator, "host/*", "hopper/*")
+    return [path for part in parts for path in sorted(csrc.glob(f"{part}/*.cpp"))]
 
 
 def device_sources(csrc: Path, with_rocwmma: bool, with_alternatives: bool = True) -> list[Path]:

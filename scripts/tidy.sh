@@ -14,9 +14,9 @@ host)
   torch=$("$2" -c 'import importlib.util; print(importlib.util.find_spec("torch").submodule_search_locations[0])')
   python=$("$2" -c 'import sysconfig; print(sysconfig.get_path("include"))')
   status=0
-  printf '%s\n' csrc/host/*.cpp csrc/emulator/*.cpp | tidy -std=c++17 || status=$?
+  printf '%s\n' csrc/host/*/*.cpp csrc/hopper/*/*.cpp csrc/emulator/*.cpp | tidy -std=c++17 || status=$?
   # The unsigned_char test covers the other host files. These need torch, so they are covered here.
-  printf '%s\n' csrc/torch/*.cpp | tidy -std=c++20 -funsigned-char -Ibuild/cpu/generated \
+  printf '%s\n' csrc/torch/*/*.cpp | tidy -std=c++20 -funsigned-char -Ibuild/cpu/generated \
     -isystem "$torch/include" -isystem "$torch/include/torch/csrc/api/include" -isystem "$python" || status=$?
   exit $status
   ;;

@@ -7,7 +7,7 @@ CSRC = Path(__file__).parents[1] / "csrc"
 
 
 def families_by_name():
-    return dict(re.findall(r'\{"(gfx\w+)", Family::(\w+)\}', (CSRC / "host/device.cpp").read_text()))
+    return dict(re.findall(r'\{"(gfx\w+)", Family::(\w+)\}', (CSRC / "host/common/device.cpp").read_text()))
 
 
 def test_the_host_and_the_compiler_list_the_same_families():

@@ -43,7 +43,7 @@ int main() {}
 
 @pytest.fixture(scope="module")
 def registered(tmp_path_factory):
-    headers = [CSRC / "host/device.cpp", *CSRC.glob("hip/*/*tiles.h")]
+    headers = [CSRC / "host/common/device.cpp", *CSRC.glob("hip/*/*tiles.h")]
     source = "#include <cstdio>\n" + "".join(f'#include "{header}"\n' for header in headers) + PRINTING_SET
     lists = [path for path in CSRC.glob("hip/*/*.h*") if path.parent.name != "runtime"]
     for path in sorted(lists, key=lambda path: path.suffix):

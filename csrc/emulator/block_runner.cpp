@@ -1,7 +1,7 @@
 #include "emulator/block_runner.h"
 
 #include "emulator/matrix.h"
-#include "host/checks.h"
+#include "host/common/checks.h"
 
 namespace hipattn::emulator {
 namespace {

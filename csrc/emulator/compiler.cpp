@@ -8,7 +8,7 @@
 
 #include "emulator/process.h"
 #include "hipattn/tensor.h"
-#include "host/checks.h"
+#include "host/common/checks.h"
 
 namespace hipattn::emulator {
 namespace {

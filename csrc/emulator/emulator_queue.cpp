@@ -6,7 +6,7 @@
 #include "emulator/kernel_cache.h"
 #include "emulator/options.h"
 #include "hipattn/emulator.h"
-#include "host/checks.h"
+#include "host/common/checks.h"
 
 namespace hipattn {
 namespace {

@@ -10,7 +10,7 @@
 #include <cstdlib>
 
 #include "emulator/compiler.h"
-#include "host/checks.h"
+#include "host/common/checks.h"
 
 namespace hipattn::emulator {
 namespace {

@@ -46,7 +46,7 @@ def read_tuning(place: int | None, /) -> tuple[dict[str, str] | None, bytes]:
 def tuning_file_with(place: int | None, choices: dict[str, str], /) -> bytes: ...
 def forget_saved_tuning() -> None: ...
 
-# csrc/torch/patch_routing.h describes a routing, which is a set of these flags.
+# csrc/torch/patch/routing.h describes a routing, which is a set of these flags.
 PATCHED: int
 AS_FLASH: int
 EMULATING: int

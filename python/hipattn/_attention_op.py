@@ -1,4 +1,4 @@
-"""The fake and CPU implementations of attention's private ops (csrc/torch/attention_passes.cpp)."""
+"""The fake and CPU implementations of attention's private ops (csrc/torch/attention/passes.cpp)."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -1,6 +1,6 @@
 """`patch`, its report, and hipattn as one of torch's flash attention implementations.
 
-Both only set a switch. The kernels that read it are in csrc/torch/patch_module.cpp.
+Both only set a switch. The kernels that read it are in csrc/torch/patch/module.cpp.
 """
 
 import threading

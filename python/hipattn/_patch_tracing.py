@@ -19,7 +19,7 @@ _depths: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # of `with patch()`,
 
 
 def routing_of_traced_call() -> int | None:
-    """Called by csrc/torch/patch_module.cpp. None outside torch.compile."""
+    """Called by csrc/torch/patch/module.cpp. None outside torch.compile."""
     if CompileContext.try_get() is None:
         return None
     node = torch._dynamo.utils.get_current_node()

@@ -31,7 +31,7 @@ def running_in(ran_on: Tensor | None) -> AbstractContextManager[None]:
 def _trace_checked_place(
     stamps: list[Tensor], saved: list[Tensor], places: list[int], ran_on: Tensor | None
 ) -> Tensor:
-    """See csrc/torch/saved_values.cpp."""
+    """See csrc/torch/common/saved_values.cpp."""
     return saved[0].new_empty((), dtype=torch.int32)
 
 

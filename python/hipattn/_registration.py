@@ -1,4 +1,4 @@
-"""The Python half of an op. csrc/torch/dispatch.h describes the C++ half."""
+"""The Python half of an op. csrc/torch/common/dispatch.h describes the C++ half."""
 
 from collections.abc import Callable
 from functools import partial

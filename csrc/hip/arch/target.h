@@ -1,5 +1,5 @@
 // The family of the target being compiled. Families list exact targets: gfx1250, for one, defines __GFX12__
-// but lacks gfx1201's WMMA. host/device.cpp holds the same list by name.
+// but lacks gfx1201's WMMA. host/common/device.cpp holds the same list by name.
 #pragma once
 
 #include "hipattn/types.h"

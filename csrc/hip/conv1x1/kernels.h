@@ -1,4 +1,4 @@
-// The kernels that host/conv1x1_gemm.cpp chooses from.
+// The kernels that host/conv1x1/gemm.cpp chooses from.
 #pragma once
 
 #include "hip/conv1x1/merge.h"

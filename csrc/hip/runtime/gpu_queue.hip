@@ -10,7 +10,7 @@
 #include "hipattn/error.h"
 #include "hipattn/queue.h"
 #include "hipattn_build_config.h"
-#include "host/built_targets.h"
+#include "host/common/built_targets.h"
 
 namespace hipattn {
 namespace {

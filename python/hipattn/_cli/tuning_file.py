@@ -1,4 +1,4 @@
-"""Writes the file of tuned choices. Its place and format are csrc/host/tuning_file.cpp's."""
+"""Writes the file of tuned choices. Its place and format are csrc/host/common/tuning_file.cpp's."""
 
 import os
 from collections.abc import Container, Iterator

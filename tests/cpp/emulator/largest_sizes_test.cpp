@@ -9,7 +9,7 @@
 #include "hipattn/conv1x1.h"
 #include "hipattn/indexer.h"
 #include "hipattn/kv_cache.h"
-#include "host/checks.h"
+#include "host/common/checks.h"
 #include "support/backend.h"
 
 namespace hipattn::test {

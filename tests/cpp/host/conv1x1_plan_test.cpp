@@ -6,7 +6,7 @@
 #include "hip/conv1x1/tiles.h"
 #include "hipattn/conv1x1.h"
 #include "hipattn/error.h"
-#include "host/conv1x1_matrix.h"
+#include "host/conv1x1/matrix.h"
 #include "host/dry_run.h"
 
 namespace hipattn {

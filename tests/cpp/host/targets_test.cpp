@@ -3,8 +3,8 @@
 
 #include "hipattn/device.h"
 #include "hipattn/error.h"
-#include "host/built_targets.h"
-#include "host/dies.h"
+#include "host/common/built_targets.h"
+#include "host/common/xcds.h"
 
 namespace hipattn::test {
 namespace {

@@ -1,5 +1,5 @@
 // Tuned plans for what the emulator lacks: rocWMMA and wgmma.
-#include "host/tuning.h"
+#include "host/common/tuning.h"
 
 #include <doctest/doctest.h>
 

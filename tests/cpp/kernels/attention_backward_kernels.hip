@@ -7,7 +7,7 @@
 #include "hip/runtime/kernel_set.h"
 
 #if HIPATTN_NVIDIA
-#include "hip/hopper/backward.h"
+#include "hopper/attention/backward.h"
 #endif
 
 namespace hipattn::kernels {

@@ -5,8 +5,8 @@
 #include "hip/runtime/kernel_set.h"
 
 #if HIPATTN_NVIDIA
-#include "hip/hopper/compact_forward.h"
-#include "hip/hopper/forward.h"
+#include "hopper/attention/compact_forward.h"
+#include "hopper/attention/forward.h"
 #endif
 
 namespace hipattn::kernels {

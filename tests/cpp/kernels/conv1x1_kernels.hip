@@ -1,7 +1,7 @@
 #include "hip/conv1x1/kernels.h"
 
 #if HIPATTN_NVIDIA
-#include "hip/hopper/gemm.h"
+#include "hopper/conv1x1/gemm.h"
 #endif
 
 namespace hipattn::kernels {

@@ -4,7 +4,7 @@
 #include "hip/runtime/kernel_set.h"
 
 #if HIPATTN_NVIDIA
-#include "hip/hopper/indexer.h"
+#include "hopper/indexer/scores.h"
 #endif
 
 namespace hipattn::kernels {

@@ -3,7 +3,7 @@
 
 #include <doctest/doctest.h>
 
-#include "host/checks.h"
+#include "host/common/checks.h"
 
 namespace hipattn::test {
 namespace {

@@ -1,0 +1,211 @@
+// Attention's backward pass on Hopper, without masks, biases or dropout. It divides the work as
+// attention/backward.h does, and has its own loop. `Size` bounds the head sizes, and `Variant` is a
+// BackwardSide.
+//
+// A block stays on its multiprocessor and takes tile after tile of 128 owned rows. One group of waves loads,
+// and two compute, 64 rows each.
+//
+//   LDS    the two owned tiles [rows, Size], `owned_stages` times
+//          the first streamed tile [streamed, Size], with its RowTerms on the key side, `stages` times
+//          the second streamed tile, `stages` times
+//          each wave's rounded gradient [16, 64]
+//          two barriers for each slot
+#pragma once
+
+#include "hip/arch/early_start.h"
+#include "hip/attention/backward.h"
+#include "hopper/attention/loading_group.h"
+#include "hopper/attention/staged_rows.h"
+#include "hopper/attention/work.h"
+
+namespace hipattn::kernels {
+
+template <DType Type, int Size, int Variant>
+class HopperBackward {
+  using Product = GroupProduct<Type>;
+  static constexpr bool kOwnsKeys = Variant == kKeySide;
+  static constexpr HopperBackwardTiles kTiles = hopper_backward_tiles(Size, kOwnsKeys);
+  static constexpr int kStreamed = kTiles.streamed;
+  using Scores = Accumulator<Product, 16, kStreamed>;
+  using Sums = Accumulator<Product, 16, Size>;
+  using Side = Choose<kOwnsKeys, KeySide<Scores, kHopperRows, kGroupThreads>, QuerySide<Scores, kHopperRows>>;
+  using Owned = typename Side::Owned;
+  using Walk = TileWalk<kStreamed>;
+  static constexpr int kLoadingRegisters = Size == 128 ? 40 : kOwnsKeys ? 88 : 72;
+  using Loader = LoadingGroup<kLoadingRegisters>;
+  using OwnedTile = WgmmaTile<Type, kHopperRows, Size>;
+  using StreamedTile = WgmmaTile<Type, kStreamed, Size>;
+  using OwnedRing = Ring<2 * OwnedTile::kBytes, kTiles.owned_stages>;
+  using FirstRing = Ring<StreamedTile::kBytes + kTiles.term_bytes, kTiles.stages>;
+  using SecondRing = Ring<StreamedTile::kBytes, kTiles.stages>;
+  static constexpr int kOutput = OwnedRing::kBytes + FirstRing::kBytes + SecondRing::kBytes;
+  static constexpr int kBarriers = kOutput + kHopperRows / 16 * kStagedRowsBytes;
+  static_assert(kBarriers + OwnedRing::kBarrierBytes + 2 * FirstRing::kBarrierBytes <= kTiles.lds_bytes());
+
+ public:
+  static constexpr int kThreads = kHopperThreads;
+  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kLdsBytes = kTiles.lds_bytes();
+
+  static HIPATTN_DEVICE void run(const HopperBackwardArgs& args, unsigned block, char* lds) {
+    // Neither side reads what the other writes, so the query side fills the units that the key side leaves.
+    if constexpr (kOwnsKeys) let_next_kernel_start();
+    HopperBackward body(args, lds);
+    take_roles<kLoadingRegisters>(
+        [&]() HIPATTN_LAMBDA {
+          Loader loader;
+          body.for_each_tile(block, [&](const Owned& owned, const Walk& walk) HIPATTN_LAMBDA {
+            if (!walk.is_empty()) body.load(loader, owned, walk);
+          });
+          if (!kOwnsKeys && block == block_count() - 1) await_previous_kernel();
+        },
+        [&](int wave) HIPATTN_LAMBDA {
+          body.for_each_tile(block, [&](const Owned& owned, const Walk& walk) HIPATTN_LAMBDA {
+            GradientSums<Type, Scores, Sums, kOwnsKeys, false> sums;
+            if (!walk.is_empty()) body.sum_gradients(owned, walk, 16 * wave, sums);
+            if (16 * wave >= owned.written_rows()) return;
+            const StagedRows<Type> staged(lds + kOutput + wave * kStagedRowsBytes);
+            sums.for_each_result(args, owned, 16 * wave,
+                                 [&](const Sums& result, const HeadsView& view, int columns) HIPATTN_LAMBDA {
+                                   const int64_t own = owned.offset_in(view, 16 * wave + lane_index() % 16);
+                                   staged.store(result, view.data, owned.written_rows() - 16 * wave, columns,
+                                                view.access == Access::chunks, [&](int row) HIPATTN_LAMBDA {
+                                                  return value_in_lane(own, row);
+                                                });
+                                 });
+          });
+        },
+        body.owned_, body.first_, body.second_);
+  }
+
+ private:
+  HIPATTN_DEVICE HopperBackward(const HopperBackwardArgs& args, char* lds)
+      : args_(args),
+        owned_(lds, lds + kBarriers),
+        first_(FirstRing::after(owned_)),
+        second_(SecondRing::after(first_)) {}
+
+  HIPATTN_DEVICE int streamed_heads() const { return kOwnsKeys ? args_.inputs.group.value : 1; }
+
+  template <class Work>
+  HIPATTN_DEVICE void for_each_tile(unsigned block, const Work& work) const {
+    for_each_head_tile(
+        args_.order, args_.key_heads, block, [&](int sequence, int key_head, int tile) HIPATTN_LAMBDA {
+          const Owned owned(args_.inputs, sequence, key_head,
+                            kOwnsKeys ? tile : args_.order.tiles.value - 1 - tile);
+          if (owned.written_rows() > 0)
+            work(owned, Walk(owned.reach_of_any(0, kHopperRows), owned.reach_of_all(0, kHopperRows)));
+        });
+  }
+
+  HIPATTN_DEVICE void load(Loader& loader, const Owned& owned, const Walk& walk) {
+    const AttentionArgs& inputs = args_.inputs;
+    const Tokens& tokens = Side::streamed_tokens(owned.sequence());
+    const auto size_of = [&](int which)
+                             HIPATTN_LAMBDA { return which == 1 ? inputs.value_size : inputs.head_size; };
+    owned_.fill([&](char* slot) HIPATTN_LAMBDA {
+      HIPATTN_NO_UNROLL
+      for (int which = 0; which < 2; ++which) {
+        const HeadsView& view = Side::owned_view(args_, which == 1);
+        loader.template begin<Pace::one_tile>(OwnedTile(slot + which * OwnedTile::kBytes), owned_.filling(),
+                                              args_.owned[which], view, place_of(inputs, owned),
+                                              [&](const HeadsView& same) HIPATTN_LAMBDA {
+                                                return owned.template source<Type>(same, 0, size_of(which));
+                                              });
+      }
+    });
+    HIPATTN_NO_UNROLL
+    for (int member = 0; member < streamed_heads(); ++member) {
+      const int head = owned.key_head() * streamed_heads() + member;
+      walk.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA {
+        const auto begin = [&](char* slot, const PhaseBarrier& filled, int which) HIPATTN_LAMBDA {
+          const HeadsView& view = Side::streamed_view(args_, which == 1);
+          const int capacity = kOwnsKeys ? inputs.batch.query_capacity : inputs.batch.key_capacity;
+          loader.template begin<Pace::stream>(
+              StreamedTile(slot), filled, args_.streamed[which], view,
+              {tokens, capacity, first, head, false, first + kStreamed <= tokens.length},
+              [&](const HeadsView& same) HIPATTN_LAMBDA {
+                return TokenRows<Type>(inputs.batch, same, tokens, head, 0, size_of(which)).source(first);
+              });
+        };
+        second_.fill([&](char* slot) HIPATTN_LAMBDA { begin(slot, second_.filling(), 1); });
+        first_.fill([&](char* slot) HIPATTN_LAMBDA {
+          begin(slot, first_.filling(), 0);
+          if (!kOwnsKeys || thread_index() >= kStreamed) return;
+          const int query = first + thread_index();
+          copy_async<sizeof(RowTerms)>(
+              reinterpret_cast<RowTerms*>(slot + StreamedTile::kBytes) + thread_index(),
+              args_.row_terms + inputs.row_index(tokens.batch, tokens.first + query, head),
+              query < tokens.length);
+        });
+      });
+    }
+  }
+
+  template <class Gradients>
+  HIPATTN_DEVICE void sum_gradients(const Owned& owned, const Walk& walk, int first_row, Gradients& sums) {
+    char* const operands = owned_.await();
+    const auto first_owned = OwnedTile(operands).rows_from(first_row);
+    const auto second_owned = OwnedTile(operands + OwnedTile::kBytes).rows_from(first_row);
+    const float unit = args_.inputs.scale * kLog2OfE;
+    HIPATTN_NO_UNROLL
+    for (int member = 0; member < streamed_heads(); ++member) {
+      Side side(args_, owned, first_row, owned.key_head() * streamed_heads() + member, nullptr);
+      walk.for_each_tile([&](auto interior, int first, bool /*is_last*/) HIPATTN_LAMBDA {
+        char* const slot = first_.await();
+        const StreamedTile first_tile(slot);
+        const StreamedTile second_tile(second_.await());
+        if constexpr (kOwnsKeys) side.read_terms_from(slot + StreamedTile::kBytes);
+        acquire_for_wgmma();
+        Scores scores;
+        Scores grads;
+        Product::template start<false>(scores, first_owned, first_tile.rows_from());
+        Product::template start<false>(grads, second_owned, second_tile.rows_from());
+
+        Product::template wait<1>(scores);
+        if constexpr (!decltype(interior)::kValue) hide_unseen(side.place(first), scores);
+        scores.for_each([&](float& score, int r, int c) HIPATTN_LAMBDA {
+          score = boosted_probability<Type>(score, side.terms(r, c), unit);
+        });
+        second_.finish_before_waiting(scores);
+
+        Product::template wait<0>(grads);
+        if constexpr (!kOwnsKeys) second_.release();
+        grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
+          const float probability = scores.at[r][c];
+          // At a hidden key, dP may be NaN. The query side reads no such key.
+          const bool is_hidden = kOwnsKeys && !decltype(interior)::kValue && probability == 0;
+          grad = is_hidden ? 0 : (grad - side.terms(r, c).delta) * probability;
+        });
+        settle_leaders<Type>(side, scores, grads, false);
+        sums.first_lifts.apply(grads, sums.first);
+        const auto weights = Product::as_operand(scores, nullptr);
+        Product::template start<true>(sums.first, Product::as_operand(grads, nullptr),
+                                      first_tile.columns_from());
+        if constexpr (kOwnsKeys) {
+          Product::template start<true>(sums.second, weights, second_tile.columns_from());
+          Product::template wait<0>(sums.first, sums.second);
+          second_.release();
+        } else {
+          Product::template wait<0>(sums.first);
+        }
+        first_.release();
+      });
+    }
+    owned_.release();
+  }
+
+  const HopperBackwardArgs& args_;
+  OwnedRing owned_;
+  FirstRing first_;
+  SecondRing second_;
+};
+
+// Other NVIDIA targets of the same build get the ordinary kernel, which their plans don't name.
+template <DType Type, KernelPath Path, int Size, int Variant>
+struct HopperAttentionBackward
+    : Choose<kHasWgmma, HopperBackward<Type, Size, Variant>, AttentionBackward<Type, Path, 32, Variant>> {
+  using Args = HopperBackwardArgs;
+};
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,264 @@
+// Attention's forward pass on Hopper, for what attention/forward.h's plain variant takes. It shares that
+// kernel's windows and softmax, and has its own loop. `Size` bounds the head sizes, and the variant holds the
+// number of groups of waves that compute (tiles.h).
+//
+// A block stays on its multiprocessor and takes tile after tile of query rows, 64 for each of those groups.
+// One more group loads. Two groups take turns: one's P V and next Q K^T run during the other's softmax. Four
+// hide more of a narrow head's waits.
+//
+//   LDS    Q [rows, Size], `query_stages` times
+//          K [keys, Size] and V [keys, Size], `stages` times each
+//          (these three have 64 columns or more, or are transposed where memory holds them so)
+//          each wave's rounded output [16, 64]
+//          TileNotes, once more than Q
+//          two barriers for each slot
+#pragma once
+
+#include "hip/attention/forward.h"
+#include "hopper/attention/edge_softmax.h"
+#include "hopper/attention/forward_output.h"
+#include "hopper/attention/loading_group.h"
+#include "hopper/attention/tile_notes.h"
+#include "hopper/attention/work.h"
+
+namespace hipattn::kernels {
+
+template <DType Type, int Size, int Variant>
+class HopperForward {
+  using Product = GroupProduct<Type>;
+  static constexpr HopperForwardTiles kTiles = hopper_forward_tiles(Size, Variant);
+  static constexpr int kGroups = kTiles.groups;
+  static constexpr int kRows = kTiles.rows();
+  static constexpr int kKeys = kTiles.keys;
+  using Queries = QueryTile<kRows>;
+  using Walk = TileWalk<kKeys>;
+  static constexpr bool kMayTransposeAny = (Variant & kMayTranspose) != 0;
+  template <int Rows>
+  using Upright = WgmmaTile<Type, Rows, kTiles.width()>;
+  template <int Rows>
+  using Transposed = WgmmaTile<Type, Size, Rows>;
+  using QueryRing = Ring<Upright<kRows>::kBytes, kTiles.query_stages>;
+  using KeyRing = Ring<Upright<kKeys>::kBytes, kTiles.stages>;
+  using Notes = TileNotes<kRows>;
+  using NotesRing = Ring<sizeof(Notes), kTiles.notes_stages()>;
+  using Scores = Accumulator<Product, 16, kKeys>;
+  using Out = Accumulator<Product, 16, Size>;
+  using Softmax = OnlineSoftmax<Type, Scores>;
+  using Weights = typename Product::template Registers<16, kKeys>;
+  static constexpr int kLoadingRegisters = kGroups == 4 ? 64 : Size <= 64 ? 120 : Size == 256 ? 56 : 88;
+  using Loader = LoadingGroup<kLoadingRegisters>;
+  static constexpr bool kTakesTurns = kGroups == 2;
+  static_assert(sizeof(Notes) == kTiles.notes_bytes());
+  static constexpr int kOutput = QueryRing::kBytes + 2 * KeyRing::kBytes;
+  static constexpr int kNotes = kOutput + kRows / 16 * kStagedRowsBytes;
+  static constexpr int kBarriers = kNotes + NotesRing::kBytes;
+  static_assert(kBarriers + NotesRing::kBarrierBytes + QueryRing::kBarrierBytes +
+                    2 * KeyRing::kBarrierBytes <=
+                kTiles.lds_bytes());
+
+ public:
+  static constexpr int kThreads = kTiles.threads();
+  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kLdsBytes = kTiles.lds_bytes();
+
+  static HIPATTN_DEVICE void run(const HopperForwardArgs& args, unsigned block, char* lds) {
+    HopperForward body(args, lds);
+    if (thread_index() == kGroupThreads) {
+      for (const TensorMap* map : {&args.q, &args.k, &args.v}) {
+        if (map->exists) prefetch_map(map->opaque);
+      }
+    }
+    take_roles<kLoadingRegisters, kGroups>(
+        [&]() HIPATTN_LAMBDA { body.load_tiles(block); },
+        [&](int wave)
+            HIPATTN_LAMBDA { body.compute_tiles(16 * wave, lds + kOutput + wave * kStagedRowsBytes); },
+        body.notes_, body.q_, body.k_, body.v_);
+  }
+
+ private:
+  HIPATTN_DEVICE HopperForward(const HopperForwardArgs& args, char* lds)
+      : args_(args),
+        notes_(lds + kNotes, lds + kBarriers),
+        q_(lds, lds + kBarriers + NotesRing::kBarrierBytes),
+        k_(KeyRing::after(q_)),
+        v_(KeyRing::after(k_)) {}
+
+  static HIPATTN_DEVICE bool transposes(const TensorMap& map) {
+    return kMayTransposeAny && map.is_transposed;
+  }
+
+  HIPATTN_DEVICE void load_tiles(unsigned block) {
+    Loader loader;
+    for_each_head_tile(args_.order, args_.key_heads, block,
+                       [&](int sequence, int key_head, int tile) HIPATTN_LAMBDA {
+                         const Queries queries(args_.inputs, sequence, key_head, tile);
+                         if (queries.written_rows() > 0) load(loader, queries);
+                       });
+    notes_.fill([&](char* slot) HIPATTN_LAMBDA {
+      if (thread_index() == 0) reinterpret_cast<Notes*>(slot)->written_rows = 0;
+    });
+  }
+
+  // Fills the ring's next slot with `Rows` rows.
+  template <Pace Wanted, int Rows, class Slots, class SourceIn>
+  static HIPATTN_DEVICE void fill(Loader& loader, Slots& ring, const TensorMap& map, const HeadsView& view,
+                                  const TilePlace& place, const SourceIn& source_in) {
+    ring.fill([&](char* slot) HIPATTN_LAMBDA {
+      if constexpr (kMayTransposeAny) {
+        if (map.is_transposed)
+          return loader.template begin_transposed<Wanted>(Transposed<Rows>(slot), ring.filling(), map, view,
+                                                          place, source_in);
+      }
+      loader.template begin<Wanted>(Upright<Rows>(slot), ring.filling(), map, view, place, source_in);
+    });
+  }
+
+  // Calls `use` with a slot's tile as an operand, from row `first`, of a product that sums over its columns.
+  template <int Rows, class Use>
+  static HIPATTN_DEVICE void read_rows(const TensorMap& map, char* slot, int first, const Use& use) {
+    if (transposes(map)) {
+      use(Transposed<Rows>(slot).columns_from(first));
+    } else {
+      use(Upright<Rows>(slot).rows_from(first));
+    }
+  }
+
+  HIPATTN_DEVICE void load(Loader& loader, const Queries& queries) {
+    const AttentionArgs& inputs = args_.inputs;
+    const Tokens& keys = queries.sequence().keys;
+    const Walk walk(queries.reach_of_any(0, kRows), {});
+    const TilePlace rows = place_of(inputs, queries);
+    if (!walk.is_empty()) {
+      fill<Pace::one_tile, kRows>(loader, q_, args_.q, inputs.q, rows,
+                                  [&](const HeadsView& q) HIPATTN_LAMBDA {
+                                    return queries.template source<Type>(q, 0, inputs.head_size);
+                                  });
+    }
+    const auto keys_from = [&](int first) HIPATTN_LAMBDA {
+      return TilePlace{keys,  inputs.batch.key_capacity,   first, queries.key_head(),
+                       false, first + kKeys <= keys.length};
+    };
+    const auto load_tile = [&](KeyRing& ring, const TensorMap& map, const HeadsView& view, int columns,
+                               int first) HIPATTN_LAMBDA {
+      fill<Pace::stream, kKeys>(
+          loader, ring, map, view, keys_from(first), [&](const HeadsView& same) HIPATTN_LAMBDA {
+            return TokenRows<Type>(inputs.batch, same, keys, queries.key_head(), 0, columns).source(first);
+          });
+    };
+    // K runs a tile ahead of V.
+    HIPATTN_NO_UNROLL
+    for (int first = walk.first(); first <= walk.end(); first += kKeys) {
+      if (first < walk.end()) load_tile(k_, args_.k, inputs.k, inputs.head_size, first);
+      if (first > walk.first()) {
+        load_tile(v_, args_.v, inputs.v, inputs.value_size, first - kKeys);
+        continue;
+      }
+      const TilePlace last = keys_from(walk.end() - kKeys);
+      const bool uses_engine_alone = rows.suits_engine(args_.q, transposes(args_.q)) &&
+                                     last.suits_engine(args_.k, transposes(args_.k)) &&
+                                     last.suits_engine(args_.v, transposes(args_.v));
+      notes_.fill([&](char* slot) HIPATTN_LAMBDA {
+        reinterpret_cast<Notes*>(slot)->write(args_, queries, walk, uses_engine_alone);
+      });
+    }
+  }
+
+  HIPATTN_DEVICE void compute_tiles(int first_row, char* output_lds) {
+    const Turns turns(kTakesTurns ? first_row / 64 : 0);
+    HIPATTN_NO_UNROLL
+    for (;; notes_.release()) {
+      const auto& notes = *reinterpret_cast<const Notes*>(notes_.await());
+      if (notes.written_rows == 0) break;
+      Softmax softmax(args_.inputs);
+      Out out{};
+      if (notes.first_key < notes.end_key) {
+        if (!kTakesTurns && HIPATTN_RARELY((first_row & -64) >= notes.real_rows)) {
+          pass_tiles(notes);
+        } else {
+          attend(turns, notes, first_row, softmax, out);
+        }
+      }
+      HopperOutput<Type, Out, Notes>(args_, notes, first_row, output_lds).store(softmax, out);
+    }
+  }
+
+  // For a group that has no rows.
+  HIPATTN_DEVICE void pass_tiles(const Notes& notes) {
+    q_.pass();
+    HIPATTN_NO_UNROLL
+    for (int first = notes.first_key; first < notes.end_key; first += kKeys) {
+      k_.pass();
+      v_.pass();
+    }
+  }
+
+  HIPATTN_DEVICE void attend(const Turns& turns, const Notes& notes, int first_row, Softmax& softmax,
+                             Out& out) {
+    char* const queries = q_.await();
+    const bool needs_fence = notes.needs_fence;
+    const int end = notes.end_key;
+    const EdgeSoftmax<Product, Scores, Notes> edge(notes, first_row);
+    const auto await = [&](KeyRing& ring) HIPATTN_LAMBDA {
+      char* const slot = ring.await();
+      if (needs_fence) acquire_for_wgmma();
+      return slot;
+    };
+    const int begin = notes.first_key;
+    Product::template wait<0>(
+        out);  // or its zeros are written while a product runs, and all then run one by one
+    if constexpr (kTakesTurns) turns.take();
+    HIPATTN_NO_UNROLL
+    for (int first = begin; first < end; first += kKeys) {
+      Scores scores;
+      char* const keys = await(k_);
+      read_rows<kRows>(args_.q, queries, first_row, [&](const auto& q) HIPATTN_LAMBDA {
+        read_rows<kKeys>(args_.k, keys, 0, [&](const auto& k) HIPATTN_LAMBDA {
+          Product::template start<false, Size>(scores, q, k);
+        });
+      });
+      if constexpr (kTakesTurns) turns.pass();
+      Product::template wait<0>(scores, out);
+      k_.release();
+      if (first != begin) v_.release();
+
+      Weights weights;
+      if (HIPATTN_RARELY(edge.applies_to(first))) {
+        edge.raise_maxima(softmax, scores, first).apply_to(out);
+        edge.weigh(softmax, scores, first, weights);
+      } else {
+        auto factors = softmax.raise_maxima(scores);
+        factors.any_rose |= Size <= 64;  // without a branch, the work fills the gaps between the exponentials
+        factors.apply_to(out);
+        softmax.weigh(scores, factors);
+        weights = Product::as_operand(scores, nullptr);
+      }
+      char* const values = await(v_);
+      if constexpr (kTakesTurns) turns.take();
+      if (transposes(args_.v)) {
+        Product::template start<true>(out, weights, Transposed<kKeys>(values).rows_from());
+      } else {
+        Product::template start<true>(out, weights, Upright<kKeys>(values).columns_from());
+      }
+      if constexpr (kGroups == 4)
+        Product::template wait<0>(out);  // the next scores need the weights' registers
+    }
+    if constexpr (kTakesTurns) turns.pass();
+    q_.release();
+    Product::template wait<0>(out);
+    v_.release();
+  }
+
+  const HopperForwardArgs& args_;
+  NotesRing notes_;
+  QueryRing q_;
+  KeyRing k_, v_;
+};
+
+// Other NVIDIA targets of the same build get the ordinary kernel, which their plans don't name.
+template <DType Type, KernelPath Path, int Size, int Variant>
+struct HopperAttentionForward : Choose<kHasWgmma, HopperForward<Type, Size, Variant>,
+                                       AttentionForward<Type, Path, kAnyHeadSize, kGeneralForward>> {
+  using Args = HopperForwardArgs;
+};
+
+}  // namespace hipattn::kernels

@@ -1,0 +1,25 @@
+// How Hopper's attention kernels, whose blocks stay, go through their work.
+#pragma once
+
+#include "hip/attention/block_order.h"
+#include "hopper/common/ring.h"
+
+namespace hipattn::kernels {
+
+// Calls `work(sequence, key head, tile)` for one place of `order` in each round. The rounds run to and fro
+// across the blocks, which evens out tiles that shrink.
+template <class Order, class Work>
+HIPATTN_DEVICE void for_each_head_tile(const Order& order, const Divisor& key_heads, unsigned block,
+                                       const Work& work) {
+  const auto count = static_cast<unsigned>(order.blocks());
+  HIPATTN_NO_UNROLL
+  for (unsigned first = 0, turn = block; first + turn < count;
+       first += block_count(), turn = block_count() - 1 - turn) {
+    const BlockOrder::Place place = order.place_of(first + turn);
+    int sequence = place.head;
+    const int key_head = key_heads.take_from(sequence);
+    if (place.head < order.heads) work(sequence, key_head, place.tile);
+  }
+}
+
+}  // namespace hipattn::kernels

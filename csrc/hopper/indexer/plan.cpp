@@ -1,0 +1,102 @@
+#include "hopper/indexer/plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "host/common/checks.h"
+#include "host/indexer/inputs.h"
+
+namespace hipattn::host {
+namespace {
+
+using kernels::ceil_div;
+using kernels::Divisor;
+using kernels::kStripKeys;
+
+// A smaller group would mostly wait for its keys.
+constexpr int64_t kFewestTokens = 3;
+
+bool has_lengths_on_device(const IndexerInputs& inputs) {
+  return inputs.k_start || inputs.k_end || inputs.positions;
+}
+
+// Whether tokens may see very different numbers of keys. Pairs of groups then even out better than tiles do.
+bool may_be_triangle(const IndexerInputs& inputs, int64_t tokens) {
+  if (!inputs.causal && !has_lengths_on_device(inputs)) return false;
+  return 3 * tokens / (inputs.causal ? inputs.ratio : 1) >= key_count(inputs);
+}
+
+// Whether the last tiles of every row may be empty, as in a cache that has room to grow.
+bool may_end_early(const IndexerInputs& inputs) {
+  if (has_lengths_on_device(inputs)) return true;
+  return inputs.causal && (inputs.pos0 + inputs.q.size[1]) / inputs.ratio < key_count(inputs) / 8 * 7;
+}
+
+template <int Rank>
+int copy_bytes(const TensorView<Rank>& rows) {
+  const int64_t row_bytes = rows.size[Rank - 1] * element_bytes(rows.dtype);
+  for (const int bytes : {16, 8, 4}) {
+    if (row_bytes % bytes == 0 && has_aligned_runs(rows, Rank - 1, bytes)) return bytes;
+  }
+  return 0;
+}
+
+}  // namespace
+
+HopperDivision divide_for_hopper(const KernelId& kernel, const IndexerInputs& inputs, int64_t batches,
+                                 int64_t tokens, const Device& device) {
+  const auto tiles = kernels::hopper_indexer_tiles(kernel.dtype, kernel.size, kernel.variant);
+  const int64_t keys = key_count(inputs);
+  int64_t blocks = device.compute_units;
+  int64_t tile_keys = int64_t{tiles.strips()} * kStripKeys;
+  const bool takes_whole_rows =
+      may_be_triangle(inputs, tokens) && batches * tokens >= 2 * blocks * kFewestTokens;
+  // A lone long sequence spreads over the blocks only if their number has no factor in common with the
+  // groups'.
+  const bool spreads_rows = !takes_whole_rows && has_lengths_on_device(inputs);
+  if (spreads_rows) blocks = (blocks - 1) | 1;
+
+  // What room the last round has goes to more groups, and then to narrower tiles.
+  int64_t splits = takes_whole_rows ? 1 : ceil_div(keys, tile_keys);
+  const int64_t round = takes_whole_rows ? 2 * blocks : blocks;
+  // Packed sequences make a group's work hard to foresee, and more of them average out.
+  const int64_t most_tokens = kernels::kMaxBlockTokens / (takes_whole_rows && inputs.k_start ? 2 : 1);
+  const int64_t fewest_groups = ceil_div(tokens, most_tokens);
+  require_count("the number of blocks", product_of({batches * fewest_groups, splits}));
+  const int64_t room =
+      std::min(ceil_div(batches * fewest_groups * splits, round) * round, kMaxCount) / batches;
+  const int64_t groups = std::max(fewest_groups, std::min(room / splits, tokens / kFewestTokens));
+  if (!takes_whole_rows) {
+    tile_keys = kStripKeys * ceil_div(keys, room / groups * kStripKeys);
+    splits = ceil_div(keys, tile_keys);
+  }
+  // Decode takes less time for an empty tile than for a share's start. Memory bounds it, so blocks that have
+  // finished leave the rest more speed, and it can do with a few long shares.
+  constexpr int64_t kDecodeRounds = 8;
+  if (spreads_rows && tokens < 2 * kFewestTokens)
+    splits = std::min(splits, std::max(kDecodeRounds * blocks / batches, kDecodeRounds));
+  while (spreads_rows && std::gcd(blocks, batches * groups) > 1) --blocks;
+
+  return {{kernel, std::min(blocks, batches * groups * splits), kernels::kHopperThreads, tiles.lds_bytes()},
+          static_cast<int>(groups),
+          static_cast<int>(tile_keys),
+          static_cast<int>(splits)};
+}
+
+void launch_on_hopper(const KernelId& kernel, const IndexerInputs& inputs, int64_t batches,
+                      const kernels::IndexerScoresArgs& common, Queue& queue) {
+  const int tokens = common.rows.tokens.value;
+  const HopperDivision division = divide_for_hopper(kernel, inputs, batches, tokens, queue.device());
+  const int groups = static_cast<int>(batches) * division.token_groups;
+  kernels::HopperIndexerArgs args{
+      common, groups * division.key_splits, tokens % division.token_groups,
+      // Otherwise neighbouring blocks share their tokens, whose q then stays in L2.
+      Divisor::of(may_end_early(inputs) ? groups : 1), division.tile_keys, copy_bytes(inputs.q),
+      copy_bytes(inputs.k), division.token_groups == 1};
+  args.block_tokens = tokens / division.token_groups;
+  args.token_groups = Divisor::of(division.token_groups);
+  args.key_splits = Divisor::of(division.key_splits);
+  queue.launch(division.launch, &args);
+}
+
+}  // namespace hipattn::host

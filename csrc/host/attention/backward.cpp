@@ -1,0 +1,376 @@
+// Plans and launches attention's backward pass.
+#include "hipattn/attention_backward.h"
+
+#include <algorithm>
+
+#include "hip/attention/backward_pipeline_tiles.h"
+#include "hopper/attention/tiles.h"
+#include "hopper/common/encode_tensor_map.h"
+#include "host/attention/inputs.h"
+#include "host/attention/offset_check.h"
+#include "host/common/limits.h"
+#include "host/common/path_choice.h"
+#include "host/common/plan_basis.h"
+#include "host/common/tuning.h"
+
+namespace hipattn {
+namespace {
+
+using host::Candidate;
+using host::require;
+using host::require_tensor;
+using kernels::BackwardTiles;
+using kernels::ceil_div;
+using kernels::Divisor;
+using Params = AttentionBackwardParams;
+
+void check_mask_gradient(const Params& params, const TensorView<4>& grad) {
+  require(params.mask && params.mask->dtype != DType::boolean, "grad_mask needs an additive mask");
+  require(host::is_float(grad.dtype), "grad_mask must be f16, bf16 or f32, but is ", grad.dtype);
+  for (size_t dim = 0; dim < grad.size.size(); ++dim) {
+    require(grad.size[dim] == 1 || grad.size[dim] == params.mask->size[dim], "grad_mask must broadcast to ",
+            params.mask->size, ", but has shape ", grad.size);
+  }
+}
+
+void check_params(const Params& params) {
+  host::check_attention_inputs(params);
+  require(!host::is_cache(params), "attention to a key cache has no backward");
+  const auto& [batch, queries, heads, head_size] = params.q.size;
+  const DType dtype = params.q.dtype;
+  host::check_backward_rows(batch, queries, heads);
+  require_tensor("out", params.out, dtype, {batch, queries, heads, params.v.size[3]});
+  require_tensor("grad_out", params.grad_out, dtype, params.out.size);
+  require(params.out_residual.has_value() == (dtype != DType::f32),
+          "out_residual goes with f16 and bf16, and them alone");
+  if (params.out_residual) require_tensor("out_residual", *params.out_residual, dtype, params.out.size);
+  require_tensor("softmax_state", params.softmax_state, DType::f32, {batch, heads, queries, 2});
+  if (params.grad_lse) require_tensor("grad_lse", *params.grad_lse, DType::f32, {batch, heads, queries});
+  if (params.grad_q) require_tensor("grad_q", *params.grad_q, dtype, params.q.size);
+  require(params.grad_k.has_value() == params.grad_v.has_value(), "grad_k and grad_v go together");
+  if (params.grad_k && params.grad_v) {
+    require_tensor("grad_k", *params.grad_k, dtype, params.k.size);
+    require_tensor("grad_v", *params.grad_v, dtype, params.v.size);
+  }
+  if (params.grad_mask) check_mask_gradient(params, *params.grad_mask);
+  if (const auto& grad = params.grad_sinks) {
+    require(params.sinks.has_value(), "grad_sinks needs sinks");
+    require(host::is_float(grad->dtype), "grad_sinks must be f16, bf16 or f32, but is ", grad->dtype);
+    require_tensor("grad_sinks", *grad, grad->dtype, {heads});
+  }
+}
+
+template <class Visitor>
+void list_params(const Params& params, Visitor visitor) {
+  host::list_attention_inputs(params, visitor);
+  visitor.input("out", params.out);
+  visitor.input("out_residual", params.out_residual);
+  visitor.input("softmax_state", params.softmax_state);
+  visitor.input("grad_out", params.grad_out);
+  visitor.input("grad_lse", params.grad_lse);
+  visitor.output("grad_q", params.grad_q);
+  visitor.output("grad_k", params.grad_k);
+  visitor.output("grad_v", params.grad_v);
+  visitor.output("grad_mask", params.grad_mask);
+  visitor.output("grad_sinks", params.grad_sinks);
+}
+
+int64_t query_rows(const Params& params) { return params.softmax_state.numel() / 2; }
+int64_t row_terms_bytes(const Params& params) {
+  return query_rows(params) * int64_t{sizeof(kernels::RowTerms)};
+}
+
+// The lifted dO, whose rows are padded to whole chunks.
+TensorView<4> lifted_view(const Params& params, void* data) {
+  constexpr int64_t kLength = kernels::kChunkBytes / element_bytes(DType::f16);
+  std::array<int64_t, 4> size = params.out.size;
+  size[3] = ceil_div(size[3], kLength) * kLength;
+  TensorView<4> view = dense_view<4>(data, DType::f16, size);
+  view.size = params.out.size;
+  return view;
+}
+
+constexpr const char* kHopperBody = "HopperAttentionBackward";
+constexpr const char* kPipelineBody = "AttentionBackwardPipeline";
+
+bool is_hopper(const KernelId& kernel) { return std::string_view(kernel.body) == kHopperBody; }
+bool is_pipeline(const KernelId& kernel) { return std::string_view(kernel.body) == kPipelineBody; }
+
+// Of one key head.
+int64_t owned_rows(const Params& params, int side) {
+  if (side == kernels::kKeySide) return params.k.size[1];
+  return query_rows(params) == 0 ? 0 : params.q.size[1] * host::group_size(params);
+}
+
+struct SideGrid {
+  int threads, lds_bytes;
+  int pieces;
+  kernels::BlockOrder order;
+};
+
+template <class Tiles>
+SideGrid grid_of(const Params& params, const Device& device, const Tiles& tiles) {
+  const int64_t columns = std::max(params.q.size[3], tiles.side == kernels::kKeySide ? params.v.size[3] : 0);
+  const int64_t pieces = ceil_div<int64_t>(columns, tiles.width);
+  return {tiles.threads(), tiles.lds_bytes(), static_cast<int>(pieces),
+          host::block_order(params, params.q.size[0] * params.k.size[2] * pieces,
+                            host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows()), device,
+                            tiles.blocks_per_unit)};
+}
+
+SideGrid side_grid(const Params& params, const Device& device, const KernelId& kernel) {
+  const kernels::ProductKind kind{device.family, kernel.path, kernel.dtype};
+  if (is_pipeline(kernel))
+    return grid_of(params, device, kernels::backward_pipeline_tiles(kind, kernel.size, kernel.variant));
+  BackwardTiles tiles = kernels::backward_tiles(kind, kernel.size, kernel.variant);
+  if (is_hopper(kernel)) {
+    tiles.waves = kernels::kHopperRows / tiles.wave_rows;
+    tiles.blocks_per_unit = kernels::kHopperSectionFactor;
+  }
+  return grid_of(params, device, tiles);
+}
+
+// Up to a head size of 128, the other body's shorter tiles serve a small problem better.
+bool suits_pipeline(const Params& params, const Device& device, kernels::ProductKind kind, int size,
+                    int side) {
+  if (!kernels::has_backward_pipeline(kind, size) || host::needs_general_kernel(params)) return false;
+  if (size > 128) return true;
+  const kernels::BackwardPipelineTiles tiles = kernels::backward_pipeline_tiles(kind, size, side);
+  const int64_t rows = owned_rows(params, side);
+  // Pairs that have no rows still multiply, and take that time from the unit's other blocks.
+  if (tiles.is_paired && tiles.blocks_per_unit > 1 &&
+      8 * rows < 7 * host::tiles_for(params, rows, tiles.rows()) * tiles.rows())
+    return false;
+  return host::fills_tiles(params, rows, tiles.rows(), device.compute_units / 2);
+}
+
+Launch side_launch(const Params& params, const Device& device, KernelPath path, kernels::BackwardSide side) {
+  const DType dtype = params.q.dtype;
+  const int size = host::head_size_bucket(params, {32, 64, 128, 256});
+  const host::Tunable tunable = side == kernels::kKeySide ? host::Tunable::dkv : host::Tunable::dq;
+  const Candidate tuned = host::tuned_candidate(device, {tunable, size, dtype});
+  if (device.has_wgmma && path == KernelPath::matrix && tuned == Candidate::standard &&
+      (size == 64 || size == 128) && !host::needs_general_kernel(params) &&
+      host::fills_hopper_tiles(params, device, owned_rows(params, side))) {
+    const KernelId kernel{"hopper/attention/backward.h", kHopperBody, dtype, path, size, side};
+    return {kernel, std::min<int64_t>(side_grid(params, device, kernel).order.blocks(), device.compute_units),
+            kernels::kHopperThreads,
+            kernels::hopper_backward_tiles(size, side == kernels::kKeySide).lds_bytes()};
+  }
+  const KernelId kernel =
+      tuned != Candidate::alternative &&
+              suits_pipeline(params, device, {device.family, path, dtype}, size, side)
+          ? KernelId{"hip/attention/backward_pipeline.h", kPipelineBody, dtype, path, size, side}
+          : KernelId{"hip/attention/backward.h",
+                     "AttentionBackward",
+                     dtype,
+                     path,
+                     size > 128 ? kernels::kAnyHeadSize : size,
+                     side};
+  const SideGrid grid = side_grid(params, device, kernel);
+  return {kernel, grid.order.blocks(), grid.threads, grid.lds_bytes};
+}
+
+// The exact pass costs two products. Where every bias has the inputs' precision, plain ops round their
+// weights too. Beside a finer mask or slopes, the forward has done enough for dK (rounded_weights.h). It has
+// no such code for sinks alone, whose calls take the fastest kernels.
+bool sides_need_exact_deltas(const Params& params) {
+  return host::is_finer_than_q(params, params.sinks) && !host::has_fine_bias(params);
+}
+
+bool needs_exact_deltas(const Params& params) {
+  if (sides_need_exact_deltas(params)) return true;
+  return (params.grad_mask || params.grad_sinks) &&
+         (host::has_fine_bias(params) || host::is_finer_than_q(params, params.grad_mask) ||
+          host::is_finer_than_q(params, params.grad_sinks));
+}
+
+kernels::BlockOrder deltas_order(const Params& params, const Device& device, const BackwardTiles& tiles) {
+  return host::block_order(params, params.q.size[0] * params.k.size[2],
+                           host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows()), device,
+                           tiles.blocks_per_unit);
+}
+
+Launch deltas_launch(const Params& params, const Device& device, kernels::ProductKind kind) {
+  const BackwardTiles tiles = kernels::exact_delta_tiles(kind);
+  return {{"hip/attention/exact_deltas.h", "AttentionExactDeltas", kind.dtype, kind.path, 0, 0},
+          deltas_order(params, device, tiles).blocks(),
+          tiles.threads(),
+          tiles.lds_bytes()};
+}
+
+Launch mask_launch(const TensorView<4>& grad, kernels::ProductKind kind) {
+  const BackwardTiles tiles = kernels::mask_gradient_tiles(kind);
+  const auto& [batches, heads, queries, keys] = grad.size;
+  const int64_t blocks =
+      batches * heads * ceil_div<int64_t>(queries, tiles.rows()) * ceil_div<int64_t>(keys, tiles.streamed);
+  host::require_count("the number of blocks", blocks);
+  return {{"hip/attention/mask_gradient.h", "AttentionMaskGradient", kind.dtype, kind.path, 0, 0},
+          blocks,
+          tiles.threads(),
+          kernels::mask_gradient_lds(tiles)};
+}
+
+kernels::BackwardArgs shared_args(const Params& params, const TensorView<4>& operand_grad_out,
+                                  void* workspace) {
+  kernels::BackwardArgs args{};
+  args.inputs = host::attention_args(params);
+  args.out = host::heads_view(params.out);
+  if (params.out_residual) args.out_residual = host::heads_view(*params.out_residual);
+  args.grad_out = host::heads_view(params.grad_out);
+  if (params.grad_lse) args.grad_lse = host::heads_first_view(*params.grad_lse);
+  host::require_dense_state(params.softmax_state);
+  args.softmax_state = static_cast<const kernels::SoftmaxState*>(params.softmax_state.data);
+  args.state_batch_stride = params.softmax_state.stride[0] / 2;
+  args.rows = static_cast<int>(query_rows(params));
+  args.row_terms = static_cast<kernels::RowTerms*>(workspace);
+  args.operand_grad_out = host::heads_view(operand_grad_out);
+  const auto gradient_view = [](const char* name, const std::optional<TensorView<4>>& grad) {
+    if (!grad) return kernels::HeadsView{};
+    host::require_contiguous_rows(name, *grad);
+    return host::heads_view(*grad);
+  };
+  args.grad_q = gradient_view("grad_q", params.grad_q);
+  args.grad_k = gradient_view("grad_k", params.grad_k);
+  args.grad_v = gradient_view("grad_v", params.grad_v);
+  if (params.grad_sinks) args.grad_sinks = host::heads_first_view(*params.grad_sinks);
+  return args;
+}
+
+void launch_side(const Params& params, const Launch& launch, const Device& device, kernels::BackwardArgs args,
+                 const TensorView<4>& grad_out, Queue& queue) {
+  if (launch.blocks == 0) return;
+  const bool owns_keys = launch.kernel.variant == kernels::kKeySide;
+  using Pair = std::array<const TensorView<4>*, 2>;
+  const Pair of_queries{&params.q, &grad_out};
+  const Pair of_keys{&params.k, &params.v};
+  const Pair& owned = owns_keys ? of_keys : of_queries;
+  const Pair& streamed = owns_keys ? of_queries : of_keys;
+  const SideGrid grid = side_grid(params, device, launch.kernel);
+  args.order = grid.order;
+  args.pieces = Divisor::of(grid.pieces);
+  args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
+  args.has_interior_tiles = host::has_interior_tiles(params, *streamed[0], *streamed[1]);
+  for (const TensorView<4>* view : streamed) {
+    // The end of a buffer hides the rows past a sequence's last only if rows don't overlap.
+    if (is_pipeline(launch.kernel) && view->stride[1] < view->size[3]) args.has_interior_tiles = false;
+  }
+  if (!is_hopper(launch.kernel)) return queue.launch(launch, &args);
+
+  kernels::HopperBackwardArgs mapped{args, {}, {}};
+  const int streamed_rows = kernels::hopper_backward_tiles(launch.kernel.size, owns_keys).streamed;
+  for (const int which : {0, 1}) {
+    mapped.owned[which] = host::map_for_tiles(*owned[which], kernels::kHopperRows,
+                                              owns_keys ? 1 : host::group_size(params), queue);
+    mapped.streamed[which] = host::map_for_tiles(*streamed[which], streamed_rows, 1, queue);
+  }
+  queue.launch(launch, &mapped);
+}
+
+void launch_deltas(const Params& params, const Launch& launch, const Device& device,
+                   kernels::BackwardArgs args, Queue& queue) {
+  if (launch.blocks == 0) return;
+  const KernelId& kernel = launch.kernel;
+  args.order =
+      deltas_order(params, device, kernels::exact_delta_tiles({device.family, kernel.path, kernel.dtype}));
+  args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
+  queue.launch(launch, &args);
+}
+
+void launch_mask(const TensorView<4>& grad, const Launch& launch, kernels::BackwardArgs args, Queue& queue) {
+  args.grad_mask = host::heads_first_view(grad);
+  args.heads_in_group = args.inputs.group;
+  args.inputs.group = Divisor::of(1);
+  args.mask_batches = static_cast<int>(grad.size[0]);
+  args.mask_heads = static_cast<int>(grad.size[1]);
+  args.mask_queries = static_cast<int>(grad.size[2]);
+  args.mask_keys = static_cast<int>(grad.size[3]);
+  queue.launch(launch, &args);
+}
+
+void launch_offset_check(const Params& params, const Launch& launch, const kernels::BackwardArgs& args,
+                         Queue& queue) {
+  host::OffsetCheck check(args.inputs.batch);
+  check.cover_queries(args.grad_q, params.q.size[2], params.q.size[3]);
+  check.cover_keys(args.grad_k, params.k.size[2], params.k.size[3]);
+  check.cover_keys(args.grad_v, params.v.size[2], params.v.size[3]);
+  check.enqueue(launch, queue);
+}
+
+}  // namespace
+
+AttentionBackwardPlan plan_attention_backward(const Params& params, const Device& device, KernelPath path) {
+  check_params(params);
+  const DType dtype = params.q.dtype;
+  AttentionBackwardPlan plan;
+  const Device& planned = host::record_device(plan.basis, device, path);
+  list_params(params, host::BasisRecorder(plan.basis));
+  plan.path =
+      host::choose_path("flash_attn's backward", path, {host::matrix_obstacle(planned, dtype)}, planned);
+  const kernels::ProductKind kind{planned.family, plan.path, dtype};
+  const bool lifts = kernels::lifts_grad_out(kind);
+
+  plan.row_terms = {
+      {"hip/attention/row_terms.h", "AttentionRowTerms", dtype, KernelPath::scalar, 0, lifts ? 1 : 0},
+      ceil_div<int64_t>(query_rows(params), kernels::kRowTermThreads / kernels::kLanesInRowTerm),
+      kernels::kRowTermThreads,
+      0};
+  if (params.grad_q) plan.queries = side_launch(params, planned, plan.path, kernels::kQuerySide);
+  if (params.grad_k) plan.keys = side_launch(params, planned, plan.path, kernels::kKeySide);
+  plan.queries.starts_early = is_hopper(plan.queries.kernel) && is_hopper(plan.keys.kernel);
+  if (needs_exact_deltas(params)) plan.deltas = deltas_launch(params, planned, kind);
+  if (params.grad_mask) plan.mask = mask_launch(*params.grad_mask, kind);
+  if (params.grad_sinks) {
+    plan.sinks = {
+        {"hip/attention/sink_gradient.h", "AttentionSinkGradient", DType::f32, KernelPath::scalar, 0, 0},
+        params.q.size[2],
+        kernels::kSinkThreads,
+        kernels::kSinkThreads / wave_size(planned.family) * element_bytes(DType::f32)};
+  }
+  plan.offset_check = host::offset_check_launch(params);
+  plan.workspace_bytes = row_terms_bytes(params);
+  if (lifts)
+    plan.workspace_bytes += params.q.size[0] * lifted_view(params, nullptr).stride[0] * element_bytes(dtype);
+  return plan;
+}
+
+Explanation explain_attention_backward(const Params& params, const Device& device, KernelPath path) {
+  const AttentionBackwardPlan plan = plan_attention_backward(params, device, path);
+  Explanation explanation{
+      plan.path,
+      {},
+      {},
+      plan.workspace_bytes,
+      host::paths_passed_over(path, plan.path, {host::matrix_obstacle(device, params.q.dtype)})};
+  const bool deltas_first = sides_need_exact_deltas(params);
+  for (const Launch& launch :
+       {plan.row_terms, deltas_first ? plan.deltas : Launch{}, plan.keys, plan.queries,
+        deltas_first ? Launch{} : plan.deltas, plan.mask, plan.sinks, plan.offset_check}) {
+    if (launch.blocks > 0) explanation.launches.push_back(launch);
+  }
+  return explanation;
+}
+
+void launch_attention_backward(const Params& params, const AttentionBackwardPlan& plan, void* workspace,
+                               Queue& queue) {
+  list_params(params, host::LaunchChecker(plan.basis, queue.device()));
+  host::require_workspace(workspace, plan.workspace_bytes);
+  const TensorView<4> grad_out =
+      plan.row_terms.kernel.variant == 1
+          ? lifted_view(params, static_cast<char*>(workspace) + row_terms_bytes(params))
+          : params.grad_out;
+  const kernels::BackwardArgs args = shared_args(params, grad_out, workspace);
+  queue.launch(plan.row_terms, &args);
+  const Device& device = plan.basis.device;
+  // Otherwise it follows both sides, so that their bits don't depend on which other gradients are wanted.
+  const bool deltas_first = sides_need_exact_deltas(params);
+  if (deltas_first) launch_deltas(params, plan.deltas, device, args, queue);
+  launch_side(params, plan.keys, device, args, grad_out, queue);
+  launch_side(params, plan.queries, device, args, grad_out, queue);
+  if (!deltas_first) launch_deltas(params, plan.deltas, device, args, queue);
+  if (params.grad_mask) launch_mask(*params.grad_mask, plan.mask, args, queue);
+  queue.launch(plan.sinks, &args);
+  if (plan.offset_check.blocks > 0) launch_offset_check(params, plan.offset_check, args, queue);
+}
+
+}  // namespace hipattn

@@ -1,0 +1,325 @@
+// Plans and launches attention's forward pass.
+#include "hipattn/attention.h"
+
+#include <algorithm>
+
+#include "hip/attention/forward_tiles.h"
+#include "hopper/attention/forward_plan.h"
+#include "host/attention/inputs.h"
+#include "host/attention/launch.h"
+#include "host/attention/offset_check.h"
+#include "host/common/checks.h"
+#include "host/common/path_choice.h"
+#include "host/common/plan_basis.h"
+#include "host/common/tuning.h"
+
+namespace hipattn {
+namespace {
+
+using host::Candidate;
+using host::require;
+using host::require_tensor;
+using kernels::ceil_div;
+using kernels::Divisor;
+using kernels::ForwardTiles;
+
+void check_outputs(const AttentionParams& params) {
+  const auto& [batch, queries, heads, head_size] = params.q.size;
+  const std::array<int64_t, 4> out_size{batch, queries, heads, params.v.size[3]};
+  require_tensor("out", params.out, params.q.dtype, out_size);
+  require_tensor("lse", params.lse, DType::f32, {batch, heads, queries});
+  require(params.key_splits >= 0 && params.key_splits <= kMaxKeySplits, "key_splits must be from 0 to ",
+          kMaxKeySplits, ", but is ", params.key_splits);
+  if (params.out_residual) {
+    require(params.q.dtype != DType::f32, "out_residual is for f16 and bf16 alone");
+    require_tensor("out_residual", *params.out_residual, params.q.dtype, out_size);
+  }
+  if (params.softmax_state) {
+    require_tensor("softmax_state", *params.softmax_state, DType::f32, {batch, heads, queries, 2});
+  }
+}
+
+template <class Visitor>
+void list_params(const AttentionParams& params, Visitor visitor) {
+  host::list_attention_inputs(params, visitor);
+  visitor.option("key_splits", params.key_splits);
+  visitor.output("out", params.out);
+  visitor.output("lse", params.lse);
+  visitor.output("out_residual", params.out_residual);
+  visitor.output("softmax_state", params.softmax_state);
+}
+
+host::PathObstacles obstacles_to(const AttentionParams& params, const Device& device) {
+  return {host::matrix_obstacle(device, params.q.dtype)};
+}
+
+// How a launch of the forward kernel divides the work, before any split of the keys.
+struct Grid {
+  ForwardTiles tiles;
+  int64_t row_tiles, value_tiles, blocks;
+};
+
+ForwardTiles tiles_of(const Device& device, const KernelId& kernel) {
+  if (host::is_hopper_forward(kernel)) return host::tiles_of_hopper_forward(kernel);
+  return kernels::forward_tiles({device.family, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
+}
+
+int64_t packed_rows(const AttentionParams& params) {
+  return params.lse.numel() == 0 ? 0 : params.q.size[1] * host::group_size(params);
+}
+
+Grid grid_for(const AttentionParams& params, const Device& device, const KernelId& kernel) {
+  const ForwardTiles tiles = tiles_of(device, kernel);
+  const int64_t row_tiles = host::tiles_for(params, packed_rows(params), tiles.rows());
+  const int64_t value_tiles = std::max<int64_t>(1, ceil_div<int64_t>(params.v.size[3], tiles.values));
+  return {tiles, row_tiles, value_tiles, params.q.size[0] * params.k.size[2] * row_tiles * value_tiles};
+}
+
+KernelId choose_kernel(const AttentionParams& params, const Device& device, KernelPath path) {
+  const DType dtype = params.q.dtype;
+  const bool has_all_kernels = path == KernelPath::matrix && dtype != DType::f32;
+  const int size = has_all_kernels ? host::head_size_bucket(params, {32, 64, 96, 128, 192, 256})
+                                   : host::head_size_bucket(params, {32, 64, 128});
+  const KernelId kernel{"hip/attention/forward.h", "AttentionForward", dtype, path, size,
+                        kernels::kPlainForward};
+  const auto with_variant = [&](int variant) {
+    KernelId other = kernel;
+    other.variant = variant;
+    return other;
+  };
+  const std::optional<KernelId> hopper =
+      host::hopper_forward_kernel(params, device, path, packed_rows(params));
+  if (params.key_splits > 1 || !has_all_kernels || size == kernels::kAnyHeadSize ||
+      host::needs_general_kernel(params)) {
+    return hopper.value_or(with_variant(kernels::kGeneralForward));
+  }
+
+  // The taller tiles pay when they keep the device busy. Only such calls were timed by `tune`.
+  const auto keeps_busy = [&](int variant) {
+    const int rows = tiles_of(device, with_variant(variant)).rows();
+    return host::fills_tiles(params, packed_rows(params), rows, device.compute_units);
+  };
+  const bool is_large = keeps_busy(kernels::kPlainForward);
+  const Candidate tuned =
+      is_large ? host::tuned_candidate(device, {host::Tunable::forward, size, dtype}) : Candidate::standard;
+  if (tuned == Candidate::short_tiles) return with_variant(kernels::kGeneralForward);
+  if (tuned == Candidate::alternative && keeps_busy(kernels::kAlternativeForward)) {
+    return with_variant(kernels::kAlternativeForward);
+  }
+  if (hopper && tuned != Candidate::no_wgmma) return *hopper;
+  return is_large ? kernel : with_variant(kernels::kGeneralForward);
+}
+
+// The blocks that fill the device. One block that alone reads its keys can use all of a Hopper unit's
+// bandwidth, and fewer splits leave less to merge. But only more blocks can even out sequences of several
+// lengths.
+int64_t room_for(const AttentionParams& params, const Device& device, const KernelId& kernel,
+                 const Grid& grid) {
+  const int64_t units = device.compute_units;
+  const bool has_one_length = !params.seqlens_k || params.q.size[0] == 1;
+  const bool leaves_few_idle = 8 * (units % grid.blocks) <= units;
+  if (host::is_hopper_forward(kernel) && grid.row_tiles == 1 && has_one_length && leaves_few_idle)
+    return units;
+  return units * std::max(2, grid.tiles.blocks_per_unit);
+}
+
+// The scalar product of many rows is slow enough to repay several rounds of blocks. This many splits end
+// soonest. Costs count the time of one of the `tiles` of keys, on a unit that holds all its `slots` of
+// blocks.
+int splits_for_rounds(int64_t blocks, int64_t tiles, int64_t units, int64_t slots) {
+  constexpr int64_t kMostRounds = 3;
+  const auto cost = [&](int64_t splits) {
+    const int64_t in_unit = ceil_div(blocks * splits, units);
+    const int64_t whole_rounds = in_unit / slots, left = in_unit % slots;
+    // Fewer blocks hide fewer of each other's waits.
+    const double last_round = left == 0 ? 0 : static_cast<double>(left + 2) / static_cast<double>(slots + 2);
+    const double merge = splits > 1 ? 1 : 0;
+    const double block = static_cast<double>(tiles) / static_cast<double>(splits) + 1 + merge / 2;
+    return (static_cast<double>(whole_rounds) + last_round) * block + merge;
+  };
+  const auto most = std::min<int64_t>({kMostRounds * units * slots / blocks, tiles / 2, kMaxKeySplits});
+  int best = 1;
+  for (int splits = 2; splits <= most; ++splits) {
+    if (cost(splits) < 0.97 * cost(best)) best = splits;  // more workspace needs a clear gain
+  }
+  return best;
+}
+
+// Other splits fill an idle device once, and no more: a second, part-filled round of blocks costs more than
+// it gives.
+int choose_key_splits(const AttentionParams& params, const Device& device, const KernelId& kernel,
+                      const Grid& grid) {
+  if (grid.blocks == 0) return 1;
+  if (params.key_splits > 0) return params.key_splits;
+  // A split's part of the output should be small beside the keys that it reads.
+  const bool has_few_rows = packed_rows(params) <= grid.tiles.wave_rows;
+  const int fewest_tiles = has_few_rows ? 1 : 2;
+  int64_t keys = host::key_capacity(params);
+  if (params.window_left >= 0 && params.window_right >= 0) {
+    keys = std::min(
+        keys, std::min(params.window_left, keys) + std::min(params.window_right, keys) + params.q.size[1]);
+  }
+  const int64_t room = room_for(params, device, kernel, grid);
+  const int64_t tiles = ceil_div<int64_t>(keys, grid.tiles.keys);
+  constexpr int kTilesWorthMerging = 4;
+  if (tiles < kTilesWorthMerging) return 1;
+  // With lengths on the device, a block may have far fewer keys than that.
+  if ((params.offsets_q || params.seqlens_k) && 2 * grid.blocks > room) return 1;
+  if (!has_few_rows && !grid.tiles.kind.is_matrix())
+    return splits_for_rounds(grid.blocks, tiles, device.compute_units, room / device.compute_units);
+  const int64_t most =
+      std::clamp<int64_t>(std::min(room / grid.blocks, tiles / fewest_tiles), 1, kMaxKeySplits);
+  // The fewest that end as soon.
+  return static_cast<int>(ceil_div(tiles, ceil_div(tiles, most)));
+}
+
+// A tile that waits reads its keys again, which costs more than the wait saves unless L2 still has most.
+bool last_tile_waits(const AttentionParams& params, const Device& device, const Grid& grid) {
+  const int64_t most_bytes = int64_t{device.has_wgmma ? 64 : 8} << 20;
+  return host::has_short_last_tile(params, packed_rows(params), grid.tiles.rows()) &&
+         host::product_of({params.q.size[0], host::key_capacity(params), params.k.size[2],
+                           params.k.size[3] + params.v.size[3], element_bytes(params.k.dtype)}) <= most_bytes;
+}
+
+kernels::ForwardOrder forward_order(const AttentionParams& params, const Device& device, const Grid& grid,
+                                    int splits) {
+  const int64_t heads = grid.blocks == 0 ? 0 : grid.blocks / grid.row_tiles * splits;
+  const bool last_waits = last_tile_waits(params, device, grid);
+  const int64_t leading_tiles = grid.row_tiles - (last_waits ? 1 : 0);
+  return kernels::ForwardOrder::of(
+      host::block_order(params, heads, leading_tiles, device, grid.tiles.blocks_per_unit), last_waits);
+}
+
+int64_t partial_pitch(const AttentionParams& params) {
+  constexpr int64_t kFloatsInChunk = kernels::kChunkBytes / sizeof(float);
+  return ceil_div(params.v.size[3], kFloatsInChunk) * kFloatsInChunk;
+}
+
+int64_t partial_out_bytes(const AttentionParams& params, int splits) {
+  return splits * params.lse.numel() * partial_pitch(params) * element_bytes(DType::f32);
+}
+
+Launch merge_launch(const AttentionParams& params, const Device& device) {
+  const int64_t waves =
+      params.lse.numel() * std::max<int64_t>(1, ceil_div<int64_t>(params.v.size[3], kernels::kMergeColumns));
+  host::require_count("the number of row pieces to merge", waves);
+  return {{"hip/attention/merge.h", "AttentionMerge", params.q.dtype, KernelPath::scalar, 0, 0},
+          ceil_div<int64_t>(waves, kernels::kMergeThreads / wave_size(device.family)),
+          kernels::kMergeThreads,
+          0,
+          device.has_wgmma};
+}
+
+void enqueue_offset_check(const AttentionParams& params, const Launch& launch,
+                          const kernels::ForwardArgs& args, Queue& queue) {
+  host::OffsetCheck check(args.inputs.batch);
+  const int64_t heads = params.q.size[2];
+  check.cover_queries(args.out, heads, params.v.size[3]);
+  check.cover_queries(args.lse, heads, 1);
+  if (params.softmax_state) check.cover_queries(host::heads_first_view(*params.softmax_state), heads, 2);
+  check.enqueue(launch, queue);
+}
+
+}  // namespace
+
+AttentionPlan plan_attention(const AttentionParams& params, const Device& device, KernelPath path) {
+  host::check_attention_inputs(params);
+  check_outputs(params);
+  AttentionPlan plan;
+  const Device& planned = host::record_device(plan.basis, device, path);
+  list_params(params, host::BasisRecorder(plan.basis));
+  plan.path = host::choose_path("flash_attn", path, obstacles_to(params, planned), planned);
+
+  const KernelId kernel = choose_kernel(params, planned, plan.path);
+  const Grid grid = grid_for(params, planned, kernel);
+  if (kernel.variant == kernels::kGeneralForward)
+    plan.key_splits = choose_key_splits(params, planned, kernel, grid);
+  const int64_t blocks = forward_order(params, planned, grid, plan.key_splits).blocks();
+  plan.forward = host::is_hopper_forward(kernel)
+                     ? host::hopper_forward_launch(kernel, blocks, planned)
+                     : Launch{kernel, blocks, grid.tiles.threads(), grid.tiles.lds_bytes(kernel.variant)};
+
+  if (plan.key_splits > 1) {
+    plan.merge = merge_launch(params, planned);
+    plan.workspace_bytes = partial_out_bytes(params, plan.key_splits) +
+                           plan.key_splits * params.lse.numel() * int64_t{sizeof(kernels::RowSums)};
+  }
+  if (plan.forward.blocks > 0) plan.offset_check = host::offset_check_launch(params);
+  return plan;
+}
+
+Explanation explain_attention(const AttentionParams& params, const Device& device, KernelPath path) {
+  const AttentionPlan plan = plan_attention(params, device, path);
+  const ForwardTiles tiles = grid_for(params, device, plan.forward.kernel).tiles;
+  Explanation explanation{plan.path,
+                          {},
+                          {{"query_rows", tiles.rows()},
+                           {"keys", tiles.keys},
+                           {"depth", tiles.depth},
+                           {"value_columns", tiles.values},
+                           {"packed_heads", host::group_size(params)},
+                           {"key_splits", plan.key_splits}},
+                          plan.workspace_bytes,
+                          host::paths_passed_over(path, plan.path, obstacles_to(params, device))};
+  for (const Launch& launch : {plan.forward, plan.merge, plan.offset_check}) {
+    if (launch.blocks > 0) explanation.launches.push_back(launch);
+  }
+  return explanation;
+}
+
+void launch_attention(const AttentionParams& params, const AttentionPlan& plan, void* workspace,
+                      Queue& queue) {
+  host::check_attention_launch(params, plan, queue.device());
+  host::require_workspace(workspace, plan.workspace_bytes);
+  host::enqueue_attention(params, plan, workspace, queue);
+}
+
+void host::check_attention_launch(const AttentionParams& params, const AttentionPlan& plan,
+                                  const Device& device) {
+  list_params(params, LaunchChecker(plan.basis, device));
+  if (params.softmax_state) require_dense_state(*params.softmax_state);
+  require_contiguous_rows("out", params.out);
+  require(!params.out_residual || params.out_residual->stride == params.out.stride || params.out.numel() == 0,
+          "out_residual must have the strides of out");
+}
+
+void host::enqueue_attention(const AttentionParams& params, const AttentionPlan& plan, void* workspace,
+                             Queue& queue) {
+  if (plan.forward.blocks == 0) return;
+  const Device& device = plan.basis.device;
+  const Grid grid = grid_for(params, device, plan.forward.kernel);
+
+  kernels::ForwardArgs args{};
+  args.inputs = host::attention_args(params);
+  args.out = host::heads_view(params.out);
+  args.lse = host::heads_first_view(params.lse);
+  if (params.out_residual) {
+    args.out_residual = params.out_residual->data;
+    if (!host::has_aligned_runs(*params.out_residual, 3)) args.out.access = kernels::Access::along_rows;
+  }
+  if (params.softmax_state) {
+    args.softmax_state = static_cast<kernels::SoftmaxState*>(params.softmax_state->data);
+    args.state_batch_stride = params.softmax_state->stride[0] / 2;
+  }
+  args.order = forward_order(params, device, grid, plan.key_splits);
+  args.has_interior_tiles = host::has_interior_tiles(params, params.k, params.v);
+  args.value_tiles = Divisor::of(static_cast<int>(grid.value_tiles));
+  args.key_splits = Divisor::of(plan.key_splits);
+  args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
+  if (plan.key_splits > 1) {
+    args.partial_out = static_cast<float*>(workspace);
+    args.partial_sums = reinterpret_cast<kernels::RowSums*>(static_cast<char*>(workspace) +
+                                                            partial_out_bytes(params, plan.key_splits));
+    args.partial_rows = static_cast<int>(params.lse.numel());
+    args.partial_pitch = static_cast<int>(partial_pitch(params));
+  }
+  if (host::is_hopper_forward(plan.forward.kernel)) {
+    host::enqueue_hopper_forward(params, plan.forward, args, queue);
+  } else {
+    queue.launch(plan.forward, &args);
+  }
+  if (plan.key_splits > 1) queue.launch(plan.merge, &args);
+  if (plan.offset_check.blocks > 0) enqueue_offset_check(params, plan.offset_check, args, queue);
+}
+
+}  // namespace hipattn

@@ -1,0 +1,48 @@
+#include "hipattn/conv1x1.h"
+
+#include "host/common/plan_basis.h"
+#include "host/conv1x1/gemm.h"
+#include "host/conv1x1/inputs.h"
+
+namespace hipattn {
+namespace {
+
+template <class Visitor>
+void list_params(const Conv1x1Params& params, Visitor visitor) {
+  host::list_conv1x1_inputs(params, visitor);
+  visitor.input("bias", params.bias);
+  visitor.output("out", params.out);
+}
+
+host::Gemm forward_gemm(const Conv1x1Params& params) {
+  return host::gemm_over_channels(host::visited_pixels(params.x, params.stride),
+                                  host::weight_matrix(params.weight), params.bias, params.out);
+}
+
+}  // namespace
+
+Conv1x1Plan plan_conv1x1(const Conv1x1Params& params, const Device& device, KernelPath path) {
+  const std::array<int64_t, 4> size = conv1x1_output_size(params);
+  if (params.bias) host::require_tensor("bias", *params.bias, params.x.dtype, {size[1]});
+  host::require_tensor("out", params.out, params.x.dtype, size);
+
+  Conv1x1Plan plan;
+  const Device& planned = host::record_device(plan.basis, device, path);
+  list_params(params, host::BasisRecorder(plan.basis));
+  plan.path = host::choose_conv1x1_path(params, planned, path);
+  plan.product = host::plan_gemm(forward_gemm(params), planned, plan.path);
+  return plan;
+}
+
+Explanation explain_conv1x1(const Conv1x1Params& params, const Device& device, KernelPath path) {
+  const Conv1x1Plan plan = plan_conv1x1(params, device, path);
+  return host::explain_conv1x1_launches({plan.product}, plan.product.kernel, device, path);
+}
+
+void launch_conv1x1(const Conv1x1Params& params, const Conv1x1Plan& plan, void* /*workspace*/, Queue& queue) {
+  list_params(params, host::LaunchChecker(plan.basis, queue.device()));
+  const kernels::GemmArgs args = host::gemm_args(forward_gemm(params), plan.product, plan.basis.device);
+  queue.launch(plan.product, &args);
+}
+
+}  // namespace hipattn

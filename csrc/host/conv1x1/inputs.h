@@ -1,0 +1,31 @@
+// What the convolution's forward and backward plans share.
+#pragma once
+
+#include <initializer_list>
+
+#include "hip/conv1x1/tiles.h"
+#include "hipattn/conv1x1.h"
+#include "host/common/checks.h"
+#include "host/common/path_choice.h"
+
+namespace hipattn::host {
+
+// See plan_basis.h.
+template <class Visitor>
+void list_conv1x1_inputs(const Conv1x1Inputs& inputs, Visitor& visitor) {
+  visitor.input("x", inputs.x);
+  visitor.input("weight", inputs.weight);
+  visitor.option("stride[0]", inputs.stride[0]);
+  visitor.option("stride[1]", inputs.stride[1]);
+}
+
+// The pixels of `image` that the stride visits.
+TensorView<4> visited_pixels(TensorView<4> image, const std::array<int64_t, 2>& stride);
+
+KernelPath choose_conv1x1_path(const Conv1x1Inputs& inputs, const Device& device, KernelPath requested);
+
+// Lists the launches that have blocks, and the tiles of `product`.
+Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, const KernelId& product,
+                                     const Device& device, KernelPath requested);
+
+}  // namespace hipattn::host

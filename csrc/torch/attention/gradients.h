@@ -1,0 +1,21 @@
+// The autograd functions of `_flash_attn` and `_conv1x1`. In Python, they would take several times as long as
+// a small call's kernels.
+#pragma once
+
+#include <tuple>
+
+#include "torch/common/dispatch.h"
+
+namespace hipattn::ops {
+
+void differentiate_attention(const BoxedCall& call);
+void differentiate_conv1x1(const BoxedCall& call);
+
+// Calls `_flash_attn` on `stack`, whose q, k and v are the swapped views of these three [..., H, S, D]
+// tensors. Gives `out` as [..., H, S, D] too, and `lse`, with one node of autograd's between them all.
+std::tuple<at::Tensor, at::Tensor> differentiate_heads_first(const at::Tensor& query, const at::Tensor& key,
+                                                             const at::Tensor& value,
+                                                             const c10::OperatorHandle& op,
+                                                             torch::jit::Stack& stack);
+
+}  // namespace hipattn::ops

@@ -1,0 +1,119 @@
+// One call of a private op: where it runs, and how its tensors reach the C++ API.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <optional>
+#include <string>
+
+#include "hipattn/queue.h"
+#include "hipattn/tensor.h"
+#include "host/common/limits.h"
+#include "torch/common/thread_state.h"
+
+namespace hipattn::ops {
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+// Prints as "float16". Nothing is looked up until then, so a check that passes costs nothing.
+struct TypeName {
+  at::ScalarType type;
+};
+std::ostream& operator<<(std::ostream& stream, TypeName name);
+
+inline bool is_float_type(const at::Tensor& tensor) {
+  const at::ScalarType type = tensor.scalar_type();
+  return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble;
+}
+
+// For a check against a limit. A symbolic size counts as 1, since a guard on it would bound an exported
+// dimension. The plan checks it when the graph runs.
+inline int64_t known(const c10::SymInt& size) { return size.maybe_as_int().value_or(1); }
+
+// Throws InvalidArgument for None, and for a sparse or nested tensor, which may not even have sizes.
+void require_strided(const char* name, const at::Tensor& tensor);
+
+// The same, and unless `tensor` is on the device of the op's first tensor.
+void require_same_device(const char* name, const at::Tensor& tensor, const char* first_name,
+                         const at::Tensor& first);
+
+// It may be freed right after the launch: torch's allocator reuses memory in the order of the stream.
+struct Workspace {
+  at::Tensor bytes;
+  void* get() const { return bytes.defined() ? bytes.mutable_data_ptr() : nullptr; }
+};
+
+// Holds the tensors' device, and the queue for it: torch's current stream, or this thread's emulator.
+class Call {
+ public:
+  // `op` is the public name. `first` is the tensor whose device the others must share.
+  Call(const char* op, const char* first_name, const at::Tensor& first);
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  // The queue's, with its tuned choices.
+  const Device& device() const { return *device_; }
+  Queue& queue() const { return *queue_; }
+
+  // Checks the device, the number of dimensions, and that kernels take the type.
+  template <int Rank>
+  TensorView<Rank> view(const char* name, const at::Tensor& tensor) const {
+    host::require(tensor.dim() == Rank, name, " must have ", Rank, " dimensions, but has ", tensor.sizes());
+    TensorView<Rank> view{data_of(name, tensor), dtype_of(name, tensor), {}, {}};
+    std::copy_n(tensor.sizes().begin(), Rank, view.size.begin());
+    std::copy_n(tensor.strides().begin(), Rank, view.stride.begin());
+    return view;
+  }
+
+  template <int Rank>
+  std::optional<TensorView<Rank>> view(const char* name, const OptionalTensor& tensor) const {
+    return tensor ? std::optional(view<Rank>(name, *tensor)) : std::nullopt;
+  }
+
+  // Checks the device and the storage alone, for memory that a view must read as another type.
+  void* data_of(const char* name, const at::Tensor& tensor) const;
+
+  // A view with the stride 0 in each dimension that `tensor` lacks or has only once.
+  template <int Rank>
+  TensorView<Rank> broadcast_view(const char* name, const at::Tensor& tensor,
+                                  const std::array<int64_t, Rank>& size) const {
+    TensorView<Rank> view{data_of(name, tensor), dtype_of(name, tensor), size, {}};
+    broadcast_strides(name, tensor, size, view.stride.data());
+    return view;
+  }
+
+  // Under the emulator, outputs and workspace start as NaN, so that an element left unwritten shows.
+  at::Tensor output(at::IntArrayRef size, at::ScalarType type) const;
+  at::Tensor output(at::IntArrayRef size, at::IntArrayRef stride, at::ScalarType type) const;
+  Workspace workspace(int64_t bytes) const;
+
+  // Inside `hipattn.explain`, an op records its plan and returns its outputs unwritten.
+  static bool explaining() { return thread_state().explaining; }
+  void record(Explanation explanation) const;
+
+  // Plans and launches, or explains. Takes an op's plan_*, explain_* and launch_* functions.
+  template <class Params, class Plan, class Explain, class LaunchAll>
+  void run(const Params& params, KernelPath path, Plan plan, Explain explain, LaunchAll launch) const {
+    if (explaining()) return record(explain(params, device(), path));
+    const auto planned = plan(params, device(), path);
+    launch(params, planned, workspace(planned.workspace_bytes).get(), queue());
+  }
+
+ private:
+  static DType dtype_of(const char* name, const at::Tensor& tensor);
+  static void broadcast_strides(const char* name, const at::Tensor& tensor, at::IntArrayRef size,
+                                int64_t* stride);
+  at::Tensor poisoned(at::Tensor output) const;
+
+  const char* op_;
+  const char* first_name_;
+  const at::Tensor& first_;
+  c10::OptionalDeviceGuard guard_;
+  std::optional<GpuQueue> gpu_queue_;
+  Queue* queue_ = nullptr;
+  const Device* device_ = nullptr;
+};
+
+}  // namespace hipattn::ops

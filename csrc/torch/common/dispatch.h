@@ -1,0 +1,78 @@
+// How an op meets torch's dispatcher. Each op is a pair:
+//
+//   public op    A C++ composite. It checks its arguments, for every device and for fake tensors, and calls
+//                the private op. Its last argument is the keyword `str? _path=None`, which `kernel_path`
+//                sets.
+//   private op   Its last argument is `str path`. Its C++ kernel has the key CUDA, and also serves the
+//                emulator. Its CPU and fake implementations are in Python: see hipattn/_registration.py.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <initializer_list>
+#include <optional>
+#include <string_view>
+
+#include "torch/common/thread_state.h"
+
+namespace hipattn::ops {
+
+using OptionalPath = std::optional<std::string_view>;
+
+// What a public op hands to its private op.
+inline std::string_view resolve_path(OptionalPath path) {
+  return name_of(path ? path_named(*path) : thread_state().path);
+}
+
+// A handle for calling the op `name`, such as "hipattn::_flash_attn", through the dispatcher.
+inline c10::OperatorHandle find_op(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+}
+
+template <class Kernel>
+c10::TypedOperatorHandle<Kernel> find_op(const char* name) {
+  return find_op(name).typed<Kernel>();
+}
+
+// A call whose arguments end the dispatcher's stack. Running it puts its results in their place.
+struct BoxedCall {
+  const c10::OperatorHandle& op;
+  c10::DispatchKeySet keys;
+  torch::jit::Stack* stack;
+
+  c10::ArrayRef<c10::IValue> arguments() const {
+    return torch::jit::last(*stack, op.schema().arguments().size());
+  }
+  c10::IValue& argument(size_t place) const { return from_end(op.schema().arguments().size() - place); }
+  c10::IValue& result(size_t place) const { return from_end(op.schema().returns().size() - place); }
+  void run_below_autograd() const;
+
+ private:
+  c10::IValue& from_end(size_t count) const { return (*stack)[stack->size() - count]; }
+};
+
+// Raises Python's NotImplementedError.
+void refuse_derivative(const char* message);
+
+// Whether autograd alone could observe a call on `tensor`, and has no tangent to carry: there is no mode,
+// subclass, tracer or transform.
+bool is_plain(const at::Tensor& tensor);
+
+// Whether the dispatcher would hand these to an autograd function as they are. Modes and tracers don't count:
+// a checkpoint's two passes may run under different ones, and must save the same tensors.
+bool goes_straight_to_autograd(std::initializer_list<std::optional<at::Tensor>> tensors);
+
+// Under autocast, the public op's first `count` arguments become the lower-precision type, as for torch's
+// matrix products.
+void register_autocast(torch::Library& library, const char* public_op, int count);
+
+// `differentiate` runs the private op's calls in which an input needs a gradient.
+void register_autograd(torch::Library& library, const char* private_op,
+                       void (*differentiate)(const BoxedCall&));
+
+// For an op whose autograd function is in Python: keeps its calls out of there unless an input needs a
+// gradient.
+void register_autograd_shortcut(torch::Library& library, const char* private_op);
+
+}  // namespace hipattn::ops

@@ -1,0 +1,171 @@
+// torch.ops.hipattn.indexer_scores. Top-k and paged keys have private composites over the same private op.
+#include "hipattn/indexer.h"
+
+#include "torch/common/call.h"
+#include "torch/common/dispatch.h"
+#include "torch/indexer/checks.h"
+
+namespace hipattn::ops {
+namespace {
+
+using at::Tensor;
+using c10::SymInt;
+using OptionalCount = std::optional<SymInt>;
+using OptionalType = std::optional<at::ScalarType>;
+
+// Each page holds its keys, and then their scales. Bytes take their format from `k_dtype`.
+void view_packed_cache(IndexerInputs& inputs, const Call& call, const Tensor& cache, at::ScalarType k_dtype) {
+  const int64_t pages = cache.size(0), slots = cache.size(1), head_size = inputs.q.size[3];
+  auto* bytes = static_cast<char*>(call.data_of("k_cache", cache));
+  const DType format = k_dtype == at::kFloat8_e4m3fn ? DType::e4m3fn : DType::e4m3fnuz;
+  inputs.k = {bytes, format, {pages, slots, head_size}, {cache.stride(0), head_size, 1}};
+  inputs.k_scale = {cache.numel() == 0 ? bytes : bytes + slots * head_size,
+                    DType::f32,
+                    {pages, slots},
+                    {cache.stride(0) / kScaleBytes, 1}};
+}
+
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes a SymInt by value
+Tensor indexer_kernel(const Tensor& q, const Tensor& k, const Tensor& weights, double scale, bool causal,
+                      SymInt pos0, int64_t ratio, const OptionalTensor& k_start, const OptionalTensor& k_end,
+                      const OptionalTensor& k_scale, bool round_to_half, bool use_fast_accum,
+                      const OptionalTensor& block_table, const OptionalTensor& positions, SymInt paged_keys,
+                      OptionalType packed_dtype, OptionalCount topk, std::string_view path) {
+  const Call call(topk ? "indexer_topk" : "indexer_scores", "q", q);
+  IndexerInputs inputs;
+  inputs.q = call.view<4>("q", q);
+  if (packed_dtype) {
+    check_packed_cache(k, k_scale, q);
+    view_packed_cache(inputs, call, k, *packed_dtype);
+  } else {
+    inputs.k = call.view<3>("k", k);
+    inputs.k_scale = call.view<2>("k_scale", k_scale);
+  }
+  inputs.weights = call.view<3>("weights", weights);
+  inputs.scale = static_cast<float>(scale);
+  inputs.round_to_half = round_to_half;
+  inputs.use_fast_accum = use_fast_accum;
+  inputs.causal = causal;
+  inputs.pos0 = pos0.expect_int();
+  inputs.ratio = ratio;
+  inputs.positions = call.view<1>("positions", positions);
+  inputs.k_start = call.view<2>("k_start", k_start);
+  inputs.k_end = call.view<2>("k_end", k_end);
+  inputs.block_table = call.view<2>("block_table", block_table);
+  inputs.paged_keys = paged_keys.expect_int();
+
+  const int64_t keys = block_table ? inputs.paged_keys : k.size(1);
+  Tensor out =
+      call.output({q.size(0), q.size(1), topk ? topk->expect_int() : keys}, topk ? at::kInt : at::kFloat);
+  if (topk) {
+    call.run(IndexerTopkParams{inputs, call.view<3>("out", out)}, path_named(path), plan_indexer_topk,
+             explain_indexer_topk, launch_indexer_topk);
+  } else {
+    call.run(IndexerScoresParams{inputs, call.view<3>("out", out)}, path_named(path), plan_indexer_scores,
+             explain_indexer_scores, launch_indexer_scores);
+  }
+  return out;
+}
+
+const auto& private_op() {
+  static const auto op = find_op<decltype(indexer_kernel)>("hipattn::_indexer_scores");
+  return op;
+}
+
+Tensor dense_indexer(const Tensor& q, const Tensor& k, const Tensor& weights, OptionalCount topk,
+                     double scale, bool causal, SymInt pos0, int64_t ratio, const OptionalTensor& k_start,
+                     const OptionalTensor& k_end, const OptionalTensor& k_scale, bool round_to_half,
+                     bool use_fast_accum, OptionalPath path) {
+  check_indexer_queries(q, weights);
+  check_indexer_keys(k, k_scale, q, /*paged=*/false);
+  check_indexer_range("k_start", k_start, q);
+  check_indexer_range("k_end", k_end, q);
+  check_indexer_numbers(scale, ratio, topk);
+  check_indexer_sizes(q, k.sym_size(1));
+  host::check_first_position(known(pos0));
+  return private_op().call(q, k, weights, scale, causal, std::move(pos0), ratio, k_start, k_end, k_scale,
+                           round_to_half, use_fast_accum, std::nullopt, std::nullopt, 0, std::nullopt, topk,
+                           resolve_path(path));
+}
+
+Tensor indexer_scores(const Tensor& q, const Tensor& k, const Tensor& weights, double scale, bool causal,
+                      SymInt pos0, int64_t ratio, const OptionalTensor& k_start, const OptionalTensor& k_end,
+                      const OptionalTensor& k_scale, bool round_to_half, bool use_fast_accum,
+                      OptionalPath path) {
+  return dense_indexer(q, k, weights, std::nullopt, scale, causal, std::move(pos0), ratio, k_start, k_end,
+                       k_scale, round_to_half, use_fast_accum, path);
+}
+
+Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weights, const Tensor& block_table,
+                     const Tensor& seqlens_k, OptionalCount topk, double scale, const OptionalTensor& k_scale,
+                     OptionalCount max_keys, bool round_to_half, bool use_fast_accum, OptionalPath path) {
+  check_indexer_queries(q, weights);
+  require_strided("k_cache", k_cache);
+  OptionalType packed_dtype;
+  if (k_cache.dim() == 4) {
+    check_packed_cache(k_cache, k_scale, q);
+    packed_dtype = (k_cache.scalar_type() == at::kByte ? q : k_cache).scalar_type();
+  } else {
+    host::require(k_cache.scalar_type() != at::kByte,
+                  "a uint8 k_cache must be packed, as [pages, page size, 1, head size + 4], but has shape ",
+                  k_cache.sym_sizes());
+    check_indexer_keys(k_cache, k_scale, q, /*paged=*/true);
+  }
+  check_indexer_pages(block_table, seqlens_k, q);
+  check_indexer_numbers(scale, 1, topk);
+  host::check_indexer_page_sizes(known(k_cache.sym_size(0)), known(k_cache.sym_size(1)),
+                                 known(block_table.sym_size(1)));
+  const SymInt keys = max_keys.value_or(block_table.sym_size(1) * k_cache.sym_size(1));
+  host::require(keys >= 0, "max_keys must not be negative, but is ", keys);
+  check_indexer_sizes(q, keys);
+
+  // With one length for each sequence, its tokens stand at its end, and are causal.
+  const bool causal = seqlens_k.dim() == 1;
+  const OptionalTensor none;
+  return private_op().call(q, k_cache, weights, scale, causal, -q.sym_size(1), 1, none,
+                           causal ? none : seqlens_k, k_scale, round_to_half, use_fast_accum, block_table,
+                           causal ? seqlens_k : none, keys, packed_dtype, topk, resolve_path(path));
+}
+
+// NOLINTEND(performance-unnecessary-value-param)
+
+// Autocast leaves the weights as they are: the kernels keep them in fp32.
+template <class Function>
+void define_composite(torch::Library& library, const char* name, const char* arguments, Function function) {
+  library.def(host::join(name, "(", arguments, ", *, str? _path=None) -> Tensor").c_str(),
+              {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag});
+  library.impl(name, c10::DispatchKey::CompositeImplicitAutograd, function);
+  register_autocast(library, name, 2);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(hipattn, library) {
+  define_composite(
+      library, "indexer_scores",
+      "Tensor q, Tensor k, Tensor weights, float scale=1.0, bool causal=False, SymInt pos0=0, int ratio=1, "
+      "Tensor? k_start=None, Tensor? k_end=None, Tensor? k_scale=None, bool round_to_half=False, "
+      "bool use_fast_accum=False",
+      TORCH_FN(indexer_scores));
+  define_composite(
+      library, "_dense_indexer",
+      "Tensor q, Tensor k, Tensor weights, SymInt? topk, float scale, bool causal, SymInt pos0, int ratio, "
+      "Tensor? k_start, Tensor? k_end, Tensor? k_scale, bool round_to_half, bool use_fast_accum=False",
+      TORCH_FN(dense_indexer));
+  define_composite(library, "_paged_indexer",
+                   "Tensor q, Tensor k_cache, Tensor weights, Tensor block_table, Tensor seqlens_k, "
+                   "SymInt? topk, float scale, Tensor? k_scale, SymInt? max_keys, bool round_to_half, "
+                   "bool use_fast_accum=False",
+                   TORCH_FN(paged_indexer));
+
+  library.def(
+      "_indexer_scores(Tensor q, Tensor k, Tensor weights, float scale, bool causal, SymInt pos0, int ratio, "
+      "Tensor? k_start, Tensor? k_end, Tensor? k_scale, bool round_to_half, bool use_fast_accum, "
+      "Tensor? block_table, Tensor? positions, SymInt paged_keys, ScalarType? packed_dtype, SymInt? topk, "
+      "str path) -> Tensor",
+      {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag});
+  library.impl("_indexer_scores", c10::DispatchKey::CUDA, TORCH_FN(indexer_kernel));
+  register_autograd_shortcut(library, "_indexer_scores");
+}
+
+}  // namespace hipattn::ops
