@@ -9,7 +9,7 @@ import math
 import accuracy_record
 import torch
 
-from hipattn import _reference
+from hipattn._testing import accuracy
 
 flash_attn = torch.ops.hipattn.flash_attn
 
@@ -39,13 +39,13 @@ def attention_errors(out, q, k, v, *args, **kwargs):
 
     Where plain ops overflow the input type, PyTorch's error is taken from float32, rounded to that type.
     """
-    expected, _ = _reference.attention(q, k, v, *args, **kwargs)
-    plain, _ = _reference.attention(q, k, v, *args, dtype=q.dtype, **kwargs)
+    expected, _ = accuracy.attention(q, k, v, *args, **kwargs)
+    plain, _ = accuracy.attention(q, k, v, *args, dtype=q.dtype, **kwargs)
     if not plain.isfinite().all():
-        plain = _reference.attention(q, k, v, *args, dtype=torch.float32, **kwargs)[0].to(q.dtype)
-    allowed = _reference.torch_error(plain, expected)
+        plain = accuracy.attention(q, k, v, *args, dtype=torch.float32, **kwargs)[0].to(q.dtype)
+    allowed = accuracy.torch_error(plain, expected)
     assert math.isfinite(allowed), "plain torch ops give no finite result here, so they bound nothing"
-    return _reference.largest_error(out, expected), allowed
+    return accuracy.largest_error(out, expected), allowed
 
 
 def assert_accurate(out, q, k, v, *args, **kwargs):
@@ -59,7 +59,7 @@ def run_and_check(q, k, v, *args, **kwargs):
     assert out.dtype == q.dtype
     assert out.is_contiguous()
     assert_accurate(out, q, k, v, *args, **kwargs)
-    _, expected_lse = _reference.attention(q, k, v, *args, **kwargs)
+    _, expected_lse = accuracy.attention(q, k, v, *args, **kwargs)
     torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-5, atol=1e-5)
     return out, lse
 

@@ -4,7 +4,7 @@ import accuracy_record
 import torch
 from attention_helpers import flash_attn, make_qkv
 
-from hipattn import _reference
+from hipattn._testing import accuracy
 
 GRADIENT_SLACK = 1e-3
 DIFFERENTIABLE = ("q", "k", "v", "mask", "sinks")
@@ -44,7 +44,7 @@ def next_dropout_seed(device):
         return torch.randint(2**63 - 1, (2,), device=device)
 
 
-def check_gradients(call, incoming=None, *, function=flash_attn, reference=_reference.attention):
+def check_gradients(call, incoming=None, *, function=flash_attn, reference=accuracy.attention):
     """Returns what `differentiate` does. `reference` also takes `dtype`, and any `dropout_seed`."""
     incoming = incoming or incoming_for(call)
     q = call["q"]
@@ -68,8 +68,8 @@ def check_gradients(call, incoming=None, *, function=flash_attn, reference=_refe
         accuracy_record.judge(
             "output" if name == "out" else f"grad of {name}",
             q.dtype,
-            _reference.largest_error(result[name], expected),
-            _reference.torch_error(plain[name], expected),
+            accuracy.largest_error(result[name], expected),
+            accuracy.torch_error(plain[name], expected),
             0.0 if name == "out" else GRADIENT_SLACK,
         )
     return result

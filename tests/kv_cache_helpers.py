@@ -6,7 +6,7 @@ import torch
 from attention_helpers import assert_same_bits, int32
 
 import hipattn
-from hipattn import _reference
+from hipattn._testing import accuracy
 
 with_kvcache = hipattn.flash_attn_with_kvcache
 
@@ -117,7 +117,7 @@ def reference(call, dtype):
         if "alibi_slopes" in call:
             options["alibi_slopes"] = call["alibi_slopes"].expand(len(lengths), -1)[sequence]
         operands = (x[None] for x in (q[sequence], keys[index], values[index]))
-        results = _reference.attention(*operands, None, call.get("softmax_scale"), causal, **options)
+        results = accuracy.attention(*operands, None, call.get("softmax_scale"), causal, **options)
         outputs.append([x if is_valid else x.fill_(math.nan) for x in results])
     out, lse = map(torch.cat, zip(*outputs, strict=True))
     return out, lse, keys, values
@@ -136,7 +136,7 @@ def run_and_check(call):
         for tensor in (expected[index], plain[index]):
             tensor.masked_fill_(actual.isnan(), 0)
     out, lse = (x.masked_fill(x.isnan(), 0) for x in (out, lse))
-    assert _reference.largest_error(out, expected[0]) <= 2 * _reference.torch_error(plain[0], expected[0])
+    assert accuracy.largest_error(out, expected[0]) <= 2 * accuracy.torch_error(plain[0], expected[0])
 
     assert_same_bits(values.double(), expected[3])
     untouched = expected[2] == before["k_cache"].cpu()
@@ -144,7 +144,7 @@ def run_and_check(call):
     if "rotary_cos" in call:
         # Rounding the rotated q and k moves the logits, here as in torch's ops.
         for actual, i in ((lse, 1), (keys, 2)):
-            assert _reference.largest_error(actual, expected[i]) <= 2 * _reference.torch_error(
+            assert accuracy.largest_error(actual, expected[i]) <= 2 * accuracy.torch_error(
                 plain[i], expected[i]
             )
     else:

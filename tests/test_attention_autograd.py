@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hipattn
 from hipattn import kernel_path
-from hipattn._guard_pages import guarded, guarded_empty
+from hipattn._testing.guard_pages import guarded, guarded_empty
 from hipattn.testing import emulate, emulated_targets
 
 F16, F32 = torch.float16, torch.float32

@@ -10,7 +10,7 @@ from gradient_helpers import check_gradients, differentiate, incoming_for, make_
 from tuning_helpers import compute_units, kernels_of, shrink
 
 import hipattn
-from hipattn import _reference
+from hipattn._testing import accuracy
 
 F16, BF16 = torch.float16, torch.bfloat16
 
@@ -109,10 +109,8 @@ def test_large_logits_beside_moderate_ones(backend, dtype, size):
     incoming = incoming_for(call)
     result = check_gradients(call, incoming)
     # That also rounds the large scores in plain ops, which sets it a loose limit.
-    exact = differentiate(_reference.attention, {name: x.double() for name, x in call.items()}, incoming)
-    assert (
-        _reference.largest_error(result["v"], exact["v"]) <= torch.finfo(dtype).eps * exact["v"].abs().max()
-    )
+    exact = differentiate(accuracy.attention, {name: x.double() for name, x in call.items()}, incoming)
+    assert accuracy.largest_error(result["v"], exact["v"]) <= torch.finfo(dtype).eps * exact["v"].abs().max()
 
 
 @on(("gfx90a", F16, 128), ("gfx950", F16, 64))
@@ -121,7 +119,7 @@ def test_small_and_large_gradients(backend, dtype, size, magnitude):
     call = filling_call(backend, 170, 251, size=size, dtype=dtype)
     incoming = [(grad * magnitude).to(dtype) for grad in incoming_for(call)]
     result = differentiate(flash_attn, call, incoming)
-    exact = differentiate(_reference.attention, {name: x.double() for name, x in call.items()}, incoming)
+    exact = differentiate(accuracy.attention, {name: x.double() for name, x in call.items()}, incoming)
     for name in call:
         limit = 2 * torch.finfo(dtype).eps * exact[name].abs().max() + 2**-25
-        assert _reference.largest_error(result[name], exact[name]) <= limit, name
+        assert accuracy.largest_error(result[name], exact[name]) <= limit, name

@@ -10,7 +10,7 @@ from gradient_helpers import check_gradients, differentiate, incoming_for, make_
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import hipattn
-from hipattn import _dropout
+from hipattn._ops.attention import dropout
 
 # Counter, key and result, from the known-answer tests of Philox's authors (Random123).
 KNOWN_ANSWERS = [
@@ -26,7 +26,7 @@ KNOWN_ANSWERS = [
 
 @pytest.mark.parametrize(("counter", "key", "expected"), KNOWN_ANSWERS)
 def test_philox_gives_the_known_answers(counter, key, expected):
-    words = _dropout.philox(torch.tensor(counter).unbind(), torch.tensor(key).unbind())
+    words = dropout.philox(torch.tensor(counter).unbind(), torch.tensor(key).unbind())
     assert [word.item() for word in words] == expected
 
 
@@ -40,7 +40,7 @@ def kept_weights(backend, p, *leading, queries=70):
 def test_every_back_end_draws_the_same_mask(backend):
     seed = next_dropout_seed(backend.device)
     heads, queries = torch.arange(6, device=seed.device).view(2, 3), torch.arange(70, device=seed.device)
-    expected = _dropout.factors(0.5, seed, heads, queries, 64, torch.float16) / 64
+    expected = dropout.factors(0.5, seed, heads, queries, 64, torch.float16) / 64
     assert_same_bits(kept_weights(backend, 0.5, 2, 3), expected)
 
 

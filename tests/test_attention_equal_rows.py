@@ -8,7 +8,7 @@ from attention_helpers import flash_attn, int32
 from gradient_helpers import check_gradients, differentiate, incoming_for, make_call, next_dropout_seed
 
 import hipattn
-from hipattn import _reference
+from hipattn._testing import accuracy
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -37,7 +37,7 @@ def test_a_16_bit_mask_beside_float32_sinks(one_of_each, dtype):
         call,
         incoming,
         function=lambda **rest: flash_attn(**rest, sinks=sinks),
-        reference=lambda **rest: _reference.attention(**rest, sinks=sinks),
+        reference=lambda **rest: accuracy.attention(**rest, sinks=sinks),
     )
 
 
@@ -57,10 +57,10 @@ def test_dk_beside_a_float32_bias_that_needs_no_gradient(backend, bias):
             return differentiate(function, call | more, [grad_out])["k"]  # noqa: B023
 
         wide = {name: x.double() for name, x in call.items()}
-        reference = partial(_reference.attention, **options)
+        reference = partial(accuracy.attention, **options)
         exact = dk(reference, **wide)
-        error = _reference.largest_error(dk(partial(flash_attn, **options)), exact)
-        squares += torch.tensor([error, _reference.torch_error(dk(reference, dtype=BF16), exact)]) ** 2
+        error = accuracy.largest_error(dk(partial(flash_attn, **options)), exact)
+        squares += torch.tensor([error, accuracy.torch_error(dk(reference, dtype=BF16), exact)]) ** 2
     error, torch_error = squares.sqrt()
     assert error <= 2 * torch_error
 
@@ -80,8 +80,8 @@ def test_float32_gradients_keep_no_rounding_of_the_weights(kernel_backend, wante
     leaf = call[wanted].requires_grad_()
     (result,) = torch.autograd.grad(flash_attn(**call), leaf, incoming)
     wide = {name: call[name].double() for name in ("q", "k", "v", "mask", "sinks")}
-    exact = differentiate(_reference.attention, call | wide | seed, incoming)[wanted]
-    assert _reference.largest_error(result, exact) <= 2**-17 * exact.abs().max()
+    exact = differentiate(accuracy.attention, call | wide | seed, incoming)[wanted]
+    assert accuracy.largest_error(result, exact) <= 2**-17 * exact.abs().max()
 
 
 @pytest.mark.parametrize(

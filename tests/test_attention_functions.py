@@ -13,8 +13,9 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hipattn
-from hipattn import _reference, flash_attn_func
+from hipattn import flash_attn_func
 from hipattn import scaled_dot_product_attention as sdpa
+from hipattn._testing import accuracy
 
 
 def test_flash_attn_func_has_flash_attns_parameters():
@@ -59,7 +60,7 @@ def assert_matches_torch(query, key, value, mask=None, **options):
         )
     assert out.dtype == query.dtype
     # These tests are about which elements meet. A mistake there is of the order of the values.
-    assert _reference.largest_error(out, expected) < 4e-3
+    assert accuracy.largest_error(out, expected) < 4e-3
 
 
 # The dimensions before the last two, of query, key, value and the mask.

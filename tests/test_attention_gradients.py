@@ -9,7 +9,8 @@ from attention_helpers import assert_same_bits, flash_attn, int32
 from gradient_helpers import check_gradients, differentiate, incoming_for, make_call
 
 import hipattn
-from hipattn import _plain_attention, _reference
+from hipattn._ops.attention import reference as attention_reference
+from hipattn._testing import accuracy
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -102,10 +103,10 @@ def test_small_and_large_float16_gradients(backend, magnitude, biased):
     call |= {"mask": backend.randn(130, 70), "sinks": backend.randn(4) + 2} if biased else {}
     incoming = [(grad * magnitude).to(grad.dtype) for grad in incoming_for(call, with_lse=biased)]
     result = differentiate(flash_attn, call, incoming)
-    exact = differentiate(_reference.attention, {name: x.double() for name, x in call.items()}, incoming)
+    exact = differentiate(accuracy.attention, {name: x.double() for name, x in call.items()}, incoming)
     for name in call:
         limit = 2**-9 * exact[name].abs().max() + 2**-25
-        assert _reference.largest_error(result[name], exact[name]) <= limit, name
+        assert accuracy.largest_error(result[name], exact[name]) <= limit, name
 
 
 @pytest.mark.parametrize("backend", ["gfx90a", "gpu", "gpu-portable"], indirect=True)
@@ -160,7 +161,7 @@ def test_options(backend, names):
 @pytest.mark.parametrize("chunk", [1, 60, 1 << 21])
 @pytest.mark.parametrize("one_of_each", ["cpu"], indirect=True)
 def test_gradcheck_however_the_cpu_chunks_it(monkeypatch, one_of_each, chunk):
-    monkeypatch.setattr(_plain_attention, "_CPU_CHUNK", chunk)
+    monkeypatch.setattr(attention_reference, "_CPU_CHUNK", chunk)
     call = make_call(one_of_each, 4, 6, heads=4, key_heads=2, size=3, value_size=2, dtype=F64)
     call |= all_options(one_of_each, 4, 6, F64)
     leaves = {name: call[name].requires_grad_() for name in ("q", "k", "v", "mask", "sinks")}

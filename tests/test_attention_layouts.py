@@ -5,7 +5,7 @@ import torch
 from attention_helpers import assert_same_bits, flash_attn, int32, make_qkv, run_and_check
 from layout_helpers import LAYOUTS
 
-from hipattn._guard_pages import guarded, guarded_empty
+from hipattn._testing.guard_pages import guarded, guarded_empty
 from hipattn.testing import emulated_targets
 
 

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.profiler import ProfilerActivity, profile
 
 import hipattn
-from hipattn._attention_inputs import Inputs
+from hipattn._ops.attention.inputs import Inputs
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 

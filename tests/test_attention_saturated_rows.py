@@ -7,7 +7,7 @@ import torch
 from attention_helpers import flash_attn
 from gradient_helpers import check_gradients, differentiate
 
-from hipattn import _reference
+from hipattn._testing import accuracy
 
 BF16, F32 = torch.bfloat16, torch.float32
 
@@ -43,7 +43,7 @@ def test_the_other_keys_get_theirs(backend, dtype, size, has_mask):
         call["mask"] = torch.zeros(200, device=backend.device)
     result = differentiate(flash_attn, call, incoming)
     wide = {name: x.double() for name, x in call.items() if torch.is_tensor(x)}
-    exact = differentiate(_reference.attention, call | wide, incoming)
+    exact = differentiate(accuracy.attention, call | wide, incoming)
     tolerance = {"rtol": max(torch.finfo(dtype).eps, 1e-4), "atol": 0}
     torch.testing.assert_close(result["k"][:, 40].double(), exact["k"][:, 40], **tolerance)
     if has_mask:

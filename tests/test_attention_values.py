@@ -7,7 +7,7 @@ import torch
 from attention_helpers import assert_accurate, assert_same_bits, flash_attn, int32, make_qkv, run_and_check
 
 import hipattn
-from hipattn import _reference
+from hipattn._testing import accuracy
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -79,7 +79,7 @@ def test_rounding_has_no_bias(backend):
     """Truncating the weights or the output to bfloat16 would shrink a positive mean by 0.3%."""
     q, k, v = make_qkv(backend, dtype=BF16)
     out, _ = flash_attn(q, k, v.abs())
-    exact, _ = _reference.attention(q, k, v.abs())
+    exact, _ = accuracy.attention(q, k, v.abs())
     assert abs((out.double() / exact).mean() - 1) < 2e-4
 
 

@@ -10,8 +10,9 @@ from attention_helpers import assert_same_bits, int32
 from gradient_helpers import check_gradients, differentiate, incoming_for
 
 import hipattn
-from hipattn import _reference, flash_attn_varlen_func
-from hipattn._guard_pages import guarded
+from hipattn import flash_attn_varlen_func
+from hipattn._testing import accuracy
+from hipattn._testing.guard_pages import guarded
 from hipattn.testing import emulated_targets
 
 F16 = torch.float16
@@ -56,7 +57,7 @@ def by_sequence(
         own = {"window_left": window_size[0], "window_right": window_size[1], "first_sequence": index}
         if alibi_slopes is not None:
             own["alibi_slopes"] = alibi_slopes if alibi_slopes.dim() == 1 else alibi_slopes[index]
-        results.append(_reference.attention(*operands, scale=softmax_scale, **own, **options))
+        results.append(accuracy.attention(*operands, scale=softmax_scale, **own, **options))
     outs, lses = zip(*results, strict=True)
     return torch.cat(outs, 1)[0], torch.cat(lses, 2)[0]
 
@@ -234,7 +235,7 @@ def test_a_paged_cache(backend, page_size):
     call |= {"causal": True, "alibi_slopes": backend.randn(5, 4).abs() / 8}
     out, lse = varlen(**paged(call, page_size, backend))
     (exact, exact_lse), (plain, _) = (by_sequence(**call, dtype=dtype) for dtype in (torch.float64, F16))
-    assert _reference.largest_error(out, exact) <= 2 * _reference.torch_error(plain, exact)
+    assert accuracy.largest_error(out, exact) <= 2 * accuracy.torch_error(plain, exact)
     torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=1e-5)
 
 

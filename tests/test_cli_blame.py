@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import hipattn
-from hipattn import _gpu_guard_pages, _guard_pages, _reference
 from hipattn._cli import calls, check, faults, main, reference, tasks
+from hipattn._testing import accuracy, gpu_guard_pages, guard_pages
 
 EMULATED = "gfx942"
 
@@ -92,8 +92,8 @@ def test_where_torch_is_wrong_on_the_gpu_the_cpu_judges(case, change, backend, m
         )
         return (out if is_moved else change(out)), lse
 
-    right = _reference.attention
-    monkeypatch.setattr(_reference, "attention", attention)
+    right = accuracy.attention
+    monkeypatch.setattr(accuracy, "attention", attention)
     monkeypatch.setattr(reference, "_is_on_gpu", lambda outputs: True)
     row = row_of(*case, backend.name)
     assert (row.verdict, row.note.startswith("judged on the CPU")) == ("ok", True), row
@@ -118,7 +118,7 @@ def test_a_wrong_kernel_fails_before_both_judges(backend, monkeypatch):
 
 
 def test_guard_pages_that_fail_are_left_out(monkeypatch):
-    monkeypatch.setattr(_guard_pages, "guarded", raising(RuntimeError("HIP error: invalid argument")))
+    monkeypatch.setattr(guard_pages, "guarded", raising(RuntimeError("HIP error: invalid argument")))
     row = row_of("tail-over-read", "conv1x1")
     assert (row.verdict, row.note.startswith("ran without guard pages")) == ("ok", True)
 
@@ -157,15 +157,15 @@ def hip(monkeypatch):
 
     monkeypatch.setattr(torch.version, "hip", "7.2.0")
     monkeypatch.setattr(torch, "as_tensor", view)
-    monkeypatch.setattr(_gpu_guard_pages, "time", SimpleNamespace(sleep=sleep))
-    monkeypatch.setattr(_gpu_guard_pages, "_finish_work", lambda device: None)
-    monkeypatch.setattr(_gpu_guard_pages, "_driver_function", lambda name: lambda *args: call(name, *args))
+    monkeypatch.setattr(gpu_guard_pages, "time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(gpu_guard_pages, "_finish_work", lambda device: None)
+    monkeypatch.setattr(gpu_guard_pages, "_driver_function", lambda name: lambda *args: call(name, *args))
     yield hip
     gc.collect()  # A mapping calls the driver as it goes.
 
 
 def fenced_bytes():
-    return _gpu_guard_pages.fenced_bytes(100, torch.device("cuda", 0))
+    return gpu_guard_pages.fenced_bytes(100, torch.device("cuda", 0))
 
 
 @pytest.mark.parametrize("name", ["MemAddressReserve", "MemCreate", "MemMap", "MemSetAccess"])

@@ -187,7 +187,7 @@ def spoil(monkeypatch, kernel, change):
     right = hipattn.conv1x1
 
     def conv1x1(*args):
-        if hipattn._explain.is_explaining() or hipattn.explain(right, *args).kernel != kernel:
+        if hipattn._ops.common.explain.is_explaining() or hipattn.explain(right, *args).kernel != kernel:
             return right(*args)
         return change(right(*args))
 

@@ -7,8 +7,8 @@ import torch
 from conv1x1_helpers import LAYOUTS, check_gradients, gradients, make_image, make_inputs
 
 import hipattn
-from hipattn._guard_pages import guarded, guarded_empty
-from hipattn._place import current_place
+from hipattn._ops.common.place import current_place
+from hipattn._testing.guard_pages import guarded, guarded_empty
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -134,7 +134,7 @@ def test_second_derivatives_run_where_the_forward_ran(backend):
 
 
 def test_first_and_second_derivatives_in_float64(monkeypatch):
-    monkeypatch.setattr("hipattn._plain_conv1x1._PATCH_ELEMENTS", 20)
+    monkeypatch.setattr("hipattn._ops.conv1x1.reference._PATCH_ELEMENTS", 20)
     inputs = [
         torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((2, 3, 3, 4), (2, 3), (2,))
     ]

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from conv1x1_helpers import LAYOUTS, gradients, make_image, make_inputs, run_and_check
 
 import hipattn
-from hipattn._place import current_place
+from hipattn._ops.common.place import current_place
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 ops = torch.ops.hipattn

@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 import hipattn
-from hipattn import _plain_attention
+from hipattn._ops.attention import reference as attention_reference
 
 sdpa = hipattn.scaled_dot_product_attention
 
@@ -54,7 +54,7 @@ OPTIONS = {
 @pytest.mark.parametrize("learned", [(), ("mask",), ("mask", "sinks")], ids=str)
 @pytest.mark.parametrize("options", OPTIONS)
 def test_second_derivatives_match_finite_differences(options, learned, monkeypatch):
-    monkeypatch.setattr(_plain_attention, "_CPU_CHUNK", 16 if learned else 1 << 21)
+    monkeypatch.setattr(attention_reference, "_CPU_CHUNK", 16 if learned else 1 << 21)
 
     def attend(q, k, v, *others):
         return flash_attn(q, k, v, **dict(zip(learned, others, strict=True)), **OPTIONS[options])

@@ -16,7 +16,7 @@ from indexer_helpers import (
 )
 
 import hipattn
-from hipattn._guard_pages import guarded
+from hipattn._testing.guard_pages import guarded
 
 KEYS = 768
 

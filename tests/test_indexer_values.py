@@ -20,7 +20,7 @@ from indexer_helpers import (
 )
 
 import hipattn
-from hipattn._guard_pages import guarded, guarded_empty
+from hipattn._testing.guard_pages import guarded, guarded_empty
 
 # One of each way to hold keys, and the GPU.
 families = pytest.mark.parametrize(
@@ -267,7 +267,7 @@ def test_the_batch_dimension_is_optional(one_of_each):
 
 @pytest.mark.parametrize("one_of_each", ["cpu"], indirect=True)
 def test_the_cpu_works_in_blocks(one_of_each, monkeypatch):
-    monkeypatch.setattr("hipattn._plain_indexer._BLOCK_ELEMENTS", 3000)
+    monkeypatch.setattr("hipattn._ops.indexer.reference._BLOCK_ELEMENTS", 3000)
     for tokens in (1, 5):
         inputs = make_inputs(one_of_each, tokens, batch=3)
         k_start = int32(torch.randint(0, 40, (3, tokens)), one_of_each)

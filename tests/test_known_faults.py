@@ -11,8 +11,9 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hipattn
-from hipattn import _C, _guard_pages
+from hipattn import _C
 from hipattn._cli import calls, check, faults, main, trial
+from hipattn._testing import guard_pages
 
 EMULATED = "gfx942"
 
@@ -79,13 +80,13 @@ def test_ignored_strides_fail(monkeypatch):
 def test_over_read_fails(monkeypatch):
     def guard_too_soon(tensor):
         """The last element lies in the unmapped page."""
-        array = _guard_pages.guarded_empty([tensor.numel() - 1], [1], tensor.dtype).zero_()
+        array = guard_pages.guarded_empty([tensor.numel() - 1], [1], tensor.dtype).zero_()
         kept.append(array)
         memory = (ctypes.c_char * tensor.nbytes).from_address(array.data_ptr())
         return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
 
     kept = []
-    monkeypatch.setattr(_guard_pages, "guarded", guard_too_soon)
+    monkeypatch.setattr(guard_pages, "guarded", guard_too_soon)
     assert failure_of("tail-over-read", "flash_attn").startswith("RuntimeError")
 
 

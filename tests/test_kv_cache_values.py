@@ -17,7 +17,7 @@ from kv_cache_helpers import (
     with_kvcache,
 )
 
-from hipattn._guard_pages import guarded, guarded_empty
+from hipattn._testing.guard_pages import guarded, guarded_empty
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 

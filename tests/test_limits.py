@@ -8,7 +8,7 @@ from attention_helpers import assert_accurate, assert_same_bits, int32, make_qkv
 from kv_cache_helpers import copy_of, make_call, results_of, with_kvcache
 
 import hipattn
-from hipattn import _plain_cache
+from hipattn._ops.kv_cache import reference as cache_reference
 from hipattn.testing import emulate
 
 F16, F32, I32 = torch.float16, torch.float32, torch.int32
@@ -214,7 +214,7 @@ def test_a_failure_after_the_append_undoes_it(backend, monkeypatch):
     def run_out(*arguments):
         raise MemoryError
 
-    monkeypatch.setattr(_plain_cache, "attend", run_out)
+    monkeypatch.setattr(cache_reference, "attend", run_out)
     call = make_call(backend, (5, 6), cache_batch_idx=[1, 1])  # the second append overwrites the first
     with unchanged_caches(call), pytest.raises(MemoryError):
         with_kvcache(**call)

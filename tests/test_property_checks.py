@@ -13,7 +13,7 @@ from properties.memory import Arena
 from properties.samples import sample, with_layout
 
 import hipattn
-from hipattn._guard_pages import FOUR_GIB
+from hipattn._testing.guard_pages import FOUR_GIB
 
 on_kernels = pytest.mark.parametrize("backend", ["gfx942", "gpu"], indirect=True)
 emulated = pytest.mark.parametrize("backend", ["gfx942"], indirect=True)

@@ -11,7 +11,8 @@ import pytest
 import torch
 from attention_helpers import attention_errors
 
-from hipattn import _guard_pages, _plain_attention, _reference
+from hipattn._ops.attention import reference as attention_reference
+from hipattn._testing import accuracy, guard_pages
 
 
 def attend_one_row(query, keys, values, position, bias, slope, sink, *, scale, softcap, left, right):
@@ -29,11 +30,11 @@ def attend_one_row(query, keys, values, position, bias, slope, sink, *, scale, s
 @pytest.mark.parametrize("top_left", [False, True])
 @pytest.mark.parametrize("chunk", [1, 40, 150, 400, 1 << 21])
 def test_reference_is_the_definition_however_it_is_chunked(monkeypatch, chunk, top_left):
-    monkeypatch.setattr(_plain_attention, "_CPU_CHUNK", chunk)
+    monkeypatch.setattr(attention_reference, "_CPU_CHUNK", chunk)
     q, k, v = (torch.randn(size).double() for size in [(3, 5, 4, 6), (3, 7, 2, 6), (3, 7, 2, 3)])
     mask, slopes, sinks = torch.randn(3, 4, 5, 7).double(), torch.rand(3, 4), torch.randn(4).double()
     lengths_q, lengths_k = [5, 4, 2], [7, 1, 6]
-    out, lse = _reference.attention(
+    out, lse = accuracy.attention(
         q,
         k,
         v,
@@ -71,14 +72,14 @@ def test_reference_is_the_definition_however_it_is_chunked(monkeypatch, chunk, t
 
 def test_error_counts_nan_and_a_wrong_infinity():
     expected = torch.tensor([1.0, -math.inf])
-    assert _reference.largest_error(torch.tensor([1.5, -math.inf]), expected) == 0.5
-    assert _reference.largest_error(torch.tensor([math.nan, -math.inf]), expected) == math.inf
-    assert _reference.largest_error(torch.tensor([1.0, 0.0]), expected) == math.inf
+    assert accuracy.largest_error(torch.tensor([1.5, -math.inf]), expected) == 0.5
+    assert accuracy.largest_error(torch.tensor([math.nan, -math.inf]), expected) == math.inf
+    assert accuracy.largest_error(torch.tensor([1.0, 0.0]), expected) == math.inf
 
 
 def test_a_dropped_key_is_far_outside_the_bound():
     q, k, v = (torch.randn(1, 200, 1, 64).bfloat16() for _ in range(3))
-    wrong = _reference.attention(q, k[:, :-1], v[:, :-1])[0].bfloat16()
+    wrong = accuracy.attention(q, k[:, :-1], v[:, :-1])[0].bfloat16()
     error, torch_error = attention_errors(wrong, q, k, v)
     assert error > 4 * torch_error
 
@@ -87,7 +88,7 @@ def test_a_dropped_key_is_far_outside_the_bound():
 @pytest.mark.parametrize(("side", "offset"), [("end", 70), ("start", -1)])
 def test_the_byte_beside_a_guarded_tensor_faults(side, offset):
     tensor = torch.randn(5, 7).half().t()
-    copy = _guard_pages.guarded(tensor, side)
+    copy = guard_pages.guarded(tensor, side)
     assert torch.equal(copy, tensor)
     assert copy.stride() == tensor.stride()
     child = os.fork()

@@ -9,7 +9,7 @@ from indexer_helpers import F16, F32, FN, FNUZ, assert_same, expected_scores, ru
 from indexer_helpers import make_inputs as make_indexer_inputs
 
 import hipattn
-from hipattn import _reference
+from hipattn._testing import accuracy
 
 pytestmark = pytest.mark.parametrize("backend", ["gfx90a", "gpu"], indirect=True)
 
@@ -18,7 +18,7 @@ TINY, LARGE = 2e-5, 1000
 
 def assert_rounded(actual, exact, roundings=1):
     """Judges a result by its own size, since any slack would let zeros pass."""
-    assert _reference.largest_error(actual, exact) <= roundings * 2**-10 * exact.abs().max() + 2**-25
+    assert accuracy.largest_error(actual, exact) <= roundings * 2**-10 * exact.abs().max() + 2**-25
 
 
 def scale_channels(tensor, dim, even, odd):
@@ -110,9 +110,7 @@ def test_subnormals_in_attention(backend, tokens, size, tiny):
         scale_channels(call["k"], -1, 10 * LARGE, TINY)
     call["scale"] = (1 if tiny == "v" else 4) / size**0.5
     result = differentiate(flash_attn, call, incoming)
-    exact = differentiate(
-        _reference.attention, call | {name: call[name].double() for name in "qkv"}, incoming
-    )
+    exact = differentiate(accuracy.attention, call | {name: call[name].double() for name in "qkv"}, incoming)
     assert_rounded(result["out"], exact["out"], 2)
     # The channels that come from subnormals are far smaller than the others.
     for name in "qkv":

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from hipattn import _reference
 from hipattn._cli import calls
 from hipattn._cli.trial import Trial
+from hipattn._testing import accuracy
 
 layers = pytest.importorskip("timm.layers")
 
@@ -54,4 +54,4 @@ def test_block_matches_float64(name, options, masked, kernel_backend):
     assert not calls.worst(trial.accuracies).complaint
     block.fused_attn = False
     expected = block.double()(x.double(), mask.double() if masked else None)
-    assert _reference.largest_error(out, expected) <= 1e-5 * expected.abs().max()
+    assert accuracy.largest_error(out, expected) <= 1e-5 * expected.abs().max()

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 import hipattn
-from hipattn import _attention_derivatives
-from hipattn._attention_inputs import Inputs
+from hipattn._ops.attention import derivatives as attention_derivatives
+from hipattn._ops.attention.inputs import Inputs
 
 
 def flops(function, *args, **kwargs):
@@ -53,7 +53,7 @@ def test_the_flops_of_a_second_derivative_are_those_of_its_products():
         gradient.sum().backward()
     counted = counter.get_flop_counts()["Global"][torch.ops.hipattn._flash_attn_double_backward]
     with torch.no_grad():
-        assert counted == flops(_attention_derivatives._compute, *arguments) > 0
+        assert counted == flops(attention_derivatives._compute, *arguments) > 0
 
 
 def test_packed_flops_are_those_of_each_sequence():

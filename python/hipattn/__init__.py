@@ -4,10 +4,10 @@ from hipattn import _extension  # noqa: F401  (first, as it checks the torch)
 
 # isort: split
 from hipattn import bert_padding, flash_attn_interface, testing
-from hipattn._after_import import import_after as _import_after
-from hipattn._conv1x1 import conv1x1
-from hipattn._explain import Explanation, explain
-from hipattn._flash_api import (
+from hipattn._compat.after_import import import_after as _import_after
+from hipattn._integrations.patch import Patch, PatchReport, patch
+from hipattn._integrations.transformers.register import register_transformers
+from hipattn._ops.attention.flash_api import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -15,12 +15,12 @@ from hipattn._flash_api import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from hipattn._indexer import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
-from hipattn._kv_cache import flash_attn_with_kvcache
-from hipattn._patch import Patch, PatchReport, patch
-from hipattn._paths import kernel_path
-from hipattn._sdpa import scaled_dot_product_attention
-from hipattn._transformers import register_transformers
+from hipattn._ops.attention.sdpa import scaled_dot_product_attention
+from hipattn._ops.common.explain import Explanation, explain
+from hipattn._ops.common.kernel_path import kernel_path
+from hipattn._ops.conv1x1.op import conv1x1
+from hipattn._ops.indexer.api import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
+from hipattn._ops.kv_cache.op import flash_attn_with_kvcache
 
 __all__ = [
     "Explanation",
@@ -48,5 +48,5 @@ __all__ = [
     "testing",
 ]
 
-_import_after("torch.utils.flop_counter", "hipattn._flops")
-_import_after("torch.distributed.tensor", "hipattn._sharding")
+_import_after("torch.utils.flop_counter", "hipattn._integrations.flop_counter")
+_import_after("torch.distributed.tensor", "hipattn._integrations.dtensor")

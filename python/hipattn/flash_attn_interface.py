@@ -1,6 +1,6 @@
 """flash-attn's functions, under the name of the module that holds them there."""
 
-from hipattn._flash_api import (
+from hipattn._ops.attention.flash_api import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -8,7 +8,7 @@ from hipattn._flash_api import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from hipattn._kv_cache import flash_attn_with_kvcache
+from hipattn._ops.kv_cache.op import flash_attn_with_kvcache
 
 __all__ = [
     "flash_attn_func",

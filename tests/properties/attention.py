@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import hipattn
-from hipattn import _plain_attention, _reference
+from hipattn._ops.attention import reference as attention_reference
+from hipattn._testing import accuracy
 from properties.case import GRADIENT_SLACK, Case, Error, beside_torch, widened, with_gradients
 from properties.record import Record
 from properties.values import INT32_MAX, past
@@ -118,7 +119,7 @@ class AttentionCase(Case):
         if self.dropout:
             torch.manual_seed(self.seed)
             options["dropout_seed"] = torch.randint(2**63 - 1, (2,), device=self.device)
-        return _reference.attention(q, k, v, dtype=dtype, **self.op_options(tensors), **options)
+        return accuracy.attention(q, k, v, dtype=dtype, **self.op_options(tensors), **options)
 
     def run(self, tensors):
         if self.dropout:
@@ -142,7 +143,7 @@ class AttentionCase(Case):
         """In every type, logits are summed in float32. Its rounding grows with their size."""
         logit_spread = self.spread**2 * (1 if self.scale is None else abs(self.scale) * math.sqrt(self.size))
         unit = max(float(logit_spread), 1) + exact.abs().nan_to_num(posinf=0)
-        return Error(_reference.largest_error(lse / unit, exact / unit), _LSE_SHARE)
+        return Error(accuracy.largest_error(lse / unit, exact / unit), _LSE_SHARE)
 
     def errors(self, tensors, results):
         exact, plain = self.exact_and_plain(tensors, results)
@@ -329,7 +330,7 @@ class Varlen(AttentionCase):
 
 def _rounding_score_gradients(dtype):
     """Only the scores outgrow the input type. Their gradients are still rounded to it, as plain ops do."""
-    exact_product = _plain_attention._grouped_product
+    exact_product = attention_reference._grouped_product
 
     def product(left, right):
         result = exact_product(left, right)
@@ -337,7 +338,7 @@ def _rounding_score_gradients(dtype):
             result.register_hook(lambda grad: grad.to(dtype).to(grad.dtype))
         return result
 
-    return mock.patch.object(_plain_attention, "_grouped_product", product)
+    return mock.patch.object(attention_reference, "_grouped_product", product)
 
 
 def _padded(packed, starts, length):

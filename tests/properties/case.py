@@ -10,7 +10,8 @@ from unittest import mock
 import torch
 
 import hipattn
-from hipattn import _C, _reference
+from hipattn import _C
+from hipattn._testing import accuracy
 from properties.memory import Arena, Layout, bits
 from properties.record import Record
 from properties.values import Values
@@ -41,7 +42,7 @@ class Inaccurate(AssertionError):
 
 def beside_torch(actual, exact, plain, slack=0.0):
     """The rule of docs/accuracy.md."""
-    return Error(_reference.largest_error(actual, exact), 2 * _reference.torch_error(plain, exact) + slack)
+    return Error(accuracy.largest_error(actual, exact), 2 * accuracy.torch_error(plain, exact) + slack)
 
 
 def assert_same_bits(name, actual, expected, message):

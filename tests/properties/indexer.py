@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from indexer_helpers import expected_scores, pack, usual_share, visible_keys
 
 import hipattn
-from hipattn import _reference
+from hipattn._testing import accuracy
 from properties.case import Case, Error
 from properties.memory import bits
 
@@ -74,7 +74,7 @@ class IndexerCase(Case):
         largest = exact.nan_to_num(0, 0, 0).abs().max().item() if exact.numel() else 0.0
         is_rounded = self.round_to_half and self.dtype == torch.float32
         share = _SHARE_IF_ROUNDED if is_rounded else usual_share(tensors["q"], self.use_fast_accum)
-        return {"scores": Error(_reference.largest_error(scores, exact), share * largest)}
+        return {"scores": Error(accuracy.largest_error(scores, exact), share * largest)}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hipattn import _gpu_guard_pages, _guard_pages
+from hipattn._testing import gpu_guard_pages, guard_pages
 from properties.record import Record
 
 SIDES = ("end", "start", "across")
@@ -83,7 +83,7 @@ class Arena:
             copy = tensor.new_empty_strided(tensor.shape, strides)
         else:
             side = "start" if layout.side == "start" else "end"
-            copy = _guard_pages.guarded_empty(tensor.shape, strides, tensor.dtype, side)
+            copy = guard_pages.guarded_empty(tensor.shape, strides, tensor.dtype, side)
         bits(_distinct(copy)).copy_(bits(_distinct(tensor)))
         return copy
 
@@ -158,9 +158,9 @@ def _clean_block(device, size):
     if kept := _clean_blocks[device, size]:
         return kept.pop()
     if device.type != "cuda":
-        return _guard_pages.fenced_bytes(size).fill_(_NAN_BYTE)
+        return guard_pages.fenced_bytes(size).fill_(_NAN_BYTE)
     try:
-        return _gpu_guard_pages.fenced_bytes(size, device).fill_(_NAN_BYTE)
+        return gpu_guard_pages.fenced_bytes(size, device).fill_(_NAN_BYTE)
     except OSError as error:
         warnings.warn(f"running without guard pages, as {error}", stacklevel=1)
         return torch.full((size,), _NAN_BYTE, dtype=torch.uint8, device=device)

@@ -24,7 +24,8 @@ Tensor tensor_in(const IValue& value) { return value.isTensor() ? value.toTensor
 
 // torch.func calls an op's autograd kernel once for each level of `grad`, with that level's wrappers. So a
 // function that is applied there serves one level, as the formulas of torch's own ops do. torch allows that
-// of Python functions (see hipattn/_derivatives.py), but `apply` refuses in C++ while it can see a transform.
+// of Python functions (see hipattn/_compat/autograd.py), but `apply` refuses in C++ while it can see a
+// transform.
 class OneLevel {
  public:
   explicit OneLevel(const BoxedCall& call) {

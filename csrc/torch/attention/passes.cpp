@@ -308,7 +308,7 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   library.impl("_flash_attn_backward", c10::DispatchKey::CUDA, TORCH_FN(attention_backward));
   register_autograd_shortcut(library, "_flash_attn_backward");
 
-  // hipattn/_attention_derivatives.py implements it. `by_x` is the incoming gradient of x's gradient.
+  // hipattn/_ops/attention/derivatives.py implements it. `by_x` is the incoming gradient of x's gradient.
   library.def(
       host::join("_flash_attn_double_backward(", kInputsSchema,
                  ", Tensor grad_out, Tensor? grad_lse, Tensor? by_q, Tensor? by_k, Tensor? by_v, "

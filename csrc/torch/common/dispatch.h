@@ -4,7 +4,8 @@
 //                the private op. Its last argument is the keyword `str? _path=None`, which `kernel_path`
 //                sets.
 //   private op   Its last argument is `str path`. Its C++ kernel has the key CUDA, and also serves the
-//                emulator. Its CPU and fake implementations are in Python: see hipattn/_registration.py.
+//                emulator. Its CPU and fake implementations are in Python: see
+//                hipattn/_ops/common/registration.py.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>

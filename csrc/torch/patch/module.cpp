@@ -137,14 +137,14 @@ Outcome take_from(Outcome (*take)(Routing, Arguments...), Routing routing,
 }
 
 // torch traces with its Python dispatcher, whose key comes before all others. Fixes the routing for the rest
-// of a traced call, which hipattn/_patch_tracing.py decides inside torch.compile.
+// of a traced call, which hipattn/_compat/dynamo.py decides inside torch.compile.
 template <auto kTake, const char* const& kFunction>
 void traced(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   std::optional<FixedRouting> fixed;
   if (!has_fixed_routing()) {
     const py::gil_scoped_acquire gil;
     const py::object compiled =
-        py::module_::import("hipattn._patch_tracing").attr("routing_of_traced_call")();
+        py::module_::import("hipattn._compat.dynamo").attr("routing_of_traced_call")();
     fixed.emplace(compiled.is_none() ? routing_of_call() : compiled.cast<Routing>());
   }
   // Export records any call whole, and so does every tracer if the op is no composite.

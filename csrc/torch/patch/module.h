@@ -4,7 +4,8 @@
 
 namespace hipattn::ops {
 
-// Adds what hipattn/_patch.py needs to `module`, and puts the patch's kernels into torch's dispatcher.
+// Adds what hipattn/_integrations/patch.py needs to `module`, and puts the patch's kernels into torch's
+// dispatcher.
 void define_patch(pybind11::module_& module);
 
 }  // namespace hipattn::ops

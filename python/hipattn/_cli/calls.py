@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import hipattn
-from hipattn import _plain_indexer, _reference
+from hipattn._ops.indexer import reference as indexer_reference
+from hipattn._testing import accuracy
 
 Outputs = Sequence[Tensor]
 
@@ -65,7 +66,7 @@ class Call:
                 Accuracy(
                     math.inf
                     if output.isnan().any()
-                    else _reference.largest_error(output[expected.part], expected.value),
+                    else accuracy.largest_error(output[expected.part], expected.value),
                     limit_of(expected),
                 )
                 for output, expected in zip(outputs, self.expected[: len(outputs)], strict=True)
@@ -95,8 +96,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causa
         if causal:
             row_mask = torch.arange(k.size(1), device=q.device) <= rows[:, None] + k.size(1) - q.size(1)
         (out, lse), (plain_out, plain_lse) = (
-            _reference.attention(q[:, rows], k, v, row_mask, dtype=dtype)
-            for dtype in (torch.float64, q.dtype)
+            accuracy.attention(q[:, rows], k, v, row_mask, dtype=dtype) for dtype in (torch.float64, q.dtype)
         )
         return [
             Expected(out, _limit(plain_out, out), (slice(None), rows)),
@@ -122,7 +122,7 @@ def attention_gradients(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: b
 
     def plain(dtype: torch.dtype) -> Outputs:
         return with_gradients(
-            lambda q, k, v: _reference.attention(q, k, v, causal=causal, dtype=dtype)[0],
+            lambda q, k, v: accuracy.attention(q, k, v, causal=causal, dtype=dtype)[0],
             [q[of_queries].to(dtype), k[of_keys].to(dtype), v[of_keys].to(dtype)],
             grad[of_queries].to(dtype),
         )
@@ -169,7 +169,7 @@ def conv1x1(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) -> 
 
 def indexer_scores(q: Tensor, k: Tensor, weights: Tensor, **options: Any) -> Call:
     def expected() -> list[Expected]:
-        exact = _plain_indexer.scores(_plain_indexer.Inputs(q, k, weights, **options), torch.float64)
+        exact = indexer_reference.scores(indexer_reference.Inputs(q, k, weights, **options), torch.float64)
         is_rounded = options.get("round_to_half") or q.element_size() == 1
         share = _ROUNDED_INDEXER_ERROR if is_rounded else _INDEXER_ERROR
         return [Expected(exact, share * largest_finite(exact))]
@@ -178,7 +178,7 @@ def indexer_scores(q: Tensor, k: Tensor, weights: Tensor, **options: Any) -> Cal
 
 
 def _limit(plain: Tensor, exact: Tensor) -> float:
-    return _ERROR_RATIO * _reference.torch_error(plain, exact)
+    return _ERROR_RATIO * accuracy.torch_error(plain, exact)
 
 
 def gradient_limit(plain: Tensor, exact: Tensor) -> float:

@@ -11,10 +11,10 @@ from torch import Tensor, bfloat16, float32
 from torch._subclasses import FakeTensorMode
 
 import hipattn
-from hipattn import _reference
 from hipattn._cli import calls, gradient_faults, tasks, value_faults
 from hipattn._cli.text import TYPE_NAMES
 from hipattn._cli.trial import Failure, Trial, require
+from hipattn._testing import accuracy
 
 _PATHS = ("matrix", "scalar", "rocwmma")
 _GUARD_PAGES = tasks.Activity("mapping guard pages", is_avoidable=True)
@@ -91,7 +91,7 @@ def _zero_head_size(trial: Trial) -> None:
     call = calls.attention(q, k, v)
     out, _ = trial.judge(call)
     mean = v.double().mean(1, keepdim=True).expand(out.shape)
-    trial.accuracies.append(calls.Accuracy(_reference.largest_error(out, mean), call.expected[0].limit))
+    trial.accuracies.append(calls.Accuracy(accuracy.largest_error(out, mean), call.expected[0].limit))
 
 
 def _lse_type(trial: Trial) -> None:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, bfloat16, float16
 
 import hipattn
-from hipattn import _reference
 from hipattn._cli import calls
 from hipattn._cli.trial import Trial, require
+from hipattn._testing import accuracy
 
 
 def _backward_after(trial: Trial, path: str, q: Tensor, k: Tensor, v: Tensor) -> calls.Call:
@@ -20,7 +20,7 @@ def _backward_after(trial: Trial, path: str, q: Tensor, k: Tensor, v: Tensor) ->
 
     def plain(dtype: torch.dtype) -> calls.Outputs:
         return calls.with_gradients(
-            lambda q, k, v: _reference.attention(q, k, v, dtype=dtype)[0],
+            lambda q, k, v: accuracy.attention(q, k, v, dtype=dtype)[0],
             [leaf.to(dtype) for leaf in leaves],
             grad.to(dtype),
         )[1:]

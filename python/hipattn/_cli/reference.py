@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from hipattn import _reference
 from hipattn._cli import calls, tasks
+from hipattn._testing.accuracy import largest_error
 
 _REFERENCE = tasks.Activity("torch's reference")
 _FIRST_REFERENCE = _REFERENCE._replace(is_avoidable=True)
@@ -61,7 +61,7 @@ def _require_usable(expected: Sequence[calls.Expected]) -> None:
 def _differs_from_cpu(call: calls.Call) -> bool:
     with tasks.doing(_CPU_REFERENCE), _OnCpu():
         return any(
-            _reference.largest_error(first.value, second.value) > _MOST_DISAGREEMENT * second.limit
+            largest_error(first.value, second.value) > _MOST_DISAGREEMENT * second.limit
             for first, second in zip(call.expected, call.compute_expected(), strict=True)
         )
 

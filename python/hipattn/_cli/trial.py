@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 import hipattn
-from hipattn import _C, _gpu_guard_pages, _guard_pages
+from hipattn import _C
 from hipattn._cli import calls, machine, reference, tasks
+from hipattn._testing import gpu_guard_pages, guard_pages
 
 GPU = "gpu"
 
@@ -61,7 +62,7 @@ class Trial:
 
     def guarded(self, tensor: Tensor) -> Tensor:
         """A copy that ends at an unmapped page. Raises OSError where there is no way to make one."""
-        return _gpu_guard_pages.guarded(tensor) if self.on_gpu else _guard_pages.guarded(tensor)
+        return gpu_guard_pages.guarded(tensor) if self.on_gpu else guard_pages.guarded(tensor)
 
     def explain(self, call: calls.Call) -> hipattn.Explanation:
         with self.kernels():

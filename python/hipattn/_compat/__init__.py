@@ -1,0 +1,1 @@
+"""Every use of torch's private APIs, each with its reason."""

@@ -1,0 +1,1 @@
+"""How hipattn plugs into torch's tools and into other libraries."""

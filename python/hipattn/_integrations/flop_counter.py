@@ -1,0 +1,91 @@
+"""Formulas for `FlopCounterMode`. Like torch's own, they count matrix products, and hidden keys too."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils.flop_counter import register_flop_formula
+
+from hipattn._ops.attention.inputs import Inputs, split_arguments
+from hipattn._ops.indexer.reference import Inputs as IndexerInputs
+from hipattn._ops.kv_cache.reference import CacheCall
+
+
+def _lengths(offsets: Tensor) -> list[int]:
+    return [max(end - first, 0) for first, end in itertools.pairwise(offsets.tolist())]
+
+
+def _capacity(k: Tensor, block_table: Tensor | None) -> int:
+    return k.size(-3) * (1 if block_table is None else block_table.size(1))
+
+
+def _scores(inputs: Inputs) -> int:
+    q, offsets_q, offsets_k = inputs.q, inputs.offsets_q, inputs.offsets_k
+    if offsets_q is None or offsets_k is None or offsets_q.is_meta or is_fake(offsets_q):
+        return math.prod(q.shape[:-1]) * _capacity(inputs.k, inputs.block_table)
+    lengths = zip(_lengths(offsets_q), _lengths(offsets_k), strict=True)
+    return q.size(-2) * sum(queries * keys for queries, keys in lengths)
+
+
+def _attention(*arguments: Any, out_val: Any = None) -> int:
+    inputs, _ = split_arguments(arguments)
+    return 2 * _scores(inputs) * (inputs.q.size(-1) + inputs.v.size(-1))
+
+
+def _attention_backward(*arguments: Any, out_val: Any = None) -> int:
+    """Five products: the scores again, and the gradients of the probabilities, q, k and v."""
+    inputs, _ = split_arguments(arguments)
+    return 2 * _scores(inputs) * (3 * inputs.q.size(-1) + 2 * inputs.v.size(-1))
+
+
+def _attention_double_backward(*arguments: Any, out_val: Any = None) -> int:
+    """The twelve products of hipattn._ops.attention.reference_double_backward."""
+    inputs, _ = split_arguments(arguments)
+    return 2 * _scores(inputs) * (7 * inputs.q.size(-1) + 5 * inputs.v.size(-1))
+
+
+def _cached_attention(*arguments: Any, out_val: Any = None) -> int:
+    call = CacheCall(*arguments[:-1])
+    scores = math.prod(call.q.shape[:-1]) * _capacity(call.k_cache, call.block_table)
+    return 2 * scores * (call.q.size(-1) + call.v_cache.size(-1))
+
+
+def _conv1x1(x: Tensor, *arguments: Any, out_val: tuple[Tensor, Any]) -> int:
+    return 2 * out_val[0].numel() * x.size(1)
+
+
+def _conv1x1_backward(
+    grad_out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    ran_on: Any,
+    stride: Any,
+    needed: list[bool],
+    path: str,
+    out_val: Any = None,
+) -> int:
+    return 2 * grad_out.numel() * x.size(1) * (needed[0] + needed[1])
+
+
+def _indexer(*arguments: Any, out_val: Any = None) -> int:
+    inputs = IndexerInputs(*arguments[:-3])
+    return 2 * inputs.q.numel() * inputs.keys
+
+
+_FORMULAS: dict[str, Callable[..., int]] = {
+    "_flash_attn": _attention,
+    "_flash_attn_paged": _attention,
+    "_flash_attn_backward": _attention_backward,
+    "_flash_attn_double_backward": _attention_double_backward,
+    "_cache_attend": _cached_attention,
+    "_cache_append_attend": _cached_attention,
+    "_conv1x1": _conv1x1,
+    "_conv1x1_backward": _conv1x1_backward,
+    "_indexer_scores": _indexer,
+}
+for _name, _formula in _FORMULAS.items():
+    register_flop_formula(getattr(torch.ops.hipattn, _name), get_raw=True)(_formula)

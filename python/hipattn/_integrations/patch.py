@@ -1,0 +1,153 @@
+"""`patch`, its report, and hipattn as one of torch's flash attention implementations.
+
+Both only set a switch. The kernels that read it are in csrc/torch/patch/module.cpp.
+"""
+
+import threading
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._compile import _disable_dynamo
+
+from hipattn import _C
+from hipattn._compat import dynamo
+
+
+@dataclass(frozen=True)
+class PatchReport:
+    """What a patch has seen. Print it, or read its fields. A compiled call counts when it is traced."""
+
+    taken: dict[str, int]
+    """Calls sent to hipattn, by function."""
+    left: dict[tuple[str, str], int]
+    """Calls left to torch, by function and reason."""
+
+    def __str__(self) -> str:
+        lines = [f"{count:6} taken  {name}" for name, count in self.taken.items()]
+        lines += [f"{count:6} left   {name}: {reason}" for (name, reason), count in self.left.items()]
+        return "\n".join(lines) or "no calls of scaled_dot_product_attention or conv2d"
+
+
+class Patch:
+    """What `hipattn.patch()` returns."""
+
+    def __init__(self) -> None:
+        # Not a Counter, which torch 2.7 can't make inside a compiled function.
+        self._calls: dict[tuple[str, str | None], int] = {}
+
+    def enable(self) -> "Patch":
+        """Starts sending calls to hipattn, in all threads. Enabling twice is the same as once."""
+        _enable(self)
+        return self
+
+    def disable(self) -> None:
+        """Undoes `enable`. torch runs every call once no patch is enabled."""
+        _disable(self)
+
+    def report(self) -> PatchReport:
+        """The calls made while this patch was enabled."""
+        calls = sorted(_calls_of(self).items(), key=lambda call: call[0][0])
+        return PatchReport(
+            {name: count for (name, reason), count in calls if reason is None},
+            {(name, reason): count for (name, reason), count in calls if reason is not None},
+        )
+
+    def __enter__(self) -> "Patch":
+        self._hold()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._release()
+
+    def _hold(self) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            dynamo.nest_traced_patch(1)
+            return
+        with _lock:
+            _collect_calls()
+            _enabled[self] += 1
+            _switch()
+
+    def _release(self) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            dynamo.nest_traced_patch(-1)
+            return
+        with _lock:
+            _collect_calls()
+            _enabled[self] -= 1
+            if _enabled[self] <= 0:
+                del _enabled[self]
+            _switch()
+
+
+class _FlashImplementation:
+    """What `torch.nn.attention.activate_flash_attention_impl("hipattn")` makes, and removes again."""
+
+    def __init__(self) -> None:
+        with _lock:
+            _activated.add(self)
+            _switch()
+
+    def remove(self) -> None:
+        with _lock:
+            _activated.discard(self)
+            _switch()
+
+
+_lock = threading.RLock()
+_enabled: Counter[Patch] = Counter()  # how many times each has been entered
+_activated: set[_FlashImplementation] = set()
+
+
+def _switch() -> None:
+    _C.switch_routing((_C.PATCHED if _enabled else 0) | (_C.AS_FLASH if _activated else 0))
+
+
+def _collect_calls() -> None:
+    """Gives the calls made since the last time to each enabled patch."""
+    for name, reason, count in _C.take_call_counts():
+        for each in _enabled:
+            each._calls[name, reason] = each._calls.get((name, reason), 0) + count
+
+
+@_disable_dynamo
+def _calls_of(patch: Patch) -> dict[tuple[str, str | None], int]:
+    with _lock:
+        _collect_calls()
+        return dict(patch._calls)
+
+
+@_disable_dynamo
+def _enable(patch: Patch) -> None:
+    with _lock:
+        if patch not in _enabled:
+            patch._hold()
+
+
+@_disable_dynamo
+def _disable(patch: Patch) -> None:
+    with _lock:
+        while patch in _enabled:
+            patch._release()
+
+
+# Dynamo may follow a `with` as part of the function that holds it. Where that function runs eagerly, as it
+# does if the block has a graph break, dynamo must not trace these alone: the patch would be half entered.
+for _method in (Patch.__enter__, Patch.__exit__, Patch._hold, Patch._release):
+    _skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(_method.__code__, eval_frame._FrameExecStrategy(_skip, _skip))
+
+
+def patch() -> Patch:
+    """Sends `F.scaled_dot_product_attention` and 1x1 `F.conv2d` to hipattn.
+
+    Use the result in a `with`, or call its `enable()` and `disable()`. Its `report()` lists the calls that
+    were taken, and those left to torch with the reason.
+    """
+    return Patch()
+
+
+if hasattr(torch.nn.attention, "register_flash_attention_impl"):  # from torch 2.10
+    torch.nn.attention.register_flash_attention_impl("hipattn", register_fn=_FlashImplementation)

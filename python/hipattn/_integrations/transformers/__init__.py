@@ -1,0 +1,1 @@
+"""hipattn as an attention implementation of transformers."""

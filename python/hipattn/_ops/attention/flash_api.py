@@ -1,0 +1,211 @@
+"""flash-attn's functions."""
+
+from typing import Any
+
+from torch import Tensor
+
+from hipattn._ops.attention.op import flash_attn, flash_attn_varlen, refuse_learned
+
+# A tuple on request. Naming its type here would have every caller prove to a type checker that it got none.
+_Result = Tensor | Any
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    return_lse: bool = False,
+    sinks: Tensor | None = None,
+) -> _Result:
+    """Attention of q `[B, Sq, H, D]` over k `[B, Sk, Hk, D]` and v `[B, Sk, Hk, Dv]`, as in flash-attn 2.8.
+
+    Returns `out` `[B, Sq, H, Dv]`; with `return_lse`, `(out, lse)`; with `return_attn_probs`,
+    `(out, lse, None)`, as the probabilities are never stored. `sinks` `[H]` adds one logit to the denominator
+    of each row. Results are deterministic whatever `deterministic` says.
+    """
+    _check_options(softmax_scale, softcap, window_size, return_lse, return_attn_probs)
+    out, lse = flash_attn(
+        q,
+        k,
+        v,
+        None,
+        softmax_scale,
+        causal,
+        window_left=window_size[0],
+        window_right=window_size[1],
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_p=dropout_p,
+    )
+    return _result(out, lse, return_lse, return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    return_lse: bool = False,
+    sinks: Tensor | None = None,
+) -> _Result:
+    """`flash_attn_func` for sequences packed into q `[total_q, H, D]`, and k and v `[total_k, Hk, D or Dv]`.
+
+    `cu_seqlens_q` and `cu_seqlens_k` are int32 `[sequences + 1]`, and say where each sequence starts. `lse`
+    is `[H, total_q]`. The kernels find each length on the device, so the result is right whatever
+    `max_seqlen_q` and `max_seqlen_k` say. With `block_table`, int32 `[sequences, pages of a sequence]`, k and
+    v are `[pages, page size, Hk, D or Dv]`, and asking for a gradient raises NotImplementedError.
+    """
+    _check_options(softmax_scale, softcap, window_size, return_lse, return_attn_probs)
+    options = (dropout_p, softmax_scale, causal, *window_size, softcap, alibi_slopes, sinks, block_table)
+    out, lse = flash_attn_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, *options)
+    return _result(out, lse, return_lse, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    return_lse: bool = False,
+    sinks: Tensor | None = None,
+) -> _Result:
+    """`flash_attn_func` for qkv `[B, S, 3, H, D]`."""
+    q, k, v = _unpack("qkv", qkv, "batch, length", 3)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_func(q, k, v, *options, return_attn_probs, return_lse=return_lse, sinks=sinks)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    return_lse: bool = False,
+    sinks: Tensor | None = None,
+) -> _Result:
+    """`flash_attn_func` for kv `[B, Sk, 2, Hk, D]`."""
+    k, v = _unpack("kv", kv, "batch, length", 2)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_func(q, k, v, *options, return_attn_probs, return_lse=return_lse, sinks=sinks)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    return_lse: bool = False,
+    sinks: Tensor | None = None,
+) -> _Result:
+    """`flash_attn_varlen_func` for qkv `[total, 3, H, D]`."""
+    q, k, v = _unpack("qkv", qkv, "tokens", 3)
+    lengths = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    arguments = (*lengths, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return flash_attn_varlen_func(
+        q, k, v, *arguments, deterministic, return_attn_probs, return_lse=return_lse, sinks=sinks
+    )
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    return_lse: bool = False,
+    sinks: Tensor | None = None,
+) -> _Result:
+    """`flash_attn_varlen_func` for kv `[total_k, 2, Hk, D]`."""
+    k, v = _unpack("kv", kv, "tokens", 2)
+    lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    arguments = (*lengths, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return flash_attn_varlen_func(
+        q, k, v, *arguments, deterministic, return_attn_probs, return_lse=return_lse, sinks=sinks
+    )
+
+
+def check_window(window_size: Any) -> None:
+    if window_size is None or isinstance(window_size, int) or len(window_size) != 2:
+        raise ValueError(f"window_size must be (left, right), with -1 for no limit, but is {window_size}")
+
+
+def _check_options(
+    softmax_scale: float | None,
+    softcap: float,
+    window_size: tuple[int, int],
+    return_lse: bool,
+    return_attn_probs: bool,
+) -> None:
+    refuse_learned("softmax_scale", softmax_scale)
+    refuse_learned("softcap", softcap)
+    if return_lse and return_attn_probs:
+        raise ValueError("return_lse and return_attn_probs are both set, but at most one may be")
+    check_window(window_size)
+
+
+def _result(out: Tensor, lse: Tensor, return_lse: bool, return_attn_probs: bool) -> _Result:
+    if return_attn_probs:
+        return out, lse, None
+    return (out, lse) if return_lse else out
+
+
+def _unpack(name: str, packed: Tensor, leading: str, count: int) -> tuple[Tensor, ...]:
+    if packed.dim() != len(leading.split(",")) + 3 or packed.size(-3) != count:
+        raise ValueError(
+            f"{name} must be [{leading}, {count}, heads, head size], but has shape {list(packed.shape)}"
+        )
+    return packed.unbind(-3)

@@ -1,0 +1,152 @@
+"""The fake and CPU implementations of attention's private ops (csrc/torch/attention/passes.cpp)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hipattn._compat.saved_seeds import save_seeds_when_compiling
+from hipattn._compat.vmap_dropout import obey_randomness
+from hipattn._ops.attention.derivatives import gradients_in, wide_type
+from hipattn._ops.attention.inputs import parts_of, split_arguments
+from hipattn._ops.attention.reference import Gradients, add_gradients, attend
+from hipattn._ops.common.kernel_path import obey_kernel_path
+from hipattn._ops.common.place import current_place, running_in
+from hipattn._ops.common.registration import refuse_gradients, register_op
+from hipattn._ops.common.vmap import call_as_one_batch
+
+flash_attn = torch.ops.hipattn.flash_attn.default
+flash_attn_varlen = torch.ops.hipattn._flash_attn_varlen.default
+
+
+def refuse_learned(name: str, number: object) -> None:
+    """An op would read a tensor as a plain number, and drop its gradient."""
+    if isinstance(number, Tensor) and number.requires_grad and torch.is_grad_enabled():
+        raise TypeError(f"{name} must be a number, but is a tensor that requires grad")
+
+
+class _Outputs(NamedTuple):
+    out: Tensor
+    lse: Tensor
+    out_residual: Tensor | None = None
+    softmax_state: Tensor | None = None
+    ran_on: Tensor | None = None
+
+
+class _BackwardArguments(NamedTuple):
+    out: Tensor | None
+    out_residual: Tensor | None
+    softmax_state: Tensor | None
+    ran_on: Tensor | None
+    grad_out: Tensor
+    grad_lse: Tensor | None
+    q_order: Sequence[int]
+    k_order: Sequence[int]
+    v_order: Sequence[int]
+    wanted: Sequence[bool]
+    """The gradients of q, of k and v together, of the mask and of the sinks."""
+
+
+def _empty(like: Tensor, size: Sequence[int], order: Sequence[int]) -> Tensor:
+    return torch.empty_permuted(size, (*order, len(order)), dtype=like.dtype, device=like.device)
+
+
+def _allocate_outputs(*arguments: Any) -> tuple[Any, ...]:
+    inputs, (out_order, for_backward) = split_arguments(arguments)
+    q = inputs.q
+    *batch, length, heads, _ = q.shape
+    out = _empty(q, (*batch, length, heads, inputs.v.size(-1)), out_order)
+    lse = q.new_empty((*batch, heads, length), dtype=wide_type(q))
+    if not for_backward:
+        return tuple(_Outputs(out, lse))
+    residual = _empty(q, out.shape, out_order) if q.dtype.itemsize == 2 else None
+    state = q.new_empty((*lse.shape, 2), dtype=torch.float32)
+    return out, lse, residual, state, current_place(q)
+
+
+def _trace_outputs(*arguments: Any) -> tuple[Any, ...]:
+    if split_arguments(arguments)[0].dropout_seed is not None:
+        save_seeds_when_compiling()
+    return _allocate_outputs(*arguments)
+
+
+def _compute_outputs(*arguments: Any) -> tuple[Any, ...]:
+    inputs, _ = split_arguments(arguments)
+    out, lse, *for_kernels = outputs = _allocate_outputs(*arguments)
+    for part in parts_of(inputs):
+        attend(*part.operands(inputs), lse.dtype, out[part.queries], lse[part.rows])
+    # The plain backward pass computes what it needs again.
+    for unused in for_kernels:
+        if unused is not None:
+            unused.zero_()
+    return outputs
+
+
+def _note_place(run: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+    outputs = _Outputs(*run(*arguments))
+    if outputs.softmax_state is None:
+        return tuple(outputs)
+    return tuple(outputs._replace(ran_on=current_place(outputs.out)))
+
+
+def _run_in_noted_place(run: Callable[..., Any], *arguments: Any) -> Any:
+    with running_in(_BackwardArguments(*split_arguments(arguments)[1][:-1]).ran_on):
+        return run(*arguments)
+
+
+def _allocate_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
+    inputs, rest = split_arguments(arguments)
+    given = _BackwardArguments(*rest)
+    wants_q, wants_keys, wants_mask, wants_sinks = given.wanted
+    mask, sinks = inputs.mask, inputs.sinks
+    return (
+        _empty(inputs.q, inputs.q.shape, given.q_order) if wants_q else None,
+        _empty(inputs.k, inputs.k.shape, given.k_order) if wants_keys else None,
+        _empty(inputs.v, inputs.v.shape, given.v_order) if wants_keys else None,
+        mask.new_empty(mask.shape) if wants_mask and mask is not None else None,
+        sinks.new_empty(sinks.shape) if wants_sinks and sinks is not None else None,
+    )
+
+
+def _compute_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
+    inputs, rest = split_arguments(arguments)
+    given = _BackwardArguments(*rest)
+    dtype = wide_type(inputs.q)
+    grad_lse = given.grad_lse
+    if grad_lse is None:
+        grad_lse = inputs.q.new_zeros(inputs.q.shape[:-1], dtype=dtype).mT
+    results = _allocate_gradients(*arguments)
+    sums = Gradients(*(None if each is None else each.new_zeros(each.shape, dtype=dtype) for each in results))
+    for part in parts_of(inputs):
+        incoming = given.grad_out[part.queries], grad_lse[part.rows]
+        add_gradients(*part.operands(inputs), *incoming, gradients_in(part, sums))
+    return tuple(
+        None if result is None or total is None else result.copy_(total)
+        for result, total in zip(results, sums, strict=True)
+    )
+
+
+for _name in ("flash_attn", "flash_attn_paged"):
+    register_op(
+        _name,
+        fake=_trace_outputs,
+        cpu=_compute_outputs,
+        known_as=lambda *_: "flash_attn",
+        around_cpu=_note_place,
+        under_vmap=call_as_one_batch,
+    )
+register_op(
+    "flash_attn_backward",
+    fake=_allocate_gradients,
+    cpu=_compute_gradients,
+    around_cpu=_run_in_noted_place,
+    under_vmap=call_as_one_batch,
+)
+refuse_gradients(
+    "flash_attn_paged",
+    "attention with a block_table has no backward pass: train with packed keys, or detach its output",
+)
+obey_kernel_path(torch.ops.hipattn._flash_attn_varlen)
+obey_randomness(flash_attn)
+obey_randomness(flash_attn_varlen)

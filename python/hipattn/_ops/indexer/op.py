@@ -1,0 +1,62 @@
+"""The fake and CPU implementations of `torch.ops.hipattn._indexer_scores`."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hipattn._ops.common.kernel_path import obey_kernel_path
+from hipattn._ops.common.registration import refuse_gradients, register_op
+from hipattn._ops.indexer.reference import Inputs, scores, top_keys
+
+
+def _score_type(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+def _unpack(cache: Tensor, head_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Views of the keys and of the scales in a packed cache."""
+    pages, slots = cache.shape[:2]
+    step, start = cache.stride(0), int(cache.storage_offset())
+    k = cache.view(dtype).as_strided((pages, slots, head_size), (step, head_size, 1))
+    k_scale = cache.new_empty(0, dtype=torch.float32)
+    k_scale.set_(cache.untyped_storage(), (start + slots * head_size) // 4, (pages, slots), (step // 4, 1))
+    return k, k_scale
+
+
+def _allocate(*arguments: Any) -> Tensor:
+    *operands, _, topk = arguments
+    inputs = Inputs(*operands)
+    if topk is None:
+        return inputs.q.new_empty((*inputs.q.shape[:2], inputs.keys), dtype=_score_type(inputs.q))
+    return inputs.q.new_empty((*inputs.q.shape[:2], topk), dtype=torch.int32)
+
+
+def _compute(*arguments: Any) -> Tensor:
+    *operands, packed_dtype, topk = arguments
+    inputs = Inputs(*operands)
+    if abs(inputs.pos0) > 2**62:  # A compiled graph's is known only now.
+        raise ValueError(f"pos0 must lie within 2^62 of 0, but is {inputs.pos0}")
+    if packed_dtype is not None and inputs.k.numel() > 0:
+        k, k_scale = _unpack(inputs.k, inputs.q.size(3), packed_dtype)
+        inputs = replace(inputs, k=k, k_scale=k_scale)
+    dtype = _score_type(inputs.q)
+    with torch.autocast("cpu", enabled=False):
+        return scores(inputs, dtype) if topk is None else top_keys(inputs, dtype, topk)
+
+
+def _name(*arguments: Any) -> str:
+    return "indexer_scores" if arguments[-1] is None else "indexer_topk"
+
+
+register_op("indexer_scores", fake=_allocate, cpu=_compute, known_as=_name)
+refuse_gradients(
+    "indexer_scores",
+    "hipattn's indexer has no gradient: detach q, k and weights, or call it under torch.no_grad()",
+)
+obey_kernel_path(torch.ops.hipattn._dense_indexer)
+obey_kernel_path(torch.ops.hipattn._paged_indexer)
+
+dense_indexer = torch.ops.hipattn._dense_indexer.default
+paged_indexer = torch.ops.hipattn._paged_indexer.default

@@ -1,0 +1,144 @@
+"""`flash_attn_with_kvcache` in plain torch ops, a sequence at a time. It serves CPU tensors."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hipattn import _C
+from hipattn._ops.attention.reference import Options, attend, seen_keys
+
+
+@dataclass(frozen=True)
+class CacheCall:
+    """The arguments of the private ops."""
+
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    k: Tensor | None
+    v: Tensor | None
+    rotary_cos: Tensor | None
+    rotary_sin: Tensor | None
+    seqlens: Tensor | None
+    batch_idx: Tensor | None
+    leftpad: Tensor | None
+    block_table: Tensor | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    scale: float | None
+    window_left: int
+    window_right: int
+    softcap: float
+    rotary_interleaved: bool
+    num_splits: int
+
+    @property
+    def capacity(self) -> int:
+        pages = 1 if self.block_table is None else self.block_table.size(1)
+        return pages * self.k_cache.size(1) if self.k_cache.size(0) else 0
+
+    def length(self, sequence: int) -> int:
+        return self.capacity if self.seqlens is None else int(self.seqlens[sequence])
+
+    def places(self, sequence: int, begin: int, end: int) -> tuple[Tensor, Tensor]:
+        """The first two indices into the caches of those positions that exist. The first may be wild."""
+        positions = torch.arange(*slice(max(begin, 0), max(begin, end, 0)).indices(self.capacity))
+        if self.block_table is not None:
+            page_size = self.k_cache.size(1)
+            return self.block_table[sequence, positions // page_size].long(), positions % page_size
+        row = sequence if self.batch_idx is None else int(self.batch_idx[sequence])
+        return torch.full_like(positions, row), positions
+
+
+def append_and_attend(call: CacheCall, out: Tensor, lse: Tensor) -> None:
+    """Fills `out` and `lse`. Every append comes first, as sequences may share pages."""
+    if call.k is not None and call.v is not None and call.k.numel() + call.v.numel() > 0:
+        _require_separate_caches(call)
+    # Attention allocates as it goes, so it may fail after the appends.
+    with ExitStack() as undo:
+        for sequence in range(call.q.size(0)):
+            _append(call, sequence, undo)
+        for sequence in range(call.q.size(0)):
+            _attend(call, sequence, out[sequence, None], lse[sequence, None])
+        undo.pop_all()
+
+
+def _require_separate_caches(call: CacheCall) -> None:
+    rows = call.q.size(0) if call.batch_idx is None and call.block_table is None else None
+    tensors = vars(call) | {"k_cache": call.k_cache[:rows], "v_cache": call.v_cache[:rows]}
+    layouts = {
+        name: (name, each.data_ptr(), each.element_size(), tuple(each.shape), each.stride())
+        for name, each in tensors.items()
+        if isinstance(each, Tensor) and each.numel() > 0
+    }
+    written = [layouts.pop(name) for name in ("k_cache", "v_cache") if name in layouts]
+    _C.require_own_memory(written, list(layouts.values()))
+
+
+def _append(call: CacheCall, sequence: int, undo: ExitStack) -> None:
+    length = call.length(sequence)
+    if call.k is None or call.v is None or length < 0:
+        return
+    rows, slots = call.places(sequence, length, length + call.k.size(1))
+    tokens = ((rows >= 0) & (rows < call.k_cache.size(0))).nonzero()[:, 0]
+    places = rows[tokens], slots[tokens]
+    keys = _rotated(call, call.k[sequence, tokens], length + tokens)
+    for cache, new in ((call.k_cache, keys), (call.v_cache, call.v[sequence, tokens])):
+        undo.callback(cache.index_put_, places, cache[places])
+        cache[places] = new
+
+
+def _attend(call: CacheCall, sequence: int, out: Tensor, lse: Tensor) -> None:
+    batch, queries, heads, _ = call.q.shape
+    length = call.length(sequence)
+    begin = 0 if call.leftpad is None else int(call.leftpad[sequence])
+    end = length + (0 if call.k is None else call.k.size(1))
+    rows, slots = call.places(sequence, begin + seen_keys(queries, end - begin, call.window_left).start, end)
+    if min(begin, length) < 0 or end > call.capacity or ((rows < 0) | (rows >= call.k_cache.size(0))).any():
+        out.fill_(math.nan)
+        lse.fill_(math.nan)
+        return
+    step = int(call.window_left >= 0 or call.window_right >= 0)
+    q = _rotated(call, call.q[sequence], length + step * torch.arange(queries))
+    options = Options(
+        alibi_slopes=None if call.alibi_slopes is None else call.alibi_slopes.expand(batch, heads)[sequence],
+        sinks=call.sinks,
+        scale=call.scale,
+        window_left=call.window_left,
+        window_right=call.window_right,
+        softcap=call.softcap,
+    )
+    attend(
+        q[None],
+        call.k_cache[rows, slots][None],
+        call.v_cache[rows, slots][None],
+        options,
+        lse.dtype,
+        out,
+        lse,
+    )
+
+
+def _rotated(call: CacheCall, tokens: Tensor, positions: Tensor) -> Tensor:
+    """`tokens` is `[length, heads, head size]`."""
+    if call.rotary_cos is None or call.rotary_sin is None:
+        return tokens
+    rows, pairs = call.rotary_cos.shape
+    dtype = torch.promote_types(tokens.dtype, torch.float32)
+    is_past = (positions >= rows)[:, None, None]
+    cos, sin = (
+        table[positions.clamp(max=rows - 1), None].to(dtype).masked_fill(is_past, math.nan)
+        for table in (call.rotary_cos, call.rotary_sin)
+    )
+    if call.rotary_interleaved:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    else:
+        first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    x, y = tokens[..., first], tokens[..., second]
+    rotated = tokens.clone()
+    rotated[..., first] = x * cos - y * sin
+    rotated[..., second] = y * cos + x * sin
+    return rotated

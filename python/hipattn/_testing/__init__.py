@@ -1,0 +1,1 @@
+"""What the tests and `python -m hipattn check` share."""

@@ -1,0 +1,51 @@
+"""What results are judged against: float64, and the error that plain torch ops make in the input type."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hipattn._ops.attention.reference import Options, attend
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    *,
+    causal_top_left: bool = False,
+    dtype: torch.dtype = torch.float64,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`torch.ops.hipattn.flash_attn` by plain ops in `dtype`, on the tensors' device, in linear memory."""
+    if causal:
+        options["window_right"] = 0
+    batch, length, heads, _ = q.shape
+    out = q.new_empty((batch, length, heads, v.size(3)), dtype=dtype)
+    lse = q.new_empty((batch, heads, length), dtype=dtype)
+    attend(q, k, v, Options(mask=mask, scale=scale, top_left=causal_top_left, **options), dtype, out, lse)
+    return out, lse
+
+
+def largest_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest absolute difference. Equal infinities differ by 0, and a NaN differs by infinity."""
+    if actual.shape != expected.shape:
+        raise ValueError(f"the result has shape {list(actual.shape)}, not {list(expected.shape)}")
+    if actual.numel() == 0:
+        return 0.0
+    actual, expected = actual.detach().double(), expected.detach().double()
+    difference = (actual - expected).abs().masked_fill(actual == expected, 0)
+    return difference.nan_to_num(math.inf, math.inf).max().item()
+
+
+def torch_error(plain: Tensor, expected: Tensor) -> float:
+    """The error of `plain`, a result of torch's ops in the input type.
+
+    A few elements can round well by luck, so it counts as at least one rounding of the largest element.
+    """
+    largest = expected.detach().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0.0
+    return max(largest_error(plain, expected), torch.finfo(plain.dtype).eps / 2 * largest)
