@@ -21,9 +21,10 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 if(MSVC)
+  set(CMAKE_CXX_STANDARD 20)  # for designated initialisers, which GCC and clang also take in C++17
   add_compile_options(/permissive- /utf-8 /DNOMINMAX)
 else()
-  add_compile_options(-Wall -Wextra $<$<BOOL:${HIPATTN_WARNINGS_AS_ERRORS}>:-Werror>)
+  add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${HIPATTN_WARNINGS_AS_ERRORS}>:-Werror>)
 endif()
 
 find_program(HIPATTN_CCACHE ccache)

@@ -3,7 +3,8 @@
 find_package(CUDAToolkit REQUIRED)
 set(HIPATTN_DEVICE_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
 set(HIPATTN_DEVICE_RUNTIME CUDA::cudart_static)
-list(APPEND HIPATTN_DEVICE_FLAGS -x cu --expt-relaxed-constexpr)
+# In C++17, nvcc gives 0 to a field that a designated initialiser skips, whatever its default.
+list(APPEND HIPATTN_DEVICE_FLAGS -std=c++20 -x cu --expt-relaxed-constexpr)
 if(NOT WIN32)
   list(APPEND HIPATTN_DEVICE_FLAGS -Xcompiler=-fPIC)
 endif()
