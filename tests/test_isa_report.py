@@ -49,7 +49,7 @@ namespace hipattn::kernels {
 template <DType, KernelPath, int, int>
 struct Faulty {
   struct Args { int* data; };
-  static constexpr int kThreads = 128, kBlocksPerUnit = 1, kLdsBytes = 123456;
+  static constexpr int kThreads = 128, kWorkgroupsPerCu = 1, kLdsBytes = 123456;
   static HIPATTN_DEVICE void run(const Args& args, unsigned, char*) {
     volatile int table[100];
     table[args.data[0]] = 1;

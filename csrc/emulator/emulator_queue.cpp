@@ -1,10 +1,10 @@
 #include <map>
 #include <mutex>
 
-#include "emulator/block_runner.h"
 #include "emulator/grid.h"
 #include "emulator/kernel_cache.h"
 #include "emulator/options.h"
+#include "emulator/workgroup_runner.h"
 #include "hipattn/emulator.h"
 #include "host/common/checks.h"
 
@@ -19,7 +19,7 @@ struct EmulatedTarget {
 };
 
 constexpr EmulatedTarget kTargets[] = {
-    {"gfx90a", 110},  // one die of an MI250X
+    {"gfx90a", 110},  // one GCD of an MI250X
     {"gfx942", 304},  // MI300X
     {"gfx950", 256},  // MI355X
     {"gfx1030", 40},  // RX 6900 XT
@@ -42,14 +42,17 @@ Device describe_target(std::string_view name, int compute_units) {
 }
 
 void check_limits(const Launch& launch, Family family) {
-  constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
+  constexpr int64_t kMaxWorkgroups = (int64_t{1} << 31) - 1;
   const int lanes = wave_size(family);
-  if (launch.blocks < 0 || launch.blocks > kMaxBlocks) {
-    throw DeviceError(join("the launch has ", launch.blocks, " blocks, but the limit is ", kMaxBlocks));
+  if (launch.workgroups < 0 || launch.workgroups > kMaxWorkgroups) {
+    throw DeviceError(
+        join("the launch has ", launch.workgroups, " workgroups, but the limit is ", kMaxWorkgroups));
   }
-  if (launch.threads < lanes || launch.threads > emulator::kMaxBlockThreads || launch.threads % lanes != 0) {
-    throw DeviceError(join("the launch has ", launch.threads, " threads, but a block must be whole waves of ",
-                           lanes, ", up to ", emulator::kMaxBlockThreads, " threads"));
+  if (launch.threads < lanes || launch.threads > emulator::kMaxWorkgroupThreads ||
+      launch.threads % lanes != 0) {
+    throw DeviceError(join("the launch has ", launch.threads,
+                           " threads, but a workgroup must be whole waves of ", lanes, ", up to ",
+                           emulator::kMaxWorkgroupThreads, " threads"));
   }
   if (launch.lds_bytes < 0 || launch.lds_bytes > lds_limit(family)) {
     throw DeviceError(
@@ -82,7 +85,7 @@ const emulator::KernelExport& resident_kernel(const KernelId& kernel, const std:
 // Checks the launch, and calls `use` with its kernel. Errors get the names of the kernel and the target.
 template <class Function>
 void with_kernel(const Launch& launch, const Device& device, const EmulatorOptions& options, Function use) {
-  if (launch.blocks == 0) return;
+  if (launch.workgroups == 0) return;
   try {
     check_limits(launch, device.family);
     const emulator::KernelExport& kernel = resident_kernel(launch.kernel, device.target, options);
@@ -110,7 +113,7 @@ void EmulatorQueue::launch(const Launch& launch, const void* args) {
   with_kernel(launch, device_, options_, [&](const emulator::KernelExport& kernel) {
     emulator::BankTally banks{device_.family};
     const bool counts_banks = options_.on_bank_counts && emulator::has_bank_model(device_.family);
-    emulator::run_grid({&kernel, args, static_cast<unsigned>(launch.blocks), wave_size(device_.family),
+    emulator::run_grid({&kernel, args, static_cast<unsigned>(launch.workgroups), wave_size(device_.family),
                         launch.lds_bytes, options_.seed.value_or(0), counts_banks ? &banks : nullptr},
                        options_.threads);
     if (counts_banks) options_.on_bank_counts(launch.kernel, {banks.reads, banks.conflicts});

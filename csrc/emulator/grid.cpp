@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "emulator/block_runner.h"
+#include "emulator/workgroup_runner.h"
 
 namespace hipattn::emulator {
 namespace {
@@ -19,22 +19,22 @@ namespace {
 // A runner's stacks take milliseconds to map, so runners are kept between launches.
 class RunnerPool {
  public:
-  std::unique_ptr<BlockRunner> take() {
+  std::unique_ptr<WorkgroupRunner> take() {
     const std::lock_guard lock(mutex_);
-    if (idle_.empty()) return std::make_unique<BlockRunner>();
-    std::unique_ptr<BlockRunner> runner = std::move(idle_.back());
+    if (idle_.empty()) return std::make_unique<WorkgroupRunner>();
+    std::unique_ptr<WorkgroupRunner> runner = std::move(idle_.back());
     idle_.pop_back();
     return runner;
   }
 
-  void put_back(std::unique_ptr<BlockRunner> runner) {
+  void put_back(std::unique_ptr<WorkgroupRunner> runner) {
     const std::lock_guard lock(mutex_);
     idle_.push_back(std::move(runner));
   }
 
  private:
   std::mutex mutex_;
-  std::vector<std::unique_ptr<BlockRunner>> idle_;
+  std::vector<std::unique_ptr<WorkgroupRunner>> idle_;
 };
 
 RunnerPool& runner_pool() {
@@ -57,35 +57,35 @@ class DefaultFloatMode {
   std::fenv_t saved_{};
 };
 
-// Deals out blocks in order. Every block before a failed one still runs, so the error does not depend on
-// timing.
+// Deals out workgroups in order. Every workgroup before a failed one still runs, so the error does not depend
+// on timing.
 class Dealer {
  public:
   explicit Dealer(const Grid& grid) : grid_(grid) {}
 
-  // Runs blocks until none is left, or until `deadline` has passed.
+  // Runs workgroups until none is left, or until `deadline` has passed.
   void work(std::chrono::steady_clock::time_point deadline) noexcept {
-    unsigned block = grid_.blocks;
+    unsigned workgroup = grid_.workgroups;
     try {
       const DefaultFloatMode float_mode;
-      std::unique_ptr<BlockRunner> runner = runner_pool().take();
+      std::unique_ptr<WorkgroupRunner> runner = runner_pool().take();
       {
         const FaultTrap trap = runner->trap_faults();
-        while (std::chrono::steady_clock::now() < deadline && (block = next_++) < grid_.blocks) {
-          runner->run(grid_, block);
+        while (std::chrono::steady_clock::now() < deadline && (workgroup = next_++) < grid_.workgroups) {
+          runner->run(grid_, workgroup);
         }
       }
       runner_pool().put_back(std::move(runner));
     } catch (...) {
-      next_ = grid_.blocks;
+      next_ = grid_.workgroups;
       const std::lock_guard lock(mutex_);
-      if (error_ && failed_block_ <= block) return;
+      if (error_ && failed_workgroup_ <= workgroup) return;
       error_ = std::current_exception();
-      failed_block_ = block;
+      failed_workgroup_ = workgroup;
     }
   }
 
-  unsigned blocks_left() const { return grid_.blocks - std::min(next_.load(), grid_.blocks); }
+  unsigned workgroups_left() const { return grid_.workgroups - std::min(next_.load(), grid_.workgroups); }
 
   void rethrow_error() const {
     if (error_) std::rethrow_exception(error_);
@@ -96,7 +96,7 @@ class Dealer {
   std::atomic<unsigned> next_ = 0;
   std::mutex mutex_;
   std::exception_ptr error_;
-  unsigned failed_block_ = 0;
+  unsigned failed_workgroup_ = 0;
 };
 
 }  // namespace
@@ -106,8 +106,8 @@ void run_grid(const Grid& grid, int max_threads) {
   constexpr auto kWorthThreads = std::chrono::milliseconds(2);
   Dealer dealer(grid);
   dealer.work(std::chrono::steady_clock::now() + kWorthThreads);
-  if (const unsigned blocks_left = dealer.blocks_left(); blocks_left > 0) {
-    const unsigned threads = std::min<unsigned>(max_threads, blocks_left);
+  if (const unsigned workgroups_left = dealer.workgroups_left(); workgroups_left > 0) {
+    const unsigned threads = std::min<unsigned>(max_threads, workgroups_left);
     std::vector<std::thread> others;
     others.reserve(threads);
     try {

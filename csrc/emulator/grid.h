@@ -1,4 +1,4 @@
-// Runs all the blocks of a launch.
+// Runs all the workgroups of a launch.
 #pragma once
 
 #include <cstdint>
@@ -11,14 +11,14 @@ namespace hipattn::emulator {
 struct Grid {
   const KernelExport* kernel = nullptr;
   const void* args = nullptr;
-  unsigned blocks = 0;
+  unsigned workgroups = 0;
   int wave_size = 0;
   int lds_bytes = 0;
   uint64_t seed = 0;  // of the order in which waves and lanes run
   BankTally* banks = nullptr;
 };
 
-// Uses up to `max_threads` threads, the caller's among them. Throws the DeviceError of the first block to
+// Uses up to `max_threads` threads, the caller's among them. Throws the DeviceError of the first workgroup to
 // have one, by index.
 void run_grid(const Grid& grid, int max_threads);
 

@@ -10,8 +10,8 @@
 #include <cstdio>
 #include <cstring>
 
-#include "emulator/block_runner.h"
 #include "emulator/compiler.h"
+#include "emulator/workgroup_runner.h"
 #include "hipattn/error.h"
 
 namespace hipattn::emulator {

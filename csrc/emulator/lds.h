@@ -1,4 +1,4 @@
-// A block's LDS, between ranges that fault.
+// A workgroup's LDS, between ranges that fault.
 #pragma once
 
 #include <algorithm>
@@ -8,8 +8,8 @@
 
 namespace hipattn::emulator {
 
-// Only one end of the LDS can touch a page boundary, so blocks take turns. Beyond the other end lies a margin
-// of NaN, which shows a read in the results and is searched for writes.
+// Only one end of the LDS can touch a page boundary, so workgroups take turns. Beyond the other end lies a
+// margin of NaN, which shows a read in the results and is searched for writes.
 class Lds {
  public:
   // Makes `bytes` of NaN, in every floating-point type.

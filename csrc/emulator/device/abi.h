@@ -43,15 +43,16 @@ struct MatrixOperands {
 // The same for the whole life of a lane.
 struct Position {
   unsigned thread, threads;
-  unsigned block, blocks;
+  unsigned workgroup, workgroups;
   void* lds;
   bool counts_banks;
 };
 
-// A function that takes a Site returns once the whole wave, or for sync_block the whole block, has called it.
+// A function that takes a Site returns once the whole wave, or for sync_workgroup the whole workgroup, has
+// called it.
 struct Runtime {
   const Position* (*position)();
-  void (*sync_block)(Site site);
+  void (*sync_workgroup)(Site site);
   void (*sync_wave)(Site site);
   // Returns the `value` of the lane `source`.
   uint32_t (*exchange)(Site site, uint32_t value, unsigned source);

@@ -3,7 +3,9 @@
 
 #include "emulator/device/lane.h"
 
-inline void __builtin_amdgcn_s_barrier(HIPATTN_CALL_SITE) { hipattn::emulator::runtime->sync_block(site); }
+inline void __builtin_amdgcn_s_barrier(HIPATTN_CALL_SITE) {
+  hipattn::emulator::runtime->sync_workgroup(site);
+}
 
 // A GPU's lanes run in step, so there this only restrains the compiler. Here they have to meet.
 inline void __builtin_amdgcn_wave_barrier(HIPATTN_CALL_SITE) { hipattn::emulator::runtime->sync_wave(site); }

@@ -2,7 +2,7 @@
 //
 //   using Args = ...;                      // trivially copyable, and the same on every target
 //   static constexpr int kThreads;         // these two may differ between targets
-//   static constexpr int kBlocksPerUnit;   // blocks that should fit a compute unit's registers
+//   static constexpr int kWorkgroupsPerCu;  // the occupancy that its VGPRs should allow
 //   static constexpr int kLdsBytes;        // what its plan asks for, if it uses any
 //   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds);
 #pragma once
@@ -15,8 +15,8 @@ namespace hipattn::kernels {
 template <class Body>
 constexpr int occupancy_bound() {
   constexpr int kSimds = 4;
-  constexpr int kWaves = Body::kBlocksPerUnit * Body::kThreads / kWaveSize;
-  return HIPATTN_NVIDIA ? Body::kBlocksPerUnit : (kWaves + kSimds - 1) / kSimds;
+  constexpr int kWaves = Body::kWorkgroupsPerCu * Body::kThreads / kWaveSize;
+  return HIPATTN_NVIDIA ? Body::kWorkgroupsPerCu : (kWaves + kSimds - 1) / kSimds;
 }
 
 template <class Body>

@@ -45,7 +45,7 @@ class AttentionBackward {
  public:
   using Args = BackwardArgs;
   static constexpr int kThreads = Gradients::kThreads;
-  static constexpr int kBlocksPerUnit = Layout::kTiles.blocks_per_unit;
+  static constexpr int kWorkgroupsPerCu = Layout::kTiles.blocks_per_unit;
   static constexpr int kLdsBytes = Layout::kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {

@@ -364,7 +364,7 @@ class BackwardPipeline {
  public:
   using Args = BackwardArgs;
   static constexpr int kThreads = kTiles.threads();
-  static constexpr int kBlocksPerUnit = kTiles.blocks_per_unit;
+  static constexpr int kWorkgroupsPerCu = kTiles.blocks_per_unit;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
   static_assert(kLdsBytes <= lds_limit(kFamily));
 

@@ -24,7 +24,7 @@ class AttentionForward {
  public:
   using Args = ForwardArgs;
   static constexpr int kThreads = kTiles.threads();
-  static constexpr int kBlocksPerUnit = kTiles.blocks_per_unit;
+  static constexpr int kWorkgroupsPerCu = kTiles.blocks_per_unit;
   static constexpr int kLdsBytes = kTiles.lds_bytes(Variant);
   static_assert(kLdsBytes <= lds_limit(kFamily));
 

@@ -26,7 +26,7 @@ class AttentionMaskGradient {
  public:
   using Args = BackwardArgs;
   static constexpr int kThreads = Gradients::kThreads;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
   static constexpr int kLdsBytes = mask_gradient_lds(Layout::kTiles);
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {

@@ -14,7 +14,7 @@ template <DType Type, KernelPath, int, int>
 struct AttentionMerge {
   using Args = ForwardArgs;
   static constexpr int kThreads = kMergeThreads;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* /*lds*/) {
     const AttentionArgs& inputs = args.inputs;

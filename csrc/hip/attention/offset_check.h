@@ -14,7 +14,7 @@ template <DType, KernelPath, int, int>
 struct AttentionOffsetCheck {
   using Args = OffsetCheckArgs;
   static constexpr int kThreads = kOffsetCheckThreads;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* /*lds*/) {
     const BatchArgs& batch = args.batch;

@@ -14,7 +14,7 @@ template <DType Type, KernelPath, int, int Variant>
 struct AttentionRowTerms {
   using Args = BackwardArgs;
   static constexpr int kThreads = kRowTermThreads;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* /*lds*/) {
     const int wanted =

@@ -40,7 +40,7 @@ template <DType, KernelPath, int, int>
 struct AttentionSinkGradient {
   using Args = BackwardArgs;
   static constexpr int kThreads = kSinkThreads;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
   static constexpr int kLdsBytes = kThreads / kWaveSize * sizeof(float);
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {

@@ -30,7 +30,7 @@ class TiledGemm {
  public:
   using Args = GemmArgs;
   static constexpr int kThreads = kTiles.threads;
-  static constexpr int kBlocksPerUnit = kTiles.blocks_per_unit;
+  static constexpr int kWorkgroupsPerCu = kTiles.blocks_per_unit;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned index, char* lds) {

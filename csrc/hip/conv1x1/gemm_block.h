@@ -21,7 +21,7 @@ struct GemmBlock {
 
   HIPATTN_DEVICE GemmBlock(const GemmArgs& arguments, unsigned block) : args(arguments) {
     // Blocks go to the dies in turn. Those that share a slow tile should meet in one die's L2.
-    const bool keeps_to_die = die_count(kFamily) > 1 && block < args.blocks_in_rounds;
+    const bool keeps_to_die = max_xcds(kFamily) > 1 && block < args.blocks_in_rounds;
     split = static_cast<int>(block);
     const int die = keeps_to_die ? args.dies.take_from(split) : 0;
     const int fast_tile = args.fast_tiles.take_from(split);

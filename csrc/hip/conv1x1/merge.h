@@ -14,7 +14,7 @@ template <DType, KernelPath, int, int>
 struct Conv1x1Merge {
   using Args = MergeArgs;
   static constexpr int kThreads = kGemmMergeThreads;
-  static constexpr int kBlocksPerUnit = 4;
+  static constexpr int kWorkgroupsPerCu = 4;
   static constexpr int kLdsBytes = kThreads * sizeof(float);
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {

@@ -35,7 +35,7 @@ class PipelinedGemm {
  public:
   using Args = GemmArgs;
   static constexpr int kThreads = kTiles.threads;
-  static constexpr int kBlocksPerUnit = kTiles.blocks_per_unit;
+  static constexpr int kWorkgroupsPerCu = kTiles.blocks_per_unit;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned index, char* lds) {

@@ -15,7 +15,7 @@ class PageCheck {
  public:
   using Args = IndexerPageCheckArgs;
   static constexpr int kThreads = kPageCheckThreads;
-  static constexpr int kBlocksPerUnit = 2;
+  static constexpr int kWorkgroupsPerCu = 2;
   static constexpr int kLdsBytes = kChunkBytes;
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {

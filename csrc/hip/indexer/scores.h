@@ -33,7 +33,7 @@ class ScoreBlock {
  public:
   using Args = IndexerScoresArgs;
   static constexpr int kThreads = Shape::kThreads;
-  static constexpr int kBlocksPerUnit = Shape::kTiles.blocks_per_unit;
+  static constexpr int kWorkgroupsPerCu = Shape::kTiles.blocks_per_unit;
   static constexpr int kLdsBytes = Shape::kTiles.lds_bytes();
 
   // Neighbouring blocks share their tokens, whose q then stays in L2.

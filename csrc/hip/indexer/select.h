@@ -32,7 +32,7 @@ class RowSelection {
  public:
   using Args = IndexerSelectArgs;
   static constexpr int kThreads = kSelectThreads;
-  static constexpr int kBlocksPerUnit = 2;
+  static constexpr int kWorkgroupsPerCu = 2;
   static constexpr int kLdsBytes = kSelectLdsBytes;
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {

@@ -16,7 +16,7 @@ class CacheAppend {
  public:
   using Args = AppendArgs;
   static constexpr int kThreads = kAppendThreads;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* /*lds*/) {
     const RowCopy& copy =

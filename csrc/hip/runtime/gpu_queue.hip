@@ -109,22 +109,22 @@ std::vector<std::string> built_targets() { return host::split_targets(HIPATTN_TA
 GpuQueue::GpuQueue(int index, void* stream) : index_(index), stream_(stream), device_(&device_at(index)) {}
 
 void GpuQueue::prepare(const Launch& launch) {
-  if (launch.blocks > 0) ready_function(index_, launch);
+  if (launch.workgroups > 0) ready_function(index_, launch);
 }
 
 bool GpuQueue::map_boxes(const detail::Boxes& boxes, void* map) { return runtime::map_boxes(boxes, map); }
 
 void GpuQueue::launch(const Launch& launch, const void* args) {
-  if (launch.blocks == 0) return;
+  if (launch.workgroups == 0) return;
   const void* function = ready_function(index_, launch);
 
   // HIP takes fewer than 2^32 threads in a launch.
   const int64_t slice = ((int64_t{1} << 32) - 1) / launch.threads;
-  for (int64_t first = 0; first < launch.blocks; first += slice) {
-    auto first_block = static_cast<unsigned>(first);
-    void* arguments[] = {const_cast<void*>(args), &first_block};
-    const auto blocks = static_cast<unsigned>(std::min(slice, launch.blocks - first));
-    check(runtime::launch(function, blocks, launch.threads, arguments, launch.lds_bytes, stream_,
+  for (int64_t first = 0; first < launch.workgroups; first += slice) {
+    auto first_workgroup = static_cast<unsigned>(first);
+    void* arguments[] = {const_cast<void*>(args), &first_workgroup};
+    const auto workgroups = static_cast<unsigned>(std::min(slice, launch.workgroups - first));
+    check(runtime::launch(function, workgroups, launch.threads, arguments, launch.lds_bytes, stream_,
                           launch.starts_early),
           "launching", launch.kernel);
   }

@@ -44,7 +44,7 @@ class HopperBackward {
 
  public:
   static constexpr int kThreads = kHopperThreads;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const HopperBackwardArgs& args, unsigned block, char* lds) {

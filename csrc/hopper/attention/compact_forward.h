@@ -32,7 +32,7 @@ class CompactForward {
  public:
   using Args = ForwardArgs;
   static constexpr int kThreads = kGroupThreads;
-  static constexpr int kBlocksPerUnit = kTiles.blocks_per_unit;
+  static constexpr int kWorkgroupsPerCu = kTiles.blocks_per_unit;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {

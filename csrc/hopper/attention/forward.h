@@ -58,7 +58,7 @@ class HopperForward {
 
  public:
   static constexpr int kThreads = kTiles.threads();
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const HopperForwardArgs& args, unsigned block, char* lds) {

@@ -41,7 +41,7 @@ class HopperGemm {
   using Args = GemmArgs;
   static constexpr int kThreads = kHopperGemmThreads;
   static_assert(kThreads == (kLoadingGroups + kComputingGroups) * kGroupThreads);
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
     GemmStages stages(lds + kBarrierOffset, args.hopper.stages);

@@ -179,7 +179,7 @@ kernels::GemmArgs hopper_args(const Gemm& given, const Launch& launch, const Dev
   const Grid grid(gemm, launch.kernel.size, variant, device);
   kernels::GemmArgs args = tensor_args(gemm);
   args.hopper = choose_layout(gemm, grid, variant, launch.lds_bytes).plan;
-  require(launch.blocks == grid.blocks && args.hopper.stages >= 2, kOtherLayoutError);
+  require(launch.workgroups == grid.blocks && args.hopper.stages >= 2, kOtherLayoutError);
   args.hopper.group_pixels = group_pixels(gemm, variant);
   args.hopper.evicts_pixels_first = should_evict_pixels_first(gemm, grid);
   args.hopper.has_room_in_l1 = launch.lds_bytes <= kLdsBesideL1;

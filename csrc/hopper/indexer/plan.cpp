@@ -62,7 +62,7 @@ HopperDivision divide_for_hopper(const KernelId& kernel, const IndexerInputs& in
   // Packed sequences make a group's work hard to foresee, and more of them average out.
   const int64_t most_tokens = kernels::kMaxBlockTokens / (takes_whole_rows && inputs.k_start ? 2 : 1);
   const int64_t fewest_groups = ceil_div(tokens, most_tokens);
-  require_count("the number of blocks", product_of({batches * fewest_groups, splits}));
+  require_count("the number of workgroups", product_of({batches * fewest_groups, splits}));
   const int64_t room =
       std::min(ceil_div(batches * fewest_groups * splits, round) * round, kMaxCount) / batches;
   const int64_t groups = std::max(fewest_groups, std::min(room / splits, tokens / kFewestTokens));

@@ -35,7 +35,7 @@ class HopperScoreBlock {
  public:
   using Args = HopperIndexerArgs;
   static constexpr int kThreads = kHopperThreads;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {

@@ -204,7 +204,7 @@ Launch mask_launch(const TensorView<4>& grad, kernels::ProductKind kind) {
   const auto& [batches, heads, queries, keys] = grad.size;
   const int64_t blocks =
       batches * heads * ceil_div<int64_t>(queries, tiles.rows()) * ceil_div<int64_t>(keys, tiles.streamed);
-  host::require_count("the number of blocks", blocks);
+  host::require_count("the number of workgroups", blocks);
   return {{"hip/attention/mask_gradient.h", "AttentionMaskGradient", kind.dtype, kind.path, 0, 0},
           blocks,
           tiles.threads(),
@@ -239,7 +239,7 @@ kernels::BackwardArgs shared_args(const Params& params, const TensorView<4>& ope
 
 void launch_side(const Params& params, const Launch& launch, const Device& device, kernels::BackwardArgs args,
                  const TensorView<4>& grad_out, Queue& queue) {
-  if (launch.blocks == 0) return;
+  if (launch.workgroups == 0) return;
   const bool owns_keys = launch.kernel.variant == kernels::kKeySide;
   using Pair = std::array<const TensorView<4>*, 2>;
   const Pair of_queries{&params.q, &grad_out};
@@ -269,7 +269,7 @@ void launch_side(const Params& params, const Launch& launch, const Device& devic
 
 void launch_deltas(const Params& params, const Launch& launch, const Device& device,
                    kernels::BackwardArgs args, Queue& queue) {
-  if (launch.blocks == 0) return;
+  if (launch.workgroups == 0) return;
   const KernelId& kernel = launch.kernel;
   args.order =
       deltas_order(params, device, kernels::exact_delta_tiles({device.family, kernel.path, kernel.dtype}));
@@ -346,7 +346,7 @@ Explanation explain_attention_backward(const Params& params, const Device& devic
   for (const Launch& launch :
        {plan.row_terms, deltas_first ? plan.deltas : Launch{}, plan.keys, plan.queries,
         deltas_first ? Launch{} : plan.deltas, plan.mask, plan.sinks, plan.offset_check}) {
-    if (launch.blocks > 0) explanation.launches.push_back(launch);
+    if (launch.workgroups > 0) explanation.launches.push_back(launch);
   }
   return explanation;
 }
@@ -370,7 +370,7 @@ void launch_attention_backward(const Params& params, const AttentionBackwardPlan
   if (!deltas_first) launch_deltas(params, plan.deltas, device, args, queue);
   if (params.grad_mask) launch_mask(*params.grad_mask, plan.mask, args, queue);
   queue.launch(plan.sinks, &args);
-  if (plan.offset_check.blocks > 0) launch_offset_check(params, plan.offset_check, args, queue);
+  if (plan.offset_check.workgroups > 0) launch_offset_check(params, plan.offset_check, args, queue);
 }
 
 }  // namespace hipattn

@@ -244,7 +244,7 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
     plan.workspace_bytes = partial_out_bytes(params, plan.key_splits) +
                            plan.key_splits * params.lse.numel() * int64_t{sizeof(kernels::RowSums)};
   }
-  if (plan.forward.blocks > 0) plan.offset_check = host::offset_check_launch(params);
+  if (plan.forward.workgroups > 0) plan.offset_check = host::offset_check_launch(params);
   return plan;
 }
 
@@ -262,7 +262,7 @@ Explanation explain_attention(const AttentionParams& params, const Device& devic
                           plan.workspace_bytes,
                           host::paths_passed_over(path, plan.path, obstacles_to(params, device))};
   for (const Launch& launch : {plan.forward, plan.merge, plan.offset_check}) {
-    if (launch.blocks > 0) explanation.launches.push_back(launch);
+    if (launch.workgroups > 0) explanation.launches.push_back(launch);
   }
   return explanation;
 }
@@ -285,7 +285,7 @@ void host::check_attention_launch(const AttentionParams& params, const Attention
 
 void host::enqueue_attention(const AttentionParams& params, const AttentionPlan& plan, void* workspace,
                              Queue& queue) {
-  if (plan.forward.blocks == 0) return;
+  if (plan.forward.workgroups == 0) return;
   const Device& device = plan.basis.device;
   const Grid grid = grid_for(params, device, plan.forward.kernel);
 
@@ -319,7 +319,7 @@ void host::enqueue_attention(const AttentionParams& params, const AttentionPlan&
     queue.launch(plan.forward, &args);
   }
   if (plan.key_splits > 1) queue.launch(plan.merge, &args);
-  if (plan.offset_check.blocks > 0) enqueue_offset_check(params, plan.offset_check, args, queue);
+  if (plan.offset_check.workgroups > 0) enqueue_offset_check(params, plan.offset_check, args, queue);
 }
 
 }  // namespace hipattn

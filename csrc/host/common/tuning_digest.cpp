@@ -57,7 +57,8 @@ std::string describe_plan(const Choice& choice, const Device& device) {
   const Explanation plan = kExplain[static_cast<int>(choice.kernel)](choice, device);
   std::string text;
   for (const Launch& launch : plan.launches) {
-    text += join(name_of(launch.kernel), " ", launch.blocks, " ", launch.threads, " ", launch.lds_bytes, " ");
+    text +=
+        join(name_of(launch.kernel), " ", launch.workgroups, " ", launch.threads, " ", launch.lds_bytes, " ");
   }
   for (const auto& [name, size] : plan.tiles) text += join(name, " ", size, " ");
   return text;

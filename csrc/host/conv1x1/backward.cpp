@@ -163,7 +163,8 @@ Conv1x1BackwardPlan plan_conv1x1_backward(const Params& params, const Device& de
 
 Explanation explain_conv1x1_backward(const Params& params, const Device& device, KernelPath path) {
   const Conv1x1BackwardPlan plan = plan_conv1x1_backward(params, device, path);
-  const Launch& last_product = plan.grad_weight.blocks == 0 && params.grad_x ? plan.grad_x : plan.grad_weight;
+  const Launch& last_product =
+      plan.grad_weight.workgroups == 0 && params.grad_x ? plan.grad_x : plan.grad_weight;
   Explanation explanation = host::explain_conv1x1_launches(
       {plan.clear_grad_x, plan.grad_x, plan.grad_weight, plan.merge}, last_product.kernel, device, path);
   explanation.tiles.emplace_back("pixel_splits", plan.pixel_splits);
@@ -179,12 +180,12 @@ void launch_conv1x1_backward(const Params& params, const Conv1x1BackwardPlan& pl
   kernels::GemmArgs clear{}, grad_x{}, grad_weight{};
   kernels::MergeArgs merge{};
   if (params.grad_x) {
-    if (plan.clear_grad_x.blocks > 0) {
+    if (plan.clear_grad_x.workgroups > 0) {
       clear = host::gemm_args(clearing_gemm(*params.grad_x), plan.clear_grad_x, device);
     }
     grad_x = host::gemm_args(grad_x_gemm(params, *params.grad_x), plan.grad_x, device);
   }
-  if (plan.grad_weight.blocks > 0) {
+  if (plan.grad_weight.workgroups > 0) {
     grad_weight = grad_weight_args(params, plan, workspace, device);
     merge = merge_args(params, grad_weight, plan.pixel_splits);
   }

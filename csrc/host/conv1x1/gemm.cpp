@@ -140,7 +140,7 @@ Launch gemm_launch(const Gemm& gemm, const KernelId& kernel, const Device& devic
   if (is_hopper(kernel)) return hopper_launch(gemm, kernel, device);
   const GemmTiles tiles = tiles_of(kernel, device);
   const Launch launch{kernel, tile_count(gemm, tiles) * splits, tiles.threads, tiles.lds_bytes()};
-  require_count("the number of blocks", launch.blocks);
+  require_count("the number of workgroups", launch.workgroups);
   return launch;
 }
 
@@ -169,10 +169,10 @@ kernels::GemmArgs tensor_args(const Gemm& gemm) {
 kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device& device, int splits) {
   if (is_hopper(launch.kernel)) return hopper_args(gemm, launch, device);
   const GemmTiles tiles = tiles_of(launch.kernel, device);
-  require(launch.blocks == gemm_launch(gemm, launch.kernel, device, splits).blocks &&
+  require(launch.workgroups == gemm_launch(gemm, launch.kernel, device, splits).workgroups &&
               can_read(launch.kernel, gemm, device),
           kOtherLayoutError);
-  if (launch.blocks == 0) return {};
+  if (launch.workgroups == 0) return {};
   kernels::GemmArgs args = tensor_args(gemm);
   // The kernel has its pieces run along the columns. Only a single column can make the rows look minor.
   if (args.out.minor != Index::inner) args.out.piece_bytes = element_bytes(gemm.out.dtype);
@@ -183,9 +183,9 @@ kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device
   args.rows_are_fast = args.rows < args.columns;
   args.fast_tiles = kernels::Divisor::of(args.rows_are_fast ? row_tiles : column_tiles);
   args.slow_tiles = kernels::Divisor::of(args.rows_are_fast ? column_tiles : row_tiles);
-  args.dies = kernels::Divisor::of(dies_of(device));
+  args.dies = kernels::Divisor::of(xcd_count(device));
   const int64_t round = int64_t{args.fast_tiles.value} * args.dies.value;
-  args.blocks_in_rounds = static_cast<unsigned>(launch.blocks / round * round);
+  args.blocks_in_rounds = static_cast<unsigned>(launch.workgroups / round * round);
   args.split_depth = ceil_div(ceil_div(args.depth, tiles.depth), splits) * tiles.depth;
   return args;
 }

@@ -44,7 +44,7 @@ Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, con
   Explanation explanation;
   explanation.path = product.path;
   std::copy_if(launches.begin(), launches.end(), std::back_inserter(explanation.launches),
-               [](const Launch& launch) { return launch.blocks > 0; });
+               [](const Launch& launch) { return launch.workgroups > 0; });
   const int gathered = tiles.gathers(kernels::kLeft) + tiles.gathers(kernels::kRight);
   explanation.tiles = {{"rows", tiles.rows},
                        {"columns", tiles.columns},

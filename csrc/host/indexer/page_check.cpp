@@ -36,13 +36,13 @@ Launch plan_page_check(const IndexerInputs& inputs) {
                       kernels::kPageCheckThreads,
                       kernels::kChunkBytes,
                       /*starts_early=*/true};
-  require_count("the number of blocks", launch.blocks);
+  require_count("the number of workgroups", launch.workgroups);
   return launch;
 }
 
 void launch_page_check(const Launch& launch, const IndexerInputs& inputs, const TensorView<3>& out,
                        Queue& queue) {
-  if (launch.blocks == 0) return;
+  if (launch.workgroups == 0) return;
   const kernels::IndexerScoresArgs scores = indexer_args(inputs);
   const bool holds_lists = out.dtype == DType::i32;
   kernels::IndexerPageCheckArgs args{scores.keys,

@@ -177,7 +177,7 @@ void divide_work(IndexerPlan& plan, const IndexerTiles& tiles, int64_t key_tiles
 
 int64_t score_blocks(const IndexerPlan& plan, int64_t batches, int64_t tokens) {
   const int64_t groups = batches * ceil_div<int64_t>(tokens, plan.block_tokens);
-  host::require_count("the number of blocks", groups);
+  host::require_count("the number of workgroups", groups);
   return groups * plan.key_splits;
 }
 
@@ -208,8 +208,8 @@ IndexerPlan plan_window(const char* op, const Params& inputs, int64_t batches, i
   if (tiles.is_pipelined)
     most_tokens = std::min(most_tokens, kernels::kMaxBlockWeights / padded_heads(inputs));
   divide_work(plan, tiles, key_tiles, most_tokens, planned);
-  plan.scores.blocks = score_blocks(plan, batches, tokens);
-  host::require_count("the number of blocks", plan.scores.blocks);
+  plan.scores.workgroups = score_blocks(plan, batches, tokens);
+  host::require_count("the number of workgroups", plan.scores.workgroups);
   return plan;
 }
 
@@ -218,7 +218,7 @@ decltype(Explanation::tiles) tile_sizes(const IndexerInputs& inputs, const Index
   const KernelId& kernel = plan.scores.kernel;
   const IndexerTiles tiles = tiles_of(kernel, device);
   int keys = tiles.keys();
-  if (is_hoppers(kernel) && plan.scores.blocks > 0)
+  if (is_hoppers(kernel) && plan.scores.workgroups > 0)
     keys = host::divide_for_hopper(kernel, inputs, plan.window_batches, plan.window_tokens, device).tile_keys;
   return {{"keys", keys},
           {"tokens", plan.block_tokens},
@@ -235,7 +235,7 @@ Explanation explain(const IndexerInputs& inputs, const IndexerPlan& plan, const 
                           plan.workspace_bytes,
                           host::paths_passed_over(requested, plan.path, obstacles_to(inputs, device))};
   for (const Launch& launch : {plan.scores, plan.select, plan.page_check}) {
-    if (launch.blocks > 0) explanation.launches.push_back(launch);
+    if (launch.workgroups > 0) explanation.launches.push_back(launch);
   }
   return explanation;
 }
@@ -272,7 +272,7 @@ void launch_window(kernels::IndexerScoresArgs args, const IndexerInputs& inputs,
   args.block_tokens = plan.block_tokens;
   args.token_groups = Divisor::of(ceil_div(args.rows.tokens.value, plan.block_tokens));
   args.key_splits = Divisor::of(plan.key_splits);
-  launch.blocks = score_blocks(plan, out.size[0], out.size[1]);
+  launch.workgroups = score_blocks(plan, out.size[0], out.size[1]);
   queue.launch(launch, &args);
 }
 
@@ -306,7 +306,7 @@ IndexerPlan plan_indexer_topk(const IndexerTopkParams& params, const Device& dev
                  plan.window_batches * plan.window_tokens,
                  kernels::kSelectThreads,
                  kernels::kSelectLdsBytes};
-  plan.workspace_bytes = plan.select.blocks * row_bytes;
+  plan.workspace_bytes = plan.select.workgroups * row_bytes;
   return plan;
 }
 
@@ -317,14 +317,14 @@ Explanation explain_indexer_scores(const IndexerScoresParams& params, const Devi
 Explanation explain_indexer_topk(const IndexerTopkParams& params, const Device& device, KernelPath path) {
   const IndexerPlan plan = plan_indexer_topk(params, device, path);
   Explanation explanation = explain(params, plan, device, path);
-  explanation.tiles.emplace_back("window_rows", plan.select.blocks);
+  explanation.tiles.emplace_back("window_rows", plan.select.workgroups);
   return explanation;
 }
 
 void launch_indexer_scores(const IndexerScoresParams& params, const IndexerPlan& plan, void* /*workspace*/,
                            Queue& queue) {
   check_launch(params, plan, queue.device());
-  if (plan.scores.blocks == 0) return;
+  if (plan.scores.workgroups == 0) return;
   kernels::IndexerScoresArgs args = host::indexer_args(params);
   args.rows = {0, 0, Divisor::of(static_cast<int>(params.q.size[1]))};
   args.writes_hidden_tiles = true;
@@ -335,7 +335,7 @@ void launch_indexer_scores(const IndexerScoresParams& params, const IndexerPlan&
 void launch_indexer_topk(const IndexerTopkParams& params, const IndexerPlan& plan, void* workspace,
                          Queue& queue) {
   check_launch(params, plan, queue.device());
-  if (plan.select.blocks == 0) return;
+  if (plan.select.workgroups == 0) return;
   host::require_workspace(workspace, plan.workspace_bytes);
   const auto& [all_batches, all_tokens, topk] = params.out.size;
   kernels::IndexerScoresArgs scores = host::indexer_args(params);
@@ -354,11 +354,11 @@ void launch_indexer_topk(const IndexerTopkParams& params, const IndexerPlan& pla
       const int64_t tokens = std::min(plan.window_tokens, all_tokens - token);
       scores.rows = select.rows = {static_cast<int>(batch), static_cast<int>(token),
                                    Divisor::of(static_cast<int>(tokens))};
-      if (plan.scores.blocks > 0) {
+      if (plan.scores.workgroups > 0) {
         launch_window(scores, params, plan,
                       dense_view<3>(workspace, DType::f32, {batches, tokens, scores.out_keys}), queue);
       }
-      select_launch.blocks = batches * tokens;
+      select_launch.workgroups = batches * tokens;
       queue.launch(select_launch, &select);
     }
   }

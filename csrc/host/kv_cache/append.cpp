@@ -121,7 +121,7 @@ int64_t set_copies(kernels::AppendArgs& args, const KvCacheParams& params, void*
     copy.first_block = static_cast<unsigned>(blocks);
     blocks += copy.blocks();
   }
-  host::require_count("the number of blocks", blocks);
+  host::require_count("the number of workgroups", blocks);
   return blocks;
 }
 
@@ -169,7 +169,7 @@ KvCachePlan plan_kv_cache(const KvCacheParams& params, const Device& device, Ker
 Explanation explain_kv_cache(const KvCacheParams& params, const Device& device, KernelPath path) {
   const KvCachePlan plan = plan_kv_cache(params, device, path);
   Explanation explanation = explain_attention(attention_params(params), device, path);
-  if (plan.append.blocks > 0) explanation.launches.insert(explanation.launches.begin(), plan.append);
+  if (plan.append.workgroups > 0) explanation.launches.insert(explanation.launches.begin(), plan.append);
   explanation.workspace_bytes = plan.workspace_bytes;
   return explanation;
 }
@@ -179,7 +179,7 @@ void launch_kv_cache(const KvCacheParams& params, const KvCachePlan& plan, void*
   AttentionParams attention = attention_params(params);
   host::check_attention_launch(attention, plan.attention, queue.device());
   host::require_workspace(workspace, plan.workspace_bytes);
-  if (plan.append.blocks > 0) {
+  if (plan.append.workgroups > 0) {
     host::require_writable("k", params.k);
     host::require_writable("v", params.v);
     require_separate_caches(params);

@@ -75,7 +75,7 @@ struct AttentionPlan {
 
   // Internal.
   Launch forward;
-  Launch merge;         // has blocks only when the keys are split
+  Launch merge;         // has workgroups only when the keys are split
   Launch offset_check;  // and this only for packed sequences
   detail::PlanBasis basis;
 };

@@ -27,7 +27,7 @@ struct AttentionBackwardPlan {
   KernelPath path = KernelPath::scalar;
   int64_t workspace_bytes = 0;
 
-  // Internal. A launch that is not needed has no blocks.
+  // Internal. A launch that is not needed has no workgroups.
   Launch row_terms, queries, keys, deltas, mask, sinks, offset_check;
   detail::PlanBasis basis;
 };

@@ -43,7 +43,7 @@ struct Conv1x1BackwardPlan {
   KernelPath path = KernelPath::scalar;
   int64_t workspace_bytes = 0;
 
-  // Internal. A launch that the call does not need has no blocks.
+  // Internal. A launch that the call does not need has no workgroups.
   Launch clear_grad_x;  // where the stride skips pixels
   Launch grad_x;
   Launch grad_weight;  // and the bias's, in splits of the pixels

@@ -60,8 +60,8 @@ struct IndexerPlan {
 
   // Internal. Top-k repeats these launches for each window of rows that fits the workspace.
   Launch scores;
-  Launch select;      // has blocks only for top-k
-  Launch page_check;  // has blocks only for paged keys, and runs once
+  Launch select;      // has workgroups only for top-k
+  Launch page_check;  // has workgroups only for paged keys, and runs once
   int64_t window_batches = 0, window_tokens = 0;
   int block_tokens = 1;
   int key_splits = 1;

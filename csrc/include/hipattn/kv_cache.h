@@ -27,7 +27,7 @@ struct KvCachePlan {
   int64_t workspace_bytes = 0;  // the rotated queries, and then attention's workspace
 
   // Internal.
-  Launch append;  // has no blocks when there is nothing to append or rotate
+  Launch append;  // has no workgroups when there is nothing to append or rotate
   detail::PlanBasis basis;
 };
 

@@ -30,10 +30,11 @@ struct KernelId {
 // For example "AttentionForward<bf16, matrix, 128, 0>".
 std::string name_of(const KernelId& kernel);
 
-// Grids have one dimension, of fewer than 2^31 blocks. A queue slices one that its device can't take whole.
+// Grids have one dimension, of fewer than 2^31 workgroups. A queue slices one that its device can't take
+// whole.
 struct Launch {
   KernelId kernel;
-  int64_t blocks = 0;
+  int64_t workgroups = 0;
   int threads = 0;
   int lds_bytes = 0;
   bool starts_early = false;  // it may overlap the launch before it, and waits for that by itself

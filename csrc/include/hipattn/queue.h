@@ -30,7 +30,7 @@ class Queue {
   // Internal: the ops' launch functions call these.
   // Throws now the DeviceError that would keep this launch from starting.
   virtual void prepare(const Launch& /*launch*/) {}
-  // `args` points to the body's `Args`. A launch of no blocks does nothing. Throws DeviceError.
+  // `args` points to the body's `Args`. A launch of no workgroups does nothing. Throws DeviceError.
   virtual void launch(const Launch& launch, const void* args) = 0;
   // Writes 128 bytes for the device's copy engine, if there is one and it takes these boxes.
   virtual bool map_boxes(const detail::Boxes& /*boxes*/, void* /*map*/) { return false; }

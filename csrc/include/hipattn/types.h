@@ -44,10 +44,10 @@ constexpr bool is_rdna(Family family) { return family == Family::rdna3 || family
 
 constexpr int wave_size(Family family) { return is_cdna(family) || family == Family::scalar64 ? 64 : 32; }
 
-// The dies that take a launch's blocks in turn, each with its own L2.
-constexpr int die_count(Family family) { return family == Family::cdna3 || family == Family::cdna4 ? 8 : 1; }
+// The XCDs that take a launch's workgroups in turn, each with its own L2.
+constexpr int max_xcds(Family family) { return family == Family::cdna3 || family == Family::cdna4 ? 8 : 1; }
 
-// The most LDS that a block may use on every member of the family.
+// The most LDS that a workgroup may use on every member of the family.
 constexpr int lds_limit(Family family) {
   if (family == Family::cdna4) return 160 * 1024;
   return family == Family::nvidia ? 99 * 1024 : 64 * 1024;

@@ -34,7 +34,8 @@ py::dict to_dict(const ExplainedCall& call) {
   const Explanation& plan = call.explanation;
   py::list launches;
   for (const Launch& launch : plan.launches) {
-    launches.append(py::make_tuple(name_of(launch.kernel), launch.blocks, launch.threads, launch.lds_bytes));
+    launches.append(
+        py::make_tuple(name_of(launch.kernel), launch.workgroups, launch.threads, launch.lds_bytes));
   }
   py::dict passed_over;
   for (const auto& [path, reason] : plan.passed_over) passed_over[name_of(path)] = reason;

@@ -22,7 +22,7 @@ constexpr const char* kAnswerKernel = R"(
   template <DType, KernelPath, int Size, int>
   struct Answer {
     using Args = int*;
-    static constexpr int kThreads = 64, kBlocksPerUnit = 1;
+    static constexpr int kThreads = 64, kWorkgroupsPerCu = 1;
     static void run(int* answer, unsigned, char*) { *answer = kValue + Size; }
   };
   }

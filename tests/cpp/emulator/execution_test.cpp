@@ -120,7 +120,7 @@ TEST_CASE("divergence is an error that names the threads and the source line") {
   EmulatorQueue queue = queue_for("gfx942");
   CHECK_DEVICE_ERROR(
       play(queue, Scenario::wave_skips_barrier),
-      "ScenarioProbe<f32, scalar, 0, 0> on the gfx942 emulator: block 0: divergent barrier: thread 0 "
+      "ScenarioProbe<f32, scalar, 0, 0> on the gfx942 emulator: workgroup 0: divergent barrier: thread 0 "
       "has finished, but thread 64 waits at the barrier in emulator/probes/scenarios.h:");
   CHECK_DEVICE_ERROR(play(queue, Scenario::lane_skips_barrier), "divergent barrier: thread 64 waits");
   CHECK_DEVICE_ERROR(play(queue, Scenario::waves_at_different_barriers), "divergent barrier: thread 0 waits");
@@ -171,7 +171,7 @@ TEST_CASE("a signal that is no kernel's fault reaches the handler that was there
 
 TEST_CASE("the error is that of the first block to fail, however many CPU threads run") {
   EmulatorQueue queue = queue_for("gfx942", 0, 3);
-  CHECK_DEVICE_ERROR(play(queue, Scenario::fail_from_block, 1500, 2000), "block 1500: thread");
+  CHECK_DEVICE_ERROR(play(queue, Scenario::fail_from_block, 1500, 2000), "workgroup 1500: thread");
 }
 
 TEST_CASE("launch limits") {
@@ -182,8 +182,8 @@ TEST_CASE("launch limits") {
   CHECK_DEVICE_ERROR(launch(1, 64, 0), "has 64 threads, but the kernel is written for 128");
   for (const int threads : {0, 96, 1088})
     CHECK_DEVICE_ERROR(launch(1, threads, 0), "whole waves of 64, up to 1024");
-  CHECK_DEVICE_ERROR(launch(-1, kThreads, 0), "has -1 blocks");
-  CHECK_DEVICE_ERROR(launch(int64_t{1} << 31, kThreads, 0), "has 2147483648 blocks");
+  CHECK_DEVICE_ERROR(launch(-1, kThreads, 0), "has -1 workgroups");
+  CHECK_DEVICE_ERROR(launch(int64_t{1} << 31, kThreads, 0), "has 2147483648 workgroups");
   CHECK_DEVICE_ERROR(launch(1, kThreads, -16), "has -16 bytes of LDS");
   CHECK_DEVICE_ERROR(launch(1, kThreads, 65537), "has 65537 bytes of LDS, but the limit is 65536");
   CHECK(all_equal(play(large, Scenario::write_lds, 40959, 2, 163840), kUnwritten));

@@ -1,10 +1,10 @@
 // Each op at its largest sizes. Only the ends of a grid run, and memory that they don't touch costs nothing.
 #include <list>
 
-#include "emulator/block_runner.h"
 #include "emulator/kernel_cache.h"
 #include "emulator/options.h"
 #include "emulator/probe.h"
+#include "emulator/workgroup_runner.h"
 #include "hipattn/attention_backward.h"
 #include "hipattn/conv1x1.h"
 #include "hipattn/indexer.h"
@@ -27,14 +27,14 @@ class GridEnds : public Queue {
 
   void launch(const Launch& launch, const void* args) override {
     constexpr int64_t kEnd = 8;  // a block order may pad each die's share
-    if (launch.blocks == 0) return;
+    if (launch.workgroups == 0) return;
     const emulator::LoadedKernel kernel = emulator::load_kernel(launch.kernel, device_.target, options_);
-    const emulator::Grid grid{kernel.get(), args, static_cast<unsigned>(launch.blocks), lanes_of(*this),
+    const emulator::Grid grid{kernel.get(), args, static_cast<unsigned>(launch.workgroups), lanes_of(*this),
                               launch.lds_bytes};
-    emulator::BlockRunner runner;
+    emulator::WorkgroupRunner runner;
     const emulator::FaultTrap trap = runner.trap_faults();
-    for (int64_t block = 0; block < launch.blocks; ++block) {
-      if (block == kEnd) block = std::max(block, launch.blocks - kEnd);
+    for (int64_t block = 0; block < launch.workgroups; ++block) {
+      if (block == kEnd) block = std::max(block, launch.workgroups - kEnd);
       runner.run(grid, static_cast<unsigned>(block));
     }
   }
@@ -126,7 +126,7 @@ TEST_CASE_FIXTURE(GridEnds, "largest sizes: attention's heads and blocks") {
   attend(attention(kMostAttentionBlocks, 1, 1, 1, 1));
   attend(attention(1, 1, kMostAttentionBlocks, 1, kMostAttentionBlocks));
   CHECK_THROWS_WITH_AS(attend(attention(kMostAttentionBlocks + 1, 1, 1, 1, 1)),
-                       Contains("the number of blocks"), InvalidArgument);
+                       Contains("the number of workgroups"), InvalidArgument);
 }
 
 TEST_CASE_FIXTURE(GridEnds, "largest sizes: a cache that one call fills") {

@@ -47,7 +47,7 @@ TEST_CASE("attention plan: every launch fits its device, in whole waves") {
           for (const Launch& launch :
                {plan_attention(params, device).forward, backward.queries, backward.keys}) {
             INFO(device.target, " ", name_of(launch.kernel));
-            REQUIRE((launch.blocks > 0 && launch.threads % wave_size(device.family) == 0 &&
+            REQUIRE((launch.workgroups > 0 && launch.threads % wave_size(device.family) == 0 &&
                      launch.lds_bytes <= lds_limit(device.family)));
           }
         }
@@ -113,7 +113,7 @@ TEST_CASE("attention plan: on the portable path, Hopper plans as a GPU without w
     std::vector<std::tuple<std::string, int64_t, bool>> all;
     all.reserve(plan.launches.size());
     for (const Launch& each : plan.launches)
-      all.emplace_back(name_of(each.kernel), each.blocks, each.starts_early);
+      all.emplace_back(name_of(each.kernel), each.workgroups, each.starts_early);
     return all;
   };
   const Device plain = describe_device("sm_90", 132);
@@ -158,7 +158,7 @@ TEST_CASE(
 TEST_CASE(
     "attention plan: keys are split only when the device would idle, and only then is there workspace") {
   const AttentionPlan decode = plan_attention(params_for(DType::bf16, 1, 32, 8, 1, 32768, 128), mi300());
-  CHECK(decode.forward.blocks >= mi300().compute_units);
+  CHECK(decode.forward.workgroups >= mi300().compute_units);
   CHECK(decode.workspace_bytes == int64_t{decode.key_splits} * 32 * (128 + 2) * 4);
   const AttentionPlan prefill = plan_attention(params_for(DType::bf16, 2, 32, 8, 4096, 4096, 128), mi300());
   CHECK(prefill.key_splits == 1);
@@ -214,7 +214,7 @@ TEST_CASE_FIXTURE(ForwardQueue,
   for (gpu.compute_units = 1; gpu.compute_units <= 4; ++gpu.compute_units) {
     for (int units = 1; units <= 4; ++units) {
       const AttentionPlan plan = run(params, describe_device("gfx942", units));
-      CHECK(plan.forward.blocks == args.order.blocks());
+      CHECK(plan.forward.workgroups == args.order.blocks());
     }
   }
 }

@@ -30,7 +30,7 @@ Conv1x1BackwardParams all_gradients(const Conv1x1Params& forward) {
 
 TEST_CASE("conv1x1 plan: the pixels of the whole batch fill the tiles") {
   const Launch launch = plan_conv1x1(dense_params({128, 512, 7, 7}, 2048), kMi300).product;
-  CHECK(launch.blocks == (128 * 49 / 128) * (2048 / 128));
+  CHECK(launch.workgroups == (128 * 49 / 128) * (2048 / 128));
 }
 
 std::string kernel_of(const Conv1x1Params& params) {
@@ -66,8 +66,8 @@ TEST_CASE("conv1x1 plan: Hopper's blocks stay, unless the weight needs gathering
   CHECK(name_of(hopper_launch({64, 512, 16, 16}, 128).kernel) == "HopperConv1x1<bf16, matrix, 128, 0>");
   CHECK(name_of(hopper_launch({64, 512, 15, 15}, 512).kernel) == "HopperConv1x1<bf16, matrix, 256, 2>");
   CHECK(name_of(hopper_launch({64, 512, 7, 7}, 2048).kernel) == "HopperConv1x1<bf16, matrix, 256, 4>");
-  CHECK(hopper_launch({64, 512, 16, 16}, 512).blocks == 132);
-  CHECK(hopper_launch({64, 512, 16, 16}, 128).blocks == 128);
+  CHECK(hopper_launch({64, 512, 16, 16}, 512).workgroups == 132);
+  CHECK(hopper_launch({64, 512, 16, 16}, 128).workgroups == 128);
   CHECK(std::string(hopper_launch({64, 511, 16, 16}, 512).kernel.body) == "Conv1x1");
 }
 
@@ -82,7 +82,7 @@ TEST_CASE("conv1x1 plan: the portable path leaves Hopper's kernel out") {
 TEST_CASE("conv1x1 plan: on Hopper, a few more filters widen the last tile") {
   const Launch launch = hopper_launch({64, 512, 16, 16}, 264);
   CHECK(launch.kernel.size == 256);
-  CHECK(launch.blocks == 128);
+  CHECK(launch.workgroups == 128);
 }
 
 TEST_CASE("conv1x1 plan: only a kernel with a fixed number of stages is explained with one") {
@@ -216,9 +216,9 @@ TEST_CASE("conv1x1 plan: bad parameters are named") {
 TEST_CASE("conv1x1 backward plan: launches only what the gradients asked for need") {
   Conv1x1BackwardParams params = all_gradients(dense_params({64, 256, 56, 56}, 64));
   const Conv1x1BackwardPlan plan = plan_conv1x1_backward(params, kMi300);
-  CHECK(plan.clear_grad_x.blocks == 0);
-  CHECK(plan.grad_weight.blocks >= kMi300.compute_units);
-  CHECK(plan.grad_weight.blocks <= 4 * kMi300.compute_units);
+  CHECK(plan.clear_grad_x.workgroups == 0);
+  CHECK(plan.grad_weight.workgroups >= kMi300.compute_units);
+  CHECK(plan.grad_weight.workgroups <= 4 * kMi300.compute_units);
 
   params.grad_weight.reset();
   params.grad_bias.reset();

@@ -19,7 +19,9 @@ TensorView<Rank> unbacked(DType dtype, const std::array<int64_t, Rank>& size) {
 
 struct DryQueue : Queue {
   const Device& device() const override { return gpu; }
-  void launch(const Launch& launch, const void* /*args*/) override { launches += launch.blocks > 0 ? 1 : 0; }
+  void launch(const Launch& launch, const void* /*args*/) override {
+    launches += launch.workgroups > 0 ? 1 : 0;
+  }
 
   Device gpu = describe_device("gfx942", 304);
   int launches = 0;

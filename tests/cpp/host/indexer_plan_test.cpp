@@ -147,7 +147,7 @@ TEST_CASE("indexer plan: Hopper's tiles fit its registers, and its groups a wave
           CHECK((tile % 128 == 0 && tile >= 128 && tile <= 512));
           CHECK((plan.block_tokens >= 1 && plan.block_tokens <= 32));
           CHECK((plan.key_splits >= 1 && (plan.key_splits - 1) * tile < keys));
-          CHECK((plan.scores.blocks >= 1 && plan.scores.blocks <= 132));
+          CHECK((plan.scores.workgroups >= 1 && plan.scores.workgroups <= 132));
         }
       }
     }
@@ -158,7 +158,7 @@ TEST_CASE("indexer plan: on Hopper, a lone long sequence spreads over the blocks
   for (const int64_t batch : {32, 131, 132}) {
     IndexerScoresParams params = scores_of(DType::bf16, batch, 1, 1 << 17);
     params.k_end = dense_view<2>(nullptr, DType::i32, {batch, 1});
-    const int64_t blocks = plan_indexer_scores(params, hopper()).scores.blocks;
+    const int64_t blocks = plan_indexer_scores(params, hopper()).scores.workgroups;
     CHECK(blocks >= 130);
     CHECK(std::gcd(blocks, batch) == 1);
   }
@@ -202,9 +202,9 @@ TEST_CASE("indexer plan: blocks fill the device, in prefill and in decode") {
   const Device device = device_named("gfx942");
   const IndexerPlan prefill = plan_indexer_scores(scores_of(DType::bf16, 1, 4096, 65536), device);
   CHECK(prefill.block_tokens == 32);
-  CHECK(prefill.scores.blocks == 4096 / 32 * (65536 / 256));
+  CHECK(prefill.scores.workgroups == 4096 / 32 * (65536 / 256));
   const IndexerPlan decode = plan_indexer_scores(scores_of(DType::bf16, 1, 1, 1 << 20), device);
-  CHECK(decode.scores.blocks >= 2 * device.compute_units);
+  CHECK(decode.scores.workgroups >= 2 * device.compute_units);
   CHECK(decode.key_splits < (1 << 20) / 256);
 }
 
@@ -212,7 +212,7 @@ TEST_CASE("indexer plan: one more key starts no new round of blocks") {
   const Device device = device_named("gfx942");
   const int room = 2 * device.compute_units;
   for (const int64_t keys : {20 * 8 * 256, 20 * 8 * 256 + 1})
-    CHECK(plan_indexer_scores(scores_of(DType::bf16, 10, 1, keys), device).scores.blocks == room);
+    CHECK(plan_indexer_scores(scores_of(DType::bf16, 10, 1, keys), device).scores.workgroups == room);
 }
 
 TEST_CASE("indexer plan: empty calls launch nothing, but top-k of no keys still writes its -1") {
@@ -222,8 +222,8 @@ TEST_CASE("indexer plan: empty calls launch nothing, but top-k of no keys still 
   }
   CHECK(explain_indexer_topk(topk_of(2, 3, 5, 0), device).launches.empty());
   const IndexerPlan plan = plan_indexer_topk(topk_of(2, 3, 0, 4), device);
-  CHECK(plan.scores.blocks == 0);
-  CHECK(plan.select.blocks == 6);
+  CHECK(plan.scores.workgroups == 0);
+  CHECK(plan.select.workgroups == 6);
 }
 
 TEST_CASE("indexer plan: top-k's workspace is bounded, and holds at least one row") {

@@ -24,7 +24,7 @@ TEST_CASE("targets: a family lists exact targets, and the rest are scalar at the
 
 TEST_CASE("targets: the compute units tell the dies of a GPU or a partition") {
   const auto dies = [](const char* target, int units) {
-    return host::dies_of(describe_device(target, units));
+    return host::xcd_count(describe_device(target, units));
   };
   CHECK(dies("gfx942", 304) == 8);
   CHECK(dies("gfx942", 228) == 6);

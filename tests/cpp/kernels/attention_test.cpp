@@ -219,7 +219,7 @@ TEST_CASE("attention: a single query with split keys and a padded batch") {
   AttentionCase shape = shaped(DType::bf16, 2, 8, 2, 1, 200, 128, 128);
   shape.key_lengths = {200, 3};
   AttentionRun run(shape);
-  CHECK(run.check_forward(3).merge.blocks > 0);
+  CHECK(run.check_forward(3).merge.workgroups > 0);
   if (!run.turn_to_hopper()) return;
   CHECK(name_of(run.check_forward(3).forward.kernel) == "HopperCompactForward<bf16, matrix, 128, 0>");
 }

@@ -16,7 +16,7 @@ struct ProductProbe {
   using Args = ProbeArgs;
   using Product = TileProduct<Type, Path>;
   static constexpr int kThreads = 2 * kWaveSize;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned /*block*/, char* lds) {
     using Square = LdsTile<Product, kProbeSize, kProbeSize, Sum::over_either>;

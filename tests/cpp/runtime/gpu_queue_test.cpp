@@ -59,7 +59,7 @@ TEST_CASE_FIXTURE(Machine,
     for (const int64_t blocks : {int64_t{0}, (int64_t{1} << 32) / threads, host::kMaxCount}) {
       stand_in.launches.clear();
       launch.threads = threads;
-      launch.blocks = blocks;
+      launch.workgroups = blocks;
       run(kMi250, this);
       int64_t covered = 0;
       for (const StandInHip::Launch& slice : stand_in.launches) {

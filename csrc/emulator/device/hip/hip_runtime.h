@@ -27,9 +27,9 @@ struct dim3 {
 };
 
 #define threadIdx (dim3{::hipattn::emulator::position()->thread, 0, 0})
-#define blockIdx (dim3{::hipattn::emulator::position()->block, 0, 0})
+#define blockIdx (dim3{::hipattn::emulator::position()->workgroup, 0, 0})
 #define blockDim (dim3{::hipattn::emulator::position()->threads, 1, 1})
-#define gridDim (dim3{::hipattn::emulator::position()->blocks, 1, 1})
+#define gridDim (dim3{::hipattn::emulator::position()->workgroups, 1, 1})
 
 struct alignas(8) uint2 {
   unsigned x, y;
@@ -52,4 +52,4 @@ struct alignas(16) float4 {
   if (::hipattn::emulator::position()->counts_banks) \
   ::hipattn::emulator::runtime->read_operand(::hipattn::emulator::Site::here(), address, bytes)
 
-inline void __syncthreads(HIPATTN_CALL_SITE) { hipattn::emulator::runtime->sync_block(site); }
+inline void __syncthreads(HIPATTN_CALL_SITE) { hipattn::emulator::runtime->sync_workgroup(site); }

@@ -12,7 +12,7 @@ struct BankProbe {
     int bytes;
   };
   static constexpr int kThreads = 2 * kWaveSize;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
 
   static void run(const Args& args, unsigned /*block*/, char* lds) {
     note_operand_read(lds + args.offsets[lane_index()], args.bytes);

@@ -10,7 +10,7 @@ template <DType, KernelPath, int, int>
 struct PermuteProbe {
   using Args = probes::PermuteArgs;
   static constexpr int kThreads = 2 * kWaveSize;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
 
   static HIPATTN_DEVICE uint64_t permute(probes::Permute which, int own, int other) {
     using probes::Permute;
@@ -72,7 +72,7 @@ template <DType, KernelPath, int, int>
 struct MathProbe {
   using Args = probes::MathArgs;
   static constexpr int kThreads = kWaveSize;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
 
   static HIPATTN_DEVICE float evaluate(const Args& args) {
     using probes::Math;

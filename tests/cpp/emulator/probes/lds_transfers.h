@@ -11,7 +11,7 @@ template <DType, KernelPath, int, int>
 struct LdsLoadProbe {
   using Args = probes::LdsLoadArgs;
   static constexpr int kThreads = kWaveSize;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
 
   static void run(const Args& args, unsigned /*block*/, char* lds) {
     auto* words = reinterpret_cast<uint32_t*>(lds);
@@ -35,7 +35,7 @@ template <DType, KernelPath, int, int>
 struct TransposeProbe {
   using Args = uint16_t*;
   static constexpr int kThreads = kWaveSize;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
 
   static void run(const Args& received, unsigned /*block*/, char* lds) {
     auto* elements = reinterpret_cast<uint16_t*>(lds);

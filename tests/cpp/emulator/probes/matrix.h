@@ -10,7 +10,7 @@ template <DType, KernelPath, int, int>
 struct MatrixProbe {
   using Args = probes::MatrixArgs;
   static constexpr int kThreads = kWaveSize;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
 
   template <class Operand, class Result, class Call>
   static auto call_if_declared(const Args& args, probes::MatrixLane& lane, Call call)

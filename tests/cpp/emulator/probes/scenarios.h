@@ -10,7 +10,7 @@ template <DType, KernelPath, int, int>
 struct ScenarioProbe {
   using Args = probes::ScenarioArgs;
   static constexpr int kThreads = probes::kScenarioThreads;
-  static constexpr int kBlocksPerUnit = 1;
+  static constexpr int kWorkgroupsPerCu = 1;
 
   static int descend(int depth) {
     volatile char frame[4096];

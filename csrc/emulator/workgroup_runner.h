@@ -1,4 +1,4 @@
-// Runs one block at a time, with a fiber for each lane.
+// Runs one workgroup at a time, with a fiber for each lane.
 //
 // A wave's lanes run one after another, each until it needs the others. The wave goes on like that as far as
 // it can, which is to a barrier, before the next wave starts. So a missing barrier gives stale data or NaN.
@@ -18,21 +18,21 @@
 
 namespace hipattn::emulator {
 
-inline constexpr int kMaxBlockThreads = 1024;
+inline constexpr int kMaxWorkgroupThreads = 1024;
 
 // What kernels call. Only a lane may use it.
 extern const Runtime kRuntime;
 
-class BlockRunner {
+class WorkgroupRunner {
  public:
-  BlockRunner();
-  ~BlockRunner();
+  WorkgroupRunner();
+  ~WorkgroupRunner();
 
   // Must be alive, on the same thread, during `run`.
   FaultTrap trap_faults();
 
   // Throws DeviceError, after which the runner can't be used again: its lanes are stuck halfway.
-  void run(const Grid& grid, unsigned block);
+  void run(const Grid& grid, unsigned workgroup);
 
  private:
   friend struct LaneCalls;
@@ -40,7 +40,7 @@ class BlockRunner {
   // Why a lane gave way.
   enum class Stop : uint8_t {
     finished,
-    sync_block,
+    sync_workgroup,
     sync_wave,
     exchange,
     ballot,
@@ -87,7 +87,7 @@ class BlockRunner {
   Fiber scheduler_;
 
   const Grid* grid_ = nullptr;
-  unsigned block_ = 0;
+  unsigned workgroup_ = 0;
   uint64_t phase_ = 0;  // barriers passed
 
   // The wave that is running. Its lanes take their turns in the order `turn ^ turn_mask_`.

@@ -1,4 +1,4 @@
-#include "emulator/block_runner.h"
+#include "emulator/workgroup_runner.h"
 
 #include "emulator/matrix.h"
 #include "host/common/checks.h"
@@ -13,7 +13,7 @@ constexpr size_t kStackGuardBytes = 256 << 10;
 constexpr size_t kStackStride = kStackGuardBytes + kStackBytes;
 constexpr int kMaxWaveSize = 64;
 
-thread_local BlockRunner* active_runner = nullptr;
+thread_local WorkgroupRunner* active_runner = nullptr;
 
 uint64_t mix(uint64_t state, uint64_t value) {
   constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
@@ -27,11 +27,11 @@ std::string describe(Site site) { return join(site.file, ":", site.line); }
 
 // The code that runs on the lanes' stacks. It holds nothing that needs destroying, and never throws.
 struct LaneCalls {
-  using Lane = BlockRunner::Lane;
-  using Stop = BlockRunner::Stop;
+  using Lane = WorkgroupRunner::Lane;
+  using Stop = WorkgroupRunner::Stop;
 
   // Passes straight to the wave's next lane. Only the last one wakes the scheduler.
-  static void give_way(BlockRunner& runner, Stop stop, Site site) {
+  static void give_way(WorkgroupRunner& runner, Stop stop, Site site) {
     Lane& lane = *runner.current_;
     lane.stop = stop;
     lane.site = site;
@@ -40,7 +40,7 @@ struct LaneCalls {
     lane.fiber.switch_to(last ? runner.scheduler_ : runner.current_->fiber);
   }
 
-  static void abandon(BlockRunner& runner, Stop stop, Site site) {
+  static void abandon(WorkgroupRunner& runner, Stop stop, Site site) {
     Lane& lane = *runner.current_;
     lane.stop = stop;
     lane.site = site;
@@ -49,9 +49,9 @@ struct LaneCalls {
     lane.fiber.switch_to(runner.scheduler_);
   }
 
-  // Between blocks the runner may move to another thread, so this must not read a thread_local.
+  // Between workgroups the runner may move to another thread, so this must not read a thread_local.
   [[noreturn]] static void live(void* argument) {
-    BlockRunner& runner = *static_cast<BlockRunner*>(argument);
+    WorkgroupRunner& runner = *static_cast<WorkgroupRunner*>(argument);
     for (;;) {
       runner.grid_->kernel->run_lane(runner.grid_->args);
       if (runner.current_->loads.count() > 0) {
@@ -64,12 +64,12 @@ struct LaneCalls {
 
   static const Position* position() { return &active_runner->current_->position; }
 
-  static void sync_block(Site site) { give_way(*active_runner, Stop::sync_block, site); }
+  static void sync_workgroup(Site site) { give_way(*active_runner, Stop::sync_workgroup, site); }
 
   static void sync_wave(Site site) { give_way(*active_runner, Stop::sync_wave, site); }
 
   static uint32_t exchange(Site site, uint32_t value, unsigned source) {
-    BlockRunner& runner = *active_runner;
+    WorkgroupRunner& runner = *active_runner;
     Lane& lane = *runner.current_;
     lane.offered = value;
     lane.source = source;
@@ -78,7 +78,7 @@ struct LaneCalls {
   }
 
   static uint64_t ballot(Site site, bool vote) {
-    BlockRunner& runner = *active_runner;
+    WorkgroupRunner& runner = *active_runner;
     Lane& lane = *runner.current_;
     lane.offered = vote ? 1 : 0;
     give_way(runner, Stop::ballot, site);
@@ -86,13 +86,13 @@ struct LaneCalls {
   }
 
   static void multiply(Site site, const MatrixOperands* operands) {
-    BlockRunner& runner = *active_runner;
+    WorkgroupRunner& runner = *active_runner;
     runner.current_->operands = operands;
     give_way(runner, Stop::multiply, site);
   }
 
   static void read_operand(Site site, const void* address, int bytes) {
-    BlockRunner& runner = *active_runner;
+    WorkgroupRunner& runner = *active_runner;
     Lane& lane = *runner.current_;
     lane.offered =
         static_cast<uint32_t>(static_cast<const char*>(address) - static_cast<char*>(lane.position.lds));
@@ -101,7 +101,7 @@ struct LaneCalls {
   }
 
   static uint64_t transpose(Site site, uint64_t elements) {
-    BlockRunner& runner = *active_runner;
+    WorkgroupRunner& runner = *active_runner;
     Lane& lane = *runner.current_;
     lane.offered = elements;
     give_way(runner, Stop::transpose, site);
@@ -116,7 +116,7 @@ struct LaneCalls {
 
   // The lanes meet first, so that none lands its bytes under an earlier read of another's.
   static void await_loads(Site site, unsigned pending) {
-    BlockRunner& runner = *active_runner;
+    WorkgroupRunner& runner = *active_runner;
     runner.current_->offered = pending;
     give_way(runner, Stop::await_loads, site);
   }
@@ -133,30 +133,30 @@ struct LaneCalls {
   }
 };
 
-const Runtime kRuntime = {LaneCalls::position,     LaneCalls::sync_block, LaneCalls::sync_wave,
-                          LaneCalls::exchange,     LaneCalls::ballot,     LaneCalls::multiply,
-                          LaneCalls::read_operand, LaneCalls::transpose,  LaneCalls::load_to_lds,
-                          LaneCalls::await_loads,  LaneCalls::fail};
+const Runtime kRuntime = {
+    LaneCalls::position,    LaneCalls::sync_workgroup, LaneCalls::sync_wave,    LaneCalls::exchange,
+    LaneCalls::ballot,      LaneCalls::multiply,       LaneCalls::read_operand, LaneCalls::transpose,
+    LaneCalls::load_to_lds, LaneCalls::await_loads,    LaneCalls::fail};
 
-BlockRunner::BlockRunner()
-    : stacks_((kMaxBlockThreads + 1) * kStackStride),
-      fault_stack_(stacks_.open(kMaxBlockThreads * kStackStride + kStackGuardBytes, kStackBytes)),
-      lanes_(std::make_unique<Lane[]>(kMaxBlockThreads)) {}
+WorkgroupRunner::WorkgroupRunner()
+    : stacks_((kMaxWorkgroupThreads + 1) * kStackStride),
+      fault_stack_(stacks_.open(kMaxWorkgroupThreads * kStackStride + kStackGuardBytes, kStackBytes)),
+      lanes_(std::make_unique<Lane[]>(kMaxWorkgroupThreads)) {}
 
-BlockRunner::~BlockRunner() {
+WorkgroupRunner::~WorkgroupRunner() {
   if (active_runner == this) active_runner = nullptr;
 #ifdef HIPATTN_ADDRESS_SANITIZER
   // Frames that never returned would leave their poison to the next user of these addresses.
   ASAN_UNPOISON_MEMORY_REGION(fault_stack_, kStackBytes);
   for (int index = 0; index < prepared_lanes_; ++index) {
-    ASAN_UNPOISON_MEMORY_REGION(fault_stack_ - (kMaxBlockThreads - index) * kStackStride, kStackBytes);
+    ASAN_UNPOISON_MEMORY_REGION(fault_stack_ - (kMaxWorkgroupThreads - index) * kStackStride, kStackBytes);
   }
 #endif
 }
 
-FaultTrap BlockRunner::trap_faults() { return {LaneCalls::on_fault, fault_stack_, kStackBytes}; }
+FaultTrap WorkgroupRunner::trap_faults() { return {LaneCalls::on_fault, fault_stack_, kStackBytes}; }
 
-void BlockRunner::add_lanes(int count) {
+void WorkgroupRunner::add_lanes(int count) {
   for (; prepared_lanes_ < count; ++prepared_lanes_) {
     const size_t index = prepared_lanes_;
     char* stack = stacks_.open(index * kStackStride + kStackGuardBytes, kStackBytes);
@@ -166,30 +166,30 @@ void BlockRunner::add_lanes(int count) {
   }
 }
 
-// Blocks 2n and 2n + 1 get the same bits and use them in reverse, so two blocks try every pair both ways
-// round.
-uint64_t BlockRunner::shuffle_bits(uint64_t step) const {
-  return mix(mix(mix(grid_->seed, block_ / 2), phase_), step);
+// Workgroups 2n and 2n + 1 get the same bits and use them in reverse, so two workgroups try every pair both
+// ways round.
+uint64_t WorkgroupRunner::shuffle_bits(uint64_t step) const {
+  return mix(mix(mix(grid_->seed, workgroup_ / 2), phase_), step);
 }
 
-void BlockRunner::run(const Grid& grid, unsigned block) {
+void WorkgroupRunner::run(const Grid& grid, unsigned workgroup) {
   active_runner = this;
   grid_ = &grid;
-  block_ = block;
+  workgroup_ = workgroup;
   const int threads = grid.kernel->threads;
   const int waves = threads / grid.wave_size;
   add_lanes(threads);
-  char* lds = lds_.reset(grid.lds_bytes, block % 2 == 0);
+  char* lds = lds_.reset(grid.lds_bytes, workgroup % 2 == 0);
   for (int thread = 0; thread < threads; ++thread) {
     lanes_[thread].position = {
-        static_cast<unsigned>(thread), static_cast<unsigned>(threads), block, grid.blocks, lds,
+        static_cast<unsigned>(thread), static_cast<unsigned>(threads), workgroup, grid.workgroups, lds,
         grid.banks != nullptr};
   }
 
   phase_ = 0;
   do {
     const uint64_t bits = shuffle_bits(0);
-    const bool backward = (bits + block) % 2 != 0;
+    const bool backward = (bits + workgroup) % 2 != 0;
     for (int turn = 0; turn < waves; ++turn) {
       run_wave(static_cast<int>((bits / 2 + (backward ? waves - 1 - turn : turn)) % waves));
     }
@@ -204,13 +204,13 @@ void BlockRunner::run(const Grid& grid, unsigned block) {
 }
 
 // Returns when the wave has finished or waits at a barrier.
-void BlockRunner::run_wave(int wave) {
+void WorkgroupRunner::run_wave(int wave) {
   const int size = grid_->wave_size;
   wave_ = &lanes_[static_cast<size_t>(wave) * size];
   for (uint64_t step = 1;; ++step) {
     const uint64_t bits = shuffle_bits(step);
     turn_ = 0;
-    turn_mask_ = (block_ % 2 == 0 ? bits : ~bits) & (size - 1);
+    turn_mask_ = (workgroup_ % 2 == 0 ? bits : ~bits) & (size - 1);
     current_ = &wave_[turn_mask_];
     scheduler_.switch_to(current_->fiber);
 
@@ -220,15 +220,15 @@ void BlockRunner::run_wave(int wave) {
                                                  : join(problem_, " (", describe(culprit_->site), ")")));
     }
     for (int lane = 1; lane < size; ++lane) {
-      const bool barrier = wave_[0].stop == Stop::sync_block || wave_[lane].stop == Stop::sync_block;
+      const bool barrier = wave_[0].stop == Stop::sync_workgroup || wave_[lane].stop == Stop::sync_workgroup;
       require_same_stop(wave_[0], wave_[lane], barrier ? "divergent barrier" : "divergent wave operation");
     }
-    if (wave_[0].stop == Stop::finished || wave_[0].stop == Stop::sync_block) return;
+    if (wave_[0].stop == Stop::finished || wave_[0].stop == Stop::sync_workgroup) return;
     complete_wave_operation();
   }
 }
 
-void BlockRunner::complete_wave_operation() {
+void WorkgroupRunner::complete_wave_operation() {
   const int size = grid_->wave_size;
   if (wave_[0].stop == Stop::exchange) {
     for (int lane = 0; lane < size; ++lane) wave_[lane].received = wave_[wave_[lane].source].offered;
@@ -249,7 +249,7 @@ void BlockRunner::complete_wave_operation() {
 }
 
 // Each 16 lanes offer 4 rows of 16 elements, 4 lanes to a row, and receive a column each.
-void BlockRunner::complete_transpose() {
+void WorkgroupRunner::complete_transpose() {
   for (int lane = 0; lane < grid_->wave_size; ++lane) {
     uint64_t column = 0;
     for (int row = 0; row < 4; ++row) {
@@ -260,7 +260,7 @@ void BlockRunner::complete_transpose() {
   }
 }
 
-void BlockRunner::count_bank_conflicts() const {
+void WorkgroupRunner::count_bank_conflicts() const {
   uint32_t offsets[kMaxWaveSize] = {};
   for (int lane = 0; lane < grid_->wave_size; ++lane)
     offsets[lane] = static_cast<uint32_t>(wave_[lane].offered);
@@ -268,7 +268,7 @@ void BlockRunner::count_bank_conflicts() const {
   grid_->banks->conflicts += bank_conflicts(grid_->banks->family, offsets, wave_[0].read_bytes);
 }
 
-void BlockRunner::complete_multiply() {
+void WorkgroupRunner::complete_multiply() {
   const int size = grid_->wave_size;
   const MatrixOperands* operands[kMaxWaveSize] = {};
   for (int lane = 0; lane < size; ++lane) operands[lane] = wave_[lane].operands;
@@ -281,7 +281,8 @@ void BlockRunner::complete_multiply() {
   multiply_across_wave(operands, size);
 }
 
-inline void BlockRunner::require_same_stop(const Lane& first, const Lane& second, const char* problem) const {
+inline void WorkgroupRunner::require_same_stop(const Lane& first, const Lane& second,
+                                               const char* problem) const {
   if (first.stop == second.stop && first.site.line == second.site.line &&
       first.site.file == second.site.file) {
     return;
@@ -289,7 +290,7 @@ inline void BlockRunner::require_same_stop(const Lane& first, const Lane& second
   raise(join(problem, ": ", describe_stop(first), ", but ", describe_stop(second)));
 }
 
-std::string BlockRunner::describe_stop(const Lane& lane) {
+std::string WorkgroupRunner::describe_stop(const Lane& lane) {
   constexpr const char* kNames[] = {"",
                                     "barrier",
                                     "wave barrier",
@@ -304,7 +305,7 @@ std::string BlockRunner::describe_stop(const Lane& lane) {
               describe(lane.site));
 }
 
-std::string BlockRunner::describe_fault() const {
+std::string WorkgroupRunner::describe_fault() const {
   if (fault_.si_signo == SIGFPE) return "integer division by zero, or one that overflows";
   if (fault_.si_signo == SIGILL || fault_.si_signo == SIGTRAP) return "trap or illegal instruction";
   if (fault_.si_code == SI_KERNEL) return "memory fault: a misaligned vector access, or a wild address";
@@ -313,13 +314,13 @@ std::string BlockRunner::describe_fault() const {
   return join("memory fault at address ", fault_.si_addr);
 }
 
-std::string BlockRunner::describe_lds_overrun(const char* access, ptrdiff_t offset) const {
+std::string WorkgroupRunner::describe_lds_overrun(const char* access, ptrdiff_t offset) const {
   return join("LDS ", access, " out of bounds at byte ", offset, ", where the launch has ", grid_->lds_bytes,
               " bytes");
 }
 
-void BlockRunner::raise(const std::string& problem) const {
-  throw DeviceError(join("block ", block_, ": ", problem));
+void WorkgroupRunner::raise(const std::string& problem) const {
+  throw DeviceError(join("workgroup ", workgroup_, ": ", problem));
 }
 
 }  // namespace hipattn::emulator
