@@ -25,21 +25,21 @@ class Fault(NamedTuple):
     """A file of tests, and then what picks some from it. Any other test may catch the fault too."""
 
 
-_LENGTHS = "test_attention_values.py test_lengths and "
-_PIPELINE = "test_attention_pipeline.py test_head_sizes and gfx950 and 128-128"
+_LENGTHS = "ops/attention/test_forward.py test_lengths and "
+_PIPELINE = "ops/attention/test_forward_pipeline.py test_head_sizes and gfx950 and 128-128"
 
 FAULTS = {
     "tail-predicate": Fault(
         "tile/tile_loader.h",
         "const bool exists = row < source.rows;",
         "const bool exists = true;",
-        "test_attention_layouts.py test_no_read_beside and gfx1201 and 656",
+        "ops/attention/test_layouts.py test_no_read_beside and gfx1201 and 656",
     ),
     "store-predicate": Fault(
         "indexer/scores.h",
         "owned < kWaveKeys && key < args_.out_keys",
         "owned < kWaveKeys",
-        "test_indexer_values.py test_tails and gfx942",
+        "ops/indexer/test_scores.py test_tails and gfx942",
     ),
     "attention-barrier": Fault(
         "attention/tiled_forward.h", "if (!is_last) block_sync();", "", _LENGTHS + "gfx942"
@@ -57,13 +57,13 @@ FAULTS = {
         "conv1x1/gemm.h",
         "if constexpr (kStages == 1) block_sync();",
         "",
-        "test_conv1x1_values.py test_every_layout and gfx942",
+        "ops/conv1x1/test_forward.py test_every_layout and gfx942",
     ),
     "conv1x1-stage": Fault(
         "conv1x1/pipelined_gemm.h",
         "const int stage = step & 1;",
         "const int stage = 0;",
-        "test_conv1x1_values.py test_both_main_loops and gfx942",
+        "ops/conv1x1/test_forward.py test_both_main_loops and gfx942",
     ),
     "mfma-layout": Fault(
         "arch/mfma.h", "lane % 16 / 4 * 8 + lane % 4", "lane % 4 * 8 + lane % 16 / 4", _LENGTHS + "gfx942"
@@ -72,7 +72,7 @@ FAULTS = {
         "arch/mfma_f32.h",
         ".read(row(0), column(0))",
         ".read(row(0) ^ 1, column(0))",
-        "test_conv1x1_values.py test_other_types and float32 and gfx90a",
+        "ops/conv1x1/test_forward.py test_other_types and float32 and gfx90a",
     ),
     "gfx11-layout": Fault(
         "arch/wmma.h", "kDuplicatesHalves ? r % 2 * 8 + r / 2 : r", "r", _LENGTHS + "gfx1151"
@@ -93,31 +93,31 @@ FAULTS = {
         "arch/wmma.h",
         "return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(bit_cast<Shorts>(a), bit_cast<Shorts>(b), sums);",
         "return sums;",
-        "test_indexer_values.py test_tails and gfx1151",
+        "ops/indexer/test_scores.py test_tails and gfx1151",
     ),
     "32-bit-offset": Fault(
         "attention/args.h",
         "return batch * batch_stride + position",
         "return static_cast<int>(batch * batch_stride) + position",
-        "test_attention_layouts.py test_offsets_past and gfx942",
+        "ops/attention/test_layouts.py test_offsets_past and gfx942",
     ),
     "ignored-stride": Fault(
         "conv1x1/gemm_block.h",
         "[channel * args.bias_stride]",
         "[channel]",
-        "test_conv1x1_values.py test_strided_weight_and_bias and gfx",
+        "ops/conv1x1/test_forward.py test_strided_weight_and_bias and gfx",
     ),
     "truncated-bf16": Fault(
         "arch/amd_lanes.h",
         "bits + 0x7fffU + (bits >> 16 & 1U)",
         "bits",
-        "test_conv1x1_values.py test_other_types and bfloat16 and gfx942",
+        "ops/conv1x1/test_forward.py test_other_types and bfloat16 and gfx942",
     ),
     "truncated-bf16-weights": Fault(
         "arch/amd_lanes.h",
         "bit_cast<uint32_t>(first) + 0x8000U, bit_cast<uint32_t>(second) + 0x8000U",
         "bit_cast<uint32_t>(first), bit_cast<uint32_t>(second)",
-        "test_attention_values.py test_rounding_has_no_bias and gfx942",
+        "ops/attention/test_forward.py test_rounding_has_no_bias and gfx942",
     ),
 }
 

@@ -13,11 +13,11 @@ gpu             the GPU, and the GPU on the portable path
 import contextlib
 from dataclasses import dataclass
 
-import accuracy_record
 import pytest
 import torch
 
 import hipattn
+from tests import accuracy_record
 
 TARGETS = hipattn.testing.emulated_targets()
 GPUS = ("gpu", "gpu-portable")

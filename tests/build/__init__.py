@@ -1,0 +1,1 @@
+"""The build, and the tools that check machine code."""

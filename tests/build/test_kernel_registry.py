@@ -1,0 +1,142 @@
+"""Every kernel that a plan names is in a GPU build.
+
+The emulator compiles whatever it is asked for, so no other test without a GPU reads the `.hip` files' lists.
+"""
+
+import contextlib
+import itertools
+import os
+import re
+import shlex
+import subprocess
+
+import pytest
+import torch
+
+import hipattn
+from hipattn._cli import tune_calls, tuning_file
+from tests import PROJECT
+from tests.cli.tuning_helpers import place_of
+
+CSRC = PROJECT / "csrc"
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+
+# Takes the place of runtime/kernel_set.h, and prints the names without compiling any body.
+PRINTING_SET = """
+namespace hipattn::kernels {
+template <int...> struct Ints {};
+template <template <DType, KernelPath, int, int> class, DType Type, KernelPath Path, class Sizes,
+          class Variants = Ints<0>>
+struct KernelSet {
+  explicit KernelSet(const char* body) { print(body, Sizes{}, Variants{}); }
+  template <int... Size, int... Variant>
+  static void print(const char* body, Ints<Size...>, Ints<Variant...>) {
+    for (int size : {Size...})
+      for (int variant : {Variant...}) std::puts(name_of({"", body, Type, Path, size, variant}).c_str());
+  }
+};
+}
+int main() {}
+"""
+
+
+@pytest.fixture(scope="module")
+def registered(tmp_path_factory):
+    headers = [CSRC / "host/common/device.cpp", *CSRC.glob("hip/*/*tiles.h")]
+    source = "#include <cstdio>\n" + "".join(f'#include "{header}"\n' for header in headers) + PRINTING_SET
+    lists = [path for path in CSRC.glob("hip/*/*.h*") if path.parent.name != "runtime"]
+    for path in sorted(lists, key=lambda path: path.suffix):
+        text = re.sub(r"^#.*", "", path.read_text(), flags=re.MULTILINE)
+        if path.suffix == ".h" and "KernelSet<" not in text:
+            continue
+        for body in re.findall(r"KernelSet<(\w+)", text):
+            source += f"template <hipattn::DType, hipattn::KernelPath, int, int> struct {body};\n"
+        if path.suffix == ".hip":
+            text = text.replace("hipattn::kernels {", f"hipattn::kernels::{path.parent.name}_{path.stem} {{")
+        source += text
+    program = tmp_path_factory.mktemp("registry") / "list"
+    flags = ["-std=c++17", f"-I{CSRC}", f"-I{CSRC / 'include'}", "-xc++", "-", "-o", program]
+    subprocess.run([*shlex.split(os.environ.get("CXX", "g++")), *flags], input=source, text=True, check=True)
+    return set(subprocess.check_output(program, text=True).splitlines())
+
+
+def with_backward(function, *operands, **options):
+    def run():
+        leaves = [operand.detach().requires_grad_() for operand in operands]
+        out = function(*leaves, **options)
+        torch.autograd.grad(out, leaves, torch.empty_like(out))
+
+    return run
+
+
+def attention_calls(empty):
+    def biased(q, k, mask, sinks):
+        return torch.ops.hipattn.flash_attn(q, k, k, mask, sinks=sinks)[0]
+
+    for dtype, size in itertools.product(FLOATS, (32, 64, 96, 128, 192, 256, 512)):
+        # Enough rows to fill a device, and then few enough to split the keys.
+        many, one, keys = (
+            empty(*shape, size, dtype=dtype) for shape in ((2, 512, 96), (1, 1, 1), (1, 512, 1))
+        )
+        yield with_backward(hipattn.flash_attn_func, many, many, many)
+        yield with_backward(biased, one, keys, empty(512), empty(1))
+        yield lambda q=one, k=keys: hipattn.flash_attn_with_kvcache(q, k, k, q, q, cache_seqlens=0)
+
+
+def conv1x1_calls(empty):
+    for dtype, (side, filters) in itertools.product(FLOATS, ((4, 8), (4, 256), (256, 256))):
+        image, weight = empty(1, 64, side, 2 * side, dtype=dtype), empty(filters, 128, dtype=dtype)
+        images = (image, image[..., ::2], image.view(1, side, -1, 64).movedim(3, 1))
+        for x, w in itertools.product(images, (weight[:, :64], weight[:, ::2])):
+            yield with_backward(hipattn.conv1x1, x, w, empty(filters, dtype=dtype))
+
+
+def indexer_calls(empty):
+    types = [*zip(FLOATS, FLOATS, strict=True), *itertools.product(FP8, FP8)]
+    for (q_type, k_type), size, rounds in itertools.product(types, (64, 128, 256), (False, True)):
+        operands = (empty(3, 64, size, dtype=q_type), empty(70, size, dtype=k_type), empty(3, 64))
+        options = {"round_to_half": rounds, "use_fast_accum": rounds}
+        yield lambda x=operands, options=options: hipattn.indexer_topk(*x, 8, **options)
+    q, pages, table = empty(1, 1, 2, 64), empty(2, 4, 64), empty(1, 2, dtype=torch.int32)
+    yield lambda: hipattn.paged_indexer_scores(q, pages, empty(1, 1, 2), table, table[:, 0])
+
+
+@pytest.mark.parametrize("calls", [attention_calls, conv1x1_calls, indexer_calls])
+def test_plans_name_only_kernels_that_are_built(kernel_backend, registered, calls):
+    def empty(*size, dtype=torch.float32):
+        return torch.empty(size, dtype=dtype, device=kernel_backend.device)
+
+    named = set()
+    for call, path in itertools.product(calls(empty), (kernel_backend.path, "scalar", "rocwmma")):
+        # Not every op, type and target has the last path.
+        refusal = contextlib.suppress(RuntimeError) if path == "rocwmma" else contextlib.nullcontext()
+        with refusal, hipattn.kernel_path(path):
+            first = hipattn.explain(call)
+            named |= {launch.kernel for plan in (first, *first.later_calls) for launch in plan.launches}
+    assert named
+    assert named <= registered
+
+
+@pytest.mark.parametrize("kernel_backend", ["gfx942", "gfx1151", "gpu"], indirect=True)
+def test_tuned_plans_name_only_kernels_that_are_built(kernel_backend, registered, tuning_path):
+    def empty(*size, dtype=torch.float32):
+        return torch.empty(size, dtype=dtype, device=kernel_backend.device)
+
+    def kernels_named():
+        plans = [hipattn.explain(call) for calls in (attention_calls, conv1x1_calls) for call in calls(empty)]
+        return {x.kernel for first in plans for plan in (first, *first.later_calls) for x in plan.launches}
+
+    place = place_of(kernel_backend)
+    choices = tune_calls.choices_for(place)
+    if not choices:
+        pytest.skip("needs matrix units")
+    named = set()
+    for candidate in ("short", "no-wgmma", "alternative"):
+        tuning_file.save(place, {each.name: candidate for each in choices if candidate in each.candidates})
+        named |= kernels_named()
+    assert named <= registered
+    alternative = re.compile(r"Attention\w+<.*, [23]>")
+    assert any(map(alternative.fullmatch, named))
+    if kernel_backend.name == "gfx942":
+        assert named >= set(filter(alternative.fullmatch, registered)), "these are built in vain"

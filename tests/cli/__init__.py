@@ -1,0 +1,1 @@
+"""The commands of `python -m hipattn`, and the tuning file."""

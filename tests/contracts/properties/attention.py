@@ -1,0 +1,347 @@
+"""Cases of dense attention, torch's signature for it, and packed sequences, with their gradients."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+import hipattn
+from hipattn._ops.attention import reference as attention_reference
+from hipattn._testing import accuracy
+from tests.contracts.properties.case import GRADIENT_SLACK, Case, Error, beside_torch, widened, with_gradients
+from tests.contracts.properties.record import Record
+from tests.contracts.properties.values import INT32_MAX, past
+
+_LSE_SHARE = 1e-5
+
+
+@dataclass(frozen=True, repr=False)
+class Mask(Record):
+    dtype: torch.dtype = torch.bool
+    rank: int = 4
+    broadcast: tuple = ()
+    """Dimensions of size 1, counted from the last."""
+    hiding: str = "0"
+    """What a float mask adds to some keys and rows: a number, or "min" for the type's lowest."""
+
+    def add_to(self, values, full_size):
+        dims = range(-min(self.rank, len(full_size)), 0)
+        size = [1 if dim in self.broadcast else full_size[dim] for dim in dims]
+        hidden = values.normal(*size) > 0.5
+        if len(size) > 1:
+            hidden |= values.normal(*size[:-1], 1) > 1.5
+        if self.dtype == torch.bool:
+            return values.add("mask", ~hidden)
+        lowest = torch.finfo(self.dtype).min
+        hiding = lowest if self.hiding == "min" else float(self.hiding)
+        return values.add("mask", values.normal(*size).masked_fill(hidden, hiding).to(self.dtype))
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class AttentionCase(Case):
+    """A subclass defines `fill`, `forward(tensors)` and `reference(tensors, dtype)`."""
+
+    batch: int = 1
+    queries: int = 1
+    keys: int = 1
+    key_heads: int = 1
+    group: int = 1
+    size: int = 8
+    value_size: int = 8
+    spread: float = 1.0
+    """The standard deviation of q and k."""
+    scale: float | None = None
+    causal: bool = False
+    window: tuple = (-1, -1)
+    softcap: float = 0.0
+    slopes: int = 0
+    """The rank of ALiBi's slopes, if there are any."""
+    sinks: torch.dtype | None = None
+    dropout: float = 0.0
+    wanted: tuple = ()
+    """The inputs that require grad."""
+    incoming: tuple = ("out",)
+    """The outputs that get a gradient."""
+    gradient_spread: float = 1.0
+    plain_in_float32: bool = False
+    """PyTorch's error is that of float32, rounded at the end, as it is where the input type overflows."""
+
+    @property
+    def heads(self):
+        return self.key_heads * self.group
+
+    def add_queries(self, values, *tokens):
+        values.add_normal("q", (*tokens, self.heads, self.size), self.dtype, self.spread)
+        if self.slopes:
+            values.add("alibi_slopes", values.normal(*(self.batch, self.heads)[-self.slopes :]).abs() / 8)
+        if self.sinks:
+            values.add_normal("sinks", (self.heads,), self.sinks, 2)
+        if self.wanted and "out" in self.incoming:
+            size = (*tokens, self.heads, self.value_size)
+            values.add_normal("grad_out", size, self.dtype, self.gradient_spread)
+        if self.wanted and "lse" in self.incoming:
+            size = (*tokens[:-1], self.heads, tokens[-1])
+            values.add_normal("grad_lse", size, torch.float32, self.gradient_spread)
+
+    def add_keys(self, values, *tokens, suffix="", may_expand=True):
+        for name, size, std in (("k", self.size, self.spread), ("v", self.value_size, 1)):
+            values.add_normal(name + suffix, (*tokens, self.key_heads, size), self.dtype, std, may_expand)
+
+    def flash_options(self, tensors):
+        """Under flash-attn's names."""
+        return {
+            "softmax_scale": self.scale,
+            "causal": self.causal,
+            "window_size": self.window,
+            "softcap": self.softcap,
+            "alibi_slopes": tensors.get("alibi_slopes"),
+            "sinks": tensors.get("sinks"),
+            "return_lse": True,
+        }
+
+    def op_options(self, tensors):
+        names = ("mask", "seqlens_q", "seqlens_k", "alibi_slopes", "sinks")
+        return {
+            **{name: tensors[name] for name in names if name in tensors},
+            "scale": self.scale,
+            "causal": self.causal,
+            "window_left": self.window[0],
+            "window_right": self.window[1],
+            "softcap": self.softcap,
+            "dropout_p": self.dropout,
+        }
+
+    def attend(self, q, k, v, tensors, dtype, **options):
+        """The reference of a dense batch, with the dropout masks that `run` gets."""
+        if self.dropout:
+            torch.manual_seed(self.seed)
+            options["dropout_seed"] = torch.randint(2**63 - 1, (2,), device=self.device)
+        return accuracy.attention(q, k, v, dtype=dtype, **self.op_options(tensors), **options)
+
+    def run(self, tensors):
+        if self.dropout:
+            torch.manual_seed(self.seed)
+        return with_gradients(self.forward, tensors, self.wanted)
+
+    def expected(self, tensors, dtype):
+        given = tensors if dtype == self.dtype else widened(tensors, dtype)
+        return with_gradients(lambda leaves: self.reference(leaves, dtype), given, self.wanted)
+
+    def exact_and_plain(self, tensors, results, own_rule=("lse",)):
+        exact, plain = (self.expected(tensors, dtype) for dtype in (torch.float64, self.dtype))
+        pairs = ((plain[name], exact[name]) for name in exact if name not in own_rule)
+        if self.plain_in_float32 or not all(torch.equal(x.isfinite(), y.isfinite()) for x, y in pairs):
+            with _rounding_score_gradients(self.dtype):
+                wide = self.expected(tensors, torch.float32)
+            plain = {name: x.to(results[name].dtype) for name, x in wide.items()}
+        return exact, plain
+
+    def lse_error(self, lse, exact):
+        """In every type, logits are summed in float32. Its rounding grows with their size."""
+        logit_spread = self.spread**2 * (1 if self.scale is None else abs(self.scale) * math.sqrt(self.size))
+        unit = max(float(logit_spread), 1) + exact.abs().nan_to_num(posinf=0)
+        return Error(accuracy.largest_error(lse / unit, exact / unit), _LSE_SHARE)
+
+    def errors(self, tensors, results):
+        exact, plain = self.exact_and_plain(tensors, results)
+        errors = {"lse": self.lse_error(results["lse"], exact.pop("lse"))} if "lse" in exact else {}
+        for name in exact:
+            assert results[name].dtype == tensors.get(name[1:], tensors["q"]).dtype, (
+                f"{name} has another type"
+            )
+            # A sum past the type's range rounds to infinity, and rightly.
+            rounded = exact[name].to(results[name].dtype)
+            for each in (exact, plain):
+                each[name] = torch.where(rounded.isinf(), rounded.to(each[name].dtype), each[name])
+            slack = 0 if name == "out" else GRADIENT_SLACK * min(self.gradient_spread, 1)
+            errors[name] = beside_torch(results[name], exact[name], plain[name], slack)
+        return errors
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Attention(AttentionCase):
+    mask: Mask | None = None
+    top_left: bool = False
+    padded: str = ""
+    """Which of "q" and "k" have lengths."""
+    wild: bool = False
+    """Some lengths are out of range."""
+
+    def fill(self, values):
+        self.add_queries(values, self.batch, self.queries)
+        self.add_keys(values, self.batch, self.keys)
+        if self.mask:
+            self.mask.add_to(values, (self.batch, self.heads, self.queries, self.keys))
+        for side, count, names in (("q", self.queries, ("q", "grad_out")), ("k", self.keys, ())):
+            if side in self.padded:
+                lengths = values.add_int32(f"seqlens_{side}", values.lengths(self.batch, count, self.wild))
+                for name in names:
+                    values.mark_unused(name, past(lengths, count))
+        hidden = ~self._visible(values.tensors).unflatten(1, (self.key_heads, self.group)).any(2).any(2)
+        for name in "kv":
+            values.mark_unused(name, hidden.mT[..., None])
+
+    def _visible(self, tensors):
+        """[B, H, Sq, Sk]."""
+        queries, keys = (
+            tensors.get(f"seqlens_{side}", torch.tensor(count, device=self.device))
+            .clamp(0, count)
+            .view(-1, 1, 1, 1)
+            for side, count in (("q", self.queries), ("k", self.keys))
+        )
+        query, key = (torch.arange(count, device=self.device) for count in (self.queries, self.keys))
+        ahead = key - query[:, None] - (0 if self.top_left else keys - queries)
+        left, right = self.window[0], 0 if self.causal else self.window[1]
+        visible = (query[:, None] < queries) & (key < keys)
+        visible = visible & ((left < 0) | (ahead >= -left)) & ((right < 0) | (ahead <= right))
+        if (mask := tensors.get("mask")) is not None:
+            visible = visible & (mask if mask.dtype == torch.bool else mask != -math.inf)
+        return visible.expand(self.batch, self.heads, self.queries, self.keys)
+
+    def forward(self, tensors):
+        options = {**self.op_options(tensors), "causal_top_left": self.top_left}
+        out, lse = torch.ops.hipattn.flash_attn(*(tensors[name] for name in "qkv"), **options)
+        return {"out": out, "lse": lse}
+
+    def reference(self, tensors, dtype):
+        out, lse = self.attend(
+            *(tensors[name] for name in "qkv"), tensors, dtype, causal_top_left=self.top_left
+        )
+        return {"out": out, "lse": lse}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Sdpa(AttentionCase):
+    """It has no window, softcap, slopes, sinks or `lse`."""
+
+    outer: tuple = ()
+    """Batch dimensions before `batch`."""
+    shared: tuple = ()
+    """Pairs of an input's name and a batch dimension, counted from the last, in which it has the size 1."""
+    mask: Mask | None = None
+
+    @property
+    def summed_in_any_order(self):
+        return [f"d{name}" for name, _ in self.shared] + ["dmask"] * bool(self.outer)
+
+    def fill(self, values):
+        def batch_of(name):
+            sizes = (*self.outer, self.batch)
+            return [1 if (name, dim) in self.shared else sizes[dim] for dim in range(-len(sizes), 0)]
+
+        values.add_normal("q", (*batch_of("q"), self.heads, self.queries, self.size), self.dtype, self.spread)
+        values.add_normal(
+            "k", (*batch_of("k"), self.key_heads, self.keys, self.size), self.dtype, self.spread
+        )
+        values.add_normal("v", (*batch_of("v"), self.key_heads, self.keys, self.value_size), self.dtype)
+        rows = (*self._batch(values.tensors), self.heads, self.queries)
+        if self.mask:
+            self.mask.add_to(values, (*rows, self.keys))
+        if self.wanted:
+            values.add_normal("grad_out", (*rows, self.value_size), self.dtype, self.gradient_spread)
+
+    def forward(self, tensors):
+        operands = (tensors.get(name) for name in ("q", "k", "v", "mask"))
+        options = (self.dropout, self.causal, self.scale, self.key_heads > 1)
+        return {"out": hipattn.scaled_dot_product_attention(*operands, *options)}
+
+    def reference(self, tensors, dtype):
+        batch = self._batch(tensors)
+
+        def merged(tensor, *size):
+            return tensor.expand(*batch, *size).flatten(0, -4)
+
+        operands = (merged(tensors[name], -1, -1, -1).transpose(1, 2) for name in "qkv")
+        mask = {"mask": merged(tensors["mask"], self.heads, self.queries, self.keys)} if self.mask else {}
+        out, _ = self.attend(*operands, mask, dtype, causal_top_left=True)
+        return {"out": out.transpose(1, 2).unflatten(0, batch)}
+
+    @staticmethod
+    def _batch(tensors):
+        return torch.broadcast_shapes(*(tensors[name].shape[:-3] for name in "qkv"))
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Varlen(AttentionCase):
+    """`queries` and `keys` are the most that one sequence has. `batch` is at least 1."""
+
+    is_ragged: bool = True
+    margins: tuple = (0, 0)
+    """Tokens before the first sequence and after the last."""
+    page_size: int = 0
+
+    def fill(self, values):
+        totals = []
+        for side, most in (("q", self.queries), ("k", self.keys)):
+            lengths = values.lengths(self.batch, most) if self.is_ragged else [most] * self.batch
+            offsets = list(itertools.accumulate(lengths, initial=self.margins[0]))
+            values.add_int32(f"cu_seqlens_{side}", offsets, may_expand=False)
+            totals.append(offsets[-1] + self.margins[1])
+        self.add_queries(values, totals[0])
+        self._mark_margins(values, totals[0], "q", "grad_out")
+        if not self.page_size:
+            self.add_keys(values, totals[1])
+            self._mark_margins(values, totals[1], "k", "v")
+            return
+        width = self.keys // self.page_size + 1
+        pages = self.batch * width + 1
+        self.add_keys(values, pages, self.page_size)
+        table = values.add_int32("block_table", values.indices(pages - 1, pages), (self.batch, width), False)
+        padding = past(values.tensors["cu_seqlens_k"].diff(), width * self.page_size)
+        unused = padding.new_ones(pages, self.page_size, 1, 1)
+        unused[table.long()] = padding.unflatten(1, (width, self.page_size))
+        values.mark_unused("block_table", padding[:, :: self.page_size, 0, 0])
+        for name in "kv":
+            values.mark_unused(name, unused)
+
+    def _mark_margins(self, values, total, *names):
+        token = torch.arange(total, device=values.device)[:, None, None]
+        for name in names:
+            values.mark_unused(name, (token < self.margins[0]) | (token >= total - self.margins[1]))
+
+    def forward(self, tensors):
+        out, lse = hipattn.flash_attn_varlen_func(
+            *(tensors[name] for name in ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k")),
+            INT32_MAX,
+            INT32_MAX,
+            self.dropout,
+            block_table=tensors.get("block_table"),
+            **self.flash_options(tensors),
+        )
+        return {"out": out, "lse": lse}
+
+    def reference(self, tensors, dtype):
+        """Pads the sequences to a dense batch. One more padded query stands for those in the margins."""
+        starts_q, starts_k = (tensors[f"cu_seqlens_{side}"].long() for side in "qk")
+        q = _padded(tensors["q"], starts_q, self.queries + 1)
+        if self.page_size:
+            k, v = (tensors[name][tensors["block_table"].long()].flatten(1, 2) for name in "kv")
+        else:
+            k, v = (_padded(tensors[name], starts_k, self.keys) for name in "kv")
+        lengths = {"seqlens_q": starts_q.diff(), "seqlens_k": starts_k.diff()}
+        out, lse = self.attend(q, k, v, {**tensors, **lengths}, dtype)
+        real = (~past(starts_q.diff(), self.queries + 1)).flatten().nonzero()[:, 0]
+        rows = F.pad(real, self.margins, value=self.queries)
+        return {"out": out.flatten(0, 1)[rows], "lse": lse.transpose(0, 1).flatten(1)[:, rows]}
+
+
+def _rounding_score_gradients(dtype):
+    """Only the scores outgrow the input type. Their gradients are still rounded to it, as plain ops do."""
+    exact_product = attention_reference._grouped_product
+
+    def product(left, right):
+        result = exact_product(left, right)
+        if result.requires_grad:
+            result.register_hook(lambda grad: grad.to(dtype).to(grad.dtype))
+        return result
+
+    return mock.patch.object(attention_reference, "_grouped_product", product)
+
+
+def _padded(packed, starts, length):
+    tokens = starts[:-1, None] + torch.arange(length, device=packed.device)
+    spare = packed.new_zeros(1, *packed.shape[1:])
+    return torch.cat([packed, spare])[tokens.masked_fill(tokens >= starts[1:, None], len(packed))]

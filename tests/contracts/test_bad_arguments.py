@@ -1,0 +1,131 @@
+"""Each tensor argument of each op, replaced in turn by one that no kernel can read."""
+
+import pytest
+import torch
+
+import hipattn
+from tests.ops.attention.helpers import assert_same_bits, flash_attn, int32, make_qkv
+from tests.ops.kv_cache.helpers import copy_of, make_call
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors")
+
+
+def attention(backend):
+    call = dict(zip("qkv", make_qkv(backend), strict=True))
+    call.update(mask=backend.randn(37, 83), alibi_slopes=backend.randn(2), sinks=backend.randn(2))
+    return flash_attn, {**call, "seqlens_q": int32([9, 3], backend), "seqlens_k": int32([5, 80], backend)}
+
+
+def varlen(backend):
+    q, k, v = make_qkv(backend, 9, 16)
+    call = {
+        "q": q[0],
+        "k": k,
+        "v": v,
+        "block_table": int32([[1]], backend),
+        "max_seqlen_q": 9,
+        "max_seqlen_k": 9,
+    }
+    call.update(cu_seqlens_q=int32([0, 9], backend), cu_seqlens_k=int32([0, 9], backend))
+    return hipattn.flash_attn_varlen_func, call
+
+
+def decode(backend):
+    return hipattn.flash_attn_with_kvcache, make_call(
+        backend, rotary_dim=16, page_size=16, cache_leftpad=[1, 2]
+    )
+
+
+def convolution(backend):
+    sizes = {"x": (2, 8, 4, 4), "weight": (8, 8), "bias": (8,)}
+    return hipattn.conv1x1, {name: backend.randn(*size) for name, size in sizes.items()}
+
+
+def indexer(backend):
+    sizes = {"q": (1, 2, 4, 8), "k": (1, 9, 8), "weights": (1, 2, 4), "k_scale": (1, 9)}
+    call = {name: backend.randn(*size) for name, size in sizes.items()}
+    return hipattn.indexer_scores, {
+        **call,
+        "k_start": int32([[1, 2]], backend),
+        "k_end": int32([[5, 6]], backend),
+    }
+
+
+def paged_indexer(backend):
+    _, call = indexer(backend)
+    call.update(k_cache=call.pop("k"), block_table=call.pop("k_start"), seqlens_k=call.pop("k_end"))
+    return hipattn.paged_indexer_scores, call
+
+
+each_op = pytest.mark.parametrize("op", [attention, varlen, decode, convolution, indexer, paged_indexer])
+
+
+def assert_each_is_refused(function, call, spoil, message, error=ValueError):
+    """`{name}` in the message stands for the argument."""
+    before = copy_of(call)
+    for name in (name for name, value in call.items() if torch.is_tensor(value)):
+        with pytest.raises(error, match=message.format(name=name)):
+            function(**{**call, name: spoil(call[name])})
+    assert_same_bits(call, before)
+
+
+@each_op
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (torch.Tensor.to_sparse, "has the layout Sparse"),
+        (lambda x: torch.nested.nested_tensor([x]), "is nested"),
+        (lambda x: torch.nested.nested_tensor([x], layout=torch.jagged), "is nested"),
+    ],
+    ids=["sparse", "nested", "jagged"],
+)
+def test_a_tensor_that_is_not_strided_is_named(backend, op, spoil, message):
+    assert_each_is_refused(*op(backend), spoil, "^{name} must be a strided tensor, but " + message)
+
+
+@each_op
+def test_a_tensor_on_another_device_is_named(one_of_each, op):
+    assert_each_is_refused(*op(one_of_each), lambda x: x.to("meta"), "must be on .* device.*meta")
+
+
+def freed(tensor):
+    tensor = tensor.clone()
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@each_op
+@pytest.mark.parametrize("backend", ["gfx942", "gpu"], indirect=True)
+def test_a_tensor_whose_storage_is_freed_is_refused(backend, op):
+    """The message is torch's where the op takes a view first."""
+    assert_each_is_refused(
+        *op(backend), freed, "storage has been freed|storage of size 0", (ValueError, RuntimeError)
+    )
+
+
+def misaligned(tensor):
+    memory = bytearray(tensor.nbytes + 1)
+    return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+
+@each_op
+@pytest.mark.parametrize("backend", ["gfx942"], indirect=True)
+def test_a_tensor_between_elements_is_refused(backend, op):
+    assert_each_is_refused(*op(backend), misaligned, "must start on a multiple of its element size")
+
+
+@each_op
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_none_for_a_tensor_is_named(backend, op):
+    function, call = op(backend)
+    required = {"q", "x", "weight", "weights", "k_cache", "v_cache", "cu_seqlens_q", "cu_seqlens_k"}
+    for name in (required | ({"k", "v"} if op is not decode else set())) & set(call):
+        with pytest.raises(ValueError, match=f"^{name} must be a tensor, but is None"):
+            function(**{**call, name: None})
+
+
+@pytest.mark.parametrize(("softcap", "scale"), [(1e-50, 1.0), (1e-40, 1e-9), (1e-30, 1e9), (1e39, 1.0)])
+def test_a_softcap_that_float32_cannot_apply_is_refused(one_of_each, softcap, scale):
+    with pytest.raises(ValueError, match="softcap must be 0 for none, or"):
+        flash_attn(*make_qkv(one_of_each), scale=scale, softcap=softcap)

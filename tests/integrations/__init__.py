@@ -1,0 +1,1 @@
+"""`hipattn.patch()`, the model libraries, DTensor and the examples."""

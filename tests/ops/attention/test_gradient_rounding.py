@@ -1,0 +1,116 @@
+"""Gradients that sum over rows that have equal weights, so that their rounding errors add up."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import hipattn
+from hipattn._testing import accuracy
+from tests.ops.attention.gradient_helpers import (
+    check_gradients,
+    differentiate,
+    incoming_for,
+    make_call,
+    next_dropout_seed,
+)
+from tests.ops.attention.helpers import flash_attn, int32
+
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+
+
+def equal_rows_call(backend, dtype, *, batch=1, queries=600, size=32):
+    """The means of v and of the incoming gradient give each row's error the same sign."""
+    call = make_call(backend, queries, 70, batch=batch, heads=4, key_heads=2, size=size, dtype=dtype)
+    call |= {"q": torch.zeros_like(call["q"]), "v": call["v"] + 1}
+    call |= {"mask": backend.randn(70) * 3, "sinks": backend.randn(4) + 6}
+    grad_out, grad_lse = incoming_for(call, with_lse=True)
+    return call, [grad_out + 4, grad_lse]
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(F16, 64), (BF16, 59), (BF16, 72)], ids=str)
+def test_float32_gradients(backend, dtype, size):
+    check_gradients(*equal_rows_call(backend, dtype, size=size))
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_a_16_bit_mask_beside_float32_sinks(one_of_each, dtype):
+    call, incoming = equal_rows_call(one_of_each, dtype)
+    call |= {"v": call["v"] + 15, "mask": (call["mask"] / 3).to(dtype)}
+    sinks = call.pop("sinks") - 16
+    incoming[0] -= 3
+    check_gradients(
+        call,
+        incoming,
+        function=lambda **rest: flash_attn(**rest, sinks=sinks),
+        reference=lambda **rest: accuracy.attention(**rest, sinks=sinks),
+    )
+
+
+@pytest.mark.parametrize("bias", ["mask", "sinks", "alibi_slopes"])
+@pytest.mark.parametrize("backend", ["gfx942", "gfx1030", "gpu", "gpu-portable"], indirect=True)
+def test_dk_beside_a_float32_bias_that_needs_no_gradient(backend, bias):
+    """One q in every row, and a mean of 16 in v. The errors are the RMS of several draws."""
+    squares = torch.zeros(2)
+    for _ in range(4):
+        call, (grad_out, _) = equal_rows_call(backend, BF16, queries=1024)
+        q = torch.randn_like(call["q"][:, :1]).expand_as(call["q"])
+        biases = call | {"sinks": call["sinks"] - 6, "alibi_slopes": backend.randn(4).abs() / 8}
+        options = {bias: biases[bias]}
+        call = {"q": q, "k": call["k"], "v": call["v"] + 15}
+
+        def dk(function, **more):
+            return differentiate(function, call | more, [grad_out])["k"]  # noqa: B023
+
+        wide = {name: x.double() for name, x in call.items()}
+        reference = partial(accuracy.attention, **options)
+        exact = dk(reference, **wide)
+        error = accuracy.largest_error(dk(partial(flash_attn, **options)), exact)
+        squares += torch.tensor([error, accuracy.torch_error(dk(reference, dtype=BF16), exact)]) ** 2
+    error, torch_error = squares.sqrt()
+    assert error <= 2 * torch_error
+
+
+@pytest.mark.parametrize(
+    ("wanted", "size", "has_options"), [("mask", 32, True), ("sinks", 32, True), ("sinks", 72, False)]
+)
+def test_float32_gradients_keep_no_rounding_of_the_weights(kernel_backend, wanted, size, has_options):
+    """The limit is 64 times finer than one rounding of a weight."""
+    call, incoming = equal_rows_call(kernel_backend, F16, batch=2, queries=100, size=size)
+    call["q"] = torch.randn_like(call["q"][:, :1]).expand_as(call["q"])
+    seed = {}
+    if has_options:
+        call |= {"softcap": 1.0, "dropout_p": 0.1, "causal_top_left": True, "window_right": 10}
+        call |= {"seqlens_q": int32([37, 100], kernel_backend), "seqlens_k": int32([70, 33], kernel_backend)}
+        seed = {"dropout_seed": next_dropout_seed(kernel_backend.device)}
+    leaf = call[wanted].requires_grad_()
+    (result,) = torch.autograd.grad(flash_attn(**call), leaf, incoming)
+    wide = {name: call[name].double() for name in ("q", "k", "v", "mask", "sinks")}
+    exact = differentiate(accuracy.attention, call | wide | seed, incoming)[wanted]
+    assert accuracy.largest_error(result, exact) <= 2**-17 * exact.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "biases", "wanted", "takes_a_pass"),
+    [
+        (F16, {"mask": F32}, "mask", True),
+        (BF16, {"sinks": F16}, "sinks", True),
+        (BF16, {"mask": F32, "sinks": BF16}, "sinks", True),
+        (F16, {"mask": F16, "alibi_slopes": F32}, "mask", True),
+        (F16, {"mask": F32, "sinks": F32}, "q", False),
+        (F16, {"sinks": F32}, "k", True),
+        (F16, {"mask": F16, "sinks": BF16}, "mask", False),
+        (BF16, {"mask": torch.bool, "sinks": BF16}, "sinks", False),
+        (F32, {"mask": F32}, "mask", False),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("backend", ["gfx942", "gpu", "gpu-portable"], indirect=True)
+def test_which_calls_take_another_pass(backend, dtype, biases, wanted, takes_a_pass):
+    call = make_call(backend, 5, 2, heads=2, dtype=dtype)
+    call |= {name: backend.randn(2, dtype=each) for name, each in biases.items()}
+    leaf = call[wanted].requires_grad_()
+    plan = hipattn.explain(lambda: torch.autograd.grad(flash_attn(**call)[0], leaf, call["q"]))
+    kernels = [launch.kernel for later in plan.later_calls for launch in later.launches]
+    assert any("RowTerms" in kernel for kernel in kernels)
+    assert any("ExactDeltas" in kernel for kernel in kernels) == takes_a_pass

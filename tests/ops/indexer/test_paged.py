@@ -1,0 +1,145 @@
+"""A sequence that sees a key with no place in the cache gets NaN, and disturbs no other."""
+
+import pytest
+import torch
+
+import hipattn
+from hipattn._testing.guard_pages import guarded
+from tests.ops.indexer.helpers import (
+    BF16,
+    FN,
+    FNUZ,
+    assert_same,
+    assert_scores,
+    expected_scores,
+    int32,
+    make_inputs,
+    pack,
+    paginate,
+)
+
+KEYS = 768
+
+
+def make_call(backend, page_size=16, dtype=BF16, keys=KEYS, heads=40):
+    """Three sequences of two tokens."""
+    q, k, weights = make_inputs(backend, 2, keys, heads, batch=3, dtype=dtype)
+    pages, k_scale, table = paginate(k, backend.randn(3, keys), page_size)
+    lengths = int32([keys, keys - 67, 300], backend)
+    call = {"q": q, "weights": weights, "block_table": table, "seqlens_k": lengths}
+    is_packed = dtype.itemsize == 1
+    return call | ({"k_cache": pack(pages, k_scale)} if is_packed else {"k_cache": pages, "k_scale": k_scale})
+
+
+def results(call):
+    return hipattn.paged_indexer_scores(**call), hipattn.paged_indexer_topk(**call, topk=5)
+
+
+def assert_voids(sequence, call, good):
+    scores, lists = (x.clone() for x in good)
+    assert scores[sequence].isfinite().any()
+    scores[sequence] = scores[sequence].where(scores[sequence] == -torch.inf, torch.nan)
+    lists[sequence] = -1
+    assert_same(results(call), (scores, lists))
+
+
+def with_page(call, sequence, entry, page):
+    table = call["block_table"].clone()
+    table[sequence, entry] = page
+    return call | {"block_table": table}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gfx942", "gfx1151", "gfx1030", "gpu"], indirect=True)
+def test_a_page_that_does_not_exist_voids_its_sequence(backend):
+    call = make_call(backend)
+    good = results(call)
+    for entry, page in [(0, -1), (20, len(call["k_cache"])), (43, 2**31 - 1)]:
+        assert_voids(1, with_page(call, 1, entry, page), good)
+
+
+@pytest.mark.parametrize("path", ["matrix", "scalar", "rocwmma"])
+@pytest.mark.parametrize(
+    ("dtype", "is_fast"), [(BF16, False), (FN, False), (FN, True), (FNUZ, False)], ids=str
+)
+def test_every_kernel_voids_a_sequence(gpu, path, dtype, is_fast):
+    if "no rocWMMA" in hipattn.explain(hipattn.indexer_scores, *make_inputs(gpu)).passed_over.get(path, ""):
+        pytest.skip("this build has no rocWMMA kernel for the GPU")
+    call = make_call(gpu, 64, dtype, keys=2**16) | {"use_fast_accum": is_fast}
+    with hipattn.kernel_path(path):
+        good = results(call)
+        for entry, page in [(0, -1), (1000, -(2**31)), (1023, 2**31 - 1)]:
+            assert_voids(0, with_page(call, 0, entry, page), good)
+
+
+def test_a_long_table_is_checked_to_its_end(one_of_each):
+    call = make_call(one_of_each, 1, keys=2200, heads=1)
+    good = results(call)
+    for entry in (2047, 2048, 2199):
+        assert_voids(0, with_page(call, 0, entry, -1), good)
+
+
+def test_the_page_of_a_hidden_key_has_no_effect(one_of_each):
+    call = make_call(one_of_each)
+    call["seqlens_k"] = int32([[KEYS, 1], [32, 17], [-5, 0]], one_of_each)
+    for page in (-1, 2**31 - 1):
+        assert_same(results(with_page(with_page(call, 1, slice(2, None), page), 2, ..., page)), results(call))
+    call["max_keys"] = 400
+    assert_same(results(with_page(call, 0, slice(25, None), -1)), results(call))
+
+
+@pytest.mark.parametrize("backend", ["gfx942", "gfx1030"], indirect=True)
+def test_no_other_page_is_read_in_place_of_a_missing_one(backend):
+    """The cache claims to hold two pages, but reading either would fault."""
+    call = make_call(backend)
+    memory = guarded(call["k_cache"][:1].clone())
+    end = memory.data_ptr() + memory.nbytes
+    storage = torch._C._construct_storage_from_data_pointer(end, memory.device, memory.nbytes)
+    call["k_cache"] = memory.new_empty(0).set_(storage, 0, (2, 16, 128), (0, 128, 1))
+    call["k_scale"] = memory.new_empty(0, dtype=torch.float32).set_(storage, 0, (2, 16), (16, 1))
+    scores, lists = results(with_page(call, slice(None), ..., -1))
+    assert not scores.isfinite().any()
+    assert (lists == -1).all()
+
+
+@pytest.mark.parametrize("length", [KEYS + 1, 2**31 - 1])
+def test_a_length_past_the_table_voids_what_needs_the_keys_there(one_of_each, length):
+    call = make_call(one_of_each)
+    call["seqlens_k"] = call["seqlens_k"][:, None].repeat(1, 2)
+    scores, lists = results(call)
+    call["seqlens_k"][0, 1] = length
+    lists[0] = -1
+    assert_same(results(call), (scores, lists))
+
+    longer = torch.nn.functional.pad(scores, (0, 1), value=-torch.inf)
+    longer[0, 0, :KEYS] = longer[0, 1] = torch.nan
+    assert_same(results(call | {"max_keys": KEYS + 1}), (longer, lists))
+
+
+def test_a_negative_length_sees_no_key(one_of_each):
+    call = make_call(one_of_each)
+    scores, lists = results(call)
+    call["seqlens_k"][:2] = int32([-1, -(2**31)], one_of_each)
+    scores[:2], lists[:2] = -torch.inf, -1
+    assert_same(results(call), (scores, lists))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FN], ids=str)
+def test_a_cache_with_no_pages_voids_each_sequence_that_sees_a_key(one_of_each, dtype):
+    q, k, weights = make_inputs(one_of_each, 1, 8, dtype=dtype)
+    lengths, table = int32([5, 0], one_of_each), int32([[0, 1]] * 2, one_of_each)
+    cache = pack(k[:, :4], one_of_each.randn(2, 4)) if dtype == FN else k[:, :4]
+    expected = expected_scores(q, k, weights * torch.nan, k_end=lengths[:, None])
+    assert_scores(hipattn.paged_indexer_scores(q, cache[:0], weights, table, lengths), expected)
+    assert (hipattn.paged_indexer_topk(q, cache[:0], weights, table, lengths, 3) == -1).all()
+
+
+def test_a_replayed_graph_sees_a_page_go(gpu):
+    call = make_call(gpu, 64, FN)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = results(call)
+    good = results(call)
+    call["block_table"][2, 1] = -1
+    graph.replay()
+    assert_same(replayed, results(call))
+    assert_voids(2, call, good)
