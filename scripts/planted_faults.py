@@ -42,7 +42,7 @@ FAULTS = {
         "ops/indexer/test_scores.py test_tails and gfx942",
     ),
     "attention-barrier": Fault(
-        "attention/tiled_forward.h", "if (!is_last) block_sync();", "", _LENGTHS + "gfx942"
+        "attention/tiled_forward.h", "if (!is_last) workgroup_sync();", "", _LENGTHS + "gfx942"
     ),
     "dropped-wait": Fault(
         "attention/key_stages.h",
@@ -55,7 +55,7 @@ FAULTS = {
     ),
     "conv1x1-barrier": Fault(
         "conv1x1/gemm.h",
-        "if constexpr (kStages == 1) block_sync();",
+        "if constexpr (kStages == 1) workgroup_sync();",
         "",
         "ops/conv1x1/test_forward.py test_every_layout and gfx942",
     ),

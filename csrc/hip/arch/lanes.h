@@ -28,7 +28,7 @@ HIPATTN_DEVICE To bit_cast(const From& from) {
 
 HIPATTN_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 HIPATTN_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWaveSize); }
-HIPATTN_DEVICE void block_sync() { __syncthreads(); }
+HIPATTN_DEVICE void workgroup_sync() { __syncthreads(); }
 
 // Lets the emulator count bank conflicts. The whole wave must call it, with the 8 or 16 bytes that each
 // lane reads.

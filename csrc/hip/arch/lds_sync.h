@@ -5,14 +5,14 @@
 
 namespace hipattn::kernels {
 
-// On RDNA, block_sync also waits for the wave's loads from memory, and then empties its first cache.
+// On RDNA, workgroup_sync also waits for the wave's loads from memory, and then empties its first cache.
 HIPATTN_DEVICE void lds_sync() {
 #if defined(HIPATTN_WMMA) && defined(__HIPCC__) && __clang_major__ >= 20
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 #else
-  block_sync();
+  workgroup_sync();
 #endif
 }
 

@@ -1,7 +1,7 @@
 // What the host passes to the attention kernels. hipattn/attention.h says what the options mean.
 #pragma once
 
-#include "hip/attention/block_order.h"
+#include "hip/attention/tile_scheduler.h"
 #include "hip/tile/divisor.h"
 #include "hip/tile/layout.h"
 
@@ -102,7 +102,7 @@ struct ForwardArgs {
   int64_t state_batch_stride;
 
   // A block's head, in `order`, has these digits, fastest first. What is left is the sequence.
-  ForwardOrder order;
+  ForwardScheduler order;
   Divisor value_tiles, key_splits, key_heads;
   // The streamed tensors can be read in whole chunks, and nothing but the window changes a score.
   bool has_interior_tiles;

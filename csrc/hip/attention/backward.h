@@ -16,7 +16,7 @@
 
 #include "hip/attention/gradient_sums.h"
 #include "hip/attention/score_gradients.h"
-#include "hip/attention/tile_walk.h"
+#include "hip/attention/tile_range.h"
 
 namespace hipattn::kernels {
 
@@ -49,7 +49,7 @@ class AttentionBackward {
   static constexpr int kLdsBytes = Layout::kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
-    const BlockOrder::Place place = args.order.place_of(block);
+    const TileScheduler::Place place = args.order.place_of(block);
     if (place.head >= args.order.heads) return;
     int index = place.head;
     const int column = args.pieces.take_from(index) * kWidth;
@@ -69,9 +69,9 @@ class AttentionBackward {
       : args_(args), owned_(owned), column_(column), lds_(lds), operands_(lds) {}
 
   HIPATTN_DEVICE void sum_gradients() {
-    const TileWalk<kStreamed> walk(owned_.reach_of_any(0, kRows), owned_.reach_of_all(0, kRows),
-                                   args_.has_interior_tiles,
-                                   Gradients::Side::streamed_tokens(owned_.sequence()).length);
+    const TileRange<kStreamed> walk(owned_.visible_to_any(0, kRows), owned_.visible_to_all(0, kRows),
+                                    args_.has_interior_tiles,
+                                    Gradients::Side::streamed_tokens(owned_.sequence()).length);
     if (walk.is_empty()) return;
     if constexpr (!kInPieces) operands_.load(args_, owned_, 0);
     const int heads = kOwnsKeys ? args_.inputs.group.value : 1;
@@ -84,7 +84,7 @@ class AttentionBackward {
         load_both<false>(tile, walk.first(), true, []() HIPATTN_LAMBDA {});
         walk.for_each_tile([&](auto interior, int first, bool is_last) HIPATTN_LAMBDA {
           constexpr bool kInterior = decltype(interior)::kValue;
-          block_sync();
+          workgroup_sync();
           load_both<kInterior>(tile, first + kStreamed, !is_last,
                                [&]() HIPATTN_LAMBDA { add_loaded_tiles<kInterior>(tile, first); });
         });
@@ -102,7 +102,7 @@ class AttentionBackward {
   template <bool Interior>
   HIPATTN_DEVICE void step(Gradients& tile, int first, bool is_last) {
     const bool computes = Interior || tile.wave_reaches(first);
-    block_sync();
+    workgroup_sync();
     FirstLoader first_loader;
     tile.first_rows.template begin_load<Interior>(first_loader, tile.first_tile, first);
     tile.side.begin_terms(first);
@@ -110,7 +110,7 @@ class AttentionBackward {
     if (computes) Product::multiply(grads, operands_.second.operand(), tile.second_tile.rows_from());
     tile.side.finish_terms();
     first_loader.finish(tile.first_tile);
-    block_sync();
+    workgroup_sync();
     if constexpr (!Interior) tile.clear_hidden(first);
 
     SecondLoader second_loader;
@@ -127,7 +127,7 @@ class AttentionBackward {
       tile.template differentiate<Interior>(scores, grads, first);
       add_to_second(tile, scores);
     }
-    if constexpr (kOwnsKeys) block_sync();
+    if constexpr (kOwnsKeys) workgroup_sync();
     if constexpr (!kPrefetchesFirst) prefetch();
     if (computes) add_to_first(tile, grads);
     if (!is_last) second_loader.finish(tile.second_tile);
@@ -156,7 +156,7 @@ class AttentionBackward {
     }
     if constexpr (!kLoadsLast) meanwhile();
     if (!exist) return;
-    block_sync();
+    workgroup_sync();
     tile.side.finish_terms();
     first_loader.finish(tile.first_tile);
     second_loader.finish(tile.second_tile);
@@ -184,7 +184,7 @@ class AttentionBackward {
     Scores grads{};
     tile.multiply_in_pieces(operands_, first, column_, scores, grads);
     // Where one copy serves both products, other waves may still be reading it for their scores.
-    if constexpr (!kOwnsKeys && !Gradients::FirstTile::kTransposed) block_sync();
+    if constexpr (!kOwnsKeys && !Gradients::FirstTile::kTransposed) workgroup_sync();
     tile.clear_hidden(first);
     if (!tile.wave_reaches(first)) return;
     tile.template differentiate<false>(scores, grads, first);

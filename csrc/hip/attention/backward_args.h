@@ -38,7 +38,7 @@ struct BackwardArgs {
   HeadsView grad_q, grad_k, grad_v, grad_mask, grad_sinks;
 
   // A block's head, in `order`, has these digits, fastest first. What is left is the sequence.
-  BlockOrder order;
+  TileScheduler order;
   Divisor pieces, key_heads;
   bool has_interior_tiles;
 

@@ -94,8 +94,8 @@ class BackwardWave {
   // `column` is the first of the gradients that the block covers.
   static HIPATTN_DEVICE void run(const BackwardArgs& args, const Owned& owned, int column, char* lds) {
     BackwardWave wave(args, owned, lds);
-    const TileWalk<kStreamed> walk(
-        owned.reach_of_any(0, kRows), owned.reach_of_all(0, kRows), args.has_interior_tiles,
+    const TileRange<kStreamed> walk(
+        owned.visible_to_any(0, kRows), owned.visible_to_all(0, kRows), args.has_interior_tiles,
         Side::streamed_tokens(owned.sequence()).length - (kLoadsTwoAhead ? kStreamed : 0));
     wave.load_owned();
     await_all_loads();
@@ -148,7 +148,7 @@ class BackwardWave {
         lds_(lds),
         first_row_(wave_index() % kRowGroups * kWaveRows),
         unit_(args.inputs.scale * kLog2OfE),
-        inner_(owned.reach_of_all(first_row_, kWaveRows)) {
+        inner_(owned.visible_to_all(first_row_, kWaveRows)) {
     inner_.end = max_of(inner_.begin, inner_.end - kStreamed + 1);
   }
 
@@ -189,7 +189,7 @@ class BackwardWave {
     }
   }
 
-  HIPATTN_DEVICE void stream_head(int index, int column, const TileWalk<kStreamed>& walk) {
+  HIPATTN_DEVICE void stream_head(int index, int column, const TileRange<kStreamed>& walk) {
     const Tokens& tokens = Side::streamed_tokens(owned_.sequence());
     const auto source = [&](bool second) HIPATTN_LAMBDA {
       return StreamSource{args_.inputs.batch,
@@ -288,7 +288,7 @@ class BackwardWave {
     multiply<Priority>(product, scores, firsts_, [&]() HIPATTN_LAMBDA { offsets = head.terms.offsets(); });
     if constexpr (is_cdna(kFamily)) head.template begin_step<Interior>(first);
     if (HIPATTN_RARELY(has_subtrahend)) Step::subtract(scores, head.terms);
-    if (HIPATTN_RARELY(is_edge<Interior>(first))) hide_unseen(head.side.place(first), scores);
+    if (HIPATTN_RARELY(is_edge<Interior>(first))) apply_window_mask(head.side.place(first), scores);
     return offsets;
   }
 
@@ -369,7 +369,7 @@ class BackwardPipeline {
   static_assert(kLdsBytes <= lds_limit(kFamily));
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
-    const BlockOrder::Place place = args.order.place_of(block);
+    const TileScheduler::Place place = args.order.place_of(block);
     if (place.head >= args.order.heads) return;
     int index = place.head;
     const int piece = args.pieces.take_from(index);

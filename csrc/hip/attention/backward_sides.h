@@ -10,7 +10,7 @@
 #include "hip/attention/backward_tiles.h"
 #include "hip/attention/dropout.h"
 #include "hip/attention/key_tile.h"
-#include "hip/attention/score_rules.h"
+#include "hip/attention/masking.h"
 
 namespace hipattn::kernels {
 

@@ -40,7 +40,7 @@ struct BackwardTiles {
 constexpr BackwardTiles backward_tiles(ProductKind kind, int size, int side) {
   const Family family = kind.family;
   const int width = min_of(size, 128);
-  if (kind.stands_in()) return {kind, side, 1, 16, 16, 16, true, 1};
+  if (kind.lacks_matrix_units()) return {kind, side, 1, 16, 16, 16, true, 1};
   if (!kind.is_matrix()) {
     const int columns = kind.dtype == DType::f32 ? min_of(width, 64) : width;
     const int wave_rows = wave_size(family) / 2;

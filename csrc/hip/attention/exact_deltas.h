@@ -13,7 +13,7 @@
 
 #include "hip/attention/score_gradients.h"
 #include "hip/attention/sink_gradient.h"
-#include "hip/attention/tile_walk.h"
+#include "hip/attention/tile_range.h"
 
 namespace hipattn::kernels {
 
@@ -37,12 +37,12 @@ class AttentionExactDeltas {
   static constexpr int kLdsBytes = Layout::kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
-    const BlockOrder::Place place = args.order.place_of(block);
+    const TileScheduler::Place place = args.order.place_of(block);
     if (place.head >= args.order.heads) return;
     int sequence = place.head;
     const int key_head = args.key_heads.take_from(sequence);
     const QueryTile<kRows> queries(args.inputs, sequence, key_head, args.order.tiles.value - 1 - place.tile);
-    const TileWalk<kKeys> walk(queries.reach_of_any(0, kRows), {0, 0});
+    const TileRange<kKeys> walk(queries.visible_to_any(0, kRows), {0, 0});
     if (walk.is_empty()) return;
 
     Gradients tile(args, queries, key_head, lds);
@@ -78,12 +78,12 @@ class AttentionExactDeltas {
   static HIPATTN_DEVICE void multiply_whole(Gradients& tile, Operands& operands, int first, bool is_last,
                                             Scores& scores, Scores& grads) {
     const bool computes = tile.wave_reaches(first);
-    block_sync();
+    workgroup_sync();
     KeyLoader keys;
     keys.begin(tile.first_tile, tile.first_rows.source(first));
     if (computes) Product::multiply(grads, operands.second.operand(), tile.second_tile.rows_from());
     keys.finish(tile.first_tile);
-    block_sync();
+    workgroup_sync();
     ValueLoader values;
     if (!is_last) values.begin(tile.second_tile, tile.second_rows.source(first + kKeys));
     if (computes) Product::multiply(scores, operands.first.operand(), tile.first_tile.rows_from());
@@ -95,7 +95,7 @@ class AttentionExactDeltas {
     const Tokens& tokens = tile.owned.sequence().queries;
     HIPATTN_UNROLL
     for (int r = 0; r < Scores::kRowSlots; ++r) {
-      const float sum = Scores::reduce_row(sums[r], Plus{}) * kWeightUnboost<Type>;
+      const float sum = Scores::reduce_row(sums[r], Plus{}) * kInverseWeightScale<Type>;
       const RowTerms terms = tile.side.terms(r, 0);
       // A saturated row's one weight was not rounded, and its leader's dP was left out (RowTerms).
       if (!Scores::leads_row() || terms.log2_sum == kInfinity || terms.is_saturated()) continue;

@@ -30,7 +30,7 @@ class AttentionForward {
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
     if constexpr (kGeneral) let_next_kernel_start();
-    const BlockOrder::Place place = args.order.place_of(block);
+    const TileScheduler::Place place = args.order.place_of(block);
     if (place.head >= args.order.heads) return;
     int index = place.head;
     const int first_value = args.value_tiles.take_from(index) * kTiles.values;
@@ -41,9 +41,10 @@ class AttentionForward {
 
     MainLoop loop(args.inputs, queries, first_value, lds);
     const Sequence& sequence = queries.sequence();
-    const auto walk = TileWalk<kTiles.keys>(queries.reach_of_any(0, kRows), queries.reach_of_all(0, kRows),
-                                            args.has_interior_tiles, sequence.keys.length)
-                          .share(split, reread(args.key_splits));
+    const auto walk =
+        TileRange<kTiles.keys>(queries.visible_to_any(0, kRows), queries.visible_to_all(0, kRows),
+                               args.has_interior_tiles, sequence.keys.length)
+            .share(split, reread(args.key_splits));
     const bool is_invalid = sequence.is_invalid || (kGeneral && has_bad_page(args.inputs, sequence, walk,
                                                                              split, args.key_splits.value));
     if (is_invalid) loop.invalidate();

@@ -5,8 +5,8 @@
 #include "hip/attention/dropout.h"
 #include "hip/attention/forward_output.h"
 #include "hip/attention/lazy_softmax.h"
+#include "hip/attention/masking.h"
 #include "hip/attention/rounded_weights.h"
-#include "hip/attention/score_rules.h"
 
 namespace hipattn::kernels {
 
@@ -30,19 +30,19 @@ class ForwardRows {
   template <bool Interior>
   HIPATTN_DEVICE bool sees_any(int first_key, int keys) const {
     if constexpr (Interior) return !General || first_row_ < queries_.real_rows();
-    return queries_.reach_of_any(first_row_, kRows).meets(first_key, keys);
+    return queries_.visible_to_any(first_row_, kRows).meets(first_key, keys);
   }
 
   // For a tile that is not interior.
-  HIPATTN_DEVICE void apply_rules(Scores& scores, int first_key) const {
+  HIPATTN_DEVICE void modify_scores(Scores& scores, int first_key) const {
     const AttentionArgs& args = reread(args_);
     const QueriesByKeys<Scores> place(args, queries_, first_row_, first_key);
     if constexpr (General) {
       scale_and_cap(args, scores);
       add_biases(args, queries_.sequence(), place, scores);
     }
-    if (!queries_.reach_of_all(first_row_, kRows).covers(first_key, Scores::kColumns))
-      hide_unseen(place, scores);
+    if (!queries_.visible_to_all(first_row_, kRows).covers(first_key, Scores::kColumns))
+      apply_window_mask(place, scores);
   }
 
   // Turns scores into the weights of the values, and rescales the output so far. `maxima` are the scores,

@@ -93,7 +93,7 @@ constexpr ForwardTiles pipelined_forward_tiles(ProductKind kind, int size) {
 constexpr ForwardTiles forward_tiles(ProductKind kind, int size, int variant) {
   const Family family = kind.family;
   const bool plain = variant == kPlainForward;
-  if (kind.stands_in()) return {kind, 1, 16, 16, 16, 16, 1};
+  if (kind.lacks_matrix_units()) return {kind, 1, 16, 16, 16, 16, 1};
   if (variant == kAlternativeForward) return alternative_forward_tiles(kind, size);
   if (!kind.is_matrix()) {
     const int width = min_of(size, 128);

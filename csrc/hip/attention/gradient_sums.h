@@ -2,7 +2,7 @@
 #pragma once
 
 #include "hip/attention/backward_args.h"
-#include "hip/attention/lift.h"
+#include "hip/attention/half_scaling.h"
 #include "hip/attention/softmax.h"
 #include "hip/tile/store_rows.h"
 
@@ -12,22 +12,22 @@ template <DType Type, class Scores, class Sums, bool OwnsKeys, bool GradOutIsLif
 struct GradientSums {
   Sums first{};   // dQ or dK
   Sums second{};  // dV
-  RowLifts<Scores, Type == DType::f16> first_lifts;
-  RowLifts<Scores, GradOutIsLifted> second_lifts;
+  RowScales<Scores, Type == DType::f16> first_lifts;
+  RowScales<Scores, GradOutIsLifted> second_lifts;
 
   // Finishes the sums, for the rows of `owned` from `first_row`. Calls `use(sums, gradient, its columns)`.
   // A wave may hold only the first or the second.
   template <bool First = true, bool Second = true, class Owned, class Use>
   HIPATTN_DEVICE void for_each_result(const BackwardArgs& args, const Owned& owned, int first_row,
                                       const Use& use) {
-    const auto finish = [&](Sums& sums, const auto& lifts, float factor, const HeadsView& view, int columns)
-                            HIPATTN_LAMBDA {
-                              sums.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA {
-                                const bool is_real = first_row + Sums::row(r) < owned.real_rows();
-                                sum = is_real ? sum * (lifts.undo(r) * kWeightUnboost<Type> * factor) : 0;
-                              });
-                              use(sums, view, columns);
-                            };
+    const auto finish = [&](Sums& sums, const auto& lifts, float factor, const HeadsView& view,
+                            int columns) HIPATTN_LAMBDA {
+      sums.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA {
+        const bool is_real = first_row + Sums::row(r) < owned.real_rows();
+        sum = is_real ? sum * (lifts.undo(r) * kInverseWeightScale<Type> * factor) : 0;
+      });
+      use(sums, view, columns);
+    };
     const AttentionArgs& inputs = args.inputs;
     if constexpr (First)
       finish(first, first_lifts, inputs.scale, OwnsKeys ? args.grad_k : args.grad_q, inputs.head_size);

@@ -18,14 +18,14 @@ HIPATTN_DEVICE bool may_hold_hidden_keys(const AttentionArgs& args, const QueryT
 
 template <int Rows>
 HIPATTN_DEVICE bool is_seen_by_any(const AttentionArgs& args, const QueryTile<Rows>& queries, int key) {
-  if (!queries.reach_of_any(0, Rows).contains(key)) return false;
+  if (!queries.visible_to_any(0, Rows).contains(key)) return false;
   const HeadsView& mask = args.mask;
   if (mask.data == nullptr) return true;
   const bool rows_are_alike = mask.position_stride == 0 && mask.head_stride == 0;
   const int rows = rows_are_alike ? 1 : min_of(Rows, queries.real_rows());
   HIPATTN_NO_UNROLL
   for (int row = 0; row < rows; ++row) {
-    if (!rows_are_alike && !queries.reach_of_any(row, 1).contains(key)) continue;
+    if (!rows_are_alike && !queries.visible_to_any(row, 1).contains(key)) continue;
     const QueryRow query = queries.at(row);
     const int64_t index =
         mask.offset(queries.sequence().index, query.position, query.head) + key * mask.column_stride;
@@ -65,7 +65,7 @@ HIPATTN_DEVICE void clear_hidden_keys(const AttentionArgs& args, const QueryTile
   const int row = static_cast<int>(thread % kGroups) * kGroupKeys;
   const int first_column = static_cast<int>(thread / kGroups) * kChunkColumns;
   const auto at = [&](int key, int column) HIPATTN_LAMBDA {
-    return Tile::kTransposed ? tile.transposed(key, column) : tile.upright(key, column);
+    return Tile::kTransposed ? tile.transposed(key, column) : tile.row_major(key, column);
   };
 
   bool found = false;
@@ -84,7 +84,7 @@ HIPATTN_DEVICE void clear_hidden_keys(const AttentionArgs& args, const QueryTile
         Run<Tile::kType, kChunkColumns>{}.store(at(key, column));
     }
   }
-  block_sync();
+  workgroup_sync();
 }
 
 }  // namespace hipattn::kernels

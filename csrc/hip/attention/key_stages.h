@@ -55,7 +55,7 @@ class KeyStages {
     await_lds_loads();
     keys_.gather(next_key_, keys());
     if constexpr (!kLoadsToLds) pass_all();
-    block_sync();
+    workgroup_sync();
   }
 
   // These three move a piece on. All must move in order, in every stage but the one that `open` brings.
@@ -93,7 +93,7 @@ class KeyStages {
       keys_.gather(next_key_ + kBeatKeys, next_keys());
       values_.gather(next_key_, next_values());
     }
-    block_sync();
+    workgroup_sync();
     read_ ^= kStageBytes;
     next_key_ += Keys;
   }

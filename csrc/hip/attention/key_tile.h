@@ -38,11 +38,11 @@ class KeyTile {
   }
 
   // The queries that see any, or each, of `count` rows from `first`.
-  HIPATTN_DEVICE Range reach_of_any(int first, int count) const {
+  HIPATTN_DEVICE Range visible_to_any(int first, int count) const {
     if (first >= real_rows()) return {0, 0};
     return queries_seeing(args_, sequence_, key_at(first), last_key(first, count));
   }
-  HIPATTN_DEVICE Range reach_of_all(int first, int count) const {
+  HIPATTN_DEVICE Range visible_to_all(int first, int count) const {
     if (first >= real_rows()) return {0, 0};
     return queries_seeing(args_, sequence_, last_key(first, count), key_at(first));
   }
@@ -58,7 +58,7 @@ class KeyTile {
   int first_key_;
 };
 
-// A wave's rows of a KeyTile, by one head's queries from `first_query`. See score_rules.h.
+// A wave's rows of a KeyTile, by one head's queries from `first_query`. See masking.h.
 template <class Scores>
 class KeysByQueries {
  public:

@@ -23,7 +23,7 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
   using Base::unit_;
   static constexpr int kRows = Scores::kRowSlots;
   static constexpr int kHeadroom = 3;
-  static constexpr int kBoost = max_of(0, kWeightBoost<Type> - kHeadroom);
+  static constexpr int kBoost = max_of(0, kLog2WeightScale<Type> - kHeadroom);
   static constexpr float kLargestFused = 128;
 
  public:
@@ -81,7 +81,7 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
   // Gives the sums the boost that OnlineSoftmax's have.
   template <class Out>
   HIPATTN_DEVICE void finish(Out& out) {
-    constexpr float kLift = 1 << (kWeightBoost<Type> - kBoost);
+    constexpr float kLift = 1 << (kLog2WeightScale<Type> - kBoost);
     out.for_each([](float& sum, int, int) HIPATTN_LAMBDA { sum *= kLift; });
     HIPATTN_UNROLL
     for (int r = 0; r < kRows; ++r) rows_[r].sum *= kLift;

@@ -72,7 +72,7 @@ class AttentionMaskGradient {
     Gradients tile(args, queries, args.heads_in_group.quotient(queries.key_head()), lds);
     typename Gradients::Operands operands(lds);
     for (int first = key_tiles.begin * kKeys; first < key_tiles.end * kKeys; first += kKeys) {
-      if (!queries.reach_of_any(0, kRows).meets(first, kKeys)) continue;
+      if (!queries.visible_to_any(0, kRows).meets(first, kKeys)) continue;
       Scores scores{};
       Scores grads{};
       tile.multiply_in_pieces(operands, first, -1, scores, grads);
@@ -94,18 +94,18 @@ class AttentionMaskGradient {
       const RowTerms terms = args.row_terms[inputs.row_index(batch, query.position, query.head)];
       if (terms.log2_sum == kInfinity) continue;
       sums.at[r][0] +=
-          whole_row_gradient(args, terms, batch, query.position, query.head) / kWeightUnboost<Type>;
+          whole_row_gradient(args, terms, batch, query.position, query.head) / kInverseWeightScale<Type>;
     }
   }
 
   static HIPATTN_DEVICE void store(const Args& args, Scores& sums, int64_t offset, int rows, int keys,
                                    float* table) {
     const int first_row = wave_index() * Scores::kRows;
-    block_sync();
+    workgroup_sync();
     sums.for_each([&](float sum, int r, int c) HIPATTN_LAMBDA {
-      table[(first_row + Scores::row(r)) * kKeys + Scores::column(c)] = sum * kWeightUnboost<Type>;
+      table[(first_row + Scores::row(r)) * kKeys + Scores::column(c)] = sum * kInverseWeightScale<Type>;
     });
-    block_sync();
+    workgroup_sync();
     const HeadsView& view = args.grad_mask;
     const int summed_rows = args.mask_queries == 1 ? kRows : 1;
     const int summed_keys = args.mask_keys == 1 ? kKeys : 1;

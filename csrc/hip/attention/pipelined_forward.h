@@ -22,8 +22,8 @@
 #include "hip/attention/forward_tiles.h"
 #include "hip/attention/key_stages.h"
 #include "hip/attention/lazy_softmax.h"
-#include "hip/attention/score_rules.h"
-#include "hip/attention/tile_walk.h"
+#include "hip/attention/masking.h"
+#include "hip/attention/tile_range.h"
 #include "hip/attention/value_sums.h"
 #include "hip/attention/weighing.h"
 #include "hip/tile/resident_operand.h"
@@ -69,19 +69,19 @@ class PipelinedForward {
       : args_(args),
         queries_(queries),
         first_row_(wave_index() * kWaveRows),
-        unmasked_(uniform(queries.reach_of_all(first_row_, kWaveRows))),
+        unmasked_(uniform(queries.visible_to_all(first_row_, kWaveRows))),
         stages_(args, queries.sequence().keys, queries.key_head(), lds),
         q_(lds),
         softmax_(args) {}
 
   HIPATTN_DEVICE void invalidate() { softmax_.invalidate(); }
 
-  HIPATTN_DEVICE void attend(const TileWalk<kTiles.keys>& walk) {
+  HIPATTN_DEVICE void attend(const TileRange<kTiles.keys>& walk) {
     key_ = uniform(walk.first());
-    const int block_end = uniform(queries_.reach_of_any(0, kRows).end);
+    const int block_end = uniform(queries_.visible_to_any(0, kRows).end);
     fill_pipeline(block_end);
     // The last beat's next keys are all masked, and weigh nothing.
-    const int wave_end = uniform(queries_.reach_of_any(first_row_, kWaveRows).end);
+    const int wave_end = uniform(queries_.visible_to_any(first_row_, kWaveRows).end);
     place_sums();
     HIPATTN_NO_UNROLL
     while (key_ < wave_end) {
@@ -244,7 +244,7 @@ class PipelinedForward {
 
   HIPATTN_DEVICE typename Softmax::Factors mask_and_raise() {
     if (!unmasked_.covers(key_, kBeatKeys))
-      hide_unseen(QueriesByKeys<Scores>(reread(args_), queries_, first_row_, key_), weights_.scores);
+      apply_window_mask(QueriesByKeys<Scores>(reread(args_), queries_, first_row_, key_), weights_.scores);
     return softmax_.raise(weights_.scores);
   }
 

@@ -59,11 +59,11 @@ class QueryTile {
   }
 
   // The keys that any, or that each, of `count` rows from `first` sees.
-  HIPATTN_DEVICE Range reach_of_any(int first, int count) const {
+  HIPATTN_DEVICE Range visible_to_any(int first, int count) const {
     if (first >= real_rows()) return {0, 0};
     return keys_seen_by(args_, sequence_, at(first).position, last_position(first, count));
   }
-  HIPATTN_DEVICE Range reach_of_all(int first, int count) const {
+  HIPATTN_DEVICE Range visible_to_all(int first, int count) const {
     if (first >= real_rows()) return {0, 0};
     return keys_seen_by(args_, sequence_, last_position(first, count), at(first).position);
   }

@@ -23,9 +23,9 @@ HIPATTN_DEVICE RowResult finish_row(const AttentionArgs& args, RowSums sums, int
   const float lead = sink == -kInfinity ? sink : (sink - logit) * kLog2OfE;
   const float key_share = lead > 0 ? fast_exp2(-lead) : 1;
   const float total =
-      fused_multiply_add(sums.sum * kWeightUnboost<Type>, key_share, lead > 0 ? 1 : fast_exp2(lead));
+      fused_multiply_add(sums.sum * kInverseWeightScale<Type>, key_share, lead > 0 ? 1 : fast_exp2(lead));
   const float log2_total = precise_log2(total);
-  return {key_share * kWeightUnboost<Type> / total * args.dropout.keep_scale,
+  return {key_share * kInverseWeightScale<Type> / total * args.dropout.keep_scale,
           fused_multiply_add(log2_total, kLogOf2, lead > 0 ? sink : logit),
           {sums.max, log2_total + larger(lead, 0)}};
 }

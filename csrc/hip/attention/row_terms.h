@@ -5,7 +5,7 @@
 #pragma once
 
 #include "hip/attention/backward_tiles.h"
-#include "hip/attention/lift.h"
+#include "hip/attention/half_scaling.h"
 #include "hip/tile/tile_source.h"
 
 namespace hipattn::kernels {
@@ -49,8 +49,9 @@ struct AttentionRowTerms {
     // Beside a dLSE too large to be carried, the leader's noise is harmless.
     const float carried = min_of(magnitude(grad_lse) * RowTerms::kLeaderScale, RowTerms::kLeastLog2Sum);
     const float log2_sum = state.log2_sum != 0 ? state.log2_sum : grad_lse < 0 ? -carried : carried;
-    Lift lift{};
-    if constexpr (Variant == 1) lift = Lift::for_size(reduce_lanes<1, kLanesInRowTerm>(largest, Larger{}));
+    PowerOfTwo lift{};
+    if constexpr (Variant == 1)
+      lift = PowerOfTwo::for_size(reduce_lanes<1, kLanesInRowTerm>(largest, Larger{}));
     if (wanted != row) return;
     if (first_column() == 0) {
       // Through log2_sum and delta, a NaN in a sink, a mask or dLSE reaches the products' operands.

@@ -12,12 +12,12 @@ namespace hipattn::kernels {
 // `unit` is the logit unit times log2(e).
 template <DType Type>
 HIPATTN_DEVICE float boosted_probability(float score, const RowTerms& terms, float unit) {
-  return fast_exp2(fused_multiply_add(score - terms.max, unit, kWeightBoost<Type> - terms.log2_sum));
+  return fast_exp2(fused_multiply_add(score - terms.max, unit, kLog2WeightScale<Type> - terms.log2_sum));
 }
 
 template <DType Type>
 HIPATTN_DEVICE bool leads(const RowTerms& terms, float boosted) {
-  return terms.is_saturated() && boosted * kWeightUnboost<Type> > 0.5F;
+  return terms.is_saturated() && boosted * kInverseWeightScale<Type> > 0.5F;
 }
 
 // Gives the leader of each saturated row its gradient (see RowTerms). A softcap scales dLSE by a slope that
@@ -101,7 +101,7 @@ struct ScoreGradients {
         second_tile(lds + kSecondStreamed) {}
 
   HIPATTN_DEVICE bool wave_reaches(int first) const {
-    return owned.reach_of_any(first_row, kWaveRows).meets(first, kStreamed);
+    return owned.visible_to_any(first_row, kWaveRows).meets(first, kStreamed);
   }
 
   // Before dS K. Needs a barrier between it and the writing of the first streamed tile.
@@ -125,7 +125,7 @@ struct ScoreGradients {
       const int column = multiplies ? next : kept_column;
       TileLoader<FirstTile, kThreads> first_loader;
       TileLoader<SecondTile, kThreads> second_loader;
-      block_sync();
+      workgroup_sync();
       side.begin_terms(first);
       first_loader.begin(first_tile, first_rows.source(first, column));
       second_loader.begin(second_tile, second_rows.source(first, column));
@@ -133,7 +133,7 @@ struct ScoreGradients {
       first_loader.finish(first_tile);
       second_loader.finish(second_tile);
       if (multiplies) operands.load(args, owned, column);
-      block_sync();
+      workgroup_sync();
       if (!multiplies || !wave_reaches(first)) continue;
       if (column < args.inputs.head_size)
         Product::multiply(scores, operands.first.operand(), first_tile.rows_from());
@@ -143,7 +143,7 @@ struct ScoreGradients {
   }
 
   // Turns `scores` into the probabilities that dropout kept, and `grads` from dP into the gradients of the
-  // scaled scores, or of the logits after any softcap if `through_cap` is false. Both carry kWeightBoost.
+  // scaled scores, or of the logits after any softcap if `through_cap` is false. Both carry kLog2WeightScale.
   template <bool Interior>
   HIPATTN_DEVICE void differentiate(Scores& scores, Scores& grads, int first, bool through_cap = true) const {
     const AttentionArgs& inputs = args.inputs;
@@ -161,7 +161,7 @@ struct ScoreGradients {
       const RowTerms terms = side.terms(r, c);
       grad = kLifted ? fused_multiply_add(grad, terms.unlift, -terms.delta) : grad - terms.delta;
     });
-    if constexpr (!Interior) apply_rules(scores, grads, first, through_cap);
+    if constexpr (!Interior) modify_scores(scores, grads, first, through_cap);
 
     const float unit = hot.logit_unit() * kLog2OfE;
     scores.for_each([&](float& score, int r, int c) HIPATTN_LAMBDA {
@@ -180,7 +180,7 @@ struct ScoreGradients {
   static_assert(Scores::kRowSlots * Scores::kColumnSlots <= 32);
   static HIPATTN_DEVICE uint32_t bit_of(int r, int c) { return 1U << (r * Scores::kColumnSlots + c); }
 
-  HIPATTN_DEVICE void apply_rules(Scores& scores, Scores& grads, int first, bool through_cap) const {
+  HIPATTN_DEVICE void modify_scores(Scores& scores, Scores& grads, int first, bool through_cap) const {
     const AttentionArgs& inputs = reread(args.inputs);
     scale_and_cap(inputs, scores);
     if (through_cap && inputs.softcap > 0) {
@@ -194,7 +194,8 @@ struct ScoreGradients {
     add_biases(inputs, owned.sequence(), place, scores);
     if (kType == DType::bf16 && inputs.has_fine_bias)
       scores.for_each([](float& score, int, int) HIPATTN_LAMBDA { score = with_packable_nan(score); });
-    if (!owned.reach_of_all(first_row, kWaveRows).covers(first, kStreamed)) hide_unseen(place, scores);
+    if (!owned.visible_to_all(first_row, kWaveRows).covers(first, kStreamed))
+      apply_window_mask(place, scores);
   }
 };
 

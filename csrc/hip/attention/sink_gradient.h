@@ -57,7 +57,7 @@ struct AttentionSinkGradient {
     auto* wave_sums = reinterpret_cast<float*>(lds);
     sum = reduce_lanes<1, kWaveSize>(sum, Plus{});
     if (lane_index() == 0) wave_sums[thread_index() / kWaveSize] = sum;
-    block_sync();
+    workgroup_sync();
     if (thread_index() != 0) return;
     for (int wave = 1; wave < kThreads / kWaveSize; ++wave) sum += wave_sums[wave];
     store_float(args.grad_sinks.data, args.grad_sinks.dtype, head * args.grad_sinks.head_stride, sum);

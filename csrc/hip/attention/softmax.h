@@ -12,9 +12,9 @@ namespace hipattn::kernels {
 
 // fp16 weights use the top of their range, because gfx90a's matrix units flush those under 2^-14 to zero.
 template <DType Type>
-inline constexpr int kWeightBoost = Type == DType::f16 ? 15 : 0;
+inline constexpr int kLog2WeightScale = Type == DType::f16 ? 15 : 0;
 template <DType Type>
-inline constexpr float kWeightUnboost = 1.0F / (1 << kWeightBoost<Type>);
+inline constexpr float kInverseWeightScale = 1.0F / (1 << kLog2WeightScale<Type>);
 
 // The max of a row that has seen nothing. It is finite, so that subtracting it from -inf gives no NaN.
 inline constexpr float kLowest = -3.4028234663852886e38F;
@@ -67,7 +67,7 @@ class OnlineSoftmax {
   template <class Tile>
   HIPATTN_DEVICE void weigh(Tile& scores, const Factors& factors) {
     scores.for_each([&](float& score, int r, int) HIPATTN_LAMBDA {
-      score = fast_exp2(fused_multiply_add(score - rows_[r].max, unit_, kWeightBoost<Type>));
+      score = fast_exp2(fused_multiply_add(score - rows_[r].max, unit_, kLog2WeightScale<Type>));
     });
     HIPATTN_UNROLL
     for (int r = 0; r < kRows; ++r)

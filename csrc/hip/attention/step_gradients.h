@@ -1,5 +1,5 @@
 // The arithmetic between the products of backward's pipeline. `Terms` is of step_terms.h.
-// P, and with it dS, carries kWeightBoost.
+// P, and with it dS, carries kLog2WeightScale.
 #pragma once
 
 #include "hip/attention/score_gradients.h"

@@ -16,7 +16,7 @@ struct Exponent {
   template <DType Type>
   static HIPATTN_DEVICE Exponent of(const RowTerms& terms, float unit) {
     constexpr float kModerate = 64;
-    const float offset = kWeightBoost<Type> - terms.log2_sum;
+    const float offset = kLog2WeightScale<Type> - terms.log2_sum;
     if (magnitude(terms.max * unit) <= kModerate) return {0, fused_multiply_add(terms.max, -unit, offset)};
     return {terms.max, offset};
   }

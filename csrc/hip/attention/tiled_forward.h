@@ -17,7 +17,7 @@
 #include "hip/attention/forward_rows.h"
 #include "hip/attention/forward_tiles.h"
 #include "hip/attention/hidden_keys.h"
-#include "hip/attention/tile_walk.h"
+#include "hip/attention/tile_range.h"
 #include "hip/attention/token_rows.h"
 #include "hip/tile/resident_operand.h"
 
@@ -66,9 +66,9 @@ class TiledForward {
   HIPATTN_DEVICE void invalidate() { rows_.invalidate(); }
   HIPATTN_DEVICE void store(const ForwardArgs& args, int split) { rows_.store(args, first_value_, split); }
 
-  HIPATTN_DEVICE void attend(const TileWalk<kKeys>& walk) {
+  HIPATTN_DEVICE void attend(const TileRange<kKeys>& walk) {
     if constexpr (!kInPieces) load_piece(walk.first(), 0);
-    if constexpr (kTiles.kind.stands_in()) {
+    if constexpr (kTiles.kind.lacks_matrix_units()) {
       walk.for_each_tile_as_edge([&](int first_key) HIPATTN_LAMBDA { step<false>(first_key, false); });
     } else {
       walk.for_each_tile([&](auto interior, int first_key, bool is_last)
@@ -83,7 +83,7 @@ class TiledForward {
     q_.begin(queries_.template source<Type>(args_.q, first_column, args_.head_size));
     loader.finish(key_tile_);
     q_.finish();
-    block_sync();
+    workgroup_sync();
   }
 
   template <bool Interior>
@@ -100,7 +100,7 @@ class TiledForward {
     if constexpr (kInPieces) {
       HIPATTN_NO_UNROLL
       for (int column = 0; column < args_.head_size; column += kDepth) {
-        if (column > 0) block_sync();
+        if (column > 0) workgroup_sync();
         load_piece(first_key, column);
         if (computes) Product::multiply(scores, q_.operand(), key_tile_.rows_from());
       }
@@ -108,7 +108,7 @@ class TiledForward {
       Product::multiply(scores, q_.operand(), key_tile_.rows_from());
     }
     value_loader.finish(value_tile_);
-    block_sync();
+    workgroup_sync();
     if constexpr (!Interior && kGeneral) {
       const AttentionArgs& args = reread(args_);
       if (may_hold_hidden_keys(args, queries_, first_key))
@@ -118,7 +118,7 @@ class TiledForward {
     // RDNA can't hold the next K in registers beside a mask's loads.
     constexpr bool kRulesFirst = !Interior && is_rdna(kFamily);
     if constexpr (kRulesFirst) {
-      if (computes) rows_.apply_rules(scores, first_key);
+      if (computes) rows_.modify_scores(scores, first_key);
     }
     const bool prefetches = !kInPieces && !is_last;
     if constexpr (kFetchesBoth) {
@@ -127,7 +127,7 @@ class TiledForward {
       keys_.template begin_load<Interior>(key_loader, key_tile_, first_key + kKeys);
     }
     if (computes) {
-      if constexpr (!Interior && !kRulesFirst) rows_.apply_rules(scores, first_key);
+      if constexpr (!Interior && !kRulesFirst) rows_.modify_scores(scores, first_key);
       if constexpr (kLazy) {
         rows_.weigh_lazily(scores);
       } else {
@@ -137,7 +137,7 @@ class TiledForward {
                         value_tile_.columns_from());
     }
     if (prefetches) key_loader.finish(key_tile_);
-    if (!is_last) block_sync();
+    if (!is_last) workgroup_sync();
   }
 
   template <bool Interior, class ValueLoader, class KeyLoader>

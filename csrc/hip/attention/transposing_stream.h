@@ -72,7 +72,7 @@ class TransposingStream {
   }
   HIPATTN_DEVICE void end_step(int buffer) { offset_ = buffer * kLastOffset; }
 
-  HIPATTN_DEVICE auto rows() const { return upright(offset_).rows_from(); }
+  HIPATTN_DEVICE auto rows() const { return row_major(offset_).rows_from(); }
   HIPATTN_DEVICE auto columns() const { return transposed(offset_).columns_from(); }
 
  private:
@@ -80,7 +80,7 @@ class TransposingStream {
   static constexpr int kLastOffset =
       (Buffers - 1) * (Upright::kBytes + (SumsOverRows ? Transposed::kBytes : 0));
 
-  HIPATTN_DEVICE Upright upright(int offset) const { return Upright(lds_ + (Buffers == 1 ? 0 : offset)); }
+  HIPATTN_DEVICE Upright row_major(int offset) const { return Upright(lds_ + (Buffers == 1 ? 0 : offset)); }
   HIPATTN_DEVICE Transposed transposed(int offset) const {
     return Transposed(lds_ + (Buffers == 1 ? 0 : offset) + Upright::kBytes);
   }
@@ -123,7 +123,7 @@ class TransposingStream {
     if (takes_part()) {
       if (!Interior && HIPATTN_RARELY(whole_rows_ == 0)) gather(tokens_.source(first));
       HIPATTN_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) store(upright(offset), own_column(pass), pass);
+      for (int pass = 0; pass < kPasses; ++pass) store(row_major(offset), own_column(pass), pass);
       if constexpr (Buffers == 2) write_transposed(offset);
     }
     if constexpr (Buffers == 2) fetch<Interior>(first + Rows);

@@ -17,7 +17,7 @@
 #include "hip/attention/forward_rows.h"
 #include "hip/attention/forward_tiles.h"
 #include "hip/attention/hidden_keys.h"
-#include "hip/attention/tile_walk.h"
+#include "hip/attention/tile_range.h"
 #include "hip/attention/token_rows.h"
 #include "hip/tile/product.h"
 #include "hip/tile/tile_loader.h"
@@ -79,10 +79,10 @@ class WideForward {
     rows_.store(args, peer_ * kOwnColumns, split);
   }
 
-  HIPATTN_DEVICE void attend(const TileWalk<kKeys>& walk) {
+  HIPATTN_DEVICE void attend(const TileRange<kKeys>& walk) {
     load_queries();
     load_during<false, KeyPiece>(keys_, walk.first(), 0, 0, []() HIPATTN_LAMBDA {});
-    block_sync();
+    workgroup_sync();
     walk.for_each_tile([&](auto interior, int first_key, bool is_last)
                            HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });
     rows_.for_each_sum([&](float& sum, int r) HIPATTN_LAMBDA { add_over_peers(sum, r); });
@@ -127,11 +127,11 @@ class WideForward {
       TileLoader<QueryPiece, kThreads> loader;
       loader.begin(tile, queries_.template source<Type>(args_.q, piece * kWidth, args_.head_size));
       loader.finish(tile);
-      block_sync();
+      workgroup_sync();
       with_constant<kHeldPieces>(piece, [&](auto held) HIPATTN_LAMBDA {
         held_[decltype(held)::kValue] = Product::template hold<16>(tile.rows_from(rows_.first_row()));
       });
-      block_sync();
+      workgroup_sync();
     }
   }
 
@@ -163,15 +163,15 @@ class WideForward {
     for_each_piece_but_last<Interior>([&](int piece) HIPATTN_LAMBDA {
       load_during<Interior, KeyPiece>(keys_, first_key, piece + 1, piece + 1,
                                       [&]() HIPATTN_LAMBDA { add_scores(piece); });
-      block_sync();
+      workgroup_sync();
     });
     load_during<Interior, ValuePiece>(values_, first_key, 0, kPieces,
                                       [&]() HIPATTN_LAMBDA { add_scores(kPieces - 1); });
     if (computes) {
-      if constexpr (!Interior) rows_.apply_rules(scores, own_first_key);
+      if constexpr (!Interior) rows_.modify_scores(scores, own_first_key);
       publish_maxima(scores);
     }
-    block_sync();
+    workgroup_sync();
 
     Weights weights{};
     const auto weigh = [&]() HIPATTN_LAMBDA {
@@ -179,7 +179,7 @@ class WideForward {
         rows_.template weigh<Interior>(scores, maxima(), own_first_key, lds_ + kKeepBits);
         publish_weights(scores);
       }
-      block_sync();
+      workgroup_sync();
       if (computes) weights = all_weights();
     };
     const auto add_values = [&](int piece) HIPATTN_LAMBDA {
@@ -200,11 +200,11 @@ class WideForward {
                                           if (Interior && piece == 0) weigh();
                                           add_values(piece);
                                         });
-      block_sync();
+      workgroup_sync();
     });
     load_during<Interior, KeyPiece>(
         keys_, first_key + kKeys, 0, 0, [&]() HIPATTN_LAMBDA { add_values(kPieces - 1); }, !is_last);
-    block_sync();
+    workgroup_sync();
   }
 
   template <int Piece>
@@ -261,11 +261,11 @@ class WideForward {
   HIPATTN_DEVICE void add_over_peers(float& sum, int r) const {
     const float own = Scores::reduce_row(sum, Plus{});
     if (Scores::leads_row()) row_values(r)[peer_] = own;
-    block_sync();
+    workgroup_sync();
     sum = 0;
     HIPATTN_UNROLL
     for (int peer = 0; peer < kPeers; ++peer) sum += Scores::leads_row() ? row_values(r)[peer] : 0;
-    block_sync();
+    workgroup_sync();
   }
 
   HIPATTN_DEVICE void publish_weights(const Scores& weights) const {
@@ -280,7 +280,7 @@ class WideForward {
         HIPATTN_UNROLL
         for (int w = 0; w < kRun / 2; ++w)
           run.word[w] = pack_operand<Type>(weights.at[r][c + 2 * w], weights.at[r][c + 2 * w + 1]);
-        run.store(tile.upright(rows_.first_row() + Scores::row(r), peer_ * kOwnKeys + Scores::column(c)));
+        run.store(tile.row_major(rows_.first_row() + Scores::row(r), peer_ * kOwnKeys + Scores::column(c)));
       }
     }
   }

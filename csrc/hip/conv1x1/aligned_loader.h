@@ -93,7 +93,7 @@ class AlignedLoader {
     }
   }
 
-  // After the next block_sync, everybody may read the last tile fetched.
+  // After the next workgroup_sync, everybody may read the last tile fetched.
   HIPATTN_DEVICE void deliver([[maybe_unused]] const Tile& tile) const {
     if constexpr (kDirect) {
       wait_for_copies();

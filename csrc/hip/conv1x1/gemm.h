@@ -52,11 +52,11 @@ class TiledGemm {
     float row_sum = 0;
     HIPATTN_NO_UNROLL
     for (int step = 0; step < steps; ++step) {
-      if constexpr (kStages == 1) block_sync();
+      if constexpr (kStages == 1) workgroup_sync();
       right.deliver(slot_of<Right>(step));
       left.deliver(slot_of<Left>(step));
       wait_for_copy_groups<kStepsAhead - 1>();
-      block_sync();
+      workgroup_sync();
       fetch(step);
       if (block.wave_has_output) {
         HIPATTN_NO_UNROLL

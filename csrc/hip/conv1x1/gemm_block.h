@@ -83,7 +83,7 @@ struct GemmBlock {
       }
       return;
     }
-    block_sync();
+    workgroup_sync();
     if (!wave_has_output) return;
     const float* row_bias = reinterpret_cast<const float*>(lds) + wave_row;
     const float* column_bias = reinterpret_cast<const float*>(lds) + kRows + wave_column;

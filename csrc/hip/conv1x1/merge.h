@@ -28,7 +28,7 @@ struct Conv1x1Merge {
 
     auto* sums = reinterpret_cast<float*>(lds) + thread_index();
     *sums = exists ? sum_splits(args, element, split_lane, lanes) : 0;
-    block_sync();
+    workgroup_sync();
     if (!exists || split_lane != 0) return;
     float sum = 0;
     for (int lane = 0; lane < lanes; ++lane) sum += sums[lane * width];

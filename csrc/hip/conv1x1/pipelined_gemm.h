@@ -82,7 +82,7 @@ class PipelinedGemm {
       right.deliver(right_tile(stage));
       if constexpr (is_cdna(kFamily)) fetch(stage ^ 1);
       set_priority<0>();
-      block_sync();
+      workgroup_sync();
       if constexpr (!is_cdna(kFamily)) fetch(stage ^ 1);
       if (!HIPATTN_RARELY(!block.wave_has_output)) {
         Product::multiply(sums, left_tile(stage).rows_from(block.wave_row),
@@ -95,7 +95,7 @@ class PipelinedGemm {
     }
 
     wait_for_copies();
-    block_sync();
+    workgroup_sync();
     block.stage_bias(bias, lds);
     block.store(sums, row_sum, lds);
   }

@@ -71,7 +71,7 @@ constexpr GemmTiles gemm_tiles(ProductKind kind, int size, int variant) {
   };
   const int depth = kind.dtype == DType::f32 ? 16 : 32;
   const bool is_nvidia = kind.family == Family::nvidia;
-  if (kind.stands_in()) return {kind, variant, 32, 32, 16, 64, 32, 1, 1};
+  if (kind.lacks_matrix_units()) return {kind, variant, 32, 32, 16, 64, 32, 1, 1};
   if (!kind.is_matrix()) {
     if (size == kTinyTile) return is_nvidia ? tiles(32, 64, 128, 16, 2, 4) : tiles(64, 32, 128, 32, 2, 2);
     return is_nvidia ? tiles(64, depth, 128, 64, 2, 3) : tiles(128, depth, 256, 64, 2, 2, 2);

@@ -56,7 +56,7 @@ class AlignedQueries {
     }
   }
 
-  // After the next block_sync, everybody may read the stage.
+  // After the next workgroup_sync, everybody may read the stage.
   HIPATTN_DEVICE void deliver([[maybe_unused]] int stage) const {
     if constexpr (kDirect) {
       wait_for_copies();
@@ -77,7 +77,7 @@ class AlignedQueries {
 
   HIPATTN_DEVICE Tile tile(int stage) const { return Tile(lds_ + stage * kStageBytes); }
   HIPATTN_DEVICE Element<Shape::kType>* place(int stage, int pass) const {
-    return tile(stage).upright(row(pass), column());
+    return tile(stage).row_major(row(pass), column());
   }
 
   const Stored* q_;

@@ -135,7 +135,7 @@ class ConvertingLoader {
   static HIPATTN_DEVICE int column() { return static_cast<int>(thread() % kChunksInRow) * Piece::kLength; }
 
   HIPATTN_DEVICE void store(const Tile& tile, int pass, const Piece& piece) const {
-    piece.convert(format_, row(pass) < rows_).store(tile.upright(row(pass), column()));
+    piece.convert(format_, row(pass) < rows_).store(tile.row_major(row(pass), column()));
   }
 
   Piece pieces_[kPasses];

@@ -23,11 +23,11 @@ class PageCheck {
     const int part = args.parts.take_from(batch);
     int* faults = reinterpret_cast<int*>(lds);
     if (thread_index() == 0) *faults = 0;
-    block_sync();
+    workgroup_sync();
     const KeyRange seen = seen_keys(args, batch);
     if (seen.end > args.reach ? part == 0 : finds_missing_page(args, batch, part, seen))
       count_atomically(faults);
-    block_sync();
+    workgroup_sync();
     await_previous_kernel();
     if (*faults > 0) void_sequence(args, batch);
   }

@@ -52,7 +52,7 @@ class PipelinedTokenLoop {
     if (!has_weights_) stage_weights();
     has_weights_ = true;
     queries_.deliver(queries_stay_ ? 1 : stage_);
-    block_sync();
+    workgroup_sync();
   }
 
   template <class Keys, class Sums, class Store>
@@ -86,7 +86,7 @@ class PipelinedTokenLoop {
       if (ends_token) store(token);
       if (seers == 0) return;
       head = next_head;
-      block_sync();
+      workgroup_sync();
     }
   }
 

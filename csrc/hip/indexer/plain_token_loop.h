@@ -29,7 +29,7 @@ class PlainTokenLoop {
   HIPATTN_DEVICE void publish() {
     if (queries_stay_) return;
     queries_.finish(stage_);
-    block_sync();
+    workgroup_sync();
   }
 
   template <class Keys, class Sums, class Store>

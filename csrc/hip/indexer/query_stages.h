@@ -71,7 +71,7 @@ class QueryStages {
     for (uint32_t& part : weight_parts_) await_load(part);
   }
 
-  // After the next block_sync, everybody may read the stage.
+  // After the next workgroup_sync, everybody may read the stage.
   HIPATTN_DEVICE void finish(int stage) {
     if (thread_index() < kHeads) weights(stage)[thread_index()] = decode(weight_bits());
     loader_.finish(tile(stage));

@@ -61,7 +61,7 @@ class ScoreBlock {
                             ? args.visibility.of(batch_, args.rows.first_token + first_token + token)
                             : KeyRange{};
     }
-    block_sync();
+    workgroup_sync();
   }
 
   HIPATTN_DEVICE void walk_tiles(int split) {

@@ -61,7 +61,7 @@ class RowSelection {
       for (int i = thread_index(); i < wanted; i += kThreads)
         out[done + i] = static_cast<int32_t>(~ranks_[i]);
       ceiling = ranks_[wanted - 1] - 1;
-      block_sync();
+      workgroup_sync();
     }
     for (int i = listed + thread_index(); i < topk; i += kThreads) out[i] = -1;
   }
@@ -101,7 +101,7 @@ class RowSelection {
       count = counts_[digit];
       floor += static_cast<uint64_t>(digit) << shift;
       ceiling = min_of(ceiling, floor + ((uint64_t{1} << shift) - 1));
-      block_sync();
+      workgroup_sync();
     }
     return floor;
   }
@@ -113,17 +113,17 @@ class RowSelection {
 
   HIPATTN_DEVICE void count_digits(uint64_t floor, uint64_t ceiling, int shift) const {
     for (int digit = thread_index(); digit < kDigits; digit += kThreads) counts_[digit] = 0;
-    block_sync();
+    workgroup_sync();
     scan(floor, ceiling,
          [&](uint64_t rank) HIPATTN_LAMBDA { count_atomically(&counts_[(rank - floor) >> shift]); });
-    block_sync();
+    workgroup_sync();
     for (int level = 1, entries = kDigits / kFan; level <= 2; ++level, entries /= kFan) {
       if (const int entry = thread_index(); entry < entries) {
         int sum = 0;
         for (int i = 0; i < kFan; ++i) sum += counts_at(level - 1)[entry * kFan + i];
         counts_at(level)[entry] = sum;
       }
-      block_sync();
+      workgroup_sync();
     }
   }
 
@@ -131,12 +131,12 @@ class RowSelection {
   HIPATTN_DEVICE int gather(uint64_t floor, uint64_t ceiling) const {
     int* count = reinterpret_cast<int*>(ranks_ + kSelectCapacity);
     if (thread_index() == 0) *count = 0;
-    block_sync();
+    workgroup_sync();
     scan(floor, ceiling, [&](uint64_t rank) HIPATTN_LAMBDA { ranks_[count_atomically(count)] = rank; });
-    block_sync();
+    workgroup_sync();
     const int padded = power_of_two_from(*count);
     for (int i = *count + thread_index(); i < padded; i += kThreads) ranks_[i] = 0;
-    block_sync();
+    workgroup_sync();
     return padded;
   }
 
@@ -153,7 +153,7 @@ class RowSelection {
             ranks_[low + gap] = first;
           }
         }
-        block_sync();
+        workgroup_sync();
       }
     }
   }

@@ -94,11 +94,11 @@ class ElementCopy {
 
   template <int Length>
   static HIPATTN_DEVICE void store(const Tile& tile, int row, int column, const Held (&elements)[Length]) {
-    if constexpr (Tile::kUpright) {
+    if constexpr (Tile::kRowMajor) {
       Run<kType, Length> run{};
       HIPATTN_UNROLL
       for (int e = 0; e < Length; ++e) run.insert(e, elements[e]);
-      run.store(tile.upright(row, column));
+      run.store(tile.row_major(row, column));
     }
     if constexpr (Tile::kTransposed) {
       HIPATTN_UNROLL

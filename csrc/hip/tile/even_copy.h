@@ -94,7 +94,7 @@ class EvenCopy {
     const int column = own_column();
     HIPATTN_UNROLL
     for (int r = 0; r < kShare; ++r)
-      Run<kType, kPerWord>{{word_of(r) & kept_}}.store(tile.upright(first_row + r, column));
+      Run<kType, kPerWord>{{word_of(r) & kept_}}.store(tile.row_major(first_row + r, column));
   }
 
   // What the loads of the word's two columns brought. No two share a register, which would wait for the

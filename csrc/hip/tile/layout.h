@@ -45,7 +45,7 @@ struct ProductKind {
   // A matrix kernel compiled for a target without matrix units gets the scalar product, never an empty body.
   constexpr bool is_matrix() const { return path != KernelPath::scalar && has_matrix_product(family, dtype); }
   // No plan chooses such a kernel, so its tiles are those that compile soonest.
-  constexpr bool stands_in() const { return path == KernelPath::matrix && !is_matrix(); }
+  constexpr bool lacks_matrix_units() const { return path == KernelPath::matrix && !is_matrix(); }
   constexpr bool reads_across_rows() const { return is_matrix() && family == Family::nvidia; }
   constexpr bool keeps_resident_in_registers() const { return is_matrix() && family != Family::nvidia; }
   // gfx90a's matrix units read a subnormal fp16 as 0.
@@ -73,12 +73,12 @@ struct ProductKind {
     return rows * columns * element_bytes(dtype) + rows / rows_between_gaps() * gap_bytes();
   }
 
-  constexpr bool stores_upright(Sum sum) const { return sum != Sum::over_rows || reads_across_rows(); }
+  constexpr bool stores_row_major(Sum sum) const { return sum != Sum::over_rows || reads_across_rows(); }
   constexpr bool stores_transposed(Sum sum) const { return sum != Sum::over_columns && !reads_across_rows(); }
 
   // Of an LdsTile.
   constexpr int tile_bytes(int rows, int columns, Sum sum) const {
-    return (stores_upright(sum) ? padded_bytes(rows, columns) : 0) +
+    return (stores_row_major(sum) ? padded_bytes(rows, columns) : 0) +
            (stores_transposed(sum) ? padded_bytes(columns, rows) : 0);
   }
   // Of a ResidentOperand.

@@ -64,7 +64,7 @@ class LdsTile {
   static constexpr int kPitch = kKind.pitch(Columns);
   static constexpr int kTransposedPitch = kKind.pitch(Rows);
 
-  static constexpr int kUprightElements = kKind.padded_bytes(Rows, Columns) / element_bytes(kKind.dtype);
+  static constexpr int kRowMajorElements = kKind.padded_bytes(Rows, Columns) / element_bytes(kKind.dtype);
 
  public:
   static constexpr DType kType = kKind.dtype;
@@ -72,7 +72,7 @@ class LdsTile {
   static constexpr int kColumns = Columns;
   static constexpr int kBytes = kKind.tile_bytes(Rows, Columns, Summed);
   static constexpr bool kHasGaps = kKind.gap_bytes() > 0;
-  static constexpr bool kUpright = kKind.stores_upright(Summed);
+  static constexpr bool kRowMajor = kKind.stores_row_major(Summed);
   static constexpr bool kTransposed = kKind.stores_transposed(Summed);
 
   HIPATTN_DEVICE explicit LdsTile(char* lds) : data_(reinterpret_cast<Element<kType>*>(lds)) {}
@@ -80,7 +80,7 @@ class LdsTile {
   // The rows from `first_row`, a multiple of 16, as an operand whose depth is the columns.
   HIPATTN_DEVICE auto rows_from(int first_row = 0) const {
     static_assert(Summed != Sum::over_rows);
-    return LdsOperand<kType, Columns, kPitch, true, kHasGaps>{upright(first_row, 0)};
+    return LdsOperand<kType, Columns, kPitch, true, kHasGaps>{row_major(first_row, 0)};
   }
 
   // The columns from `first_column`, a multiple of 16, as an operand whose depth is the rows.
@@ -89,16 +89,16 @@ class LdsTile {
     if constexpr (kTransposed) {
       return LdsOperand<kType, Rows, kTransposedPitch, true, kHasGaps>{transposed(0, first_column)};
     } else {
-      return LdsOperand<kType, Rows, kPitch, false>{upright(0, first_column)};
+      return LdsOperand<kType, Rows, kPitch, false>{row_major(0, first_column)};
     }
   }
 
   // For loaders: writes the chunks at one column of `Count` consecutive rows, from a multiple of `Count`.
   template <int Count>
   HIPATTN_DEVICE void store(int row, int column, const Chunk<kType> (&chunks)[Count]) const {
-    if constexpr (kUpright) {
+    if constexpr (kRowMajor) {
       HIPATTN_UNROLL
-      for (int r = 0; r < Count; ++r) chunks[r].store(upright(row, column) + r * kPitch);
+      for (int r = 0; r < Count; ++r) chunks[r].store(row_major(row, column) + r * kPitch);
     }
     if constexpr (kTransposed) {
       HIPATTN_UNROLL
@@ -107,12 +107,12 @@ class LdsTile {
     }
   }
 
-  HIPATTN_DEVICE Element<kType>* upright(int row, int column) const {
+  HIPATTN_DEVICE Element<kType>* row_major(int row, int column) const {
     return data_ + row_start<kType, kPitch, kHasGaps>(row) + column;
   }
   HIPATTN_DEVICE Element<kType>* transposed(int row, int column) const {
-    return data_ + (kUpright ? kUprightElements : 0) + row_start<kType, kTransposedPitch, kHasGaps>(column) +
-           row;
+    return data_ + (kRowMajor ? kRowMajorElements : 0) +
+           row_start<kType, kTransposedPitch, kHasGaps>(column) + row;
   }
 
  private:

@@ -1,5 +1,5 @@
 // A left operand that a block loads from global memory and keeps, each wave its own rows. Use it like a
-// TileLoader: begin(source), finish(), block_sync(), and then operand().
+// TileLoader: begin(source), finish(), workgroup_sync(), and then operand().
 //
 // AMD's matrix families read it straight into registers, because their LDS is small. The others keep it in
 // LDS.
@@ -30,7 +30,7 @@ class ResidentInLds {
     } else {
       HIPATTN_NO_UNROLL
       for (int row = 0; row < Tile::kRows; row += kStripRows) {
-        const Strip strip(reinterpret_cast<char*>(tile_.upright(row, 0)));
+        const Strip strip(reinterpret_cast<char*>(tile_.row_major(row, 0)));
         loader_.begin(strip, source.rows_from(row));
         loader_.finish(strip);
       }

@@ -5,7 +5,7 @@
 //   loader.store(piece, tile);         // elsewhere from registers, and only now need the tile be free
 //   await_lds_loads();
 //   if (!has whole chunks) loader.gather(source, tile);
-//   block_sync();
+//   workgroup_sync();
 #pragma once
 
 #include "hip/arch/bounded_buffer.h"

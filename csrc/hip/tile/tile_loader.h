@@ -3,10 +3,10 @@
 //   loader.begin(tile, source);   // nobody may still be reading the tile
 //   ...
 //   loader.finish(tile);
-//   block_sync();                 // now everybody may
+//   workgroup_sync();                 // now everybody may
 //
 // Chunks wait in registers in between, or go straight to LDS where the target can do that.
-// With `Threads` = kWaveSize, each wave fills a tile of its own, and wave_sync takes block_sync's place.
+// With `Threads` = kWaveSize, each wave fills a tile of its own, and wave_sync takes workgroup_sync's place.
 #pragma once
 
 #include "hip/arch/async_copy.h"
@@ -171,7 +171,7 @@ class TileLoader {
       const int column = column_in(c);
       if constexpr (kDirect) {
         if (!takes_part(c)) continue;
-        copy_async<kChunkBytes>(tile.upright(first_row() + pass * kPassRows, column),
+        copy_async<kChunkBytes>(tile.row_major(first_row() + pass * kPassRows, column),
                                 start + c * kPassColumns, column < columns, hint_);
       } else {
         Chunk<kType> chunk{};

@@ -30,7 +30,7 @@ class HopperBackward {
   using Sums = Accumulator<Product, 16, Size>;
   using Side = Choose<kOwnsKeys, KeySide<Scores, kHopperRows, kGroupThreads>, QuerySide<Scores, kHopperRows>>;
   using Owned = typename Side::Owned;
-  using Walk = TileWalk<kStreamed>;
+  using Walk = TileRange<kStreamed>;
   static constexpr int kLoadingRegisters = Size == 128 ? 40 : kOwnsKeys ? 88 : 72;
   using Loader = LoadingGroup<kLoadingRegisters>;
   using OwnedTile = WgmmaTile<Type, kHopperRows, Size>;
@@ -94,7 +94,7 @@ class HopperBackward {
           const Owned owned(args_.inputs, sequence, key_head,
                             kOwnsKeys ? tile : args_.order.tiles.value - 1 - tile);
           if (owned.written_rows() > 0)
-            work(owned, Walk(owned.reach_of_any(0, kHopperRows), owned.reach_of_all(0, kHopperRows)));
+            work(owned, Walk(owned.visible_to_any(0, kHopperRows), owned.visible_to_all(0, kHopperRows)));
         });
   }
 
@@ -163,7 +163,7 @@ class HopperBackward {
         Product::template start<false>(grads, second_owned, second_tile.rows_from());
 
         Product::template wait<1>(scores);
-        if constexpr (!decltype(interior)::kValue) hide_unseen(side.place(first), scores);
+        if constexpr (!decltype(interior)::kValue) apply_window_mask(side.place(first), scores);
         scores.for_each([&](float& score, int r, int c) HIPATTN_LAMBDA {
           score = boosted_probability<Type>(score, side.terms(r, c), unit);
         });

@@ -37,7 +37,7 @@ class CompactForward {
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
     let_next_kernel_start();
-    const BlockOrder::Place place = args.order.place_of(block);
+    const TileScheduler::Place place = args.order.place_of(block);
     if (place.head >= args.order.heads) return;
     int index = place.head;
     const int split = args.key_splits.take_from(index);
@@ -46,7 +46,7 @@ class CompactForward {
     if (queries.written_rows() <= 0) return;
 
     CompactForward body(args, queries, lds);
-    const auto walk = TileWalk<kKeys>(queries.reach_of_any(0, kRows), queries.reach_of_all(0, kRows))
+    const auto walk = TileRange<kKeys>(queries.visible_to_any(0, kRows), queries.visible_to_all(0, kRows))
                           .share(split, args.key_splits);
     if (queries.sequence().is_invalid ||
         has_bad_page(args.inputs, queries.sequence(), walk, split, args.key_splits.value)) {
@@ -81,10 +81,10 @@ class CompactForward {
   }
 
   // The first rounds only fill the stages.
-  HIPATTN_DEVICE void attend(const TileWalk<kKeys>& walk) {
+  HIPATTN_DEVICE void attend(const TileRange<kKeys>& walk) {
     begin_queries();
     const Shortcuts shortcuts{stream_of(kK).shortcut(), stream_of(kV).shortcut()};
-    const Range seen_by_wave = queries_.reach_of_all(first_row_, 16);
+    const Range seen_by_wave = queries_.visible_to_all(first_row_, 16);
     const bool has_rows = first_row_ < queries_.real_rows();
     typename Product::template Registers<16, Size> q{};
 
@@ -110,7 +110,7 @@ class CompactForward {
       multiply<kK>(scores, q, stage);
       if (has_rows) {
         if (HIPATTN_RARELY(!seen_by_wave.covers(first, kKeys)))
-          hide_unseen(QueriesByKeys<Scores>(args_, queries_, first_row_, first), scores);
+          apply_window_mask(QueriesByKeys<Scores>(args_, queries_, first_row_, first), scores);
         auto factors = softmax_.raise_maxima(scores);
         factors.any_rose |= Size <= 64;  // without a branch, the work fills the gaps between the exponentials
         factors.apply_to(out_);
@@ -169,7 +169,7 @@ class CompactForward {
           stage, [&](const Stream& stream, const Tile& tile) HIPATTN_LAMBDA { stream.finish(tile, first); });
     }
     acquire_for_wgmma();
-    block_sync();
+    workgroup_sync();
   }
 
   // Q K^T sums over the tile's columns, and P V over its keys.

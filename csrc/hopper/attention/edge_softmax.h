@@ -30,7 +30,7 @@ class EdgeSoftmax {
     HIPATTN_UNROLL
     for (int key = 0; key < Scores::kColumns; key += kPartKeys) {
       if (key >= keys) continue;
-      if (!seen_by_all_.covers(first_key + key, kPartKeys)) hide_unseen(scores, first_key, key);
+      if (!seen_by_all_.covers(first_key + key, kPartKeys)) apply_window_mask(scores, first_key, key);
       part_of(scores, key).for_each([&](float score, int r, int c) HIPATTN_LAMBDA {
         largest.at[r][c % 2] = larger(largest.at[r][c % 2], score);
       });
@@ -70,7 +70,7 @@ class EdgeSoftmax {
     return part;
   }
 
-  HIPATTN_DEVICE void hide_unseen(Scores& scores, int first_key, int key) const {
+  HIPATTN_DEVICE void apply_window_mask(Scores& scores, int first_key, int key) const {
     const int own_first = first_key + key + Part::column(0);
     HIPATTN_UNROLL
     for (int r = 0; r < Part::kRowSlots; ++r) {

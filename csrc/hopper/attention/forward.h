@@ -31,7 +31,7 @@ class HopperForward {
   static constexpr int kRows = kTiles.rows();
   static constexpr int kKeys = kTiles.keys;
   using Queries = QueryTile<kRows>;
-  using Walk = TileWalk<kKeys>;
+  using Walk = TileRange<kKeys>;
   static constexpr bool kMayTransposeAny = (Variant & kMayTranspose) != 0;
   template <int Rows>
   using Upright = WgmmaTile<Type, Rows, kTiles.width()>;
@@ -126,7 +126,7 @@ class HopperForward {
   HIPATTN_DEVICE void load(Loader& loader, const Queries& queries) {
     const AttentionArgs& inputs = args_.inputs;
     const Tokens& keys = queries.sequence().keys;
-    const Walk walk(queries.reach_of_any(0, kRows), {});
+    const Walk walk(queries.visible_to_any(0, kRows), {});
     const TilePlace rows = place_of(inputs, queries);
     if (!walk.is_empty()) {
       fill<Pace::one_tile, kRows>(loader, q_, args_.q, inputs.q, rows,

@@ -113,7 +113,7 @@ class LoadingGroup {
       HIPATTN_UNROLL
       for (int column = 0; column < Tile::kColumns; column += kPanelColumns<Tile::kType>) {
         const int position = place.tokens.first + place.position;
-        filled.copy_box(tile.upright(0, column), map.opaque, Transposed ? position + column : column,
+        filled.copy_box(tile.row_major(0, column), map.opaque, Transposed ? position + column : column,
                         map.has_heads ? place.head : 0, Transposed ? 0 : position,
                         map.has_batches ? place.tokens.batch : 0);
       }

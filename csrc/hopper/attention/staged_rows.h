@@ -43,7 +43,7 @@ class StagedRows {
     wave_sync();
     HIPATTN_UNROLL
     for (int column = 0; column < min_of(kPanel, Sums::kColumns); column += 16) {
-      store_matrices<false>(lds_address(staged_.upright(lane & 15, column + (lane >> 4) * kLength)),
+      store_matrices<false>(lds_address(staged_.row_major(lane & 15, column + (lane >> 4) * kLength)),
                             MatrixAtom<Type>::left_from(sums, 0, (first_column + column) / 16).word);
     }
     wave_sync();
@@ -58,7 +58,7 @@ class StagedRows {
     HIPATTN_UNROLL
     for (int skipped = 0; skipped < 16; skipped += kWaveSize / kAcross) {
       const int row = skipped + static_cast<int>(lane / kAcross);
-      const auto chunk = Chunk<Type>::load(staged_.upright(row, column));
+      const auto chunk = Chunk<Type>::load(staged_.row_major(row, column));
       Element<Type>* to = data + offset_of(row) + column;
       if (row < rows && column < columns) chunk.store(to);
     }
@@ -76,7 +76,7 @@ class StagedRows {
         Element<Type>* to = data + offset_of(row) + lane;
         HIPATTN_UNROLL
         for (int column = 0; column < kPanel; column += kWaveSize) {
-          const Element<Type> element = *staged_.upright(row, column + lane);
+          const Element<Type> element = *staged_.row_major(row, column + lane);
           if (row < rows && column + lane < columns) to[column] = element;
         }
       }

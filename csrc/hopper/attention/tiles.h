@@ -8,7 +8,8 @@ namespace hipattn::kernels {
 
 inline constexpr int kHopperRows = 128;
 inline constexpr int kHopperThreads = 384;
-// Blocks that stay can't take work from each other, so they need longer sections of a BlockOrder to even out.
+// Blocks that stay can't take work from each other, so they need longer sections of a TileScheduler to even
+// out.
 inline constexpr int kHopperSectionFactor = 4;
 inline constexpr int kHopperBarrierBytes = 256;
 

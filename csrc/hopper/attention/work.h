@@ -1,7 +1,7 @@
 // How Hopper's attention kernels, whose blocks stay, go through their work.
 #pragma once
 
-#include "hip/attention/block_order.h"
+#include "hip/attention/tile_scheduler.h"
 #include "hopper/common/ring.h"
 
 namespace hipattn::kernels {
@@ -15,7 +15,7 @@ HIPATTN_DEVICE void for_each_head_tile(const Order& order, const Divisor& key_he
   HIPATTN_NO_UNROLL
   for (unsigned first = 0, turn = block; first + turn < count;
        first += block_count(), turn = block_count() - 1 - turn) {
-    const BlockOrder::Place place = order.place_of(first + turn);
+    const TileScheduler::Place place = order.place_of(first + turn);
     int sequence = place.head;
     const int key_head = key_heads.take_from(sequence);
     if (place.head < order.heads) work(sequence, key_head, place.tile);

@@ -22,7 +22,7 @@ HIPATTN_DEVICE void gather_tile(const Tile& tile, const Source& source) {
       HIPATTN_UNROLL
       for (int i = 0; i < InFlight; ++i) chunks[i] = source.gather(row, column + i * kStep);
       HIPATTN_UNROLL
-      for (int i = 0; i < InFlight; ++i) chunks[i].store(tile.upright(row, column + i * kStep));
+      for (int i = 0; i < InFlight; ++i) chunks[i].store(tile.row_major(row, column + i * kStep));
     }
   }
 }

@@ -119,7 +119,7 @@ class WgmmaTile {
   static constexpr int kRows = Rows;
   static constexpr int kColumns = Columns;
   static constexpr int kBytes = Rows * Columns * element_bytes(Type);
-  static constexpr bool kUpright = true;
+  static constexpr bool kRowMajor = true;
   static constexpr bool kTransposed = false;
   static constexpr bool kHasGaps = false;
 
@@ -132,7 +132,7 @@ class WgmmaTile {
     return {data_, first_column};
   }
 
-  HIPATTN_DEVICE Element<Type>* upright(int row, int column) const {
+  HIPATTN_DEVICE Element<Type>* row_major(int row, int column) const {
     return data_ + swizzled_offset<Type, Rows>(row, column);
   }
 

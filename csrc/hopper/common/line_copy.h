@@ -59,7 +59,7 @@ class ChunkShare {
   template <class Hint>
   HIPATTN_DEVICE void begin(const Tile& tile, uint64_t skipped, Hint hint) const {
     const unsigned thread = static_cast<unsigned>(thread_index()) % kGroupThreads;
-    uint16_t* to = tile.upright(thread / kAcross, thread % kAcross * kLength);
+    uint16_t* to = tile.row_major(thread / kAcross, thread % kAcross * kLength);
     HIPATTN_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       const char* from = first_ + skipped + uint64_t{pass_bytes_} * pass;
@@ -106,7 +106,7 @@ class WordCopy {
       from += own;
       uint16_t* to[4];  // the swizzle repeats every 8 lines
       HIPATTN_UNROLL
-      for (int i = 0; i < 4; ++i) to[i] = tile.upright(line + 2 * i, column);
+      for (int i = 0; i < 4; ++i) to[i] = tile.row_major(line + 2 * i, column);
       HIPATTN_NO_UNROLL
       for (int done = 0; done < Count; done += kPassLines, lines_left -= kPassLines) {
         HIPATTN_UNROLL
@@ -144,8 +144,9 @@ class WordCopy {
       const int line = own_line(first_line, pass);
       if (line >= count) continue;
       if (moves) move_up(tile, line);
-      *tile.upright(line, 0) = static_cast<uint16_t>(ends.first[pass]);
-      *tile.upright(line, min_of(lines.length, Tile::kColumns) - 1) = static_cast<uint16_t>(ends.last[pass]);
+      *tile.row_major(line, 0) = static_cast<uint16_t>(ends.first[pass]);
+      *tile.row_major(line, min_of(lines.length, Tile::kColumns) - 1) =
+          static_cast<uint16_t>(ends.last[pass]);
     }
     wave_sync();
   }
@@ -165,7 +166,8 @@ class WordCopy {
     for (int first = 0; first < Tile::kColumns; first += kInFlight * kLength) {
       Chunk<Tile::kType> chunks[kInFlight];
       HIPATTN_UNROLL
-      for (int i = 0; i < kInFlight; ++i) chunks[i] = chunks[i].load(tile.upright(line, first + i * kLength));
+      for (int i = 0; i < kInFlight; ++i)
+        chunks[i] = chunks[i].load(tile.row_major(line, first + i * kLength));
       HIPATTN_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         HIPATTN_UNROLL
@@ -174,7 +176,7 @@ class WordCopy {
           before = word;
           word = moved;
         }
-        chunks[i].store(tile.upright(line, first + i * kLength));
+        chunks[i].store(tile.row_major(line, first + i * kLength));
       }
     }
   }

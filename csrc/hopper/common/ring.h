@@ -118,7 +118,7 @@ HIPATTN_DEVICE void take_roles(const Load& load, const Compute& compute, const R
     (rings.initialize(Groups), ...);
     publish_to_bulk_copies();
   }
-  block_sync();
+  workgroup_sync();
   const int wave = wave_index();
   if (wave < kGroupWaves) {
     lower_registers_to<LoadingRegisters>();

@@ -153,16 +153,16 @@ class HopperGemm {
   template <int Depth, class Left>
   static HIPATTN_DEVICE void multiply(Length<Depth> /*step*/, const Args& args, Sums& sums, ExtraSums& extra,
                                       const Left& pixels, char* weights, int filters) {
-    const UprightStep<Type, Width> upright(weights);
+    const UprightStep<Type, Width> row_major(weights);
     if (args.right.minor != Index::inner) {
       Product::template start<true, Depth>(sums, pixels, TransposedStep<Type, Width>(weights).columns_from());
       Product::template wait<0>(sums);
     } else if (filters <= Width) {
-      Product::template start<true, Depth>(sums, pixels, upright.rows_from());
+      Product::template start<true, Depth>(sums, pixels, row_major.rows_from());
       Product::template wait<0>(sums);
     } else {
-      Product::template start<true, Depth>(sums, pixels, upright.rows_from());
-      Product::template start<true, Depth>(extra, pixels, upright.rows_from(Width));
+      Product::template start<true, Depth>(sums, pixels, row_major.rows_from());
+      Product::template start<true, Depth>(extra, pixels, row_major.rows_from(Width));
       Product::template wait<0>(sums, extra);
     }
   }

@@ -155,7 +155,7 @@ class GatheredPixels {
       if (depth + done < args_.depth) {
         gather<kChunk>(add_strides(first, args_.left.line_stride, done), slot, done);
       } else {
-        Chunk<Type>{}.store(Upright(slot).upright(thread_in_group(), done));
+        Chunk<Type>{}.store(Upright(slot).row_major(thread_in_group(), done));
       }
     }
   }
@@ -180,7 +180,7 @@ class GatheredPixels {
       HIPATTN_UNROLL
       for (int w = 0; w < chunk.kWords; ++w)
         chunk.word[w] = low_halves(elements[e + 2 * w], elements[e + 2 * w + 1]);
-      chunk.store(Upright(slot).upright(row, first_column + e));
+      chunk.store(Upright(slot).row_major(row, first_column + e));
     }
   }
 

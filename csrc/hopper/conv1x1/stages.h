@@ -20,7 +20,7 @@ class GemmStages {
       filled(stage).initialize(kGroupWaves);
       drained(stage).initialize(kComputingGroups * kGroupThreads);
     }
-    block_sync();
+    workgroup_sync();
   }
 
   // Waits for an empty stage and calls `load(stage)`. The stage is filled when its copies land.

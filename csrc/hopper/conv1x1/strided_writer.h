@@ -26,8 +26,8 @@ class StridedWriter {
     const auto pixel = static_cast<int>(thread / kWaveSize * 16 + (thread & 8));
     const auto filter = static_cast<int>((thread & 16) / 2);
     const auto line = static_cast<int>(thread % 8);
-    staged_ =
-        lds_address(transposes() ? part_.upright(filter + line, pixel) : part_.upright(pixel + line, filter));
+    staged_ = lds_address(transposes() ? part_.row_major(filter + line, pixel)
+                                       : part_.row_major(pixel + line, filter));
   }
 
   template <int Count>
@@ -50,7 +50,7 @@ class StridedWriter {
                       : filters_are_minor()                  ? pixels_left
                                                              : filters_left;
     char* to = first_ + static_cast<uint32_t>(done) * args_.out.inner_stride;
-    const Element<Type>* from = part_.upright(first_line_, column_);
+    const Element<Type>* from = part_.row_major(first_line_, column_);
     if (by_elements()) {
       copy_elements(to, lines);
     } else if (args_.out.piece_bytes != kChunkBytes) {
@@ -97,8 +97,9 @@ class StridedWriter {
     const uint32_t stride = line_stride_of(args_.out);
     HIPATTN_NO_UNROLL
     for (int line = 0; line < min_of(lines, kPartSide / 2); line += 2 * kChunk) {
-      const Chunk<Type> chunks[2] = {Chunk<Type>::load(part_.upright(column_, first_line_ + line)),
-                                     Chunk<Type>::load(part_.upright(column_, first_line_ + line + kChunk))};
+      const Chunk<Type> chunks[2] = {
+          Chunk<Type>::load(part_.row_major(column_, first_line_ + line)),
+          Chunk<Type>::load(part_.row_major(column_, first_line_ + line + kChunk))};
       const int left = lines - line;
       HIPATTN_UNROLL
       for (int e = 0; e < 2 * kChunk; ++e) {

@@ -81,7 +81,7 @@ class IndexerSlot {
     int first;  // a multiple of 8, after which the swizzle repeats
 
     HIPATTN_DEVICE auto address(int row, int depth) const {
-      return tile.upright(row, depth) + first * kPanelColumns<kPaired>;
+      return tile.row_major(row, depth) + first * kPanelColumns<kPaired>;
     }
   };
 
@@ -173,9 +173,9 @@ class IndexerSlot {
       if constexpr (kTiles.rounds) {
         StoredChunk<Type, kStored>::gather(source, row, column)
             .convert(kStored)
-            .store(tile().upright(row, column));
+            .store(tile().row_major(row, column));
       } else {
-        source.gather(row, column).store(tile().upright(row, column));
+        source.gather(row, column).store(tile().row_major(row, column));
       }
     }
   }

@@ -105,7 +105,7 @@ int64_t owned_rows(const Params& params, int side) {
 struct SideGrid {
   int threads, lds_bytes;
   int pieces;
-  kernels::BlockOrder order;
+  kernels::TileScheduler order;
 };
 
 template <class Tiles>
@@ -185,7 +185,7 @@ bool needs_exact_deltas(const Params& params) {
           host::is_finer_than_q(params, params.grad_sinks));
 }
 
-kernels::BlockOrder deltas_order(const Params& params, const Device& device, const BackwardTiles& tiles) {
+kernels::TileScheduler deltas_order(const Params& params, const Device& device, const BackwardTiles& tiles) {
   return host::block_order(params, params.q.size[0] * params.k.size[2],
                            host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows()), device,
                            tiles.blocks_per_unit);

@@ -181,12 +181,12 @@ bool last_tile_waits(const AttentionParams& params, const Device& device, const 
                            params.k.size[3] + params.v.size[3], element_bytes(params.k.dtype)}) <= most_bytes;
 }
 
-kernels::ForwardOrder forward_order(const AttentionParams& params, const Device& device, const Grid& grid,
-                                    int splits) {
+kernels::ForwardScheduler forward_order(const AttentionParams& params, const Device& device, const Grid& grid,
+                                        int splits) {
   const int64_t heads = grid.blocks == 0 ? 0 : grid.blocks / grid.row_tiles * splits;
   const bool last_waits = last_tile_waits(params, device, grid);
   const int64_t leading_tiles = grid.row_tiles - (last_waits ? 1 : 0);
-  return kernels::ForwardOrder::of(
+  return kernels::ForwardScheduler::of(
       host::block_order(params, heads, leading_tiles, device, grid.tiles.blocks_per_unit), last_waits);
 }
 

@@ -208,15 +208,15 @@ bool has_short_last_tile(const AttentionInputs& inputs, int64_t rows, int tile_r
          (rows - 1) % tile_rows < tile_rows / 4;
 }
 
-kernels::BlockOrder block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
-                                const Device& device, int blocks_per_unit) {
+kernels::TileScheduler block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
+                                   const Device& device, int blocks_per_unit) {
   require_count("the number of workgroups", product_of({heads, tiles}),
                 kMaxCount / 2);  // an order rounds the heads up
   if (heads == 0 || tiles == 0) return {};
   // A causal tile has up to twice the mean work, so a section needs a few rounds of blocks to even out.
-  return kernels::BlockOrder::of(heads, tiles,
-                                 is_uneven(inputs) ? int64_t{3} * device.compute_units * blocks_per_unit : 1,
-                                 xcd_count(device));
+  return kernels::TileScheduler::of(
+      heads, tiles, is_uneven(inputs) ? int64_t{3} * device.compute_units * blocks_per_unit : 1,
+      xcd_count(device));
 }
 
 int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> sizes) {

@@ -82,8 +82,8 @@ bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& firs
 bool has_short_last_tile(const AttentionInputs& inputs, int64_t rows, int tile_rows);
 
 // A compute unit runs `blocks_per_unit` blocks at a time.
-kernels::BlockOrder block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
-                                const Device& device, int blocks_per_unit);
+kernels::TileScheduler block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
+                                   const Device& device, int blocks_per_unit);
 
 // The first of `sizes` that takes both head sizes, or else kAnyHeadSize.
 int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> sizes);

@@ -231,7 +231,7 @@ TEST_CASE_FIXTURE(ForwardQueue, "attention plan: the scale is 1 / sqrt(D) unless
 TEST_CASE("block order: each tile of each head comes once") {
   for (const int heads : {11, 24, 63}) {
     for (const int64_t section_blocks : {1, 20, 1000}) {
-      const auto order = kernels::BlockOrder::of(heads, 7, section_blocks, 8);
+      const auto order = kernels::TileScheduler::of(heads, 7, section_blocks, 8);
       std::multiset<int> places;
       for (unsigned block = 0; block < order.blocks(); ++block) {
         const auto place = order.place_of(block);
@@ -246,7 +246,7 @@ TEST_CASE("block order: each tile of each head comes once") {
 
 TEST_CASE("block order: forward takes the last tile first, unless that waits for all others") {
   const auto tiles_of = [](bool last_waits) {
-    const auto order = kernels::ForwardOrder::of(kernels::BlockOrder::of(2, 2, 1, 1), last_waits);
+    const auto order = kernels::ForwardScheduler::of(kernels::TileScheduler::of(2, 2, 1, 1), last_waits);
     std::vector<int> places;
     for (unsigned block = 0; block < order.blocks(); ++block)
       places.push_back(10 * order.place_of(block).head + order.place_of(block).tile);
@@ -285,7 +285,7 @@ TEST_CASE(
 
 TEST_CASE("block order: a head keeps to one die, unless there are too few to share out") {
   const auto dies_of_first_head = [](int heads, int64_t section_blocks) {
-    const auto order = kernels::BlockOrder::of(heads, 16, section_blocks, 8);
+    const auto order = kernels::TileScheduler::of(heads, 16, section_blocks, 8);
     std::set<unsigned> dies;
     for (unsigned block = 0; block < order.blocks(); ++block) {
       if (order.place_of(block).head == 0) dies.insert(block % 8);

@@ -29,16 +29,16 @@ struct ProductProbe {
       ResidentOperand<Product, 2, 32, kProbeSize> left(left_lds);
       left.begin(source(args, args.left));
       left.finish();
-      block_sync();
+      workgroup_sync();
       Product::multiply(first, left.operand(), right.rows_from());
     } else {
       const LdsTile<Product, kProbeSize, kProbeSize, Sum::over_rows> left(left_lds);
       load(left, args, args.left);
-      block_sync();
+      workgroup_sync();
       Product::multiply(first, Product::template hold<32>(left.columns_from(32 * wave_index())),
                         right.rows_from());
     }
-    block_sync();
+    workgroup_sync();
 
     Accumulator<Product, 32, kProbeSize> second{};
     Product::multiply(second, Product::as_operand(first, left_lds), right.columns_from());

@@ -17,14 +17,14 @@ struct LdsLoadProbe {
     auto* words = reinterpret_cast<uint32_t*>(lds);
     constexpr int kWords = 2 * kLdsLoadBytes / 4;
     for (int index = lane_index(); index < kWords; index += kWaveSize) words[index] = 1;
-    block_sync();
+    workgroup_sync();
     // The lanes read in reverse.
     const BoundedBuffer buffer{args.source, args.source_bytes};
     for (int first = 0; first <= kLdsLoadBytes; first += kLdsLoadBytes)
       buffer.load_to_lds(first + 16 * (kWaveSize - 1 - lane_index()), lds, first);
     if (args.pending == 0) await_lds_loads<0>();
     if (args.pending == 1) await_lds_loads<1>();
-    block_sync();
+    workgroup_sync();
     for (int index = lane_index(); index < kWords; index += kWaveSize) args.seen[index] = words[index];
     if (args.waits_before_ending) await_lds_loads();
   }
@@ -40,7 +40,7 @@ struct TransposeProbe {
   static void run(const Args& received, unsigned /*block*/, char* lds) {
     auto* elements = reinterpret_cast<uint16_t*>(lds);
     for (int index = lane_index(); index < 8 * kWaveSize; index += kWaveSize) elements[index] = index;
-    block_sync();
+    workgroup_sync();
     read_transposed<DType::f16>(elements + 8 * lane_index()).store(received + 4 * lane_index());
   }
 };

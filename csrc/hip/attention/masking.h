@@ -103,7 +103,7 @@ HIPATTN_DEVICE void add_biases(const AttentionArgs& args, const Sequence& sequen
 }
 
 template <class Scores, class Place>
-HIPATTN_DEVICE void hide_unseen(const Place& place, Scores& scores) {
+HIPATTN_DEVICE void apply_window_mask(const Place& place, Scores& scores) {
   scores.for_each([&](float& s, int r, int c)
                       HIPATTN_LAMBDA { s = place.is_visible(r, c) ? s : -kInfinity; });
 }

@@ -12,22 +12,22 @@ struct Flag {
 };
 
 template <int Size>
-class TileWalk {
+class TileRange {
  public:
   // Of the `length` positions, some row needs those in `any`, and every row those in `all`. An interior tile
   // lies within `all`, and is followed by a whole tile, which it loads.
-  HIPATTN_DEVICE TileWalk(Range any, Range all, bool has_interior, int length)
+  HIPATTN_DEVICE TileRange(Range any, Range all, bool has_interior, int length)
       : tiles_{any.begin / Size, any.size() > 0 ? ceil_div(any.end, Size) : any.begin / Size},
         interior_{ceil_div(all.begin, Size), has_interior ? min_of(all.end / Size, length / Size - 1) : 0} {}
 
   // For a kernel in which other waves load: any tile may follow an interior one.
-  HIPATTN_DEVICE TileWalk(Range any, Range all) : TileWalk(any, all, true, all.end + Size) {}
+  HIPATTN_DEVICE TileRange(Range any, Range all) : TileRange(any, all, true, all.end + Size) {}
 
   // One of `parts` nearly equal shares.
-  HIPATTN_DEVICE TileWalk share(int part, const Divisor& parts) const {
+  HIPATTN_DEVICE TileRange share(int part, const Divisor& parts) const {
     int each = tiles_.size();
     const int longer = parts.take_from(each);
-    TileWalk walk = *this;
+    TileRange walk = *this;
     walk.tiles_.begin += part * each + min_of(part, longer);
     walk.tiles_.end = walk.tiles_.begin + each + (part < longer ? 1 : 0);
     return walk;

@@ -6,28 +6,28 @@
 
 namespace hipattn::kernels {
 
-struct Lift {
+struct PowerOfTwo {
   int exponent = 0;
 
   static constexpr int kMost = 60;
 
   // Brings `size`, which is not negative, into [2^14, 2^15).
-  static HIPATTN_DEVICE Lift for_size(float size) {
+  static HIPATTN_DEVICE PowerOfTwo for_size(float size) {
     return {clamp_to(14 + 127 - static_cast<int>(bit_cast<uint32_t>(size) >> 23 & 0xffU), -kMost, kMost)};
   }
 
   HIPATTN_DEVICE float up() const { return bit_cast<float>(static_cast<uint32_t>(127 + exponent) << 23); }
-  HIPATTN_DEVICE float down() const { return Lift{-exponent}.up(); }
+  HIPATTN_DEVICE float down() const { return PowerOfTwo{-exponent}.up(); }
 };
 
 // Lifts each row of a stream of left operands by what its largest value so far allows, as online softmax
 // does.
 template <class Operand, bool Enabled>
-class RowLifts {
+class RowScales {
  public:
-  HIPATTN_DEVICE RowLifts() {
+  HIPATTN_DEVICE RowScales() {
     HIPATTN_UNROLL
-    for (Lift& lift : lifts_) lift = {Enabled ? Lift::kMost : 0};
+    for (PowerOfTwo& lift : lifts_) lift = {Enabled ? PowerOfTwo::kMost : 0};
   }
 
   // `sums` holds the products of the earlier operands.
@@ -41,13 +41,13 @@ class RowLifts {
         float size = 0;
         HIPATTN_UNROLL
         for (const float value : operand.at[r]) size = larger(size, magnitude(value));
-        drops[r] =
-            max_of(0, lifts_[r].exponent - Lift::for_size(Operand::reduce_row(size, Larger{})).exponent);
+        drops[r] = max_of(
+            0, lifts_[r].exponent - PowerOfTwo::for_size(Operand::reduce_row(size, Larger{})).exponent);
         lifts_[r].exponent -= drops[r];
         any_drops |= drops[r] > 0;
       }
       if (any_lane(any_drops))
-        sums.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA { sum *= Lift{drops[r]}.down(); });
+        sums.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA { sum *= PowerOfTwo{drops[r]}.down(); });
       operand.for_each([&](float& value, int r, int) HIPATTN_LAMBDA { value *= lifts_[r].up(); });
     }
   }
@@ -55,7 +55,7 @@ class RowLifts {
   HIPATTN_DEVICE float undo(int r) const { return lifts_[r].down(); }
 
  private:
-  Lift lifts_[Operand::kRowSlots];
+  PowerOfTwo lifts_[Operand::kRowSlots];
 };
 
 }  // namespace hipattn::kernels

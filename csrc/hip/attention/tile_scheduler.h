@@ -12,7 +12,7 @@
 
 namespace hipattn::kernels {
 
-struct BlockOrder {
+struct TileScheduler {
   Divisor section, tiles;
   int heads;  // counted over the batch, and over whatever else a kernel spreads across blocks
 
@@ -22,7 +22,7 @@ struct BlockOrder {
   };
 
   // A section has about `section_blocks` blocks or more.
-  static constexpr BlockOrder of(int64_t heads, int64_t tiles, int64_t section_blocks, int dies) {
+  static constexpr TileScheduler of(int64_t heads, int64_t tiles, int64_t section_blocks, int dies) {
     const int64_t sections = clamp_to<int64_t>(heads * tiles / section_blocks, 1, heads);
     // Whole heads must keep the dies about evenly busy.
     const int64_t unit = ceil_div<int64_t>(heads, dies) * dies - heads <= heads / 16 ? dies : 1;
@@ -44,12 +44,12 @@ struct BlockOrder {
 
 // The forward pass takes a head's tiles from the last, whose rows have the most keys under a causal mask. But
 // a last tile with few rows ends soon. It may wait until all others have started, and then fill the gaps.
-struct ForwardOrder {
-  BlockOrder leading;  // of the tiles that don't wait
+struct ForwardScheduler {
+  TileScheduler leading;  // of the tiles that don't wait
   int heads;
   unsigned leading_blocks, waiting_blocks;
 
-  static constexpr ForwardOrder of(const BlockOrder& leading, bool last_waits) {
+  static constexpr ForwardScheduler of(const TileScheduler& leading, bool last_waits) {
     return {leading, leading.heads, static_cast<unsigned>(leading.blocks()),
             static_cast<unsigned>(last_waits ? leading.heads : 0)};
   }
@@ -58,9 +58,9 @@ struct ForwardOrder {
   constexpr bool has_one_tile() const { return leading.tiles.value == 1 && waiting_blocks == 0; }
 
   // In a long kernel AMD's compiler would call it, and then take the result to differ between lanes.
-  [[gnu::always_inline]] constexpr BlockOrder::Place place_of(unsigned block) const {
+  [[gnu::always_inline]] constexpr TileScheduler::Place place_of(unsigned block) const {
     if (block >= leading_blocks) return {static_cast<int>(block - leading_blocks), leading.tiles.value};
-    const BlockOrder::Place place = leading.place_of(block);
+    const TileScheduler::Place place = leading.place_of(block);
     return {place.head, leading.tiles.value - 1 - place.tile};
   }
 };
