@@ -6,9 +6,9 @@
 #include "hip/attention/backward_pipeline_tiles.h"
 #include "hopper/attention/tiles.h"
 #include "hopper/common/encode_tensor_map.h"
+#include "host/attention/checks.h"
 #include "host/attention/inputs.h"
 #include "host/attention/offset_check.h"
-#include "host/common/limits.h"
 #include "host/common/path_choice.h"
 #include "host/common/plan_basis.h"
 #include "host/common/tuning.h"
@@ -17,48 +17,10 @@ namespace hipattn {
 namespace {
 
 using host::Candidate;
-using host::require;
-using host::require_tensor;
 using kernels::BackwardTiles;
 using kernels::ceil_div;
 using kernels::Divisor;
 using Params = AttentionBackwardParams;
-
-void check_mask_gradient(const Params& params, const TensorView<4>& grad) {
-  require(params.mask && params.mask->dtype != DType::boolean, "grad_mask needs an additive mask");
-  require(host::is_float(grad.dtype), "grad_mask must be f16, bf16 or f32, but is ", grad.dtype);
-  for (size_t dim = 0; dim < grad.size.size(); ++dim) {
-    require(grad.size[dim] == 1 || grad.size[dim] == params.mask->size[dim], "grad_mask must broadcast to ",
-            params.mask->size, ", but has shape ", grad.size);
-  }
-}
-
-void check_params(const Params& params) {
-  host::check_attention_inputs(params);
-  require(!host::is_cache(params), "attention to a key cache has no backward");
-  const auto& [batch, queries, heads, head_size] = params.q.size;
-  const DType dtype = params.q.dtype;
-  host::check_backward_rows(batch, queries, heads);
-  require_tensor("out", params.out, dtype, {batch, queries, heads, params.v.size[3]});
-  require_tensor("grad_out", params.grad_out, dtype, params.out.size);
-  require(params.out_residual.has_value() == (dtype != DType::f32),
-          "out_residual goes with f16 and bf16, and them alone");
-  if (params.out_residual) require_tensor("out_residual", *params.out_residual, dtype, params.out.size);
-  require_tensor("softmax_state", params.softmax_state, DType::f32, {batch, heads, queries, 2});
-  if (params.grad_lse) require_tensor("grad_lse", *params.grad_lse, DType::f32, {batch, heads, queries});
-  if (params.grad_q) require_tensor("grad_q", *params.grad_q, dtype, params.q.size);
-  require(params.grad_k.has_value() == params.grad_v.has_value(), "grad_k and grad_v go together");
-  if (params.grad_k && params.grad_v) {
-    require_tensor("grad_k", *params.grad_k, dtype, params.k.size);
-    require_tensor("grad_v", *params.grad_v, dtype, params.v.size);
-  }
-  if (params.grad_mask) check_mask_gradient(params, *params.grad_mask);
-  if (const auto& grad = params.grad_sinks) {
-    require(params.sinks.has_value(), "grad_sinks needs sinks");
-    require(host::is_float(grad->dtype), "grad_sinks must be f16, bf16 or f32, but is ", grad->dtype);
-    require_tensor("grad_sinks", *grad, grad->dtype, {heads});
-  }
-}
 
 template <class Visitor>
 void list_params(const Params& params, Visitor visitor) {
@@ -300,7 +262,7 @@ void launch_offset_check(const Params& params, const Launch& launch, const kerne
 }  // namespace
 
 AttentionBackwardPlan plan_attention_backward(const Params& params, const Device& device, KernelPath path) {
-  check_params(params);
+  host::check_attention_params(params);
   const DType dtype = params.q.dtype;
   AttentionBackwardPlan plan;
   const Device& planned = host::record_device(plan.basis, device, path);

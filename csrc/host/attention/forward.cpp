@@ -5,6 +5,7 @@
 
 #include "hip/attention/forward_tiles.h"
 #include "hopper/attention/forward_plan.h"
+#include "host/attention/checks.h"
 #include "host/attention/inputs.h"
 #include "host/attention/launch.h"
 #include "host/attention/offset_check.h"
@@ -17,27 +18,9 @@ namespace hipattn {
 namespace {
 
 using host::Candidate;
-using host::require;
-using host::require_tensor;
 using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::ForwardTiles;
-
-void check_outputs(const AttentionParams& params) {
-  const auto& [batch, queries, heads, head_size] = params.q.size;
-  const std::array<int64_t, 4> out_size{batch, queries, heads, params.v.size[3]};
-  require_tensor("out", params.out, params.q.dtype, out_size);
-  require_tensor("lse", params.lse, DType::f32, {batch, heads, queries});
-  require(params.key_splits >= 0 && params.key_splits <= kMaxKeySplits, "key_splits must be from 0 to ",
-          kMaxKeySplits, ", but is ", params.key_splits);
-  if (params.out_residual) {
-    require(params.q.dtype != DType::f32, "out_residual is for f16 and bf16 alone");
-    require_tensor("out_residual", *params.out_residual, params.q.dtype, out_size);
-  }
-  if (params.softmax_state) {
-    require_tensor("softmax_state", *params.softmax_state, DType::f32, {batch, heads, queries, 2});
-  }
-}
 
 template <class Visitor>
 void list_params(const AttentionParams& params, Visitor visitor) {
@@ -223,8 +206,7 @@ void enqueue_offset_check(const AttentionParams& params, const Launch& launch,
 }  // namespace
 
 AttentionPlan plan_attention(const AttentionParams& params, const Device& device, KernelPath path) {
-  host::check_attention_inputs(params);
-  check_outputs(params);
+  host::check_attention_params(params);
   AttentionPlan plan;
   const Device& planned = host::record_device(plan.basis, device, path);
   list_params(params, host::BasisRecorder(plan.basis));

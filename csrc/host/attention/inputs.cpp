@@ -6,85 +6,11 @@
 
 #include "hip/attention/forward_tiles.h"
 #include "hopper/attention/tiles.h"
-#include "host/common/limits.h"
+#include "host/common/plan_basis.h"
 #include "host/common/xcds.h"
 
 namespace hipattn::host {
 namespace {
-
-void check_heads(const AttentionInputs& inputs) {
-  const auto& [batch, queries, heads, head_size] = inputs.q.size;
-  const auto& [key_batch, keys, key_heads, key_size] = inputs.k.size;
-  const int64_t value_size = inputs.v.size[3];
-  require(is_float(inputs.q.dtype), "q must be f16, bf16 or f32, but is ", inputs.q.dtype);
-  const bool is_indexed = inputs.cache_index || inputs.block_table;
-  require_tensor("k", inputs.k, inputs.q.dtype, {is_indexed ? key_batch : batch, keys, key_heads, head_size});
-  require_tensor("v", inputs.v, inputs.q.dtype, {key_batch, keys, key_heads, value_size});
-  require(heads == 0 || (key_heads > 0 && heads % key_heads == 0), "the ", key_heads,
-          " heads of k must divide the ", heads, " heads of q");
-  require(std::max(key_size, value_size) <= kMaxAttentionHeadSize, "head sizes must be at most ",
-          kMaxAttentionHeadSize, ", but q has ", key_size, " and v has ", value_size);
-  check_attention_sizes({sequence_count(inputs), queries, heads, key_batch, keys, key_heads,
-                         inputs.block_table ? inputs.block_table->size[1] : 1});
-}
-
-void check_batch(const AttentionInputs& inputs) {
-  const int64_t batch = inputs.q.size[0];
-  const std::pair<const char*, const std::optional<TensorView<1>>*> lists[] = {
-      {"seqlens_q", &inputs.seqlens_q},
-      {"seqlens_k", &inputs.seqlens_k},
-      {"cache_index", &inputs.cache_index},
-      {"left_padding", &inputs.left_padding}};
-  for (const auto& [name, list] : lists) {
-    if (!*list) continue;
-    require_tensor(name, **list, DType::i32, {batch});
-    require(!inputs.offsets_q, name, " can't be used with packed sequences");
-  }
-  require(inputs.offsets_q.has_value() == inputs.offsets_k.has_value(),
-          "offsets_q and offsets_k go together");
-  if (inputs.offsets_q) {
-    require(batch == 1, "packed sequences need a batch size of 1, but q has ", batch);
-    require(inputs.offsets_q->size[0] > 0, "offsets_q must have one more entry than there are sequences");
-    require_tensor("offsets_q", *inputs.offsets_q, DType::i32, inputs.offsets_q->size);
-    require_tensor("offsets_k", *inputs.offsets_k, DType::i32, inputs.offsets_q->size);
-    require(!inputs.mask, "packed sequences take no mask");
-  }
-  if (inputs.block_table) {
-    require_tensor("block_table", *inputs.block_table, DType::i32,
-                   {sequence_count(inputs), inputs.block_table->size[1]});
-    require(!inputs.cache_index, "block_table and cache_index can't be used together");
-  }
-  require(inputs.appended_keys == 0 || (inputs.appended_keys > 0 && inputs.seqlens_k),
-          "appended_keys must be 0, or positive and with seqlens_k, but is ", inputs.appended_keys);
-  require_count("appended_keys", inputs.appended_keys);
-  require(inputs.batch_slices > 0, "batch_slices must be positive, but is ", inputs.batch_slices);
-}
-
-void check_options(const AttentionInputs& inputs) {
-  const int64_t heads = inputs.q.size[2];
-  const float scale = scale_of(inputs);
-  require(std::isfinite(scale), "scale must be finite, but is ", scale);
-  check_softcap(inputs.softcap, scale);
-  require(inputs.dropout >= 0 && inputs.dropout <= 1, "dropout must be from 0 to 1, but is ", inputs.dropout);
-  if (inputs.dropout > 0) {
-    require(inputs.dropout_seed.has_value(), "dropout needs dropout_seed");
-    require_tensor("dropout_seed", *inputs.dropout_seed, DType::i64, {2});
-  }
-  if (const auto& mask = inputs.mask) {
-    require(mask->dtype == DType::boolean || is_float(mask->dtype),
-            "mask must be boolean, f16, bf16 or f32, but is ", mask->dtype);
-    require_tensor("mask", *mask, mask->dtype, {inputs.q.size[0], heads, inputs.q.size[1], inputs.k.size[1]});
-    require(!inputs.block_table && !inputs.left_padding,
-            "a mask can't be used with block_table or left_padding");
-  }
-  if (inputs.alibi_slopes) {
-    require_tensor("alibi_slopes", *inputs.alibi_slopes, DType::f32, {sequence_count(inputs), heads});
-  }
-  if (const auto& sinks = inputs.sinks) {
-    require(is_float(sinks->dtype), "sinks must be f16, bf16 or f32, but is ", sinks->dtype);
-    require_tensor("sinks", *sinks, sinks->dtype, {heads});
-  }
-}
 
 // The exponent can take only a positive scale, and one that keeps its products finite and normal.
 bool scales_first(const AttentionInputs& inputs) {
@@ -138,11 +64,36 @@ int64_t window_side(int64_t side) {
 
 }  // namespace
 
-void check_attention_inputs(const AttentionInputs& inputs) {
-  check_batch(inputs);
-  check_heads(inputs);
-  check_options(inputs);
+template <class Visitor>
+void list_attention_inputs(const AttentionInputs& inputs, Visitor& visitor) {
+  visitor.input("q", inputs.q);
+  visitor.input("k", inputs.k);
+  visitor.input("v", inputs.v);
+  visitor.input("mask", inputs.mask);
+  visitor.input("alibi_slopes", inputs.alibi_slopes);
+  visitor.input("sinks", inputs.sinks);
+  visitor.input("dropout_seed", inputs.dropout_seed);
+  visitor.input("seqlens_q", inputs.seqlens_q);
+  visitor.input("seqlens_k", inputs.seqlens_k);
+  visitor.input("offsets_q", inputs.offsets_q);
+  visitor.input("offsets_k", inputs.offsets_k);
+  visitor.input("cache_index", inputs.cache_index);
+  visitor.input("left_padding", inputs.left_padding);
+  visitor.input("block_table", inputs.block_table);
+  visitor.option("scale", scale_of(inputs));
+  visitor.option("window_left", inputs.window_left);
+  visitor.option("window_right", inputs.window_right);
+  visitor.option("top_left", inputs.top_left);
+  visitor.option("softcap", inputs.softcap);
+  visitor.option("dropout", inputs.dropout);
+  visitor.option("dropout_first_sequence", inputs.dropout_first_sequence);
+  visitor.option("dropout_sequence_step", inputs.dropout_sequence_step);
+  visitor.option("batch_slices", inputs.batch_slices);
+  visitor.option("is_cache", inputs.is_cache);
+  visitor.option("appended_keys", inputs.appended_keys);
 }
+template void list_attention_inputs(const AttentionInputs&, BasisRecorder&);
+template void list_attention_inputs(const AttentionInputs&, LaunchChecker&);
 
 float scale_of(const AttentionInputs& inputs) {
   if (inputs.scale) return *inputs.scale;
@@ -251,15 +202,6 @@ kernels::HeadsView heads_first_view(const TensorView<3>& view) {
 
 kernels::HeadsView heads_first_view(const TensorView<1>& view) {
   return {view.data, 0, 0, view.stride[0], 0, kernels::Access::along_rows, view.dtype};
-}
-
-void require_dense_state(const TensorView<4>& state) {
-  const auto dense = dense_view<4>(state.data, state.dtype, state.size);
-  bool fits = has_aligned_runs(state, 3, alignof(kernels::SoftmaxState));
-  for (const int dim : {1, 2}) fits &= state.size[dim] == 1 || state.stride[dim] == dense.stride[dim];
-  require(fits || state.numel() == 0,
-          "softmax_state must be dense within each batch, and aligned to 8 bytes, but has the strides ",
-          state.stride);
 }
 
 kernels::AttentionArgs attention_args(const AttentionInputs& inputs) {

@@ -1,4 +1,4 @@
-// Checks attention's inputs and puts them in the kernels' form. Forward and backward share this.
+// What the forward and backward plans both derive from attention's inputs, and the kernels' form of them.
 #pragma once
 
 #include "hip/attention/args.h"
@@ -6,40 +6,11 @@
 
 namespace hipattn::host {
 
-// Throws InvalidArgument.
-void check_attention_inputs(const AttentionInputs& inputs);
-
 float scale_of(const AttentionInputs& inputs);
 
-// See plan_basis.h.
+// What a launch must share with its plan. The visitor is a BasisRecorder or a LaunchChecker (plan_basis.h).
 template <class Visitor>
-void list_attention_inputs(const AttentionInputs& inputs, Visitor& visitor) {
-  visitor.input("q", inputs.q);
-  visitor.input("k", inputs.k);
-  visitor.input("v", inputs.v);
-  visitor.input("mask", inputs.mask);
-  visitor.input("alibi_slopes", inputs.alibi_slopes);
-  visitor.input("sinks", inputs.sinks);
-  visitor.input("dropout_seed", inputs.dropout_seed);
-  visitor.input("seqlens_q", inputs.seqlens_q);
-  visitor.input("seqlens_k", inputs.seqlens_k);
-  visitor.input("offsets_q", inputs.offsets_q);
-  visitor.input("offsets_k", inputs.offsets_k);
-  visitor.input("cache_index", inputs.cache_index);
-  visitor.input("left_padding", inputs.left_padding);
-  visitor.input("block_table", inputs.block_table);
-  visitor.option("scale", scale_of(inputs));
-  visitor.option("window_left", inputs.window_left);
-  visitor.option("window_right", inputs.window_right);
-  visitor.option("top_left", inputs.top_left);
-  visitor.option("softcap", inputs.softcap);
-  visitor.option("dropout", inputs.dropout);
-  visitor.option("dropout_first_sequence", inputs.dropout_first_sequence);
-  visitor.option("dropout_sequence_step", inputs.dropout_sequence_step);
-  visitor.option("batch_slices", inputs.batch_slices);
-  visitor.option("is_cache", inputs.is_cache);
-  visitor.option("appended_keys", inputs.appended_keys);
-}
+void list_attention_inputs(const AttentionInputs& inputs, Visitor& visitor);
 
 int64_t sequence_count(const AttentionInputs& inputs);
 int64_t key_capacity(const AttentionInputs& inputs);
@@ -87,9 +58,6 @@ kernels::TileScheduler block_order(const AttentionInputs& inputs, int64_t heads,
 
 // The first of `sizes` that takes both head sizes, or else kAnyHeadSize.
 int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> sizes);
-
-// Throws InvalidArgument unless kernels can index it by row.
-void require_dense_state(const TensorView<4>& state);
 
 kernels::HeadsView heads_view(const TensorView<4>& view);
 // For a tensor whose heads come before its positions.

@@ -6,49 +6,15 @@
 #include "hip/kv_cache/args.h"
 #include "host/attention/inputs.h"
 #include "host/attention/launch.h"
-#include "host/common/checks.h"
-#include "host/common/overlap.h"
 #include "host/common/plan_basis.h"
+#include "host/kv_cache/checks.h"
 
 namespace hipattn {
 namespace {
 
-using host::require;
-using host::require_tensor;
 using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::RowCopy;
-
-void check_cache(const KvCacheParams& params) {
-  require(params.appended_keys == 0, "appended_keys must be 0, as new_k gives it, but is ",
-          params.appended_keys);
-  require(!params.offsets_q && !params.seqlens_q, "a cache takes no offsets_q and no seqlens_q");
-  require(!params.out_residual && !params.softmax_state,
-          "a cache has no backward pass, and so takes no out_residual and no softmax_state");
-  require(!params.block_table || params.k.size[1] % kPageSizeMultiple == 0,
-          "the page size of k must be a multiple of ", kPageSizeMultiple, ", but is ", params.k.size[1]);
-  require(params.new_k.has_value() == params.new_v.has_value(), "new_k and new_v go together");
-  if (!params.new_k || !params.new_v) return;
-  require(params.seqlens_k.has_value(), "new_k needs seqlens_k");
-  std::array<int64_t, 4> size{params.q.size[0], params.new_k->size[1], params.k.size[2], params.k.size[3]};
-  require_tensor("new_k", *params.new_k, params.q.dtype, size);
-  size[3] = params.v.size[3];
-  require_tensor("new_v", *params.new_v, params.q.dtype, size);
-}
-
-void check_rotary(const KvCacheParams& params) {
-  require(params.rotary_cos.has_value() == params.rotary_sin.has_value(),
-          "rotary_cos and rotary_sin go together");
-  if (!params.rotary_cos || !params.rotary_sin) return;
-  const TensorView<2>& cos = *params.rotary_cos;
-  require(params.new_k.has_value(), "rotary_cos needs new_k");
-  require(cos.dtype == params.q.dtype || cos.dtype == DType::f32, "rotary_cos must be f32 or have q's type, ",
-          params.q.dtype, ", but is ", cos.dtype);
-  const int64_t positions = std::max<int64_t>(1, host::key_capacity(params));
-  require(cos.size[0] >= positions && 2 * cos.size[1] <= params.q.size[3], "rotary_cos must have at least ",
-          positions, " rows and at most ", params.q.size[3] / 2, " columns, but has shape ", cos.size);
-  require_tensor("rotary_sin", *params.rotary_sin, cos.dtype, cos.size);
-}
 
 // Attention's plan has the rest.
 template <class Visitor>
@@ -136,25 +102,11 @@ kernels::RotaryArgs rotary_args(const KvCacheParams& params) {
           host::has_aligned_runs(cos, 1) && host::has_aligned_runs(sin, 1)};
 }
 
-// Workgroups read and write in no order, so what the append writes may be nothing else that the call uses.
-void require_separate_caches(const KvCacheParams& params) {
-  using host::footprint_of;
-  const host::Footprint keys = footprint_of("k_cache", params.k), values = footprint_of("v_cache", params.v);
-  host::require_own_memory(
-      {keys, values},
-      {footprint_of("q", params.q), footprint_of("k", params.new_k), footprint_of("v", params.new_v),
-       footprint_of("rotary_cos", params.rotary_cos), footprint_of("rotary_sin", params.rotary_sin),
-       footprint_of("cache_seqlens", params.seqlens_k), footprint_of("cache_batch_idx", params.cache_index),
-       footprint_of("cache_leftpad", params.left_padding), footprint_of("block_table", params.block_table),
-       footprint_of("alibi_slopes", params.alibi_slopes), footprint_of("sinks", params.sinks)});
-}
-
 }  // namespace
 
 KvCachePlan plan_kv_cache(const KvCacheParams& params, const Device& device, KernelPath path) {
-  check_cache(params);
+  host::check_kv_cache_params(params);
   KvCachePlan plan{plan_attention(attention_params(params), device, path), 0, {}, {}};
-  check_rotary(params);
   host::record_device(plan.basis, device, path);
   list_own_params(params, host::BasisRecorder(plan.basis));
   kernels::AppendArgs args{};
@@ -180,9 +132,7 @@ void launch_kv_cache(const KvCacheParams& params, const KvCachePlan& plan, void*
   host::check_attention_launch(attention, plan.attention, queue.device());
   host::require_workspace(workspace, plan.workspace_bytes);
   if (plan.append.workgroups > 0) {
-    host::require_writable("k", params.k);
-    host::require_writable("v", params.v);
-    require_separate_caches(params);
+    host::require_separate_caches(params);
     kernels::AppendArgs args{};
     set_copies(args, params, workspace);
     args.batch = host::attention_args(attention).batch;

@@ -40,6 +40,13 @@ void require_same_device(const char* name, const at::Tensor& tensor, const char*
                 first.device(), ", but is on ", tensor.device());
 }
 
+host::Operand<TorchApi> TorchApi::operand(const char* name, const at::Tensor& tensor) const {
+  require_same_device(name, tensor, first_name, first);
+  const c10::SymIntArrayRef sizes = tensor.sym_sizes(), strides = tensor.sym_strides();
+  return {name, true, TypeName(tensor.scalar_type()), host::Shape(sizes.data(), sizes.size()),
+          host::Shape(strides.data(), strides.size())};
+}
+
 Call::Call(const char* op, const char* first_name, const at::Tensor& first)
     : op_(op), first_name_(first_name), first_(first) {
   const std::optional<Device>& trial = thread_state().trial;
@@ -106,27 +113,11 @@ void* Call::data_of(const char* name, const at::Tensor& tensor) const {
 }
 
 DType Call::dtype_of(const char* name, const at::Tensor& tensor) {
-  switch (tensor.scalar_type()) {
-    case at::kHalf:
-      return DType::f16;
-    case at::kBFloat16:
-      return DType::bf16;
-    case at::kFloat:
-      return DType::f32;
-    case at::kFloat8_e4m3fn:
-      return DType::e4m3fn;
-    case at::kFloat8_e4m3fnuz:
-      return DType::e4m3fnuz;
-    case at::kBool:
-      return DType::boolean;
-    case at::kInt:
-      return DType::i32;
-    case at::kLong:
-      return DType::i64;
-    default:
-      throw InvalidArgument(host::join(name, " is ", TypeName{tensor.scalar_type()},
-                                       ", but the kernels take float16, bfloat16 and float32"));
-  }
+  const auto& types = TypeName::kScalarTypes;
+  const auto* found = std::find(std::begin(types), std::end(types), tensor.scalar_type());
+  host::require(found != std::end(types), name, " is ", TypeName(tensor.scalar_type()),
+                ", but the kernels take float16, bfloat16 and float32");
+  return static_cast<DType>(found - types);
 }
 
 void Call::broadcast_strides(const char* name, const at::Tensor& tensor, at::IntArrayRef size,

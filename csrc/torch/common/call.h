@@ -11,33 +11,13 @@
 #include "hipattn/queue.h"
 #include "hipattn/tensor.h"
 #include "host/common/limits.h"
+#include "torch/common/operand.h"
 #include "torch/common/thread_state.h"
 
 namespace hipattn::ops {
 
-using OptionalTensor = std::optional<at::Tensor>;
-
-// Prints as "float16". Nothing is looked up until then, so a check that passes costs nothing.
-struct TypeName {
-  at::ScalarType type;
-};
-std::ostream& operator<<(std::ostream& stream, TypeName name);
-
-inline bool is_float_type(const at::Tensor& tensor) {
-  const at::ScalarType type = tensor.scalar_type();
-  return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble;
-}
-
-// For a check against a limit. A symbolic size counts as 1, since a guard on it would bound an exported
-// dimension. The plan checks it when the graph runs.
-inline int64_t known(const c10::SymInt& size) { return size.maybe_as_int().value_or(1); }
-
-// Throws InvalidArgument for None, and for a sparse or nested tensor, which may not even have sizes.
-void require_strided(const char* name, const at::Tensor& tensor);
-
-// The same, and unless `tensor` is on the device of the op's first tensor.
-void require_same_device(const char* name, const at::Tensor& tensor, const char* first_name,
-                         const at::Tensor& first);
+inline bool is_float_type(const at::Tensor& tensor) { return is_float(TypeName(tensor.scalar_type())); }
+using host::known;
 
 // It may be freed right after the launch: torch's allocator reuses memory in the order of the stream.
 struct Workspace {

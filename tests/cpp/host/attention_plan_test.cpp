@@ -178,14 +178,14 @@ TEST_CASE("attention plan: no queries, no launch") {
 TEST_CASE("attention plan: bad parameters are named") {
   const auto plan = [](const AttentionParams& params) { return plan_attention(params, mi300()); };
   CHECK_THROWS_WITH_AS(plan(params_for(DType::f16, 1, 6, 4, 8, 8, 64)),
-                       doctest::Contains("must divide the 6 heads"), InvalidArgument);
+                       doctest::Contains("that divides q's 6"), InvalidArgument);
   CHECK_THROWS_WITH_AS(plan(params_for(DType::f16, 1, 1, 1, 8, 8, 513)), doctest::Contains("at most 512"),
                        InvalidArgument);
   CHECK_THROWS_WITH_AS(plan(params_for(DType::f16, 1, 1, 1, 8, int64_t{1} << 31, 8)),
                        doctest::Contains("the key length"), InvalidArgument);
   AttentionParams params = params_for(DType::f16, 1, 1, 1, 8, 8, 64);
   params.v.dtype = DType::bf16;
-  CHECK_THROWS_WITH_AS(plan(params), "v must be f16, but is bf16", InvalidArgument);
+  CHECK_THROWS_WITH_AS(plan(params), "v must have q's type, f16, but is bf16", InvalidArgument);
 }
 
 // Keeps what attention's forward kernel is given.
