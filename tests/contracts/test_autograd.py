@@ -1,4 +1,4 @@
-"""How the C++ autograd functions, and the views that autograd doesn't track, meet the rest of torch."""
+"""Every op under autograd, autocast, compiled autograd and activation checkpointing."""
 
 import sys
 import weakref
@@ -12,6 +12,19 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torch.utils.flop_counter import FlopCounterMode
 
 import hipattn
+from tests.contracts.helpers import (
+    BF16,
+    F16,
+    F32,
+    Model,
+    flops,
+    tensors_of,
+    with_backward,
+)
+from tests.contracts.properties.case import dense_copies
+from tests.contracts.properties.samples import ALL, sample
+from tests.integrations.model_helpers import on_kernels, profiled_ops
+from tests.ops.indexer.helpers import assert_same
 
 sdpa = hipattn.scaled_dot_product_attention
 
@@ -83,12 +96,7 @@ def test_a_changed_key_that_needs_no_gradient_is_noticed():
 
 def test_a_changed_result_that_a_selective_checkpoint_keeps_is_noticed(call):
     function, operands = call
-
-    def policy(context, op, *args, **kwargs):
-        return CheckpointPolicy.MUST_SAVE if op.namespace == "hipattn" else CheckpointPolicy.PREFER_RECOMPUTE
-
-    contexts = partial(create_selective_checkpoint_contexts, policy)
-    out = checkpoint(lambda: function(*operands).add_(1).square(), use_reentrant=False, context_fn=contexts)
+    out = checkpoint(lambda: function(*operands).add_(1).square(), **CHECKPOINTS["selective"])
     with pytest.raises(RuntimeError, match="has been mutated"):
         out.sum().backward()
 
@@ -212,3 +220,62 @@ def test_a_result_made_without_grad_can_join_a_graph_in_place():
         out = sdpa(q, q, q)
     out.mul_(factor).sum().backward()
     torch.testing.assert_close(factor.grad, sdpa(q, q, q).sum())
+
+
+@pytest.mark.parametrize("op", [op for op in ALL if op != "packed-indexer"])
+@pytest.mark.parametrize("types", [(F32, BF16), (BF16, F32)], ids=str)
+def test_mixed_types_under_autocast(one_of_each, op, types):
+    """They give the bits of inputs converted by hand, and each gradient has its input's type."""
+    case = sample(op, one_of_each, dtype=F16)
+    tensors = tensors_of(case)
+    names = [name for name in ("q", "k", "v", "mask", "x", "weight", "bias") if name in tensors]
+    floats = [name for name in names if tensors[name].is_floating_point()]
+    mixed = {name: tensors[name].to(types[index % 2]) for index, name in enumerate(floats)}
+    expected = case.run({**dense_copies(tensors), **{name: x.to(F16) for name, x in mixed.items()}})
+    with torch.autocast(one_of_each.device.type, F16):
+        results = case.run({**tensors, **mixed})
+    for name in mixed:
+        if f"d{name}" in expected:
+            expected[f"d{name}"] = expected[f"d{name}"].to(mixed[name].dtype)
+    assert_same(results, expected)
+
+
+def keep_hipattn_outputs(context, op, *args, **kwargs):
+    return CheckpointPolicy.MUST_SAVE if op.namespace == "hipattn" else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+CHECKPOINTS = {
+    "reentrant": {"use_reentrant": True},
+    "non-reentrant": {"use_reentrant": False},
+    "selective": {
+        "use_reentrant": False,
+        "context_fn": partial(create_selective_checkpoint_contexts, keep_hipattn_outputs),
+    },
+}
+
+
+@on_kernels
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_checkpoint_gives_the_same_bits_with_dropout(backend, kind):
+    model = Model(attend=partial(hipattn.scaled_dot_product_attention, dropout_p=0.25)).to(backend.device)
+    x = backend.randn(2, 8, 2, 9)
+    gradients = []
+    for run in (model, partial(checkpoint, model, **CHECKPOINTS[kind])):
+        leaf = x.clone().requires_grad_()
+        torch.manual_seed(1)
+        out = run(leaf)
+        with profiled_ops() as ops:
+            out.square().sum().backward()
+        gradients.append(leaf.grad)
+    assert "hipattn::_flash_attn_backward" in ops
+    assert torch.equal(*gradients)
+
+
+def test_selective_checkpoint_does_not_attend_again():
+    model, x = Model(), torch.randn(2, 8, 2, 9, requires_grad=True)
+    costs = {
+        kind: flops(with_backward(partial(checkpoint, model, **CHECKPOINTS[kind])), x)
+        for kind in ("non-reentrant", "selective")
+    }
+    assert costs["non-reentrant"] == costs["selective"] + flops(model, x)
+    assert costs["selective"] == flops(with_backward(model), x)

@@ -1,13 +1,31 @@
-"""Every public function that takes tensors compiles with fullgraph=True."""
+"""Every op under torch.compile, torch.export, fake tensors and GPU graphs."""
 
 import inspect
+import io
+from dataclasses import replace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import hipattn
 from hipattn import bert_padding
+from hipattn._cli.faults import _SCALAR_CPU_CODE
+from tests.contracts.helpers import (
+    BF16,
+    F16,
+    F32,
+    Model,
+    every_op,
+    on_both_gpu_paths,
+    our_ops,
+    tensors_of,
+)
+from tests.contracts.properties.memory import bits
+from tests.contracts.properties.samples import sample
+from tests.integrations.model_helpers import on_kernels
+from tests.ops.indexer.helpers import assert_same
 
 randn = torch.randn
 
@@ -93,3 +111,69 @@ def test_a_padded_batch_trains_through_varlen_in_one_graph(compiler):
         for mask in torch.tensor([[[1, 1, 1, 0], [0, 0, 1, 1]], [[1, 0, 0, 0], [0, 0, 0, 0]]]):
             outs = compiled(qkv, mask), attend(qkv, mask)
             torch.testing.assert_close(*((out, torch.autograd.grad(out.sin().sum(), qkv)) for out in outs))
+
+
+@every_op
+def test_fake_results_have_the_real_types_and_strides(one_of_each, op):
+    for dtype in (F16, BF16, F32) if op != "packed-indexer" else (torch.float8_e4m3fn,):
+        case = sample(op, one_of_each, dtype=dtype, wanted=())
+        tensors, real = tensors_of(case), {}
+        hipattn.explain(lambda: real.update(case.run(tensors)))  # noqa: B023
+        with FakeTensorMode() as mode:
+            fake = case.run({name: mode.from_tensor(x) for name, x in tensors.items()})
+        for name, x in real.items():
+            assert (fake[name].dtype, fake[name].shape, fake[name].stride()) == (x.dtype, x.shape, x.stride())
+        assert "lse" not in real or real["lse"].dtype == F32
+
+
+@on_both_gpu_paths
+def test_strides_that_inductor_chooses(backend, fresh_compiler):
+    """It may leave out a `.contiguous()`, or lay its result out otherwise. One graph holds all the ops."""
+    cases = [
+        sample(op, backend, wanted=()) for op in ("varlen", "paged-kv-cache", "indexer", "paged-indexer")
+    ]
+
+    def run_all(swapped):
+        calls = [{**given, "q": given["q"].transpose(0, 1).contiguous()} for given in swapped]
+        return [
+            case.forward(call) if hasattr(case, "forward") else case.run(call)
+            for case, call in zip(cases, calls, strict=True)
+        ]
+
+    def inputs():
+        return [{**given, "q": given["q"].transpose(0, 1).contiguous()} for given in map(tensors_of, cases)]
+
+    compiled = torch.compile(run_all, fullgraph=True, options=_SCALAR_CPU_CODE)
+    with torch.inference_mode():
+        assert_same(compiled(inputs()), run_all(inputs()))
+
+
+@every_op
+def test_a_replayed_graph_sees_new_values_lengths_and_pages(gpu, op):
+    case = sample(op, gpu)
+    captured, later = tensors_of(case), tensors_of(replace(case, seed=5))
+    case.run(captured)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = case.run(captured)
+    for name, tensor in captured.items():
+        bits(tensor).copy_(bits(later[name]))
+    graph.replay()
+    assert_same(results, case.run(later))
+    for name in case.written:
+        assert_same(captured[name], later[name])
+
+
+@on_kernels
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_a_dynamic_length(backend, strict, fresh_compiler):
+    model = Model().to(backend.device)
+    dynamic = ({3: torch.export.Dim("length", min=2, max=4096)},)
+    program = torch.export.export(model, (backend.randn(2, 8, 2, 5),), dynamic_shapes=dynamic, strict=strict)
+    assert our_ops(program) == ["hipattn.conv1x1.default", "hipattn.flash_attn.default"]
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    x = backend.randn(2, 8, 2, 9)
+    for each in (torch.export.load(file), program.run_decompositions()):
+        assert torch.equal(each.module()(x), model(x))

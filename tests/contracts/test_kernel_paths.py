@@ -1,4 +1,4 @@
-"""`kernel_path`, `explain` and `emulate`."""
+"""Which kernel path a call takes, and `kernel_path`, `explain` and `emulate`."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -9,8 +9,10 @@ from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import hipattn
-from hipattn import explain, kernel_path
-from hipattn.testing import emulate, emulated_targets
+from hipattn import _C, explain, kernel_path
+from hipattn.testing import emulate
+from tests.contracts.helpers import BF16, F16, F32, every_op, on_both_gpu_paths, plans_of, tensors_of
+from tests.contracts.properties.samples import ALL, ATTENTION, sample
 from tests.ops.attention.helpers import assert_same_bits, flash_attn, make_qkv, run_and_check
 
 WITH_MATRIX_UNITS = pytest.mark.parametrize("backend", ["gfx942", "gpu"], indirect=True)
@@ -55,15 +57,6 @@ def test_a_forced_path_is_refused_with_the_reason(backend, dtype, path, reason):
     ):
         with kernel_path(path), pytest.raises(RuntimeError, match=f'forced path "{path}" {reason}'):
             function(*small(dtype))
-
-
-@pytest.mark.parametrize("target", emulated_targets())
-def test_capability_is_for_each_op_type_and_target(target):
-    with emulate(target):
-        for dtype in (torch.float16, torch.bfloat16, torch.float32):
-            has_units = target.startswith("gfx9") if dtype == torch.float32 else target != "gfx1030"
-            expected = "matrix" if has_units else "scalar"
-            assert path_of(flash_attn, *small(dtype)) == expected
 
 
 def test_unknown_names_are_refused():
@@ -233,3 +226,55 @@ def test_ops_compute_again_after_explain_fails(one_of_each):
     with pytest.raises(ValueError, match="must call one of hipattn's ops"):
         explain(torch.neg, q)
     run_and_check(q, k, v)
+
+
+def paths_of(function, *args):
+    return {plan.path for plan in plans_of(function, *args)}
+
+
+@every_op
+def test_matrix_units_are_used_for_each_type_that_they_take(kernel_backend, op):
+    target = (_C.emulated_device() or _C.gpu_device(torch.cuda.current_device()))["target"]
+    for dtype in (F16, BF16, F32) if op != "packed-indexer" else (torch.float8_e4m3fn,):
+        has_units = target.startswith("gfx9") if dtype == F32 else not target.startswith("gfx10")
+        case = sample(op, kernel_backend, dtype=dtype)
+        assert paths_of(case.run, tensors_of(case)) == {"matrix" if has_units else "scalar"}
+
+
+@on_both_gpu_paths
+@every_op
+def test_a_forced_path_is_taken_or_refused(backend, op):
+    case = sample(op, backend)
+    with hipattn.kernel_path("scalar"):
+        assert paths_of(case.run, tensors_of(case)) == {"scalar"}
+    if "indexer" not in op:
+        with hipattn.kernel_path("rocwmma"), pytest.raises(RuntimeError, match="only indexer_scores has"):
+            case.run(tensors_of(case))
+
+
+@every_op
+@pytest.mark.parametrize("backend", ["cpu", "gfx942", "gfx1030", "gfx1151"], indirect=True)
+def test_the_portable_path_is_the_default_off_hopper(backend, op):
+    case = sample(op, backend)
+
+    def choices():
+        return [(plan.path, plan.launches, plan.tiles) for plan in plans_of(case.run, tensors_of(case))]
+
+    with hipattn.kernel_path("portable"):
+        portable = choices()
+    assert portable == choices()
+
+
+@on_both_gpu_paths
+@pytest.mark.parametrize("op", [op for op in ATTENTION if "wanted" in ALL[op][1]])
+def test_backward_keeps_a_path_whose_context_has_ended(backend, op):
+    case = sample(op, backend)
+    tensors = tensors_of(case)
+
+    def step():
+        with hipattn.kernel_path("scalar"):
+            out = case.forward({**tensors, "q": tensors["q"].requires_grad_()})["out"]
+        out.backward(tensors["grad_out"])
+
+    assert hipattn.explain(step).later_calls
+    assert paths_of(step) == {"scalar"}

@@ -1,4 +1,4 @@
-"""Each kind of fault in shapes and numbers, on every op that it can apply to, forward and backward."""
+"""Odd shapes and extreme values, on every op that they apply to, forward and backward."""
 
 import itertools
 

@@ -5,6 +5,8 @@ import torch
 from torch.func import grad, jacrev, vjp, vmap
 
 import hipattn
+from tests.contracts.helpers import Model
+from tests.integrations.model_helpers import assert_all_near, on_kernels
 from tests.ops.attention.helpers import assert_same_bits, flash_attn, int32
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -141,3 +143,36 @@ def test_a_missing_derivative_is_named(one_of_each):
             jacrev(function)(q)
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.hessian(lambda q: sdpa(q, q, q).sum())(q)
+
+
+@on_kernels
+def test_vmap_trains_as_a_loop_does(backend):
+    model, x = Model().to(backend.device), backend.randn(3, 2, 8, 2, 5).requires_grad_()
+    mapped, looped = (
+        (out, *torch.autograd.grad(out.square().sum(), (x, model.weight)))
+        for out in (torch.vmap(model)(x), torch.stack([model(entry) for entry in x]))
+    )
+    assert_all_near(mapped, looped)
+
+
+def dense_dropout(x):
+    return hipattn.flash_attn_func(x[None], x[None], x[None], dropout_p=0.5)
+
+
+def packed_dropout(x):
+    offsets = torch.tensor([0, len(x)], dtype=torch.int32)
+    return hipattn.flash_attn_varlen_func(x, x, x, offsets, offsets, len(x), len(x), dropout_p=0.5)
+
+
+@pytest.mark.parametrize("attend", [dense_dropout, packed_dropout])
+@pytest.mark.parametrize("is_mapped", [True, False])
+def test_vmap_draws_a_mask_for_each_entry_or_refuses(attend, is_mapped):
+    twice = torch.randn(9, 2, 8).expand(2, -1, -1, -1)
+
+    def run(randomness):
+        return torch.vmap(lambda x: attend(x if is_mapped else twice[0]), randomness=randomness)(twice)
+
+    assert not torch.equal(*run("different"))
+    for randomness in ("same", "error"):
+        with pytest.raises(ValueError, match=f"must be 'different', but is '{randomness}'"):
+            run(randomness)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import hipattn
+from tests.contracts.helpers import Model, our_ops
 from tests.integrations.model_helpers import (
     assert_all_near,
     assert_near,
@@ -235,3 +236,14 @@ def test_export_under_autocast_with_a_dynamic_batch(backend, strict, fresh_compi
     for out, expected in zip(outputs, Model()(x[:2], weight), strict=True):
         assert out.dtype == expected.dtype
         assert_near(out, expected, tolerance=2**-8)
+
+
+@emulated
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_under_patch(backend, strict, fresh_compiler):
+    model = Model(lambda *args: F.conv2d(*args), lambda *a, **k: F.scaled_dot_product_attention(*a, **k))
+    x = backend.randn(2, 8, 2, 5)
+    with hipattn.patch():
+        program = torch.export.export(model, (x,), strict=strict)
+    assert len(our_ops(program)) == 2
+    assert_near(program.module()(x), model(x))

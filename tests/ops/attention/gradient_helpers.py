@@ -73,3 +73,12 @@ def check_gradients(call, incoming=None, *, function=flash_attn, reference=accur
             0.0 if name == "out" else GRADIENT_SLACK,
         )
     return result
+
+
+def call_with_options(backend, *lengths, **sizes):
+    call = make_call(backend, *lengths, heads=4, key_heads=2, **sizes)
+    return {
+        **call,
+        "mask": backend.randn(1, 4, call["q"].size(1), call["k"].size(1)),
+        "sinks": backend.randn(4),
+    }

@@ -1,4 +1,4 @@
-"""Attention's backward pass within torch: layouts, contexts, checkpoints, tracing and memory."""
+"""Attention's backward pass within torch: forced paths, checkpoints, tracing and memory."""
 
 import itertools
 
@@ -12,11 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 import hipattn
 from hipattn import kernel_path
-from hipattn._testing.guard_pages import guarded, guarded_empty
-from hipattn.testing import emulate, emulated_targets
-from tests.ops.attention.gradient_helpers import check_gradients, differentiate, incoming_for, make_call
+from hipattn.testing import emulate
+from tests.ops.attention.gradient_helpers import (
+    call_with_options,
+    check_gradients,
+    differentiate,
+    incoming_for,
+    make_call,
+)
 from tests.ops.attention.helpers import assert_same_bits, flash_attn, int32, make_qkv
-from tests.ops.attention.layout_helpers import LAYOUTS, permuted
+from tests.ops.attention.layout_helpers import permuted
 
 F16, F32 = torch.float16, torch.float32
 FORWARD, BACKWARD = torch.ops.hipattn._flash_attn.default, torch.ops.hipattn._flash_attn_backward.default
@@ -32,81 +37,6 @@ class Calls(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.arguments[func], self.results[func] = args, func(*args, **(kwargs or {}))
         return self.results[func]
-
-
-def call_with_options(backend, *lengths, **sizes):
-    call = make_call(backend, *lengths, heads=4, key_heads=2, **sizes)
-    return {
-        **call,
-        "mask": backend.randn(1, 4, call["q"].size(1), call["k"].size(1)),
-        "sinks": backend.randn(4),
-    }
-
-
-@pytest.mark.parametrize("size", [59, 64])
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("backend", ["cpu", "gfx90a", "gfx1030", "gfx1151", "gpu"], indirect=True)
-def test_strides_give_the_bits_of_a_dense_copy(backend, layout, size):
-    call = make_call(backend, 70, batch=2, heads=2, key_heads=1, size=size)
-    grad_out, grad_lse = incoming_for(call, with_lse=True)
-    strided = {name: LAYOUTS[layout](x, index) for index, (name, x) in enumerate(call.items())}
-    assert_same_bits(
-        differentiate(flash_attn, strided, [LAYOUTS[layout](grad_out, 0), grad_lse]),
-        differentiate(flash_attn, call, [grad_out, grad_lse.contiguous()]),
-    )
-
-
-@pytest.mark.parametrize("dims", [(0,), (1,), (2,), (3,), (0, 1, 2, 3)], ids=str)
-def test_incoming_gradients_with_a_stride_of_zero(backend, dims):
-    call = make_call(backend, 70)
-    index = tuple(slice(1) if dim in dims else slice(None) for dim in range(4))
-    expanded = [x[index[: x.dim()]].expand_as(x) for x in incoming_for(call, with_lse=True)]
-    assert_same_bits(
-        differentiate(flash_attn, call, expanded),
-        differentiate(flash_attn, call, [x.contiguous() for x in expanded]),
-    )
-
-
-@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
-def test_gradients_come_in_the_order_of_their_inputs(one_of_each, order):
-    call = {name: permuted(x, *order, 3) for name, x in make_call(one_of_each, 5, 7).items()}
-    result = differentiate(flash_attn, call, incoming_for(call))
-    assert [result[name].stride() for name in call] == [x.stride() for x in call.values()]
-
-
-@pytest.mark.parametrize("side", ["end", "start"])
-@pytest.mark.parametrize(("queries", "keys", "size"), [(4, 200, 64), (67, 33, 59), (1, 1, 40)])
-@pytest.mark.parametrize("backend", emulated_targets(), indirect=True)
-def test_no_read_beside_a_tensor(backend, queries, keys, size, side):
-    masked = call_with_options(backend, queries, keys, batch=1, size=size)
-    incoming = incoming_for(masked, with_lse=True)
-    for call in ({name: masked[name] for name in "qkv"}, masked):
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: guarded(x, side), lambda x: x):
-            result = differentiate(flash_attn, call, [guarded(x, side) for x in incoming])
-        assert_same_bits(result, differentiate(flash_attn, call, incoming))
-
-
-@pytest.mark.parametrize("dim", range(4))
-@pytest.mark.parametrize("backend", ["gfx90a", "gpu"], indirect=True)
-def test_offsets_past_2_to_the_31(backend, dim):
-    call = make_call(backend, 17, 17)
-    incoming, length = incoming_for(call), 2**31 + 2**20
-    buffer = (
-        torch.empty(length, dtype=F16, device="cuda") if backend.is_gpu else guarded_empty([length], [1], F16)
-    )
-    stride = list(call["q"].stride())
-    stride[dim] = -(-(2**28) // (call["q"].size(dim) - 1)) * 8
-    *qkv, grad_out = (
-        buffer.as_strided(x.shape, stride, index * 2**14).copy_(x)
-        for index, x in enumerate([*call.values(), *incoming])
-    )
-    result = differentiate(flash_attn, dict(zip(call, qkv, strict=True)), [grad_out])
-    assert_same_bits(result, differentiate(flash_attn, call, incoming))
-
-
-@pytest.mark.parametrize(("batch", "heads"), [(65537, 1), (1, 65537)])
-def test_more_batches_or_heads_than_a_grid_dimension(gpu, batch, heads):
-    check_gradients(make_call(gpu, 2, 3, batch=batch, heads=heads, size=8))
 
 
 def test_two_runs_give_the_same_bits(kernel_backend):
@@ -192,16 +122,6 @@ def test_sdpa_gradients_broadcast_as_torchs_do(one_of_each, leading):
         torch.autograd.grad(out, tensors, grad_out),
         torch.autograd.grad(expected, tensors, grad_out.double(), materialize_grads=True),
     )
-
-
-def test_autocast_gives_gradients_in_the_inputs_type(one_of_each):
-    call = make_call(one_of_each, dtype=F32)
-    halves = {name: x.half() for name, x in call.items()}
-    incoming = incoming_for(halves)
-    with torch.autocast(one_of_each.device.type, F16):
-        result = differentiate(flash_attn, call, incoming)
-    expected = differentiate(flash_attn, halves, incoming)
-    assert_same_bits(result, expected | {name: expected[name].float() for name in call})
 
 
 def maybe_compiled(function, compiled):
@@ -329,11 +249,11 @@ def test_a_compiled_checkpoint_drops_the_same_weights_in_both_passes(one_of_each
     assert torch.equal(out == 0, v.grad.transpose(1, 3) == 0)
 
 
-def test_the_cpu_implementation_never_holds_all_scores():
+def test_neither_pass_of_the_reference_holds_all_scores():
     q, bias = torch.randn(1, 4096, 1, 8, requires_grad=True), torch.randn(4096, requires_grad=True)
-    out, _ = flash_attn(q, q, q, bias, causal=True)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        out.sum().backward()
+        flash_attn(*[q.detach()] * 3, causal=True)
+        flash_attn(q, q, q, bias, causal=True)[0].sum().backward()
     largest = max(event.cpu_memory_usage for event in recorded.events() if event.name.startswith("aten::"))
     assert 0 < largest <= 4096 * 4096 * 4 / 8
 

@@ -1,4 +1,4 @@
-"""`flash_attn_func` and `scaled_dot_product_attention`."""
+"""The public functions, which code written for flash-attn 2.8 or torch's SDPA can call unchanged."""
 
 import inspect
 import itertools
@@ -12,16 +12,10 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hipattn
-from hipattn import flash_attn_func
+from hipattn import bert_padding, flash_attn_func, flash_attn_interface
 from hipattn import scaled_dot_product_attention as sdpa
 from hipattn._testing import accuracy
 from tests.ops.attention.helpers import assert_accurate, assert_same_bits, flash_attn, make_qkv
-
-
-def test_flash_attn_func_has_flash_attns_parameters():
-    names = "q k v dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic"
-    names += " return_attn_probs return_lse sinks"
-    assert list(inspect.signature(flash_attn_func).parameters) == names.split()
 
 
 def test_flash_attn_func_passes_every_option(one_of_each):
@@ -192,3 +186,74 @@ def test_the_profiler_shows_the_public_op():
 def test_sdpa_refuses_bad_shapes(key_shape, options, message):
     with pytest.raises(ValueError, match=message):
         sdpa(torch.ones(2, 4, 5, 8), torch.ones(key_shape), torch.ones(key_shape), **options)
+
+
+OPTIONS = {
+    "dropout_p": 0.0,
+    "softmax_scale": None,
+    "causal": False,
+    "window_size": (-1, -1),
+    "softcap": 0.0,
+    "alibi_slopes": None,
+    "deterministic": False,
+    "return_attn_probs": False,
+}
+
+
+CACHE_TENSORS = "k v rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad block_table"
+
+
+CACHE_OPTIONS = {
+    **dict.fromkeys(CACHE_TENSORS.split()),
+    **{name: OPTIONS[name] for name in ("softmax_scale", "causal", "window_size", "softcap")},
+    "rotary_interleaved": True,
+    "alibi_slopes": None,
+    "num_splits": 0,
+    "return_softmax_lse": False,
+}
+
+
+LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+
+
+SIGNATURES = {
+    "flash_attn_func": ("q k v", OPTIONS),
+    "flash_attn_kvpacked_func": ("q kv", OPTIONS),
+    "flash_attn_qkvpacked_func": ("qkv", OPTIONS),
+    "flash_attn_varlen_func": (f"q k v {LENGTHS}", OPTIONS | {"block_table": None}),
+    "flash_attn_varlen_kvpacked_func": (f"q kv {LENGTHS}", OPTIONS),
+    "flash_attn_varlen_qkvpacked_func": ("qkv cu_seqlens max_seqlen", OPTIONS),
+    "flash_attn_with_kvcache": ("q k_cache v_cache", CACHE_OPTIONS),
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_signature_is_flash_attns(name):
+    function = getattr(hipattn, name)
+    assert getattr(flash_attn_interface, name) is function
+    required, defaults = SIGNATURES[name]
+    parameters = inspect.signature(function).parameters.values()
+    positional = [(each.name, each.default) for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    assert positional == [*((each, inspect.Parameter.empty) for each in required.split()), *defaults.items()]
+    added = [(each.name, each.default) for each in parameters if each.kind is not each.POSITIONAL_OR_KEYWORD]
+    assert added == [("return_lse", False), ("sinks", None)]
+
+
+def test_padded_batch_through_varlen():
+    qkv = torch.randn(2, 5, 3, 2, 8, requires_grad=True)
+    mask = torch.tensor([[1, 1, 1, 1, 0], [0, 0, 1, 1, 1]])
+    tokens, indices, offsets, longest, used = bert_padding.unpad_input(qkv, mask)
+    assert (offsets.tolist(), longest, used.tolist()) == ([0, 4, 7], 4, [4, 3])
+    out = bert_padding.pad_input(
+        hipattn.flash_attn_varlen_qkvpacked_func(tokens, offsets, longest), indices, 2, 5
+    )
+    expected, _ = torch.ops.hipattn.flash_attn(*qkv.unbind(2), mask.bool()[:, None, None])
+    expected = expected * mask[..., None, None]
+    torch.testing.assert_close(out, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), qkv) for each in (out, expected)))
+
+
+def test_unused_tokens_are_kept_but_not_counted():
+    used, unused = torch.tensor([[1, 0, 0], [1, 1, 0]]), torch.tensor([[0, 1, 0], [0, 0, 0]])
+    tokens, _, offsets, _, counts = bert_padding.unpad_input(torch.arange(6).view(2, 3), used, unused)
+    assert (tokens.tolist(), offsets.tolist(), counts.tolist()) == ([0, 1, 3, 4], [0, 2, 4], [1, 2])

@@ -1,12 +1,21 @@
 """Any strides give the bits of a dense copy, and no byte outside a tensor is touched."""
 
+import itertools
+
 import pytest
 import torch
 
 from hipattn._testing.guard_pages import guarded, guarded_empty
 from hipattn.testing import emulated_targets
+from tests.ops.attention.gradient_helpers import (
+    call_with_options,
+    check_gradients,
+    differentiate,
+    incoming_for,
+    make_call,
+)
 from tests.ops.attention.helpers import assert_same_bits, flash_attn, int32, make_qkv, run_and_check
-from tests.ops.attention.layout_helpers import LAYOUTS
+from tests.ops.attention.layout_helpers import LAYOUTS, permuted
 
 
 @pytest.mark.parametrize("size", [59, 64])
@@ -90,4 +99,70 @@ def test_offsets_past_2_to_the_31(kernel_backend, dim):
 @pytest.mark.parametrize("backend", ["cpu", "gpu", "gpu-portable"], indirect=True)
 @pytest.mark.parametrize(("batch", "heads", "key_heads"), [(65537, 1, 1), (1, 65537, 65537), (1, 65538, 2)])
 def test_more_batches_or_heads_than_a_grid_dimension(backend, batch, heads, key_heads):
-    run_and_check(*make_qkv(backend, 2, 3, batch=batch, heads=heads, key_heads=key_heads, size=8))
+    call = make_call(backend, 2, 3, batch=batch, heads=heads, key_heads=key_heads, size=8)
+    run_and_check(*call.values())
+    if backend.is_gpu and heads == key_heads:
+        check_gradients(call)
+
+
+@pytest.mark.parametrize("size", [59, 64])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("backend", ["cpu", "gfx90a", "gfx1030", "gfx1151", "gpu"], indirect=True)
+def test_backward_with_strides_gives_the_bits_of_a_dense_copy(backend, layout, size):
+    call = make_call(backend, 70, batch=2, heads=2, key_heads=1, size=size)
+    grad_out, grad_lse = incoming_for(call, with_lse=True)
+    strided = {name: LAYOUTS[layout](x, index) for index, (name, x) in enumerate(call.items())}
+    assert_same_bits(
+        differentiate(flash_attn, strided, [LAYOUTS[layout](grad_out, 0), grad_lse]),
+        differentiate(flash_attn, call, [grad_out, grad_lse.contiguous()]),
+    )
+
+
+@pytest.mark.parametrize("dims", [(0,), (1,), (2,), (3,), (0, 1, 2, 3)], ids=str)
+def test_incoming_gradients_with_a_stride_of_zero(backend, dims):
+    call = make_call(backend, 70)
+    index = tuple(slice(1) if dim in dims else slice(None) for dim in range(4))
+    expanded = [x[index[: x.dim()]].expand_as(x) for x in incoming_for(call, with_lse=True)]
+    assert_same_bits(
+        differentiate(flash_attn, call, expanded),
+        differentiate(flash_attn, call, [x.contiguous() for x in expanded]),
+    )
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_gradients_come_in_the_order_of_their_inputs(one_of_each, order):
+    call = {name: permuted(x, *order, 3) for name, x in make_call(one_of_each, 5, 7).items()}
+    result = differentiate(flash_attn, call, incoming_for(call))
+    assert [result[name].stride() for name in call] == [x.stride() for x in call.values()]
+
+
+@pytest.mark.parametrize("side", ["end", "start"])
+@pytest.mark.parametrize(("queries", "keys", "size"), [(4, 200, 64), (67, 33, 59), (1, 1, 40)])
+@pytest.mark.parametrize("backend", emulated_targets(), indirect=True)
+def test_backward_reads_nothing_beside_a_tensor(backend, queries, keys, size, side):
+    masked = call_with_options(backend, queries, keys, batch=1, size=size)
+    incoming = incoming_for(masked, with_lse=True)
+    for call in ({name: masked[name] for name in "qkv"}, masked):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: guarded(x, side), lambda x: x):
+            result = differentiate(flash_attn, call, [guarded(x, side) for x in incoming])
+        assert_same_bits(result, differentiate(flash_attn, call, incoming))
+
+
+@pytest.mark.parametrize("dim", range(4))
+@pytest.mark.parametrize("backend", ["gfx90a", "gpu"], indirect=True)
+def test_backward_with_offsets_past_2_to_the_31(backend, dim):
+    call = make_call(backend, 17, 17)
+    incoming, length = incoming_for(call), 2**31 + 2**20
+    buffer = (
+        torch.empty(length, dtype=torch.float16, device="cuda")
+        if backend.is_gpu
+        else guarded_empty([length], [1], torch.float16)
+    )
+    stride = list(call["q"].stride())
+    stride[dim] = -(-(2**28) // (call["q"].size(dim) - 1)) * 8
+    *qkv, grad_out = (
+        buffer.as_strided(x.shape, stride, index * 2**14).copy_(x)
+        for index, x in enumerate([*call.values(), *incoming])
+    )
+    result = differentiate(flash_attn, dict(zip(call, qkv, strict=True)), [grad_out])
+    assert_same_bits(result, differentiate(flash_attn, call, incoming))

@@ -1,4 +1,4 @@
-"""`flash_attn` as a torch op: errors, fakes, autocast, autograd and torch.compile."""
+"""`flash_attn` as a torch op: errors, fake tensors, autocast, torch.compile, streams and memory."""
 
 import math
 import sys
@@ -7,12 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
-from torch.autograd import forward_ad
-from torch.profiler import ProfilerActivity, profile
 
 import hipattn
 from hipattn._ops.attention.inputs import Inputs
-from tests.ops.attention.helpers import assert_same_bits, flash_attn, int32, make_qkv
+from tests.ops.attention.helpers import assert_same_bits, flash_attn, int32, make_qkv, run_and_check
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -122,12 +120,6 @@ def test_autocast_leaves_float64_and_bool_alone():
     assert_same_bits(result, flash_attn(q, q, q, mask))
 
 
-def test_forward_mode_derivatives_are_refused():
-    q = torch.randn(1, 5, 2, 8)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        flash_attn(forward_ad.make_dual(q, q), q, q)
-
-
 @pytest.mark.parametrize("gpu", ["gpu"], indirect=True)
 def test_an_eager_call_that_needs_no_gradient_stays_out_of_python(gpu):
     q, k, v = (x.requires_grad_() for x in make_qkv(gpu, dtype=F32))
@@ -137,14 +129,6 @@ def test_an_eager_call_that_needs_no_gradient_stays_out_of_python(gpu):
         flash_attn(q, k, v)
         sys.setprofile(None)
     assert entered == ["__call__"]
-
-
-def test_the_cpu_implementation_never_holds_all_scores():
-    q = torch.randn(1, 4096, 1, 8)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        flash_attn(q, q, q, causal=True)
-    largest = max(event.cpu_memory_usage for event in recorded.events() if event.name.startswith("aten::"))
-    assert 0 < largest <= 4096 * 4096 * 4 / 8
 
 
 def attend_in_other_layouts(q, k, v, mask, lengths):
@@ -181,3 +165,68 @@ def test_autocast_under_compile(one_of_each, inference):
     with torch.inference_mode(inference), torch.autocast(one_of_each.device.type, F16):
         out = compiled(*qkv)
     assert_same_bits(out, hipattn.flash_attn_func(*(x.half() for x in qkv)))
+
+
+def test_runs_on_the_current_stream(gpu):
+    q, k, v = make_qkv(gpu, 2, 3001)
+    expected = flash_attn(q, k, v)
+    late = torch.zeros_like(q)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # A kernel on any other stream would run before the copy.
+        torch.cuda._sleep(50_000_000)
+        result = flash_attn(late.copy_(q), k, v)
+    torch.cuda.synchronize()
+    assert_same_bits(result, expected)
+
+
+@pytest.mark.parametrize("queries", [1, 300])
+def test_a_replayed_graph_sees_new_inputs_and_lengths(gpu, queries):
+    q, k, v = make_qkv(gpu, queries, 3001)
+    lengths = int32([3001, 400], gpu)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = flash_attn(q, k, v, causal=True, seqlens_k=lengths)
+    q.normal_()
+    lengths.copy_(int32([500, 2999], gpu))
+    graph.replay()
+    assert_same_bits(result, run_and_check(q, k, v, causal=True, seqlens_k=lengths))
+
+
+def test_a_device_that_is_not_the_current_one(gpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    q, k, v = make_qkv(gpu)
+    run_and_check(q.to(1), k.to(1), v.to(1))
+    assert torch.cuda.current_device() == 0
+    with pytest.raises(ValueError, match="k must be on q's device, cuda:0, but is on cuda:1"):
+        flash_attn(q, k.to(1), v)
+
+
+def test_mixed_devices_are_refused(gpu):
+    q, k, v = make_qkv(gpu)
+    with pytest.raises(ValueError, match="k must be on q's device, cpu, but is on cuda:0"):
+        flash_attn(q.cpu(), k, v)
+    with pytest.raises(ValueError, match="seqlens_k must be on q's device, cuda:0, but is on cpu"):
+        flash_attn(q, k, v, seqlens_k=int32([1, 2], gpu).cpu())
+
+
+def test_the_emulator_leaves_gpu_tensors_alone(gpu):
+    with hipattn.testing.emulate("gfx1030"):
+        assert hipattn.explain(flash_attn, *make_qkv(gpu)).target != "gfx1030"
+
+
+def test_nothing_is_allocated_but_the_outputs(gpu):
+    """The batch dimensions can't be merged, the key heads broadcast, and the head size is odd."""
+    query = gpu.randn(3, 2, 4, 2048, 59, dtype=torch.float16).transpose(0, 1)
+    key = gpu.randn(2, 1, 1, 2048, 59, dtype=torch.float16)
+    mask = gpu.randn(2048, 2048) > 0
+    call = (hipattn.scaled_dot_product_attention, query, key, key, mask)
+    workspace = hipattn.explain(*call).workspace_bytes
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    out = call[0](*call[1:])
+    lse_bytes = out[..., 0].numel() * 4
+    assert (
+        torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == out.nbytes + lse_bytes + workspace
+    )

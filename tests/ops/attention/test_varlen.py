@@ -1,6 +1,5 @@
 """`flash_attn_varlen_func`, and the forms with q, k and v in one tensor."""
 
-import inspect
 import itertools
 import math
 
@@ -16,7 +15,6 @@ from tests.ops.attention.gradient_helpers import check_gradients, differentiate,
 from tests.ops.attention.helpers import assert_same_bits, int32
 
 F16 = torch.float16
-OPTIONS = "dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic return_attn_probs"
 LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 
 
@@ -64,21 +62,6 @@ def by_sequence(
 
 def check_varlen(call):
     return check_gradients(call, incoming_for(call, with_lse=True), function=varlen, reference=by_sequence)
-
-
-@pytest.mark.parametrize(
-    ("name", "first", "last"),
-    [
-        ("varlen", f"q k v {LENGTHS}", "block_table"),
-        ("qkvpacked", "qkv", ""),
-        ("kvpacked", "q kv", ""),
-        ("varlen_qkvpacked", "qkv cu_seqlens max_seqlen", ""),
-        ("varlen_kvpacked", f"q kv {LENGTHS}", ""),
-    ],
-)
-def test_the_functions_have_flash_attns_parameters(name, first, last):
-    parameters = inspect.signature(getattr(hipattn, f"flash_attn_{name}_func")).parameters
-    assert list(parameters) == f"{first} {OPTIONS} {last} return_lse sinks".split()
 
 
 @pytest.mark.parametrize("causal", [False, True])

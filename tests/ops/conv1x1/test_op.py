@@ -130,14 +130,3 @@ def test_the_only_memory_is_the_output(gpu):
     before = torch.cuda.memory_allocated()
     out = hipattn.conv1x1(*inputs)
     assert torch.cuda.max_memory_allocated() - before < out.nbytes + 512
-
-
-def test_a_captured_graph_sees_new_values(gpu):
-    x, weight, bias = make_inputs(gpu)
-    hipattn.conv1x1(x, weight, bias)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = hipattn.conv1x1(x, weight, bias)
-    x.normal_()
-    graph.replay()
-    assert torch.equal(out, hipattn.conv1x1(x, weight, bias))

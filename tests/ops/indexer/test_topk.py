@@ -1,22 +1,15 @@
-"""Top-k and paged keys."""
+"""The indexer's top-k selection."""
 
 import pytest
 import torch
 
 import hipattn
-from hipattn._testing.guard_pages import guarded
 from tests.ops.indexer.helpers import (
     BF16,
-    FN,
-    FNUZ,
     assert_same,
-    assert_scores,
-    expected_scores,
     expected_topk,
     int32,
     make_inputs,
-    pack,
-    paginate,
     visible_keys,
 )
 
@@ -84,49 +77,3 @@ def test_the_cpu_lists_a_block_of_rows_at_a_time(one_of_each, monkeypatch):
 def test_empty_topk(one_of_each, batch, keys, topk):
     lists = hipattn.indexer_topk(*make_inputs(one_of_each, 3, keys, batch=batch), topk)
     assert_same(lists, int32(torch.full((batch, 3, topk), -1), one_of_each))
-
-
-def make_paged(backend, tokens, page_size, dtype, k_dtype=None):
-    """Three sequences of up to 384 keys. Past their ends, the cache holds NaN and the table nonsense."""
-    q, k, weights = make_inputs(backend, tokens, 384, 64, batch=3, dtype=dtype, k_dtype=k_dtype)
-    k_scale, lengths = backend.randn(3, 384), int32([384, 1, 259], backend)
-    k_end = lengths[:, None] + int32(range(1 - tokens, 1), backend)
-    expected = expected_scores(q, k, weights, k_scale=k_scale, k_end=k_end)
-
-    unused = torch.arange(384, device=backend.device) >= lengths[:, None]
-    k = k.float().masked_fill(unused[..., None], torch.nan).to(k.dtype)
-    pages, scales, table = paginate(k, k_scale.masked_fill(unused, torch.nan), page_size)
-    table = torch.where(unused[:, ::page_size], int32([[0], [-1], [2**31 - 1]], backend), table)
-    return (q, pages, weights, table, lengths), scales, k_end, expected
-
-
-@pytest.mark.parametrize("dtype", [FN, FNUZ], ids=str)
-def test_the_packed_cache_of_deepgemm_and_aiter(backend, dtype):
-    for tokens, page_size, padding in [(1, 64, 0), (2, 1, 0), (1, 1, 12)]:
-        (q, pages, *rest), scales, _, expected = make_paged(backend, tokens, page_size, dtype)
-        cache = pack(pages, scales, padding)
-        cache = guarded(cache) if backend.is_emulated else cache
-        assert_scores(hipattn.paged_indexer_scores(q, cache, *rest), expected, 2e-4)
-
-
-def test_a_packed_cache_with_an_fp8_type_is_decoded_by_it(one_of_each):
-    (q, pages, *rest), scales, _, expected = make_paged(one_of_each, 1, 64, FN, FNUZ)
-    layers = torch.stack([pack(pages, -scales), pack(pages, scales)], dim=1).view(FNUZ)
-    assert_scores(hipattn.paged_indexer_scores(q, layers[:, 1], *rest), expected, 2e-4)
-
-
-@pytest.mark.parametrize("page_size", [3, 128, 384])
-def test_pages_of_any_size(one_of_each, page_size):
-    inputs, scales, k_end, expected = make_paged(one_of_each, 3, page_size, BF16)
-    scores = hipattn.paged_indexer_scores(*inputs, k_scale=scales)
-    assert_scores(scores, expected)
-    assert_same(hipattn.paged_indexer_scores(*inputs[:4], k_end, k_scale=scales), scores)
-    lists = hipattn.paged_indexer_topk(*inputs, 300, k_scale=scales)
-    assert_same(lists, expected_topk(scores, expected.isfinite(), 300))
-
-
-def test_max_keys_cuts_or_pads_each_row(one_of_each):
-    (*inputs, lengths), scales, _, expected = make_paged(one_of_each, 1, 64, BF16)
-    for max_keys in (0, 100, 700):
-        scores = hipattn.paged_indexer_scores(*inputs, lengths, k_scale=scales, max_keys=max_keys)
-        assert_scores(scores, torch.nn.functional.pad(expected, (0, 316), value=-torch.inf)[..., :max_keys])

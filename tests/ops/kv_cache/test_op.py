@@ -1,6 +1,5 @@
 """`flash_attn_with_kvcache` among torch's tools: errors, autocast, autograd, compilation and graphs."""
 
-import inspect
 import re
 
 import pytest
@@ -23,17 +22,6 @@ F16, BF16, F32, I32 = torch.float16, torch.bfloat16, torch.float32, torch.int32
 
 def ones(*size, dtype=F16):
     return torch.ones(size, dtype=dtype)
-
-
-def test_the_order_and_defaults_of_the_arguments():
-    parameters = inspect.signature(with_kvcache).parameters.values()
-    assert " ".join(
-        p.name if p.default in (None, p.empty) else f"{p.name}={p.default}" for p in parameters
-    ) == (
-        "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad block_table "
-        "softmax_scale causal=False window_size=(-1, -1) softcap=0.0 rotary_interleaved=True alibi_slopes "
-        "num_splits=0 return_softmax_lse=False return_lse=False sinks"
-    )
 
 
 BAD_ARGUMENTS = [
