@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from hipattn._cli import machine, text, timing, workloads
-from hipattn._cli.contenders import contenders_for
+from hipattn._cli.implementations import implementations_for
 from hipattn._cli.workloads import Attention, Conv, Indexer, Workload
 
 # Most are powers of two, which fill their tiles and so have the most to lose.
@@ -67,7 +67,7 @@ def neighbours(shape: Workload) -> Iterator[tuple[str, Workload]]:
 
 
 def microseconds(shape: Workload, flush: torch.Tensor) -> float:
-    call = contenders_for(shape, flush.device).ours
+    call = implementations_for(shape, flush.device).ours
     call.run()  # Loading a kernel can't be captured.
     replay = timing.Replay(call.run)
     if complaint := call.accuracy(replay.outputs).complaint:

@@ -11,7 +11,18 @@ import pytest
 import torch
 
 import hipattn
-from hipattn._cli import bench, calls, ceilings, contenders, machine, main, tasks, timing, worker, workloads
+from hipattn._cli import (
+    bench,
+    calls,
+    ceilings,
+    implementations,
+    machine,
+    main,
+    tasks,
+    timing,
+    worker,
+    workloads,
+)
 from hipattn._cli.workloads import Attention, Conv, Indexer
 
 CPU = torch.device("cpu")
@@ -61,7 +72,9 @@ def times(monkeypatch):
     monkeypatch.setattr(machine, "current_gpu", lambda: {"target": "gfx942"})
     monkeypatch.setattr(machine, "with_extra_memory", lambda call: (call(), 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Stand-in")
-    monkeypatch.setattr(bench, "contenders_for", lambda shape, device: contenders.contenders_for(shape, CPU))
+    monkeypatch.setattr(
+        bench, "implementations_for", lambda shape, device: implementations.implementations_for(shape, CPU)
+    )
     return times
 
 
@@ -81,7 +94,7 @@ def test_runs_on_the_gpu(gpu, run_bench):
     ("name", "workload"), [row[1:] for row in workloads.select([])], ids=lambda x: str(x)[:16]
 )
 def test_peers_compute_what_we_do(name, workload):
-    ours, peers = contenders.contenders_for(shrunk(workload), CPU)
+    ours, peers = implementations.implementations_for(shrunk(workload), CPU)
     if isinstance(workload, Attention):
         peers = {"flash": peers["flash"]}  # torch has no other fused back end on the CPU
     assert not ours.accuracy(ours.run()).complaint
@@ -153,7 +166,7 @@ def test_a_path_reaches_the_ops_the_report_and_the_chart(times, run_bench, tmp_p
 def test_rocm_gets_its_hidden_back_ends_and_else_unfused_attention(times, run_bench, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(os, "environ", {})
-    monkeypatch.delitem(contenders._SDPA_BACK_ENDS, "flash")
+    monkeypatch.delitem(implementations._SDPA_BACK_ENDS, "flash")
     assert list(run_bench("causal").rows["causal"]["peers"]) == ["math"]
     assert os.environ["TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"] == "1"
 
@@ -307,7 +320,7 @@ def test_a_peer_that_spoils_the_gpu_is_named_and_costs_no_other(times, run_bench
         return work(*args)
 
     spoilt = []
-    monkeypatch.setattr(tasks, "gpu_is_spoilt", lambda: bool(spoilt))
+    monkeypatch.setattr(tasks, "gpu_is_lost", lambda: bool(spoilt))
     monkeypatch.setattr(worker, "work", in_new_process)
     monkeypatch.setattr(torch.nn.functional, "conv2d", fault)
     report = run_bench("conv")

@@ -101,9 +101,7 @@ def test_where_torch_is_wrong_on_the_gpu_the_cpu_judges(case, change, backend, m
 
 @pytest.mark.parametrize("case", ["flash_attn", "conv1x1", "indexer_scores"])
 def test_each_op_can_be_judged_on_the_cpu(case, gpu, monkeypatch):
-    monkeypatch.setattr(
-        tasks, "failure_of", lambda activity: "planted" * (activity == reference._FIRST_REFERENCE)
-    )
+    monkeypatch.setattr(tasks, "failure_of", lambda phase: "planted" * (phase == reference._FIRST_REFERENCE))
     row = row_of("tail-over-read", case, "gpu")
     assert (row.verdict, row.note.startswith("judged on the CPU")) == ("ok", True), row
 

@@ -16,7 +16,7 @@ import torch
 import hipattn
 from hipattn._cli import faults, main, saving, supervisor, tasks
 
-AVOIDABLE = tasks.Activity("a peer", is_avoidable=True)
+OPTIONAL = tasks.Phase("a peer", is_optional=True)
 MESSAGE = "Memory access fault by GPU node-1"
 together = threading.Barrier(2)
 
@@ -46,10 +46,10 @@ def spoil_the_gpu():
     tasks._synchronize = synchronize
 
 
-def during(activity, fault):
-    if failure := tasks.failure_of(activity):
+def during(phase, fault):
+    if failure := tasks.failure_of(phase):
         return f"did without: {failure}"
-    with tasks.doing(activity):
+    with tasks.in_phase(phase):
         return fault()
 
 
@@ -65,7 +65,7 @@ def test_one_process_serves_until_a_fault_and_each_fault_has_its_cause():
         os.getpid,
         partial(during, tasks.KERNELS, spoil_the_gpu),
         os.getpid,
-        partial(during, AVOIDABLE, partial(signal.raise_signal, signal.SIGSEGV)),
+        partial(during, OPTIONAL, partial(signal.raise_signal, signal.SIGSEGV)),
         partial(during, tasks.KERNELS, partial(signal.raise_signal, signal.SIGKILL)),
     )
     assert first == second != third != os.getpid()
@@ -82,7 +82,7 @@ def test_a_hang_ends_its_process_and_a_gpu_that_stays_lost_fails_nothing(monkeyp
     found = []
     runs = [partial(during, tasks.KERNELS, partial(time.sleep, 600)), os.getpid, os.getpid]
     supervisor.run(list(map(tasks.Task, runs)), 2, record)
-    assert [(mishap.is_ours, "hung" in str(mishap), "no device" in str(mishap)) for mishap in found] == [
+    assert [(failure.is_ours, "hung" in str(failure), "no device" in str(failure)) for failure in found] == [
         (True, True, False),
         *[(False, False, True)] * 2,
     ]

@@ -10,7 +10,7 @@ import torch
 import hipattn
 from hipattn import _C
 from hipattn._cli import machine, main, timing, tune_calls, tuning_file
-from hipattn._cli.contest import Entrant
+from hipattn._cli.autotuner import Candidate
 from hipattn._cli.workloads import Attention, Conv, Indexer
 from tests.cli.tuning_helpers import compute_units, kernels_of, place_of, shrink
 
@@ -225,8 +225,8 @@ def test_nothing_is_saved_when_no_default_works(times, tuning_path, monkeypatch,
     ids=["clear", "slight", "loses-on-one-call", "unsteady"],
 )
 def test_only_a_clear_gain_wins(first_call, second_call, wins):
-    default = Entrant("default", [[100] * 3] * 2)
-    assert Entrant("short", [list(first_call), list(second_call)]).clearly_beats(default) == wins
+    default = Candidate("default", [[100] * 3] * 2)
+    assert Candidate("short", [list(first_call), list(second_call)]).clearly_beats(default) == wins
 
 
 @on_emulator

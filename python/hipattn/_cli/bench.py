@@ -24,7 +24,7 @@ from hipattn._cli import (
     timing,
     workloads,
 )
-from hipattn._cli.contenders import LAST_RESORT, contenders_for, peer_settings
+from hipattn._cli.implementations import LAST_RESORT, implementations_for, peer_settings
 
 # A peer need only compute the same thing: its limit is this share of the largest element.
 _PEER_ERROR = 0.05
@@ -43,7 +43,7 @@ def run(
     results: list[report.Result] = []
     best: ceilings.Ceilings | None = None
 
-    def record(index: int, outcome: report.Result | ceilings.Ceilings | tasks.Mishap) -> None:
+    def record(index: int, outcome: report.Result | ceilings.Ceilings | tasks.TaskFailure) -> None:
         nonlocal best
         if isinstance(outcome, ceilings.Ceilings):
             best = outcome
@@ -74,7 +74,7 @@ def run(
 
 
 def _result_of(
-    group: str, name: str, workload: workloads.Workload, outcome: report.Result | tasks.Mishap
+    group: str, name: str, workload: workloads.Workload, outcome: report.Result | tasks.TaskFailure
 ) -> report.Result:
     if isinstance(outcome, report.Result):
         return outcome
@@ -90,27 +90,27 @@ def _measure_ceilings() -> ceilings.Ceilings:
 def _measure(group: str, name: str, workload: workloads.Workload, path: str) -> report.Result:
     result = report.Result(name, group, workload.flops, workload.traffic)
     with timing.timing_stream() as flush, peer_settings(), calls.on_path(path):
-        ours, peers = contenders_for(workload, torch.device("cuda"))
+        ours, peers = implementations_for(workload, torch.device("cuda"))
         _measure_ours(result, ours, flush)
         for peer_name, peer in peers.items():
             if peer_name == LAST_RESORT and result.peers:
                 continue
-            activity = tasks.Activity(f"the peer {peer_name}", is_avoidable=True)
-            if failure := tasks.failure_of(activity):
+            phase = tasks.Phase(f"the peer {peer_name}", is_optional=True)
+            if failure := tasks.failure_of(phase):
                 result.absent_peers[peer_name] = failure
                 continue
             try:
-                with tasks.doing(activity):
+                with tasks.in_phase(phase):
                     result.peers[peer_name] = _time_peer(peer, ours, flush)
             except Exception as error:
-                if tasks.gpu_is_spoilt():
+                if tasks.gpu_is_lost():
                     raise
                 result.absent_peers[peer_name] = text.describe_error(error)
     return result
 
 
 def _measure_ours(result: report.Result, call: calls.Call, flush: torch.Tensor) -> None:
-    with tasks.doing(tasks.KERNELS):
+    with tasks.in_phase(tasks.KERNELS):
         plan = hipattn.explain(call.run)
         result.path, result.kernel = plan.path, plan.kernel
         result.extra_bytes = max(machine.with_extra_memory(call.run)[1] - call.dropped_bytes, 0)
@@ -118,7 +118,7 @@ def _measure_ours(result: report.Result, call: calls.Call, flush: torch.Tensor) 
     accuracy = reference.accuracy(call, replay.outputs)
     result.error, result.limit = accuracy
     result.failure = accuracy.complaint
-    with tasks.doing(tasks.KERNELS):
+    with tasks.in_phase(tasks.KERNELS):
         result.microseconds = replay.median_microseconds(flush)
 
 

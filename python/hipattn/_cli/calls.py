@@ -17,7 +17,7 @@ from hipattn._testing import accuracy
 
 Outputs = Sequence[Tensor]
 
-_ERROR_RATIO = 2  # to the error of plain torch ops in the input type
+_ERROR_RATIO = 2  # to the error of the PyTorch reference in the input type
 _GRADIENT_SLACK = 1e-3
 _LSE_SLACK = 1e-5  # the GPU's exp2 and log2 are not correctly rounded
 _INDEXER_ERROR = 2e-4  # of the largest score
@@ -95,12 +95,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causa
         row_mask = None if mask is None else mask[rows]
         if causal:
             row_mask = torch.arange(k.size(1), device=q.device) <= rows[:, None] + k.size(1) - q.size(1)
-        (out, lse), (plain_out, plain_lse) = (
+        (out, lse), (torch_out, torch_lse) = (
             accuracy.attention(q[:, rows], k, v, row_mask, dtype=dtype) for dtype in (torch.float64, q.dtype)
         )
         return [
-            Expected(out, _limit(plain_out, out), (slice(None), rows)),
-            Expected(lse, _limit(plain_lse, lse) + _LSE_SLACK, (..., rows)),
+            Expected(out, _limit(torch_out, out), (slice(None), rows)),
+            Expected(lse, _limit(torch_lse, lse) + _LSE_SLACK, (..., rows)),
         ]
 
     return Call(lambda: torch.ops.hipattn.flash_attn(q, k, v, mask, None, causal), expected)
@@ -120,7 +120,7 @@ def attention_gradients(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: b
     group = q.size(2) // k.size(2)
     of_queries, of_keys = ((slice(-1, None), slice(None), slice(-heads, None)) for heads in (group, 1))
 
-    def plain(dtype: torch.dtype) -> Outputs:
+    def reference(dtype: torch.dtype) -> Outputs:
         return with_gradients(
             lambda q, k, v: accuracy.attention(q, k, v, causal=causal, dtype=dtype)[0],
             [q[of_queries].to(dtype), k[of_keys].to(dtype), v[of_keys].to(dtype)],
@@ -133,7 +133,7 @@ def attention_gradients(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: b
         return [
             Expected(exact, _limit(rounded, exact) + slack, part)
             for exact, rounded, slack, part in zip(
-                plain(torch.float64), plain(q.dtype), slacks, parts, strict=True
+                reference(torch.float64), reference(q.dtype), slacks, parts, strict=True
             )
         ]
 
@@ -154,15 +154,15 @@ def with_gradients(function: Callable[..., Tensor], operands: Sequence[Tensor], 
 
 
 def conv1x1(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) -> Call:
-    def plain(dtype: torch.dtype) -> Tensor:
+    def reference(dtype: torch.dtype) -> Tensor:
         # Not F.conv2d, which rounds fp32 to TF32 by default, and is what fails on some layouts elsewhere.
         pixels = x[:, :, ::stride, ::stride].movedim(1, 3).to(dtype).contiguous()
         out = F.linear(pixels, weight.flatten(1).to(dtype), None if bias is None else bias.to(dtype))
         return out.movedim(3, 1)
 
     def expected() -> list[Expected]:
-        exact = plain(torch.float64)
-        return [Expected(exact, _limit(plain(x.dtype), exact))]
+        exact = reference(torch.float64)
+        return [Expected(exact, _limit(reference(x.dtype), exact))]
 
     return Call(lambda: [hipattn.conv1x1(x, weight, bias, stride)], expected)
 
@@ -177,12 +177,12 @@ def indexer_scores(q: Tensor, k: Tensor, weights: Tensor, **options: Any) -> Cal
     return Call(lambda: [hipattn.indexer_scores(q, k, weights, **options)], expected)
 
 
-def _limit(plain: Tensor, exact: Tensor) -> float:
-    return _ERROR_RATIO * accuracy.torch_error(plain, exact)
+def _limit(low_precision: Tensor, exact: Tensor) -> float:
+    return _ERROR_RATIO * accuracy.torch_error(low_precision, exact)
 
 
-def gradient_limit(plain: Tensor, exact: Tensor) -> float:
-    return _limit(plain, exact) + _GRADIENT_SLACK
+def gradient_limit(low_precision: Tensor, exact: Tensor) -> float:
+    return _limit(low_precision, exact) + _GRADIENT_SLACK
 
 
 def _lse_bytes(q: Tensor) -> int:

@@ -12,7 +12,7 @@ import torch
 from hipattn._cli import calls, machine, reference, report_file, status, supervisor, text
 from hipattn._cli.faults import FAULTS, Case
 from hipattn._cli.report_file import Report, ReportFile
-from hipattn._cli.tasks import Mishap, Task
+from hipattn._cli.tasks import Task, TaskFailure
 from hipattn._cli.trial import GPU, Failure, Trial
 from hipattn.testing import emulated_targets
 
@@ -66,7 +66,7 @@ def run(
     def sections(earlier: Report) -> Report:
         return _sections(earlier, [_fields(row, target_names[row.job.target]) for row in rows()])
 
-    def record(index: int, outcome: Row | Mishap) -> None:
+    def record(index: int, outcome: Row | TaskFailure) -> None:
         row = found[index] = _row_of(jobs[index], outcome)
         text.progress(
             len(found), len(jobs), f"{row.job.name} on {target_names[row.job.target]}: {row.verdict}"
@@ -126,8 +126,8 @@ def _try_case(job: Job) -> Row:
     return Row(job, list(dict.fromkeys(trial.paths)), accuracy, failure, note=note)
 
 
-def _row_of(job: Job, outcome: Row | Mishap) -> Row:
-    if not isinstance(outcome, Mishap):
+def _row_of(job: Job, outcome: Row | TaskFailure) -> Row:
+    if not isinstance(outcome, TaskFailure):
         return outcome
     return Row(job, failure=str(outcome)) if outcome.is_ours else Row(job, skipped=str(outcome))
 

@@ -17,8 +17,8 @@ from hipattn._cli.trial import Failure, Trial, require
 from hipattn._testing import accuracy
 
 _PATHS = ("matrix", "scalar", "rocwmma")
-_GUARD_PAGES = tasks.Activity("mapping guard pages", is_avoidable=True)
-_INDUCTOR = tasks.Activity("inductor", is_avoidable=True)
+_GUARD_PAGES = tasks.Phase("mapping guard pages", is_optional=True)
+_INDUCTOR = tasks.Phase("inductor", is_optional=True)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _tail_over_read(op: str, trial: Trial) -> None:
     if failure := tasks.failure_of(_GUARD_PAGES):
         trial.notes.append(f"ran without guard pages, as mapping them failed: {failure}")
         return
-    with tasks.doing(_GUARD_PAGES):
+    with tasks.in_phase(_GUARD_PAGES):
         guarded = _OPS[op](trial, bfloat16, trial.guarded)
     trial.judge(guarded)
 
@@ -97,13 +97,13 @@ def _zero_head_size(trial: Trial) -> None:
 def _lse_type(trial: Trial) -> None:
     for dtype in (*TYPE_NAMES, torch.float64):
         q, k, v = (trial.randn(1, length, 2, 128, dtype=dtype) for length in (4, 70, 70))
-        if dtype == torch.float64:  # Only the plain CPU implementation takes it.
+        if dtype == torch.float64:  # Only the CPU reference takes it.
             q, k, v = q.cpu(), k.cpu(), v.cpu()
-            with tasks.doing(tasks.KERNELS):
+            with tasks.in_phase(tasks.KERNELS):
                 real = torch.ops.hipattn.flash_attn(q, k, v)[1]
         else:
             real = trial.judge(calls.attention(q, k, v))[1]
-        with tasks.doing(tasks.KERNELS), FakeTensorMode() as mode:
+        with tasks.in_phase(tasks.KERNELS), FakeTensorMode() as mode:
             fake = torch.ops.hipattn.flash_attn(*map(mode.from_tensor, (q, k, v)))[1]
         wanted = torch.promote_types(dtype, float32)
         require(
@@ -147,7 +147,7 @@ def _working_backend(trial: Trial) -> str:
         trial.notes.append(f"compiled with aot_eager, as inductor fails without hipattn too: {reason}")
         return "aot_eager"
     operand = trial.randn(2, 3, 70, 128)
-    with tasks.doing(_INDUCTOR):
+    with tasks.in_phase(_INDUCTOR):
         if not torch.equal(*_compiled(_copied, "inductor")(operand), *_copied(operand)):
             raise ArithmeticError("its copy of a transposed tensor is wrong")
     return "inductor"

@@ -18,7 +18,7 @@ def _backward_after(trial: Trial, path: str, q: Tensor, k: Tensor, v: Tensor) ->
         out, _ = torch.ops.hipattn.flash_attn(*leaves)
     grad = trial.randn(*out.shape, dtype=out.dtype)
 
-    def plain(dtype: torch.dtype) -> calls.Outputs:
+    def reference(dtype: torch.dtype) -> calls.Outputs:
         return calls.with_gradients(
             lambda q, k, v: accuracy.attention(q, k, v, dtype=dtype)[0],
             [leaf.to(dtype) for leaf in leaves],
@@ -26,7 +26,7 @@ def _backward_after(trial: Trial, path: str, q: Tensor, k: Tensor, v: Tensor) ->
         )[1:]
 
     def expected() -> list[calls.Expected]:
-        pairs = zip(plain(torch.float64), plain(q.dtype), strict=True)
+        pairs = zip(reference(torch.float64), reference(q.dtype), strict=True)
         return [calls.Expected(exact, calls.gradient_limit(rounded, exact)) for exact, rounded in pairs]
 
     return calls.Call(lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True), expected)

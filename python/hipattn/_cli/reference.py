@@ -11,14 +11,14 @@ from torch.utils._pytree import tree_map
 from hipattn._cli import calls, tasks
 from hipattn._testing.accuracy import largest_error
 
-_REFERENCE = tasks.Activity("torch's reference")
-_FIRST_REFERENCE = _REFERENCE._replace(is_avoidable=True)
-_CPU_REFERENCE = tasks.Activity("torch's reference on the CPU")
+_REFERENCE = tasks.Phase("torch's reference")
+_FIRST_REFERENCE = _REFERENCE._replace(is_optional=True)
+_CPU_REFERENCE = tasks.Phase("torch's reference on the CPU")
 _MOST_DISAGREEMENT = 0.01  # between two float64 results, as a share of the limit
 
 
 def accuracy(call: calls.Call, outputs: calls.Outputs) -> calls.Accuracy:
-    with tasks.doing(_REFERENCE):
+    with tasks.in_phase(_REFERENCE):
         _require_usable(call.expected)
     return _compare(call, outputs)
 
@@ -30,11 +30,11 @@ def confirmed_accuracy(call: calls.Call, outputs: calls.Outputs) -> calls.Accura
     if tasks.failure_of(_FIRST_REFERENCE):
         with _OnCpu():
             return accuracy(call, outputs)
-    with tasks.doing(_FIRST_REFERENCE):
+    with tasks.in_phase(_FIRST_REFERENCE):
         _require_usable(call.expected)
     found = _compare(call, outputs)
     if found.complaint and _differs_from_cpu(call):
-        with tasks.doing(_FIRST_REFERENCE):
+        with tasks.in_phase(_FIRST_REFERENCE):
             raise ArithmeticError("its float64 differs from the CPU's")
     return found
 
@@ -49,7 +49,7 @@ def _is_on_gpu(outputs: calls.Outputs) -> bool:
 
 
 def _compare(call: calls.Call, outputs: calls.Outputs) -> calls.Accuracy:
-    with tasks.doing(tasks.KERNELS):  # An output of the wrong shape raises here.
+    with tasks.in_phase(tasks.KERNELS):  # An output of the wrong shape raises here.
         return call.accuracy(outputs)
 
 
@@ -59,7 +59,7 @@ def _require_usable(expected: Sequence[calls.Expected]) -> None:
 
 
 def _differs_from_cpu(call: calls.Call) -> bool:
-    with tasks.doing(_CPU_REFERENCE), _OnCpu():
+    with tasks.in_phase(_CPU_REFERENCE), _OnCpu():
         return any(
             largest_error(first.value, second.value) > _MOST_DISAGREEMENT * second.limit
             for first, second in zip(call.expected, call.compute_expected(), strict=True)

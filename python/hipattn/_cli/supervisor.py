@@ -14,69 +14,71 @@ from dataclasses import replace
 from typing import IO, Generic, TypeVar
 
 from hipattn._cli import worker
-from hipattn._cli.tasks import Activity, Mishap, Task
+from hipattn._cli.tasks import Phase, Task, TaskFailure
 
 T = TypeVar("T")
 
 _PROGRAM = "from hipattn._cli.worker import main; main()"
-_STARTING = Activity("starting a process for it")
+_STARTING = Phase("starting a process for it")
 _LEAST_SECONDS_TO_START = 300
 _SECONDS_TO_EXIT = 10
 _KEPT_LINES = 5
 
 
-def run(tasks: Sequence[Task[T]], timeout: float | None, on_end: Callable[[int, T | Mishap], None]) -> None:
-    """Calls `on_end` once with each task's index. `timeout` is the seconds that one activity may take.
+def run(
+    tasks: Sequence[Task[T]], timeout: float | None, on_end: Callable[[int, T | TaskFailure], None]
+) -> None:
+    """Calls `on_end` once with each task's index. `timeout` is the seconds that one phase may take.
 
     With None, the tasks run in this process.
     """
     progress = _Progress(tasks, on_end)
-    while progress.orders:
+    while progress.pending:
         if timeout is None:
-            worker.work(list(progress.orders.values()), progress.note)
+            worker.work(list(progress.pending.values()), progress.note)
         else:
             _supervise(progress, timeout)
 
 
 class _Progress(Generic[T]):
-    def __init__(self, tasks: Sequence[Task[T]], on_end: Callable[[int, T | Mishap], None]) -> None:
-        self.orders = {number: worker.Order(number, task, {}) for number, task in enumerate(tasks)}
-        self.running: dict[int, Activity] = {}
+    def __init__(self, tasks: Sequence[Task[T]], on_end: Callable[[int, T | TaskFailure], None]) -> None:
+        self.pending = {number: worker.WorkItem(number, task, {}) for number, task in enumerate(tasks)}
+        self.running: dict[int, Phase] = {}
         self._on_end = on_end
 
     def note(self, event: worker.Event) -> None:
         if isinstance(event, worker.Began):
-            self.running[event.number] = event.activity
+            self.running[event.number] = event.phase
         elif isinstance(event, worker.Failed):
             del self.running[event.number]
-            order = self.orders[event.number]
-            failures = {**order.failures, event.mishap.activity: event.mishap.cause}
-            self.orders[event.number] = order._replace(failures=failures)
+            item = self.pending[event.number]
+            failures = {**item.failures, event.failure.phase: event.failure.cause}
+            self.pending[event.number] = item._replace(failures=failures)
         elif isinstance(event, worker.Ended):
             self.running.pop(event.number, None)
-            del self.orders[event.number]
+            del self.pending[event.number]
             self._on_end(event.number, event.outcome)
 
     def note_loss(self, cause: str, is_outside: bool, had_begun: bool) -> None:
         if not had_begun:
-            for number in list(self.orders):
-                self.note(worker.Ended(number, Mishap(_STARTING, cause)))
+            for number in list(self.pending):
+                self.note(worker.Ended(number, TaskFailure(_STARTING, cause)))
         elif len(self.running) == 1:
-            ((number, activity),) = self.running.items()
-            mishap = Mishap(activity, cause, is_outside)
-            goes_on = worker.deserves_another_attempt(mishap, self.orders[number].failures)
-            self.note(worker.Failed(number, mishap) if goes_on else worker.Ended(number, mishap))
+            ((number, phase),) = self.running.items()
+            failure = TaskFailure(phase, cause, is_outside)
+            goes_on = worker.should_retry(failure, self.pending[number].failures)
+            self.note(worker.Failed(number, failure) if goes_on else worker.Ended(number, failure))
         else:
             print(f"No one task was running when {cause}\nThe rest run one at a time.", file=sys.stderr)
-            for number, order in self.orders.items():
-                self.orders[number] = order._replace(task=replace(order.task, can_share=False))
+            for number, item in self.pending.items():
+                self.pending[number] = item._replace(task=replace(item.task, can_share=False))
 
 
 def _supervise(progress: _Progress[T], timeout: float) -> None:
-    process = _Process(list(progress.orders.values()))
+    process = _Process(list(progress.pending.values()))
     had_begun = False
     try:
-        while progress.orders:
+        while progress.pending:
             seconds = timeout if had_begun else max(timeout, _LEAST_SECONDS_TO_START)
             try:
                 event = process.events.get(timeout=seconds)
@@ -87,7 +89,7 @@ def _supervise(progress: _Progress[T], timeout: float) -> None:
             if event is None:
                 progress.note_loss(*process.cause_of_end(), had_begun)
                 return
-            if isinstance(event, worker.Spoilt):
+            if isinstance(event, worker.GpuLost):
                 return
             had_begun = True
             if not isinstance(event, worker.Began):
@@ -100,7 +102,7 @@ def _supervise(progress: _Progress[T], timeout: float) -> None:
 
 
 class _Process:
-    def __init__(self, orders: Sequence[worker.Order]) -> None:
+    def __init__(self, items: Sequence[worker.WorkItem]) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM],
             stdin=subprocess.PIPE,
@@ -112,7 +114,7 @@ class _Process:
         """None follows the last."""
         self.last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
         """Of stderr, where the GPU's runtime describes a fault."""
-        _start(self._send, self._process.stdin, pickle.dumps(orders))
+        _start(self._send, self._process.stdin, pickle.dumps(items))
         _start(self._read_events, self._process.stdout)
         self._relay = _start(self._relay_lines, self._process.stderr)
 
@@ -141,9 +143,9 @@ class _Process:
         self.wait()
 
     @staticmethod
-    def _send(pipe: IO[bytes], orders: bytes) -> None:
+    def _send(pipe: IO[bytes], items: bytes) -> None:
         with suppress(OSError), pipe:  # The process has died, which its events show.
-            pipe.write(orders)
+            pipe.write(items)
 
     def _read_events(self, pipe: IO[bytes]) -> None:
         try:

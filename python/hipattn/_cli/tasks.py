@@ -1,4 +1,4 @@
-"""A case, workload or contest as a task, which says what it is doing so that a fault has the right cause."""
+"""A unit of work for the worker. It announces each phase, so that a crash is blamed on the right code."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -18,39 +18,39 @@ _LACKS_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", 
 _LACKS_COMPILER = ("can't run the compiler", "could not compile it")  # the emulator's
 
 
-class Activity(NamedTuple):
+class Phase(NamedTuple):
     name: str
     is_ours: bool = False
     """It runs hipattn's kernels, so that they answer for its failure."""
-    is_avoidable: bool = False
+    is_optional: bool = False
     """After it fails, the task starts again, and learns from `failure_of` to do without it."""
 
 
-PREPARING = Activity("torch's own work")
-KERNELS = Activity("hipattn's call", is_ours=True)
+PREPARING = Phase("torch's own work")
+KERNELS = Phase("hipattn's call", is_ours=True)
 
 
-class Mishap(NamedTuple):
+class TaskFailure(NamedTuple):
     """What ended a task early."""
 
-    activity: Activity
+    phase: Phase
     cause: str
     has_outside_cause: bool = False
     """Such as a lack of memory, for which no kernel answers."""
 
     @property
     def is_ours(self) -> bool:
-        return self.activity.is_ours and not self.has_outside_cause
+        return self.phase.is_ours and not self.has_outside_cause
 
     @property
-    def is_avoidable(self) -> bool:
+    def is_optional(self) -> bool:
         # A kernel that found no memory is not at fault, and so is not to be left out as one that is.
-        return self.activity.is_avoidable and self.is_ours == self.activity.is_ours
+        return self.phase.is_optional and self.is_ours == self.phase.is_ours
 
     def __str__(self) -> str:
         if self.is_ours:
             return self.cause
-        return f"{self.activity.name} {'could not run' if self.has_outside_cause else 'failed'}: {self.cause}"
+        return f"{self.phase.name} {'could not run' if self.has_outside_cause else 'failed'}: {self.cause}"
 
 
 @dataclass(frozen=True)
@@ -64,53 +64,53 @@ class Task(Generic[T_co]):
 
 class _Attempt(threading.local):
     def __init__(self) -> None:
-        self.activity = PREPARING
+        self.phase = PREPARING
         self.on_gpu = False
-        self.failures: Mapping[Activity, str] = {}
-        self.announce: Callable[[Activity], None] = lambda activity: None
+        self.failures: Mapping[Phase, str] = {}
+        self.announce: Callable[[Phase], None] = lambda phase: None
 
 
 _attempt = _Attempt()
 
 
 def attempt(
-    task: Task[T], failures: Mapping[Activity, str], announce: Callable[[Activity], None]
-) -> T | Mishap:
-    """`announce` hears of each activity before it starts."""
+    task: Task[T], failures: Mapping[Phase, str], announce: Callable[[Phase], None]
+) -> T | TaskFailure:
+    """`announce` hears of each phase before it starts."""
     _attempt.on_gpu, _attempt.failures, _attempt.announce = task.on_gpu, failures, announce
     try:
         announce(PREPARING)
         return task.run()
     except Exception as error:
-        activity = vars(error).get("raised_in", PREPARING)
-        return Mishap(activity, text.describe_error(error), has_outside_cause(error))
+        phase = vars(error).get("raised_in", PREPARING)
+        return TaskFailure(phase, text.describe_error(error), has_outside_cause(error))
     finally:
         vars(_attempt).update(vars(_Attempt()))
 
 
 @contextmanager
-def doing(activity: Activity) -> Iterator[None]:
+def in_phase(phase: Phase) -> Iterator[None]:
     """A GPU reports a fault some time after the launch, so this waits for it on both sides."""
-    outer = _attempt.activity
+    outer = _attempt.phase
     _wait_for_gpu()
-    _attempt.activity = activity
-    _attempt.announce(activity)
+    _attempt.phase = phase
+    _attempt.announce(phase)
     try:
         yield
         _wait_for_gpu()
     except Exception as error:
-        vars(error).setdefault("raised_in", activity)
+        vars(error).setdefault("raised_in", phase)
         raise
     finally:
-        _attempt.activity = outer
-        # After a fault the runtime may abort at any moment, and this activity is the cause.
-        if not (_attempt.on_gpu and gpu_is_spoilt()):
+        _attempt.phase = outer
+        # After a fault the runtime may abort at any moment, and this phase is the cause.
+        if not (_attempt.on_gpu and gpu_is_lost()):
             _attempt.announce(outer)
 
 
-def failure_of(activity: Activity) -> str:
-    """Why an earlier attempt of this task failed in the activity. Empty if none did."""
-    return _attempt.failures.get(activity, "")
+def failure_of(phase: Phase) -> str:
+    """Why an earlier attempt of this task failed in the phase. Empty if none did."""
+    return _attempt.failures.get(phase, "")
 
 
 def has_outside_cause(error: Exception) -> bool:
@@ -119,7 +119,7 @@ def has_outside_cause(error: Exception) -> bool:
     )
 
 
-def gpu_is_spoilt() -> bool:
+def gpu_is_lost() -> bool:
     """After a fault, every call fails until the process ends."""
     try:
         _synchronize()

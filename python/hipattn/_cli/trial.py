@@ -54,7 +54,7 @@ class Trial:
     @contextmanager
     def kernels(self) -> Iterator[None]:
         """hipattn answers for what fails in here, and for any `Failure`."""
-        with tasks.doing(tasks.KERNELS), self._on_target():
+        with tasks.in_phase(tasks.KERNELS), self._on_target():
             yield
 
     def _on_target(self) -> AbstractContextManager[None]:

@@ -9,46 +9,46 @@ import torch
 
 from hipattn import _C
 from hipattn._cli import machine, saving, status, supervisor, tasks, text, timing, tune_calls, tuning_file
-from hipattn._cli.contest import Contest, Entrant
+from hipattn._cli.autotuner import Candidate, Comparison
 
 
 def run(kernels: Sequence[str], timeout: float | None) -> int:
     start = time.monotonic()
     gpu = machine.current_gpu()
     place = torch.cuda.current_device()
-    contests = [
-        Contest(choice, place)
+    comparisons = [
+        Comparison(choice, place)
         for choice in tune_calls.choices_for(place)
         if not kernels or choice.kernel in kernels
     ]
-    if not contests:
+    if not comparisons:
         print(f"There is nothing to tune: {gpu['target']} takes the scalar path, which has no candidates.")
         return 0
     tuning_file.require_writable(place)
     _, problem = _C.read_tuning(place)
     print(f"{torch.cuda.get_device_name()} ({gpu['target']}), {machine.describe_versions()}\n", flush=True)
 
-    def record(index: int, outcome: Contest | tasks.Mishap) -> None:
-        if isinstance(outcome, Contest):
-            contests[index] = outcome
+    def record(index: int, outcome: Comparison | tasks.TaskFailure) -> None:
+        if isinstance(outcome, Comparison):
+            comparisons[index] = outcome
         elif outcome.is_ours:
-            contests[index].default.failure = str(outcome)
+            comparisons[index].default.failure = str(outcome)
         else:
-            contests[index].skipped = str(outcome)
-        contest = contests[index]
-        text.progress(index + 1, len(contests), f"{contest.choice.name}: {_verdict(contest)}")
+            comparisons[index].skipped = str(outcome)
+        comparison = comparisons[index]
+        text.progress(index + 1, len(comparisons), f"{comparison.choice.name}: {_verdict(comparison)}")
         with suppress(OSError, saving.Refused):  # If it lasts, the save below raises it, after the table.
-            _save([contest], place)
+            _save([comparison], place)
 
-    steps = [tasks.Task(partial(_hold, each.choice, place, gpu["compute_units"])) for each in contests]
+    steps = [tasks.Task(partial(_compare, each.choice, place, gpu["compute_units"])) for each in comparisons]
     supervisor.run(steps, timeout, record)
-    print(_table(contests), "", *_remarks(contests), sep="\n")
+    print(_table(comparisons), "", *_remarks(comparisons), sep="\n")
 
-    if any(contest.is_decided for contest in contests):
-        _save(contests, place)
-        winners = sum(1 for contest in contests if contest.winner is not contest.default)
+    if any(comparison.is_decided for comparison in comparisons):
+        _save(comparisons, place)
+        winners = sum(1 for comparison in comparisons if comparison.winner is not comparison.default)
         print(
-            f"{winners} of {len(contests)} choices leave the default. "
+            f"{winners} of {len(comparisons)} choices leave the default. "
             f"Saved in {tuning_file.location()}, after {time.monotonic() - start:.0f} s"
         )
         # The device has a sound line now, so no later call would warn.
@@ -60,58 +60,63 @@ def run(kernels: Sequence[str], timeout: float | None) -> int:
     else:
         print("Nothing was timed, so nothing is saved.")
     return status.of(
-        failed=any(each.failure for contest in contests for each in (contest.default, *contest.rivals)),
-        skipped=any(contest.skipped for contest in contests),
+        failed=any(
+            each.failure for comparison in comparisons for each in (comparison.default, *comparison.variants)
+        ),
+        skipped=any(comparison.skipped for comparison in comparisons),
     )
 
 
-def _hold(choice: tune_calls.Choice, place: int, compute_units: int) -> Contest:
-    contest = Contest(choice, place)
+def _compare(choice: tune_calls.Choice, place: int, compute_units: int) -> Comparison:
+    comparison = Comparison(choice, place)
     with timing.timing_stream() as flush:
-        contest.run(tune_calls.calls_for(choice, compute_units, torch.device("cuda")), flush)
-    return contest
+        comparison.run(tune_calls.calls_for(choice, compute_units, torch.device("cuda")), flush)
+    return comparison
 
 
-def _save(contests: Sequence[Contest], place: int) -> None:
+def _save(comparisons: Sequence[Comparison], place: int) -> None:
     """Choices that this run did not decide stay as they were."""
-    if decided := [contest for contest in contests if contest.is_decided]:
+    if decided := [comparison for comparison in comparisons if comparison.is_decided]:
         won = {each.choice.name: each.winner.name for each in decided if each.winner is not each.default}
-        tuning_file.save(place, won, replacing=[contest.choice.name for contest in decided])
+        tuning_file.save(place, won, replacing=[comparison.choice.name for comparison in decided])
 
 
-def _verdict(contest: Contest) -> str:
-    return "FAIL" if contest.default.failure else "skipped" if contest.skipped else contest.winner.name
+def _verdict(comparison: Comparison) -> str:
+    return (
+        "FAIL" if comparison.default.failure else "skipped" if comparison.skipped else comparison.winner.name
+    )
 
 
-def _table(contests: Sequence[Contest]) -> str:
-    names = list(dict.fromkeys(rival.name for contest in contests for rival in contest.rivals))
+def _table(comparisons: Sequence[Comparison]) -> str:
+    names = list(dict.fromkeys(variant.name for comparison in comparisons for variant in comparison.variants))
     rows = [["choice", "default us", *names, "chosen"]]
-    for contest in contests:
-        speeds = {rival.name: _speed(rival, contest) for rival in contest.rivals}
-        default = f"{contest.default.microseconds:.1f}" if contest.is_decided else _verdict(contest)
-        chosen = contest.winner.name if contest.is_decided else "-"
-        rows.append([contest.choice.name, default, *(speeds.get(name, "") for name in names), chosen])
+    for comparison in comparisons:
+        speeds = {variant.name: _speed(variant, comparison) for variant in comparison.variants}
+        default = f"{comparison.default.microseconds:.1f}" if comparison.is_decided else _verdict(comparison)
+        chosen = comparison.winner.name if comparison.is_decided else "-"
+        rows.append([comparison.choice.name, default, *(speeds.get(name, "") for name in names), chosen])
     return text.table(rows, right_aligned=range(1, len(names) + 2))
 
 
-def _speed(rival: Entrant, contest: Contest) -> str:
-    if rival.failure:
+def _speed(variant: Candidate, comparison: Comparison) -> str:
+    if variant.failure:
         return "FAIL"
-    if not contest.is_decided:
+    if not comparison.is_decided:
         return "-"
-    return "n/a" if rival.not_applicable else f"{contest.default.microseconds / rival.microseconds:.2f}"
+    return (
+        "n/a" if variant.not_applicable else f"{comparison.default.microseconds / variant.microseconds:.2f}"
+    )
 
 
-def _remarks(contests: Sequence[Contest]) -> list[str]:
+def _remarks(comparisons: Sequence[Comparison]) -> list[str]:
     remarks = ["A candidate's figure is its speed beside the default: above 1, it is faster."]
-    for contest in contests:
-        if contest.skipped:
-            remarks.append(f"{contest.choice.name}: skipped, as {contest.skipped}")
-        for entrant in (contest.default, *contest.rivals):
-            if entrant.failure:
-                remarks.append(f"{contest.choice.name}, {entrant.name} failed: {entrant.failure}")
-            elif entrant.not_applicable and contest.is_decided:
-                remarks.append(
-                    f"{contest.choice.name}, {entrant.name} is not applicable: {entrant.not_applicable}"
-                )
+    for comparison in comparisons:
+        if comparison.skipped:
+            remarks.append(f"{comparison.choice.name}: skipped, as {comparison.skipped}")
+        for candidate in (comparison.default, *comparison.variants):
+            name = f"{comparison.choice.name}, {candidate.name}"
+            if candidate.failure:
+                remarks.append(f"{name} failed: {candidate.failure}")
+            elif candidate.not_applicable and comparison.is_decided:
+                remarks.append(f"{name} is not applicable: {candidate.not_applicable}")
     return remarks

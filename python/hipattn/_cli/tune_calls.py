@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hipattn import _C
 from hipattn._cli import calls
-from hipattn._cli.contenders import contenders_for
+from hipattn._cli.implementations import implementations_for
 from hipattn._cli.workloads import Attention, Conv, Indexer, Workload
 
 KERNELS = ("forward", "dq", "dkv", "conv1x1", "indexer")
@@ -58,7 +58,7 @@ def calls_for(choice: Choice, compute_units: int, device: torch.device) -> Itera
         if isinstance(shape, Attention) and choice.kernel != "forward":
             yield _one_side_of_backward(shape, choice.kernel == "dq", calls.Random(device))
         else:
-            yield contenders_for(shape, device).ours
+            yield implementations_for(shape, device).ours
 
 
 def _one_side_of_backward(shape: Attention, of_queries: bool, randn: calls.Random) -> calls.Call:

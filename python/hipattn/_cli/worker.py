@@ -12,43 +12,43 @@ from typing import Any, NamedTuple
 import torch
 
 from hipattn._cli import tasks
-from hipattn._cli.tasks import Activity, Mishap, Task
+from hipattn._cli.tasks import Phase, Task, TaskFailure
 
 _MOST_THREADS = 8
 
 
-class Order(NamedTuple):
+class WorkItem(NamedTuple):
     number: int
     task: Task[Any]
-    failures: Mapping[Activity, str]
+    failures: Mapping[Phase, str]
 
 
 class Began(NamedTuple):
     number: int
-    activity: Activity
+    phase: Phase
 
 
 class Ended(NamedTuple):
     number: int
     outcome: Any
-    """A result, or a mishap that no further attempt can avoid."""
+    """A result, or a failure that no further attempt can avoid."""
 
 
 class Failed(NamedTuple):
     """The task is to start again."""
 
     number: int
-    mishap: Mishap
+    failure: TaskFailure
 
 
-class Spoilt(NamedTuple):
+class GpuLost(NamedTuple):
     """The remaining tasks need a new process."""
 
 
-Event = Began | Ended | Failed | Spoilt
+Event = Began | Ended | Failed | GpuLost
 
 
-def work(orders: Sequence[Order], send: Callable[[Event], None]) -> bool:
+def work(items: Sequence[WorkItem], send: Callable[[Event], None]) -> bool:
     """Returns whether the GPU still works. Emulated tasks mostly wait for g++, so they get a pool."""
     lock = threading.Lock()
 
@@ -58,35 +58,35 @@ def work(orders: Sequence[Order], send: Callable[[Event], None]) -> bool:
 
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
     try:
-        pooled = [pool.submit(_carry_out, order, send_in_turn) for order in orders if order.task.can_share]
-        if not all(_carry_out(order, send_in_turn) for order in orders if not order.task.can_share):
-            send_in_turn(Spoilt())
+        pooled = [pool.submit(_run_with_retries, item, send_in_turn) for item in items if item.task.can_share]
+        if not all(_run_with_retries(item, send_in_turn) for item in items if not item.task.can_share):
+            send_in_turn(GpuLost())
             return False
         return all(future.result() for future in pooled)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _carry_out(order: Order, send: Callable[[Event], None]) -> bool:
-    number, task, failures = order.number, order.task, dict(order.failures)
+def _run_with_retries(item: WorkItem, send: Callable[[Event], None]) -> bool:
+    number, task, failures = item.number, item.task, dict(item.failures)
     while True:
-        outcome = tasks.attempt(task, failures, lambda activity: send(Began(number, activity)))
-        is_spoilt = task.on_gpu and tasks.gpu_is_spoilt()
-        if not isinstance(outcome, Mishap) or not deserves_another_attempt(outcome, failures):
+        outcome = tasks.attempt(task, failures, lambda phase: send(Began(number, phase)))
+        is_lost = task.on_gpu and tasks.gpu_is_lost()
+        if not isinstance(outcome, TaskFailure) or not should_retry(outcome, failures):
             send(Ended(number, outcome))
-            return not is_spoilt
+            return not is_lost
         send(Failed(number, outcome))
-        if is_spoilt:
+        if is_lost:
             return False
-        failures[outcome.activity] = outcome.cause
+        failures[outcome.phase] = outcome.cause
 
 
-def deserves_another_attempt(mishap: Mishap, failures: Mapping[Activity, str]) -> bool:
-    return mishap.is_avoidable and mishap.activity not in failures
+def should_retry(failure: TaskFailure, failures: Mapping[Phase, str]) -> bool:
+    return failure.is_optional and failure.phase not in failures
 
 
 def main() -> None:
-    """Reads orders from stdin, and writes events to stdout. Whatever else is printed goes to stderr."""
+    """Reads work items from stdin, and writes events to stdout. Whatever else is printed goes to stderr."""
     events = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -95,8 +95,8 @@ def main() -> None:
         events.write(pickle.dumps(event))
         events.flush()
 
-    orders: list[Order] = pickle.load(sys.stdin.buffer)
-    if torch.cuda.is_available() and any(order.task.on_gpu for order in orders):
+    items: list[WorkItem] = pickle.load(sys.stdin.buffer)
+    if torch.cuda.is_available() and any(item.task.on_gpu for item in items):
         # A GPU that has not come back from a fault fails once here, and not in each task.
         torch.ones(1, device="cuda").item()
-    work(orders, send)
+    work(items, send)

@@ -26,13 +26,13 @@ _MOST_UNFUSED_SCORES = 1 << 30
 _EAGER_INDEXER_PRODUCTS = 1 << 29  # held at once
 
 
-class Contenders(NamedTuple):
+class Implementations(NamedTuple):
     ours: calls.Call
     peers: dict[str, Callable[[], calls.Outputs]]
     """Each pays for any copy that it needs."""
 
 
-def contenders_for(workload: Workload, device: torch.device) -> Contenders:
+def implementations_for(workload: Workload, device: torch.device) -> Implementations:
     randn = calls.Random(device)
     if isinstance(workload, Attention):
         return _attention(workload, randn)
@@ -50,7 +50,7 @@ def peer_settings() -> Iterator[None]:
         yield
 
 
-def _attention(shape: Attention, randn: calls.Random) -> Contenders:
+def _attention(shape: Attention, randn: calls.Random) -> Implementations:
     def operand(length: int, heads: int) -> Tensor:
         sizes = {"b": shape.batch, "s": length, "h": heads, "d": shape.size}
         stored = randn(*(sizes[dim] for dim in shape.layout), dtype=shape.dtype)
@@ -81,7 +81,7 @@ def _attention(shape: Attention, randn: calls.Random) -> Contenders:
     back_ends = dict(_SDPA_BACK_ENDS)
     if shape.batch * shape.heads * shape.queries * shape.keys <= _MOST_UNFUSED_SCORES:
         back_ends[LAST_RESORT] = SDPBackend.MATH
-    return Contenders(ours, {name: partial(peer, back_end) for name, back_end in back_ends.items()})
+    return Implementations(ours, {name: partial(peer, back_end) for name, back_end in back_ends.items()})
 
 
 def _image(shape: Conv, randn: calls.Random) -> Tensor:
@@ -97,7 +97,7 @@ def _image(shape: Conv, randn: calls.Random) -> Tensor:
     return layouts[shape.layout]()
 
 
-def _conv(shape: Conv, randn: calls.Random) -> Contenders:
+def _conv(shape: Conv, randn: calls.Random) -> Implementations:
     x = _image(shape, randn)
     weight = randn(shape.filters, shape.channels, 1, 1, dtype=shape.dtype, std=shape.channels**-0.5)
     bias = randn(shape.filters, dtype=shape.dtype)
@@ -112,10 +112,10 @@ def _conv(shape: Conv, randn: calls.Random) -> Contenders:
         return [out.view(batch, -1, height, width)]
 
     peers = {"conv2d": lambda: [F.conv2d(x, weight, bias, shape.stride)], "gemm": gemm}
-    return Contenders(calls.conv1x1(x, weight, bias, shape.stride), peers)
+    return Implementations(calls.conv1x1(x, weight, bias, shape.stride), peers)
 
 
-def _indexer(shape: Indexer, randn: calls.Random) -> Contenders:
+def _indexer(shape: Indexer, randn: calls.Random) -> Implementations:
     if shape.dtype == torch.float8_e4m3fn:
         return _fp8_indexer(shape, randn)
     q = randn(shape.batch, shape.tokens, shape.heads, shape.size, dtype=shape.dtype)
@@ -143,14 +143,14 @@ def _indexer(shape: Indexer, randn: calls.Random) -> Contenders:
         return [triton_indexer.scores(q, k, weights, **_causal(shape))]
 
     ours = calls.indexer_scores(q, k, weights, round_to_half=shape.dtype == torch.float32, **_causal(shape))
-    return Contenders(ours, {"eager": eager, "triton": fused} if q.is_cuda else {"eager": eager})
+    return Implementations(ours, {"eager": eager, "triton": fused} if q.is_cuda else {"eager": eager})
 
 
 def _causal(shape: Indexer) -> dict[str, Any]:
     return {"causal": shape.causal, "pos0": shape.pos0, "ratio": shape.ratio}
 
 
-def _fp8_indexer(shape: Indexer, randn: calls.Random) -> Contenders:
+def _fp8_indexer(shape: Indexer, randn: calls.Random) -> Implementations:
     """The peer is hipattn itself, on dense bfloat16."""
     q = randn(shape.batch, shape.tokens, shape.heads, shape.size).to(shape.dtype)
     k = randn(shape.batch, shape.keys, shape.size).to(shape.dtype)
@@ -167,4 +167,4 @@ def _fp8_indexer(shape: Indexer, randn: calls.Random) -> Contenders:
         lengths = table.new_full((shape.batch, shape.tokens), shape.keys)
         paged = q, cache.view(pages, shape.page_size, 1, -1), weights, table, lengths
         ours.run = lambda: [hipattn.paged_indexer_scores(*paged)]
-    return Contenders(ours, {"bf16": lambda: [hipattn.indexer_scores(*wide, **_causal(shape))]})
+    return Implementations(ours, {"bf16": lambda: [hipattn.indexer_scores(*wide, **_causal(shape))]})

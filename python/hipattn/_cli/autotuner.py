@@ -21,7 +21,7 @@ _SAME_KERNELS = "these calls would run the same kernels as the default"
 
 
 @dataclass
-class Entrant:
+class Candidate:
     name: str
     times: list[list[float]] = field(default_factory=list)
     """In microseconds, for each call and each round."""
@@ -33,7 +33,7 @@ class Entrant:
     def microseconds(self) -> float:
         return statistics.geometric_mean(map(statistics.median, self.times))
 
-    def clearly_beats(self, other: "Entrant") -> bool:
+    def clearly_beats(self, other: "Candidate") -> bool:
         speeds = [
             [theirs / ours for ours, theirs in zip(*pair, strict=True)]
             for pair in zip(self.times, other.times, strict=True)
@@ -44,34 +44,34 @@ class Entrant:
         )
 
 
-class Contest:
+class Comparison:
     def __init__(self, choice: Choice, place: int | None) -> None:
         self.choice = choice
         self.skipped = ""
         """Why nothing was timed, through no fault of the kernels."""
         self._place = place
-        self.default = Entrant(choice.candidates[0])
-        self.rivals = [Entrant(name, not_applicable=_SAME_KERNELS) for name in choice.candidates[1:]]
+        self.default = Candidate(choice.candidates[0])
+        self.variants = [Candidate(name, not_applicable=_SAME_KERNELS) for name in choice.candidates[1:]]
 
     @property
     def is_decided(self) -> bool:
         return not self.default.failure and not self.skipped
 
     @property
-    def timed_rivals(self) -> list[Entrant]:
+    def timed_variants(self) -> list[Candidate]:
         if not self.is_decided:
             return []
-        return [rival for rival in self.rivals if not rival.failure and not rival.not_applicable]
+        return [variant for variant in self.variants if not variant.failure and not variant.not_applicable]
 
     @property
-    def winner(self) -> Entrant:
-        faster = [rival for rival in self.timed_rivals if rival.clearly_beats(self.default)]
-        return min(faster, key=lambda rival: rival.microseconds, default=self.default)
+    def winner(self) -> Candidate:
+        faster = [variant for variant in self.timed_variants if variant.clearly_beats(self.default)]
+        return min(faster, key=lambda variant: variant.microseconds, default=self.default)
 
     def run(self, all_calls: Iterable[calls.Call], flush: torch.Tensor) -> None:
-        """An entrant that raised or faulted in an earlier attempt is left out."""
-        for entrant in (self.default, *self.rivals):
-            entrant.failure = tasks.failure_of(_running(entrant))
+        """A candidate that raised or faulted in an earlier attempt is left out."""
+        for candidate in (self.default, *self.variants):
+            candidate.failure = tasks.failure_of(_running(candidate))
         for call in all_calls:
             if not self.default.failure:
                 self._compare_on(call, flush)
@@ -79,47 +79,47 @@ class Contest:
     def _compare_on(self, call: calls.Call, flush: torch.Tensor) -> None:
         with self._using(self.default):
             default_kernels = _kernels_of(hipattn.explain(call.run))
-        replays: list[tuple[Entrant, timing.Replay]] = []
+        replays: list[tuple[Candidate, timing.Replay]] = []
         untimed = []
-        for entrant in (self.default, *self.rivals):
-            if entrant.failure or self.default.failure:
+        for candidate in (self.default, *self.variants):
+            if candidate.failure or self.default.failure:
                 continue
-            with self._using(entrant):
+            with self._using(candidate):
                 plan = hipattn.explain(call.run)
-                if entrant is not self.default and _kernels_of(plan) == default_kernels:
-                    if entrant.not_applicable:
-                        entrant.not_applicable = plan.passed_over.get(entrant.name, _SAME_KERNELS)
-                    untimed.append(entrant)
+                if candidate is not self.default and _kernels_of(plan) == default_kernels:
+                    if candidate.not_applicable:
+                        candidate.not_applicable = plan.passed_over.get(candidate.name, _SAME_KERNELS)
+                    untimed.append(candidate)
                     continue
-                entrant.not_applicable = ""
+                candidate.not_applicable = ""
                 call.run()  # Loading a kernel can't be captured.
                 replay = timing.Replay(call.run)
-            entrant.failure = reference.accuracy(call, replay.outputs).complaint
-            if not entrant.failure:
-                entrant.times.append([])
-                replays.append((entrant, replay))
+            candidate.failure = reference.accuracy(call, replay.outputs).complaint
+            if not candidate.failure:
+                candidate.times.append([])
+                replays.append((candidate, replay))
 
         for _ in range(_ROUNDS):
-            for entrant, replay in replays:
-                with tasks.doing(_running(entrant)):
-                    entrant.times[-1].append(replay.median_microseconds(flush, _TURN_MICROSECONDS))
+            for candidate, replay in replays:
+                with tasks.in_phase(_running(candidate)):
+                    candidate.times[-1].append(replay.median_microseconds(flush, _TURN_MICROSECONDS))
             replays.reverse()
-        for entrant in untimed:
-            entrant.times.append(self.default.times[-1])
+        for candidate in untimed:
+            candidate.times.append(self.default.times[-1])
 
     @contextmanager
-    def _using(self, entrant: Entrant) -> Iterator[None]:
-        _C.set_trial(self._place, {self.choice.name: entrant.name})
+    def _using(self, candidate: Candidate) -> Iterator[None]:
+        _C.set_trial(self._place, {self.choice.name: candidate.name})
         try:
             # A backward pass would otherwise run in another thread, which has no trial.
-            with tasks.doing(_running(entrant)), torch.autograd.set_multithreading_enabled(False):
+            with tasks.in_phase(_running(candidate)), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
             _C.set_trial(self._place, None)
 
 
-def _running(entrant: Entrant) -> tasks.Activity:
-    return tasks.Activity(f"the candidate {entrant.name}", is_ours=True, is_avoidable=True)
+def _running(candidate: Candidate) -> tasks.Phase:
+    return tasks.Phase(f"the candidate {candidate.name}", is_ours=True, is_optional=True)
 
 
 def _kernels_of(plan: hipattn.Explanation) -> list[str]:
