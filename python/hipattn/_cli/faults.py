@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, bfloat16, float32
-from torch._subclasses import FakeTensorMode
 
 import hipattn
 from hipattn._cli import calls, gradient_faults, tasks, value_faults
 from hipattn._cli.text import TYPE_NAMES
 from hipattn._cli.trial import Failure, Trial, require
+from hipattn._compat.internals import FakeTensorMode
 from hipattn._testing import accuracy
 
 _PATHS = ("matrix", "scalar", "rocwmma")

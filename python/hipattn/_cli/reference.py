@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
 from hipattn._cli import calls, tasks
+from hipattn._compat.internals import tree_map_only
 from hipattn._testing.accuracy import largest_error
 
 _REFERENCE = tasks.Phase("torch's reference")
@@ -76,11 +76,11 @@ class _OnCpu(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map(self._moved, (args, kwargs or {}))
+        args, kwargs = tree_map_only(Tensor, self._moved, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def _moved(self, value: Any) -> Any:
-        if not isinstance(value, Tensor) or value.is_cpu:
+    def _moved(self, value: Tensor) -> Tensor:
+        if value.is_cpu:
             return value
         if value not in self._copies:
             self._copies[value] = value.detach().cpu()

@@ -16,6 +16,8 @@ from hipattn import _C
 from hipattn._compat import guarded_state
 from hipattn._ops.common import kernel_path
 
+compilation = CompileContext.try_get
+
 _functions: dict[str, Callable[..., Any]] = {}  # by name, since a node's argument can't be a function
 _depths: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # of `with patch()`, in each trace
 

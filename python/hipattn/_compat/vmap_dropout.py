@@ -1,4 +1,7 @@
-"""Dropout under `torch.vmap`, which calls an op once for each entry and knows nothing of its masks."""
+"""Dropout under `torch.vmap`, which calls an op once for each entry and knows nothing of its masks.
+
+A rule from `register_vmap` runs only if an input is mapped, so this one needs the private state of vmap.
+"""
 
 from functools import partial
 from typing import Any
@@ -7,6 +10,8 @@ import torch
 from torch._C._functorch import _add_batch_dim, maybe_get_level
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
+from hipattn._compat.internals import argument_names
+
 
 def obey_randomness(op: Any) -> None:
     """Has a public op with a `dropout_p` follow `randomness="different"`, and refuse the other modes."""
@@ -14,7 +19,7 @@ def obey_randomness(op: Any) -> None:
 
 
 def _under_vmap(op: Any, q: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    named = dict(zip((each.name for each in op._schema.arguments[1:]), args, strict=False)) | kwargs
+    named = dict(zip(argument_names(op)[1:], args, strict=False)) | kwargs
     if named.get("dropout_p"):
         vmap: Any = retrieve_current_functorch_interpreter()
         if (mode := vmap.randomness()) != "different":

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
+from hipattn._compat.internals import is_fake
 from hipattn._ops.attention.inputs import Inputs, split_arguments
 from hipattn._ops.indexer.reference import Inputs as IndexerInputs
 from hipattn._ops.kv_cache.reference import CacheCall

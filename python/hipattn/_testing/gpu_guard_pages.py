@@ -10,6 +10,7 @@ from functools import cache
 
 import torch
 
+from hipattn._compat import internals
 from hipattn._testing.guard_pages import FOUR_GIB
 
 _PINNED, _ON_DEVICE, _READ_WRITE, _SMALLEST = 1, 1, 3, 0
@@ -98,8 +99,7 @@ def _finish_work(device: int) -> None:
 
 @cache
 def _driver_function(name: str) -> Callable[..., int]:
-    # A search of torch's own library reaches the HIP runtime that it loaded, wherever that lies.
-    library, prefix = (torch._C.__file__, "hip") if torch.version.hip else ("libcuda.so.1", "cu")
+    library, prefix = (internals.LIBRARY_PATH, "hip") if torch.version.hip else ("libcuda.so.1", "cu")
     function: Callable[..., int] | None = getattr(ctypes.CDLL(library), prefix + name, None)
     if function is None:
         raise OSError(f"the driver has no {prefix}{name}")

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import CompileContext
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils as masks
 from transformers.utils.import_utils import is_tracing
 
+from hipattn._compat import dynamo, internals
 from hipattn._integrations.transformers.packing import running
 from hipattn._integrations.transformers.pattern import Pattern, find_pattern
 
@@ -65,7 +64,7 @@ def _is_metadata(func: Any, args: Any) -> bool:
             attribute not in _ALIASES if name == "__get__" else attribute == "requires_grad" and not args[1]
         )
     if name == "untyped_storage":  # dynamo only asks what the mask aliases, but a program may write there
-        return CompileContext.try_get() is not None
+        return dynamo.compilation() is not None
     return name in _QUERIES or name in _PREDICATES
 
 
@@ -109,7 +108,9 @@ class PatternMask(Tensor):
     def _filled(self) -> Tensor:
         if self.stand_in is not None:
             return self.stand_in
-        is_traced = torch.compiler.is_dynamo_compiling() or self._is_view() or type(self) is _FakePatternMask
+        is_traced = (
+            torch.compiler.is_dynamo_compiling() or internals.is_view(self) or type(self) is _FakePatternMask
+        )
         if is_traced or self.contents.has_drawn_dropout:
             self.stand_in = self._values().detach()
             return self.stand_in
@@ -128,13 +129,13 @@ class PatternMask(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclass_hooks():
             if func is Tensor.detach:
                 return args[0]._detached()
             if func is Tensor.to and _stays_as_it_is(*args, **kwargs):
                 return args[0]
             if not _is_metadata(func, args):
-                args, kwargs = tree_map_only(PatternMask, PatternMask._filled, (args, kwargs))
+                args, kwargs = internals.tree_map_only(PatternMask, PatternMask._filled, (args, kwargs))
             return func(*args, **kwargs)
 
 
@@ -153,8 +154,8 @@ def _new_mask(contents: _Contents, size: Sequence[int], dtype: torch.dtype, devi
     if torch.compiler.is_dynamo_compiling():
         mask = placeholder.as_subclass(PatternMask)
     elif type(placeholder) is Tensor:
-        mask = Tensor._make_subclass(PatternMask, placeholder)
+        mask = internals.make_subclass(PatternMask, placeholder)
     else:
-        mask = Tensor._make_wrapper_subclass(_FakePatternMask, size, dtype=dtype, device=placeholder.device)
+        mask = internals.make_wrapper_subclass(_FakePatternMask, size, dtype=dtype, device=placeholder.device)
     mask.contents, mask.stand_in = contents, None
     return mask

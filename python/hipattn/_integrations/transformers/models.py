@@ -7,7 +7,6 @@ every model, so each class's `forward` is wrapped. For another attention, the wr
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
@@ -16,6 +15,7 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 from transformers.utils.import_utils import is_tracing
 
+from hipattn._compat.internals import assert_async
 from hipattn._integrations.transformers.masks import PatternMask
 from hipattn._integrations.transformers.packing import (
     Packing,
@@ -51,9 +51,7 @@ def watch_models() -> None:
 def _watch(cls: Any) -> None:
     owner = next(each for each in cls.__mro__ if "forward" in vars(each))
     if owner is not torch.nn.Module and getattr(cls.forward, "hipattn_wraps", None) is None:
-        cls.forward = _watched(
-            cls.forward, "ALL_ATTENTION_FUNCTIONS" in dir(sys.modules.get(owner.__module__))
-        )
+        cls.forward = _watched(cls.forward, "ALL_ATTENTION_FUNCTIONS" in dir(inspect.getmodule(owner)))
     for each in cls.__subclasses__():
         _watch(each)
 
@@ -213,6 +211,6 @@ def _refuse(model: Any, is_packed: Tensor, obstacle: str) -> None:
         "Give each sample a row of its own."
     )
     if is_tracing(is_packed):
-        torch._assert_async(~is_packed, message)
+        assert_async(~is_packed, message)
     elif is_packed:
         raise ValueError(message)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hipattn._compat.autograd import register_derivative
+from hipattn._compat.internals import argument_names
 from hipattn._ops.attention.inputs import Inputs, Part, parts_of, split_arguments
 from hipattn._ops.attention.reference import Gradients
 from hipattn._ops.attention.reference_double_backward import Incoming, add_second_derivatives
@@ -16,7 +17,7 @@ from hipattn._ops.common.vmap import call_for_each_entry
 _backward = torch.ops.hipattn._flash_attn_backward.default
 _double_backward = torch.ops.hipattn._flash_attn_double_backward.default
 
-_BACKWARD_ARGUMENTS = [each.name for each in _backward._schema.arguments]
+_BACKWARD_ARGUMENTS = argument_names(_backward)
 # Those that have a gradient, in the order of the double backward's results.
 _DIFFERENTIABLE = (*Gradients._fields, *Incoming._fields)
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hipattn._compat.internals import cached_length_range, ragged_dim
 from hipattn._ops.attention.op import flash_attn_varlen
 
 
@@ -16,7 +17,7 @@ def packed_values(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Te
             raise ValueError(
                 f"with a nested query, {name} must have the layout torch.jagged, but has {tensor.layout}"
             )
-        if tensor.dim() not in (3, 4) or tensor._ragged_idx != tensor.dim() - 2:
+        if tensor.dim() not in (3, 4) or ragged_dim(tensor) != tensor.dim() - 2:
             raise ValueError(
                 f"{name} must be [batch, heads, ragged length, head size], but has shape {list(tensor.shape)}"
             )
@@ -61,10 +62,8 @@ def attend_packed(
         causal_top_left=True,
     )
     has_heads = max(tensor.dim() for tensor in nested) == 4
+    shortest, longest = cached_length_range(query)
     result = torch.nested.nested_tensor_from_jagged(
-        out if has_heads else out.squeeze(1),
-        query.offsets(),
-        min_seqlen=query._maybe_min_seqlen,
-        max_seqlen=query._maybe_max_seqlen,
+        out if has_heads else out.squeeze(1), query.offsets(), min_seqlen=shortest, max_seqlen=longest
     )
     return result.transpose(1, 2) if has_heads else result

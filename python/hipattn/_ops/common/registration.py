@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hipattn import _C
 from hipattn._compat.autograd import register_derivative
+from hipattn._compat.internals import schema_of
 from hipattn._ops.common import explain
 from hipattn._ops.common.kernel_path import obey_kernel_path
 from hipattn._ops.common.vmap import call_for_each_entry
@@ -53,7 +54,7 @@ def register_op(
         private, "cpu", partial(around_cpu, cpu_kernel) if around_cpu else cpu_kernel
     )
     torch.library.register_fake(private, lambda *args: fake(*args[:-1]))
-    if not private._schema.is_mutable:
+    if not schema_of(private).is_mutable:
         torch.library.register_vmap(private, partial(under_vmap, private))
     if hasattr(torch.ops.hipattn, name):
         obey_kernel_path(getattr(torch.ops.hipattn, name))

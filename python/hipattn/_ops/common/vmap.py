@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hipattn._compat.internals import argument_names
 from hipattn._ops.attention.inputs import split_arguments
 
 _Results = tuple[Any, Any]
@@ -27,7 +28,7 @@ def call_for_each_entry(op: Any, info: Any, dims: Sequence[Any], *arguments: Any
 
 def call_as_one_batch(op: Any, info: Any, dims: Sequence[Any], *arguments: Any) -> _Results:
     """For attention's two passes. The mapped dimension becomes a further batch dimension, where it can."""
-    names = [each.name for each in op._schema.arguments]
+    names = argument_names(op)
     given, mapped = dict(zip(names, arguments, strict=True)), dict(zip(names, dims, strict=True))
     inputs, _ = split_arguments(arguments)
     by_sequence = (inputs.seqlens_q, inputs.seqlens_k, inputs.offsets_q, inputs.dropout_seed)
