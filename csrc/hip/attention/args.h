@@ -23,6 +23,7 @@ struct HeadsView {
   }
 };
 
+// A small tensor with one or two dimensions, such as the lengths or the block table.
 template <class Value>
 struct TableView {
   const Value* data;
@@ -73,16 +74,18 @@ struct AttentionArgs {
   DropoutArgs dropout;
   bool has_fine_bias;  // the mask or the slopes have a finer type than q: see rounded_weights.h
 
+  // Turns a score into a logit.
   constexpr float logit_unit() const { return scales_first ? 1.0F : scale; }
 
-  // In the softmax state and the row terms.
+  // A query's index in tensors of the shape [batch, head, position], such as the softmax state.
   constexpr int64_t row_index(int first_index, int position, int head) const {
     return (int64_t{first_index} * heads + head) * batch.query_capacity + position;
   }
 };
 
-// A row's softmax so far: its weights are 2^((score - max) * logit unit * log2(e) + boost), and add up to
-// `sum`. The two stay apart because at logits of 1e9 one float can't hold both.
+// A row's online softmax: the row max and the sum. Its weights are 2^((score - max) * logit unit * log2(e) +
+// kLog2WeightScale), and add up to `sum`. The two stay apart because at logits of 1e9 one float can't hold
+// both.
 struct alignas(8) RowSums {
   float max;
   float sum;
@@ -101,13 +104,13 @@ struct ForwardArgs {
   SoftmaxState* softmax_state;
   int64_t state_batch_stride;
 
-  // A block's head, in `order`, has these digits, fastest first. What is left is the sequence.
+  // The scheduler's head index is divided by these in turn, and what is left is the sequence.
   ForwardScheduler order;
-  Divisor value_tiles, key_splits, key_heads;
-  // The streamed tensors can be read in whole chunks, and nothing but the window changes a score.
+  Divisor value_tiles, kv_splits, key_heads;
+  // K and V can be read with 16-byte loads, and nothing but the window changes a score.
   bool has_interior_tiles;
 
-  // With split keys, for each of `partial_rows` rows in the order [batch, position, head]:
+  // With split-KV, for each of `partial_rows` rows in the order [batch, position, head]:
   float* partial_out;     // [split, row, partial_pitch], not yet divided by the sum
   RowSums* partial_sums;  // [split, row]
   int partial_rows, partial_pitch;

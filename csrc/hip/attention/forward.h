@@ -34,7 +34,7 @@ class AttentionForward {
     if (place.head >= args.order.heads) return;
     int index = place.head;
     const int first_value = args.value_tiles.take_from(index) * kTiles.values;
-    const int split = args.key_splits.take_from(index);
+    const int split = args.kv_splits.take_from(index);
     const int key_head = args.key_heads.take_from(index);
     const QueryTile<kRows> queries(args.inputs, index, key_head, place.tile);
     if (queries.written_rows() <= 0) return;
@@ -44,9 +44,9 @@ class AttentionForward {
     const auto walk =
         TileRange<kTiles.keys>(queries.visible_to_any(0, kRows), queries.visible_to_all(0, kRows),
                                args.has_interior_tiles, sequence.keys.length)
-            .share(split, reread(args.key_splits));
+            .share(split, reread(args.kv_splits));
     const bool is_invalid = sequence.is_invalid || (kGeneral && has_bad_page(args.inputs, sequence, walk,
-                                                                             split, args.key_splits.value));
+                                                                             split, args.kv_splits.value));
     if (is_invalid) loop.invalidate();
     if (!is_invalid && !walk.is_empty()) loop.attend(walk);
     loop.store(reread(args), split);

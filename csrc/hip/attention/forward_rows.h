@@ -86,7 +86,7 @@ class ForwardRows {
     if constexpr (kRenormalizes) {
       if (args.inputs.has_fine_bias) rounded_.renormalize(softmax_, out_);
     }
-    if (General && args.key_splits.value > 1) {
+    if (General && args.kv_splits.value > 1) {
       store_partial(args, queries_, first_row_, first_value, split, softmax_, out_);
     } else {
       store_finished<kType>(args, queries_, first_row_, first_value, softmax_, out_);

@@ -53,7 +53,7 @@ struct AttentionMerge {
   static constexpr int kLanesDown = kWaveSize / kLanesAcross;
 
   static HIPATTN_DEVICE RowSums add_splits(const Args& args, int row, int column, float (&values)[kLength]) {
-    const int splits = args.key_splits.value;
+    const int splits = args.kv_splits.value;
     RowSums sums{kLowest, 0};
     for (int split = lane_index(); split < splits; split += kWaveSize) {
       sums.max = larger(sums.max, args.partial_sums[int64_t{split} * args.partial_rows + row].max);

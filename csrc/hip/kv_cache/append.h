@@ -1,7 +1,7 @@
 // Writes new keys and values into a cache, and rotated queries into a temporary. Path, size and variant mean
 // nothing to it.
 //
-// A block takes whole rows of one of the three tensors, and a thread 16 bytes of a row. It uses no LDS.
+// A workgroup takes whole rows of one of the three tensors, and a thread 16 bytes of a row. It uses no LDS.
 #pragma once
 
 #include "hip/attention/sequence.h"
@@ -18,10 +18,10 @@ class CacheAppend {
   static constexpr int kThreads = kAppendThreads;
   static constexpr int kWorkgroupsPerCu = 1;
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* /*lds*/) {
-    const RowCopy& copy =
-        args.copies[(block >= args.copies[1].first_block) + (block >= args.copies[2].first_block)];
-    int index = static_cast<int>(block - copy.first_block) * copy.rows_in_block() +
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* /*lds*/) {
+    const RowCopy& copy = args.copies[(workgroup >= args.copies[1].first_workgroup) +
+                                      (workgroup >= args.copies[2].first_workgroup)];
+    int index = static_cast<int>(workgroup - copy.first_workgroup) * copy.rows_per_workgroup() +
                 (thread_index() >> copy.row_shift);
     const int column = (thread_index() & ((1 << copy.row_shift) - 1)) * kLength;
     if (index >= copy.rows || column >= copy.columns) return;
@@ -34,37 +34,38 @@ class CacheAppend {
     Chunk<Type> chunk = load(copy, row, column);
     const int length = args.batch.seqlens_k.at(sequence);
     const int64_t position = int64_t{max_of(0, length)} + token * copy.position_step;
-    Place place{sequence, token};
-    if (copy.into_cache && (length < 0 || !find_in_cache(args.batch, sequence, position, place))) return;
+    CacheSlot slot{sequence, token};
+    if (copy.writes_cache && (length < 0 || !find_in_cache(args.batch, sequence, position, slot))) return;
 
     if (column < copy.rotated_columns && position < args.rotary.positions) {
       chunk = ChunkRotation<Type>(args.rotary, copy, row, column, static_cast<int>(position)).of(chunk);
     } else if (column < copy.rotated_columns) {
-      // A query that stands past the tables has no right value. These bits are NaN in both 16-bit types.
+      // A query whose position is past the tables has no right value. These bits are NaN in both 16-bit
+      // types.
       for (uint32_t& word : chunk.word) word = Type == DType::f32 ? 0x7fc00000U : 0x7fc07fc0U;
     }
-    store(copy, static_cast<Element<Type>*>(copy.to.data) + copy.to.offset(place.batch, place.position, head),
+    store(copy, static_cast<Element<Type>*>(copy.to.data) + copy.to.offset(slot.batch, slot.position, head),
           column, chunk);
   }
 
  private:
-  struct Place {
+  struct CacheSlot {
     int batch, position;
   };
 
-  // A token that has no place is dropped. Attention then finds the same fault, and gives NaN.
+  // A token that has no slot is dropped. Attention then finds the same fault, and gives NaN.
   static HIPATTN_DEVICE bool find_in_cache(const BatchArgs& batch, int sequence, int64_t position,
-                                           Place& place) {
+                                           CacheSlot& slot) {
     if (position >= batch.key_capacity) return false;
-    place = {sequence, static_cast<int>(position)};
+    slot = {sequence, static_cast<int>(position)};
     if (batch.block_table.data != nullptr) {
-      int entry = place.position;
-      place.position = batch.page_size.take_from(entry);
-      place.batch = batch.block_table.at(sequence, entry);
+      int entry = slot.position;
+      slot.position = batch.page_size.take_from(entry);
+      slot.batch = batch.block_table.at(sequence, entry);
     } else if (batch.cache_index.data != nullptr) {
-      place.batch = batch.cache_index.at(sequence);
+      slot.batch = batch.cache_index.at(sequence);
     }
-    return Range{0, batch.key_batches}.contains(place.batch);
+    return Range{0, batch.key_batches}.contains(slot.batch);
   }
 
   static HIPATTN_DEVICE Chunk<Type> load(const RowCopy& copy, const Element<Type>* row, int column) {

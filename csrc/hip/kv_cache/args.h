@@ -29,15 +29,15 @@ struct RowCopy {
   int rotated_columns;
   int position_step;  // from one token to the next: 1, or 0 for queries that share a position
   int row_shift;      // a row takes 2^row_shift threads
-  bool into_cache;
-  unsigned first_block;
+  bool writes_cache;
+  unsigned first_workgroup;
 
-  constexpr int rows_in_block() const { return kAppendThreads >> row_shift; }
-  constexpr int blocks() const { return ceil_div(rows, rows_in_block()); }
+  constexpr int rows_per_workgroup() const { return kAppendThreads >> row_shift; }
+  constexpr int workgroups() const { return ceil_div(rows, rows_per_workgroup()); }
 };
 
 struct AppendArgs {
-  RowCopy copies[3];  // q, k and v, in the order of their blocks
+  RowCopy copies[3];  // q, k and v, in the order of their workgroups
   BatchArgs batch;
   RotaryArgs rotary;
 };

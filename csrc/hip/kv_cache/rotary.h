@@ -18,7 +18,7 @@ class ChunkRotation {
       : args_(args), column_(column), pairs_(copy.rotated_columns / 2), position_(position) {
     const bool chunks_pair_up = pairs_ % (args.interleaved ? kHalf : kLength) == 0;
     if (args.is_aligned && copy.from.access == Access::chunks && chunks_pair_up) {
-      read_runs(row);
+      read_vectorized(row);
     } else {
       read_elements(row, copy.from.column_stride);
     }
@@ -29,7 +29,7 @@ class ChunkRotation {
     HIPATTN_UNROLL
     for (int e = 0; e < kLength; ++e) {
       const float value = to_float<Type>(chunk[e]);
-      const float sine = leads(column_ + e) ? -sines_[e] : sines_[e];
+      const float sine = is_first_of_pair(column_ + e) ? -sines_[e] : sines_[e];
       const float rotated = fused_multiply_add(value, cosines_[e], partners_[e] * sine);
       values[e] = column_ + e < 2 * pairs_ ? rotated : value;
     }
@@ -38,12 +38,12 @@ class ChunkRotation {
 
  private:
   // Whether the column is the x of its pair.
-  HIPATTN_DEVICE bool leads(int column) const {
+  HIPATTN_DEVICE bool is_first_of_pair(int column) const {
     return args_.interleaved ? column % 2 == 0 : column < pairs_;
   }
   HIPATTN_DEVICE int partner_of(int column) const {
     const int distance = args_.interleaved ? 1 : pairs_;
-    return leads(column) ? column + distance : column - distance;
+    return is_first_of_pair(column) ? column + distance : column - distance;
   }
   HIPATTN_DEVICE int64_t angle_index(const AngleTable& table, int column) const {
     const int pair = args_.interleaved ? column / 2 : min_of(column, partner_of(column));
@@ -61,7 +61,7 @@ class ChunkRotation {
     }
   }
 
-  HIPATTN_DEVICE void read_runs(const Element<Type>* row) {
+  HIPATTN_DEVICE void read_vectorized(const Element<Type>* row) {
     const auto partners = Chunk<Type>::load(row + (args_.interleaved ? column_ : partner_of(column_)));
     HIPATTN_UNROLL
     for (int e = 0; e < kLength; ++e) {

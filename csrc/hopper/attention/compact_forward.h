@@ -40,22 +40,22 @@ class CompactForward {
     const TileScheduler::Place place = args.order.place_of(block);
     if (place.head >= args.order.heads) return;
     int index = place.head;
-    const int split = args.key_splits.take_from(index);
+    const int split = args.kv_splits.take_from(index);
     const int key_head = args.key_heads.take_from(index);
     const Queries queries(args.inputs, index, key_head, place.tile);
     if (queries.written_rows() <= 0) return;
 
     CompactForward body(args, queries, lds);
     const auto walk = TileRange<kKeys>(queries.visible_to_any(0, kRows), queries.visible_to_all(0, kRows))
-                          .share(split, args.key_splits);
+                          .share(split, args.kv_splits);
     if (queries.sequence().is_invalid ||
-        has_bad_page(args.inputs, queries.sequence(), walk, split, args.key_splits.value)) {
+        has_bad_page(args.inputs, queries.sequence(), walk, split, args.kv_splits.value)) {
       body.softmax_.invalidate();
     } else if (!walk.is_empty()) {
       body.attend(walk);
     }
     if (body.first_row_ >= queries.written_rows()) return;
-    if (args.key_splits.value > 1) {
+    if (args.kv_splits.value > 1) {
       store_partial(args, queries, body.first_row_, 0, split, body.softmax_, body.out_);
     } else {
       store_finished<Type>(args, queries, body.first_row_, 0, body.softmax_, body.out_);

@@ -24,7 +24,7 @@ bool runs_along_rows(const TensorView<4>& view, int64_t packed_heads = 1) {
 // and less again for a tile that only one of them has rows of.
 int groups_for_narrow_heads(const AttentionParams& params, const Device& device, int64_t rows) {
   const auto rounds = [&](int64_t tiled_rows, int tile_rows) {
-    return static_cast<double>(blocks_for(params, tiled_rows, tile_rows)) / device.compute_units;
+    return static_cast<double>(workgroup_count(params, tiled_rows, tile_rows)) / device.compute_units;
   };
   const int tall = kernels::hopper_forward_tiles(64, 4).rows();
   const double tall_rounds = has_short_last_tile(params, rows, tall)

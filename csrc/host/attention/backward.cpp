@@ -75,9 +75,9 @@ SideGrid grid_of(const Params& params, const Device& device, const Tiles& tiles)
   const int64_t columns = std::max(params.q.size[3], tiles.side == kernels::kKeySide ? params.v.size[3] : 0);
   const int64_t pieces = ceil_div<int64_t>(columns, tiles.width);
   return {tiles.threads(), tiles.lds_bytes(), static_cast<int>(pieces),
-          host::block_order(params, params.q.size[0] * params.k.size[2] * pieces,
-                            host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows()), device,
-                            tiles.blocks_per_unit)};
+          host::tile_scheduler(params, params.q.size[0] * params.k.size[2] * pieces,
+                               host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows()), device,
+                               tiles.blocks_per_unit)};
 }
 
 SideGrid side_grid(const Params& params, const Device& device, const KernelId& kernel) {
@@ -148,9 +148,9 @@ bool needs_exact_deltas(const Params& params) {
 }
 
 kernels::TileScheduler deltas_order(const Params& params, const Device& device, const BackwardTiles& tiles) {
-  return host::block_order(params, params.q.size[0] * params.k.size[2],
-                           host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows()), device,
-                           tiles.blocks_per_unit);
+  return host::tile_scheduler(params, params.q.size[0] * params.k.size[2],
+                              host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows()), device,
+                              tiles.blocks_per_unit);
 }
 
 Launch deltas_launch(const Params& params, const Device& device, kernels::ProductKind kind) {

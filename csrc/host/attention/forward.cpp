@@ -170,7 +170,7 @@ kernels::ForwardScheduler forward_order(const AttentionParams& params, const Dev
   const bool last_waits = last_tile_waits(params, device, grid);
   const int64_t leading_tiles = grid.row_tiles - (last_waits ? 1 : 0);
   return kernels::ForwardScheduler::of(
-      host::block_order(params, heads, leading_tiles, device, grid.tiles.blocks_per_unit), last_waits);
+      host::tile_scheduler(params, heads, leading_tiles, device, grid.tiles.blocks_per_unit), last_waits);
 }
 
 int64_t partial_pitch(const AttentionParams& params) {
@@ -286,7 +286,7 @@ void host::enqueue_attention(const AttentionParams& params, const AttentionPlan&
   args.order = forward_order(params, device, grid, plan.key_splits);
   args.has_interior_tiles = host::has_interior_tiles(params, params.k, params.v);
   args.value_tiles = Divisor::of(static_cast<int>(grid.value_tiles));
-  args.key_splits = Divisor::of(plan.key_splits);
+  args.kv_splits = Divisor::of(plan.key_splits);
   args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
   if (plan.key_splits > 1) {
     args.partial_out = static_cast<float*>(workspace);

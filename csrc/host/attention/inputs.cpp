@@ -53,7 +53,8 @@ kernels::DropoutArgs dropout_args(const AttentionInputs& inputs) {
           static_cast<uint32_t>(inputs.dropout_sequence_step * inputs.q.size[2])};
 }
 
-bool is_uneven(const AttentionInputs& inputs) {
+// As with a causal mask, where tiles of queries see very different numbers of keys.
+bool is_triangular(const AttentionInputs& inputs) {
   return (inputs.window_left >= 0) != (inputs.window_right >= 0);
 }
 
@@ -139,13 +140,13 @@ bool fills_hopper_tiles(const AttentionInputs& inputs, const Device& device, int
   return fills_tiles(inputs, rows, kernels::kHopperRows, device.compute_units / 2);
 }
 
-int64_t blocks_for(const AttentionInputs& inputs, int64_t rows, int tile_rows) {
+int64_t workgroup_count(const AttentionInputs& inputs, int64_t rows, int tile_rows) {
   return product_of(
       {inputs.batch_slices, inputs.q.size[0], inputs.k.size[2], tiles_for(inputs, rows, tile_rows)});
 }
 
-bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int64_t fewest_blocks) {
-  return blocks_for(inputs, rows, tile_rows) >= fewest_blocks &&
+bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int64_t fewest_workgroups) {
+  return workgroup_count(inputs, rows, tile_rows) >= fewest_workgroups &&
          8 * rows >= 5 * tiles_for(inputs, rows, tile_rows) * tile_rows;
 }
 
@@ -155,19 +156,19 @@ bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& firs
 }
 
 bool has_short_last_tile(const AttentionInputs& inputs, int64_t rows, int tile_rows) {
-  return !is_uneven(inputs) && !inputs.offsets_q && rows > tile_rows &&
+  return !is_triangular(inputs) && !inputs.offsets_q && rows > tile_rows &&
          (rows - 1) % tile_rows < tile_rows / 4;
 }
 
-kernels::TileScheduler block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
-                                   const Device& device, int blocks_per_unit) {
+kernels::TileScheduler tile_scheduler(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
+                                      const Device& device, int occupancy) {
   require_count("the number of workgroups", product_of({heads, tiles}),
                 kMaxCount / 2);  // an order rounds the heads up
   if (heads == 0 || tiles == 0) return {};
-  // A causal tile has up to twice the mean work, so a section needs a few rounds of blocks to even out.
-  return kernels::TileScheduler::of(
-      heads, tiles, is_uneven(inputs) ? int64_t{3} * device.compute_units * blocks_per_unit : 1,
-      xcd_count(device));
+  // A causal tile has up to twice the mean work, so a section needs a few rounds of workgroups to even out.
+  return kernels::TileScheduler::of(heads, tiles,
+                                    is_triangular(inputs) ? int64_t{3} * device.compute_units * occupancy : 1,
+                                    xcd_count(device));
 }
 
 int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> sizes) {

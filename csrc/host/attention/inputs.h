@@ -13,22 +13,22 @@ template <class Visitor>
 void list_attention_inputs(const AttentionInputs& inputs, Visitor& visitor);
 
 int64_t sequence_count(const AttentionInputs& inputs);
-int64_t key_capacity(const AttentionInputs& inputs);
-int64_t group_size(const AttentionInputs& inputs);
+int64_t key_capacity(const AttentionInputs& inputs);  // the most keys that one sequence can have
+int64_t group_size(const AttentionInputs& inputs);    // the query heads of one key head
 
 // The tiles of `tile_rows` that cover each sequence's `rows`, or all of a packed batch's.
 int64_t tiles_for(const AttentionInputs& inputs, int64_t rows, int tile_rows);
 
-// Those of every key head and sequence.
-int64_t blocks_for(const AttentionInputs& inputs, int64_t rows, int tile_rows);
+// One for each such tile of every key head and sequence.
+int64_t workgroup_count(const AttentionInputs& inputs, int64_t rows, int tile_rows);
 
-// Whether anything but the window does.
+// Whether anything but the window and a usual scale changes the scores.
 bool changes_scores(const AttentionInputs& inputs);
 
-// That, or keys come in pages.
+// Whether that is so, or the keys are paged.
 bool needs_general_kernel(const AttentionInputs& inputs);
 
-// Whether plain ops would keep the softmax in a finer type than q's, because of this bias.
+// Whether the reference would keep the softmax in a finer type than q's, because of this bias.
 template <int Rank>
 bool is_finer_than_q(const AttentionInputs& inputs, const std::optional<TensorView<Rank>>& bias) {
   return bias && inputs.q.dtype != DType::f32 &&
@@ -41,20 +41,20 @@ bool is_cache(const AttentionInputs& inputs);
 // Whether `rows` are enough for Hopper's large tiles to pay.
 bool fills_hopper_tiles(const AttentionInputs& inputs, const Device& device, int64_t rows);
 
-// Whether tiles of `tile_rows` give at least `fewest_blocks`, and are not mostly empty. `rows` is for one key
-// head.
-bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int64_t fewest_blocks);
+// Whether tiles of `tile_rows` give at least `fewest_workgroups`, and are not mostly empty. `rows` is for one
+// key head.
+bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int64_t fewest_workgroups);
 
-// Whether a kernel that streams these two tensors can use its inner loop.
+// Whether a kernel that streams these two tensors can run its main loop without masks or bounds checks.
 bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& first,
                         const TensorView<4>& second);
 
 // Whether the last tile has few of the `rows`, and no causal mask gives it more keys than the others.
 bool has_short_last_tile(const AttentionInputs& inputs, int64_t rows, int tile_rows);
 
-// A compute unit runs `blocks_per_unit` blocks at a time.
-kernels::TileScheduler block_order(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
-                                   const Device& device, int blocks_per_unit);
+// `occupancy` is the number of workgroups that a compute unit runs at a time.
+kernels::TileScheduler tile_scheduler(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
+                                      const Device& device, int occupancy);
 
 // The first of `sizes` that takes both head sizes, or else kAnyHeadSize.
 int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> sizes);

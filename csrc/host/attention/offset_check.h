@@ -6,7 +6,7 @@
 
 namespace hipattn::host {
 
-// It has no blocks unless the sequences are packed.
+// It has no workgroups unless the sequences are packed.
 inline Launch offset_check_launch(const AttentionInputs& inputs) {
   const int64_t sequences = inputs.offsets_q && inputs.q.size[2] > 0 ? inputs.offsets_q->size[0] - 1 : 0;
   return {{"hip/attention/offset_check.h", "AttentionOffsetCheck", DType::f32, KernelPath::scalar, 0, 0},

@@ -70,7 +70,7 @@ RowCopy row_copy(const TensorView<4>& from, const TensorView<4>& to, int rotated
   return copy;
 }
 
-// Returns the number of blocks.
+// Returns the number of workgroups.
 int64_t set_copies(kernels::AppendArgs& args, const KvCacheParams& params, void* workspace) {
   if (!params.new_k || !params.new_v) return 0;
   auto& [queries, keys, values] = args.copies;
@@ -80,15 +80,15 @@ int64_t set_copies(kernels::AppendArgs& args, const KvCacheParams& params, void*
   }
   keys = row_copy(*params.new_k, params.k, rotated_columns(params));
   values = row_copy(*params.new_v, params.v, 0);
-  keys.into_cache = values.into_cache = true;
+  keys.writes_cache = values.writes_cache = true;
 
-  int64_t blocks = 0;
+  int64_t workgroups = 0;
   for (RowCopy& copy : args.copies) {
-    copy.first_block = static_cast<unsigned>(blocks);
-    blocks += copy.blocks();
+    copy.first_workgroup = static_cast<unsigned>(workgroups);
+    workgroups += copy.workgroups();
   }
-  host::require_count("the number of workgroups", blocks);
-  return blocks;
+  host::require_count("the number of workgroups", workgroups);
+  return workgroups;
 }
 
 kernels::RotaryArgs rotary_args(const KvCacheParams& params) {

@@ -20,8 +20,9 @@ struct AttentionInputs {
   TensorView<4> v;             // [B, Sk, Hk, Dv]
   std::optional<float> scale;  // 1 / sqrt(D) unless it is given
 
-  // Query i stands at p = i + Sk - Sq, or at p = i with `top_left`. It sees the keys from p - window_left to
-  // p + window_right, where a negative side has no limit. Causal attention is window_right = 0.
+  // Query i has the position p = i + Sk - Sq, or at p = i with `top_left`. It sees the keys from p -
+  // window_left to p + window_right, where a negative side has no limit. Causal attention is window_right =
+  // 0.
   int64_t window_left = -1;
   int64_t window_right = -1;
   bool top_left = false;
@@ -61,7 +62,7 @@ struct AttentionInputs {
 struct AttentionParams : AttentionInputs {
   TensorView<4> out;   // [B, Sq, H, Dv], with a last stride of 1
   TensorView<3> lse;   // f32 [B, H, Sq]
-  int key_splits = 0;  // 0 lets the plan choose
+  int key_splits = 0;  // split-KV, where 0 lets the plan choose
 
   // For backward alone.
   std::optional<TensorView<4>> out_residual;   // what rounding took from a 16-bit `out`, laid out like it
@@ -75,7 +76,7 @@ struct AttentionPlan {
 
   // Internal.
   Launch forward;
-  Launch merge;         // has workgroups only when the keys are split
+  Launch merge;         // has workgroups only with split-KV
   Launch offset_check;  // and this only for packed sequences
   detail::PlanBasis basis;
 };
