@@ -40,7 +40,7 @@ include(cmake/Backend.cmake)
 include_directories(${HIPATTN_INCLUDE_DIRS})
 
 # Plans and launches.
-file(GLOB host_sources CONFIGURE_DEPENDS csrc/host/*/*.cpp csrc/hopper/*/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/host/*/*.cpp)
 add_library(hipattn_host STATIC ${host_sources})
 target_include_directories(hipattn_host PUBLIC $<BUILD_INTERFACE:${HIPATTN_CSRC}/include>)
 target_compile_features(hipattn_host PUBLIC cxx_std_17)
@@ -57,13 +57,12 @@ target_link_libraries(hipattn PUBLIC hipattn_host PRIVATE Threads::Threads ${CMA
 
 if(HIPATTN_WITH_GPU)
   file(GLOB runtime_sources CONFIGURE_DEPENDS csrc/hip/runtime/*.hip)
-  hipattn_add_device_library(hipattn_runtime ${runtime_sources})
+  if(HIPATTN_BACKEND STREQUAL cuda)
+    file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/hopper/*/*.hip csrc/hopper/*/*.cpp)
+  endif()
+  hipattn_add_device_library(hipattn_runtime ${runtime_sources} ${hopper_sources})
 
   file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS csrc/hip/*.hip)
-  if(HIPATTN_BACKEND STREQUAL cuda)
-    file(GLOB hopper_kernels CONFIGURE_DEPENDS csrc/hopper/*/*.hip)
-    list(APPEND kernel_sources ${hopper_kernels})
-  endif()
   list(REMOVE_ITEM kernel_sources ${runtime_sources})
   # Only the Python package reads the tuned choices that launch these.
   list(FILTER kernel_sources EXCLUDE REGEX "/hip/alternatives/[^/]*$")

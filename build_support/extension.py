@@ -53,7 +53,7 @@ def prepare_extension(name: str, csrc: Path, build_temp: Path) -> tuple[Extensio
         with_alternatives = sources.has_matrix_target(csrc, selection.targets)
         kernels = sources.device_sources(csrc, bool(rocwmma_targets), with_alternatives)
         if selection.backend == "cuda":
-            kernels += sorted(csrc.glob("hopper/*/*.hip"))
+            kernels += sorted([*csrc.glob("hopper/*/*.hip"), *csrc.glob("hopper/*/*.cpp")])
         for source in kernels:
             units.append(generated / source.relative_to(csrc).with_suffix(suffix))
             sources.write_device_unit(source, csrc, [*source_dirs, generated], units[-1])

@@ -17,7 +17,7 @@ _QUOTED_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 
 def host_sources(csrc: Path, platform: str) -> list[Path]:
     emulator = "emulator" if platform == "linux" else "emulator/absent"
-    parts = ("torch/*", emulator, "host/*", "hopper/*")
+    parts = ("torch/*", emulator, "host/*")
     return [path for part in parts for path in sorted(csrc.glob(f"{part}/*.cpp"))]
 
 
@@ -39,7 +39,7 @@ def has_matrix_target(csrc: Path, targets: Sequence[str]) -> bool:
 def emulator_headers(csrc: Path) -> list[Path]:
     """What the emulator may compile at run time, relative to `csrc`."""
     headers = (path.relative_to(csrc) for path in csrc.rglob("*.h"))
-    return sorted(header for header in headers if header.parts[0] != "torch")
+    return sorted(header for header in headers if header.parts[0] not in ("torch", "hopper"))
 
 
 def config_header(selection: Selection, rocwmma_targets: Sequence[str]) -> str:

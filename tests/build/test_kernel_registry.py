@@ -43,9 +43,10 @@ int main() {}
 
 @pytest.fixture(scope="module")
 def registered(tmp_path_factory):
-    headers = [CSRC / "host/common/device.cpp", *CSRC.glob("hip/*/*tiles.h")]
+    headers = [CSRC / "host/common/device.cpp", *CSRC.glob("hip/*/*tiles.h"), *CSRC.glob("hopper/*/tiles.h")]
     source = "#include <cstdio>\n" + "".join(f'#include "{header}"\n' for header in headers) + PRINTING_SET
     lists = [path for path in CSRC.glob("hip/*/*.h*") if path.parent.name != "runtime"]
+    lists += [path for path in CSRC.glob("hopper/*/*.hip") if "KernelSet<" in path.read_text()]
     for path in sorted(lists, key=lambda path: path.suffix):
         text = re.sub(r"^#.*", "", path.read_text(), flags=re.MULTILINE)
         if path.suffix == ".h" and "KernelSet<" not in text:
@@ -53,7 +54,9 @@ def registered(tmp_path_factory):
         for body in re.findall(r"KernelSet<(\w+)", text):
             source += f"template <hipattn::DType, hipattn::KernelPath, int, int> struct {body};\n"
         if path.suffix == ".hip":
-            text = text.replace("hipattn::kernels {", f"hipattn::kernels::{path.parent.name}_{path.stem} {{")
+            text = text.replace(
+                "hipattn::kernels {", f"hipattn::kernels::{'_'.join(path.parts[-3:-1])}_{path.stem} {{"
+            )
         source += text
     program = tmp_path_factory.mktemp("registry") / "list"
     flags = ["-std=c++17", f"-I{CSRC}", f"-I{CSRC / 'include'}", "-xc++", "-", "-o", program]

@@ -29,6 +29,8 @@ function(hipattn_add_test_program name folder)
 endfunction()
 
 hipattn_add_test_program(hipattn_host_tests host hipattn_test_support)
+file(GLOB hopper_plans CONFIGURE_DEPENDS ${HIPATTN_CSRC}/hopper/*/*.cpp)
+target_sources(hipattn_host_tests PRIVATE ${hopper_plans})
 add_test(NAME host COMMAND hipattn_host_tests)
 
 hipattn_add_test_program(hipattn_runtime_tests runtime hipattn_test_support)

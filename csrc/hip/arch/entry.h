@@ -29,7 +29,7 @@ inline constexpr int kLdsBytesOf<Body, decltype(void(Body::kLdsBytes))> = Body::
 
 #if HIPATTN_NVIDIA
 #define HIPATTN_KERNEL_ARGUMENT const __grid_constant__
-#define HIPATTN_DECLARE_LDS(name) extern __shared__ __align__(1024) uint4 name[];  // as wgmma's swizzle needs
+#define HIPATTN_DECLARE_LDS(name) extern __shared__ __align__(1024) uint4 name[];  // for hardware swizzles
 #else
 #define HIPATTN_KERNEL_ARGUMENT const
 #define HIPATTN_DECLARE_LDS(name) HIP_DYNAMIC_SHARED(uint4, name)

@@ -9,8 +9,8 @@ namespace hipattn::kernels {
 
 #if HIPATTN_NVIDIA
 
-// Widens each fragment as it is read, which serves every NVIDIA target. Hopper's fp8 units lie behind wgmma
-// alone (hopper/indexer.h): ptxas turns its fp8 mma.sync into conversions and fp16 products.
+// Widens each fragment as it is read, which serves every NVIDIA target. It loses nothing on sm_90, where
+// ptxas turns an fp8 mma.sync into conversions and fp16 products.
 struct Fp8Atom : MatrixAtom<DType::f16> {
   using Halves = MatrixAtom<DType::f16>;
   struct Left {

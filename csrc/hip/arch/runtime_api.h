@@ -1,15 +1,12 @@
 // The few runtime calls that the host needs, under one name for HIP and CUDA.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <string>
 
 #include "hip/arch/target.h"
-#include "hipattn/queue.h"
 
 #if HIPATTN_NVIDIA
-#include <cuda.h>
 #define HIPATTN_RUNTIME(name) cuda##name
 #else
 #define HIPATTN_RUNTIME(name) hip##name
@@ -69,41 +66,6 @@ inline Status allow_lds([[maybe_unused]] const void* kernel, [[maybe_unused]] in
   return kSuccess;
 #endif
 }
-
-#if HIPATTN_NVIDIA && CUDART_VERSION >= 12000
-
-// Looked up, so that the library need not link against the driver.
-inline void* driver_function(const char* name) {
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  const Status status = cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
-#else
-  const Status status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
-#endif
-  if (status != kSuccess) describe(status);
-  return function;
-}
-
-inline bool map_boxes(const detail::Boxes& boxes, void* map) {
-  static const auto encode =
-      reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function("cuTensorMapEncodeTiled"));
-  cuuint64_t size[4], strides[3];
-  cuuint32_t box[4];
-  const cuuint32_t steps[4] = {1, 1, 1, 1};
-  std::copy(boxes.size.begin(), boxes.size.end(), size);
-  std::copy(boxes.stride_bytes.begin(), boxes.stride_bytes.end(), strides);
-  std::copy(boxes.box.begin(), boxes.box.end(), box);
-  return encode != nullptr &&
-         encode(static_cast<CUtensorMap*>(map), CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, boxes.data, size, strides,
-                box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-}
-
-#else
-
-inline bool map_boxes(const detail::Boxes& /*boxes*/, void* /*map*/) { return false; }
-
-#endif
 
 inline Status launch(const void* kernel, unsigned blocks, unsigned threads, void** arguments,
                      size_t lds_bytes, void* stream, [[maybe_unused]] bool starts_early) {

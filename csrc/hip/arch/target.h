@@ -60,10 +60,4 @@ namespace hipattn::kernels {
 inline constexpr Family kFamily = Family::HIPATTN_FAMILY;
 inline constexpr int kWaveSize = wave_size(kFamily);
 
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-inline constexpr bool kHasWgmma = true;
-#else
-inline constexpr bool kHasWgmma = false;
-#endif
-
 }  // namespace hipattn::kernels

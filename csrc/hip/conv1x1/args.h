@@ -52,18 +52,6 @@ struct StridedMatrix {
   }
 };
 
-// How a block of hopper/gemm.h works, and shares out its LDS.
-struct HopperGemmPlan {
-  int group_pixels;
-  int stages;
-  int weight_slot_bytes;
-  int output_offset;
-  int output_row_bytes;  // 0 unless the output's rows are copied in bulk
-  bool keeps_weights;    // each step of the depth then has a slot, filled once
-  bool evicts_pixels_first;
-  bool has_room_in_l1;  // for lines that start inside a sector
-};
-
 struct GemmArgs {
   StridedMatrix left, right, out;
   int rows, columns, depth;
@@ -84,7 +72,6 @@ struct GemmArgs {
   int partial_pitch;
   int row_sum_column;
 
-  HopperGemmPlan hopper;
   Divisor dies;
 };
 

@@ -11,6 +11,7 @@
 #include "hipattn/queue.h"
 #include "hipattn_build_config.h"
 #include "host/common/built_targets.h"
+#include "host/common/specialization.h"
 
 namespace hipattn {
 namespace {
@@ -59,9 +60,11 @@ Device query_device(int index) {
   device.model = properties.model;
   device.has_rocwmma = host::runs_on(host::split_targets(HIPATTN_ROCWMMA_TARGETS), properties.target);
   const std::vector<std::string> built = built_targets();
-  device.has_wgmma = device.target == "sm_90" &&
-                     std::any_of(built.begin(), built.end(),
-                                 [](const std::string& target) { return target.rfind("sm_90", 0) == 0; });
+  // PTX for an earlier target would hold none of the specialized code.
+  device.is_specialized = device.target == host::specialized_target &&
+                          std::any_of(built.begin(), built.end(), [&](const std::string& target) {
+                            return target.rfind(device.target, 0) == 0;
+                          });
   return device;
 }
 
@@ -111,8 +114,6 @@ GpuQueue::GpuQueue(int index, void* stream) : index_(index), stream_(stream), de
 void GpuQueue::prepare(const Launch& launch) {
   if (launch.workgroups > 0) ready_function(index_, launch);
 }
-
-bool GpuQueue::map_boxes(const detail::Boxes& boxes, void* map) { return runtime::map_boxes(boxes, map); }
 
 void GpuQueue::launch(const Launch& launch, const void* args) {
   if (launch.workgroups == 0) return;

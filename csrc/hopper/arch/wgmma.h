@@ -6,6 +6,13 @@
 
 namespace hipattn::kernels {
 
+// A build's other NVIDIA targets compile a portable body in place of each of Hopper's.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+inline constexpr bool kHasWgmma = true;
+#else
+inline constexpr bool kHasWgmma = false;
+#endif
+
 // Names a matrix in LDS whose rows are 128 bytes, with each chunk's place XORed with its row. `panel_bytes`
 // lead to the next 64 columns.
 HIPATTN_DEVICE uint64_t matrix_descriptor(uint32_t address, uint32_t panel_bytes) {

@@ -1,6 +1,3 @@
-#include "hip/arch/target.h"
-
-#if HIPATTN_NVIDIA
 #include "hip/runtime/kernel_set.h"
 #include "hopper/attention/backward.h"
 
@@ -12,4 +9,3 @@ const KernelSet<HopperAttentionBackward, DType::bf16, KernelPath::matrix, Ints<6
                 Ints<kQuerySide, kKeySide>>
     hopper_backward_bf16("HopperAttentionBackward");
 }  // namespace hipattn::kernels
-#endif

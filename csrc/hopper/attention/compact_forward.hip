@@ -1,6 +1,3 @@
-#include "hip/arch/target.h"
-
-#if HIPATTN_NVIDIA
 #include "hip/runtime/kernel_set.h"
 #include "hopper/attention/compact_forward.h"
 
@@ -10,4 +7,3 @@ const KernelSet<HopperCompactForward, DType::f16, KernelPath::matrix, Ints<64, 1
 const KernelSet<HopperCompactForward, DType::bf16, KernelPath::matrix, Ints<64, 128>> compact_bf16(
     "HopperCompactForward");
 }  // namespace hipattn::kernels
-#endif

@@ -1,6 +1,3 @@
-#include "hip/arch/target.h"
-
-#if HIPATTN_NVIDIA
 #include "hip/runtime/kernel_set.h"
 #include "hopper/attention/forward.h"
 
@@ -21,4 +18,3 @@ const Kernels<DType::bf16> bf16;
 
 }  // namespace
 }  // namespace hipattn::kernels
-#endif

@@ -5,10 +5,10 @@
 #include "hip/attention/key_tile.h"
 #include "hip/attention/query_tile.h"
 #include "hip/tile/tile_loader.h"
+#include "hopper/attention/args.h"
 #include "hopper/common/gather_tile.h"
 #include "hopper/common/line_copy.h"
 #include "hopper/common/ring.h"
-#include "hopper/common/tensor_map.h"
 
 namespace hipattn::kernels {
 

@@ -38,13 +38,13 @@ class HopperGemm {
   static constexpr int kLoadingRegisters = kByImages ? 56 : !kGathers ? 72 : Width == 256 ? 80 : 96;
 
  public:
-  using Args = GemmArgs;
+  using Args = HopperGemmArgs;
   static constexpr int kThreads = kHopperGemmThreads;
   static_assert(kThreads == (kLoadingGroups + kComputingGroups) * kGroupThreads);
   static constexpr int kWorkgroupsPerCu = 1;
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
-    GemmStages stages(lds + kBarrierOffset, args.hopper.stages);
+    GemmStages stages(lds + kBarrierOffset, args.plan.stages);
     stages.initialize();
     const int group = wave_index() / kGroupWaves;
     if (group < kLoadingGroups) {
@@ -66,7 +66,7 @@ class HopperGemm {
   };
 
   static HIPATTN_DEVICE int group_pixels(const Args& args) {
-    return kByImages ? args.hopper.group_pixels : kGroupPixels;
+    return kByImages ? args.plan.group_pixels : kGroupPixels;
   }
 
   template <class Work>
@@ -103,8 +103,8 @@ class HopperGemm {
         if (turn++ % kLoadingGroups != 0) continue;
         stages.fill([&](int stage) HIPATTN_LAMBDA {
           if (!kGathers) pixels.load(pixel_slot(lds, stage), depth);
-          if (tile.is_first || !args.hopper.keeps_weights) {
-            weights.load(weight_slot(args.hopper, lds, stage, depth), depth);
+          if (tile.is_first || !args.plan.keeps_weights) {
+            weights.load(weight_slot(args.plan, lds, stage, depth), depth);
           }
           // A gather waits for its loads, so it comes last.
           if (kGathers) pixels.load(pixel_slot(lds, stage), depth);
@@ -128,7 +128,7 @@ class HopperGemm {
           if (!has_pixels) return;
           acquire_for_wgmma();
           Pixels::read(args, pixel_slot(lds, stage), group, [&](const auto& pixels) HIPATTN_LAMBDA {
-            multiply(length, args, sums, extra, pixels, weight_slot(args.hopper, lds, stage, depth),
+            multiply(length, args, sums, extra, pixels, weight_slot(args.plan, lds, stage, depth),
                      tile.filters);
           });
         });
@@ -139,8 +139,8 @@ class HopperGemm {
       for (; depth < args.depth - kShortStep; depth += kGemmStepDepth) step(Length<kGemmStepDepth>{}, depth);
       if (HIPATTN_RARELY(depth < args.depth)) step(Length<kShortStep>{}, depth);
       if (!has_pixels) return;
-      char* staged = lds + args.hopper.output_offset;
-      if (Variant == 0 && args.hopper.output_row_bytes > 0) {
+      char* staged = lds + args.plan.output_offset;
+      if (Variant == 0 && args.plan.output_row_bytes > 0) {
         output.store_rows(args, sums, extra, staged, first_pixel, tile.first_filter);
       } else {
         output.store_in_parts(sums, extra,
@@ -171,6 +171,8 @@ class HopperGemm {
 // Other NVIDIA targets of the same build get the ordinary kernel, which their plans don't name.
 template <DType Type, KernelPath Path, int Width, int Variant>
 struct HopperConv1x1
-    : Choose<kHasWgmma, HopperGemm<Type, Width, Variant>, Conv1x1<Type, Path, kSmallTile, 0>> {};
+    : Choose<kHasWgmma, HopperGemm<Type, Width, Variant>, Conv1x1<Type, Path, kSmallTile, 0>> {
+  using Args = HopperGemmArgs;
+};
 
 }  // namespace hipattn::kernels

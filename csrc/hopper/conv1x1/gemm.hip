@@ -1,6 +1,3 @@
-#include "hip/arch/target.h"
-
-#if HIPATTN_NVIDIA
 #include "hip/runtime/kernel_set.h"
 #include "hopper/conv1x1/gemm.h"
 
@@ -16,4 +13,3 @@ const Kernels<DType::bf16> bf16("HopperConv1x1");
 
 }  // namespace
 }  // namespace hipattn::kernels
-#endif

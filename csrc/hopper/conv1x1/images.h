@@ -57,18 +57,18 @@ class ImageLayout {
 template <DType Type>
 class ImagePixels {
  public:
-  HIPATTN_DEVICE ImagePixels(const GemmArgs& args, int first_pixel) : args_(args) {
+  HIPATTN_DEVICE ImagePixels(const HopperGemmArgs& args, int first_pixel) : args_(args) {
     HIPATTN_UNROLL
     for (int group = 0; group < kComputingGroups; ++group) {
-      const int pixel = first_pixel + group * args.hopper.group_pixels;
+      const int pixel = first_pixel + group * args.plan.group_pixels;
       first_[group] = ImageLayout(args.left).address(pixel, 0);
-      pixels_[group] = min_of(args.hopper.group_pixels, args.rows - pixel);
+      pixels_[group] = min_of(args.plan.group_pixels, args.rows - pixel);
     }
   }
 
   HIPATTN_DEVICE void load(char* slot, int depth) const {
     const ImageLayout layout(args_.left);
-    const CacheHint hint(args_.hopper.evicts_pixels_first);
+    const CacheHint hint(args_.plan.evicts_pixels_first);
     const int chunks = min_of(args_.depth - depth, kGemmStepDepth) / 8 * layout.pixels();
     HIPATTN_UNROLL
     for (int group = 0; group < kComputingGroups; ++group) {
@@ -81,13 +81,13 @@ class ImagePixels {
   }
 
   template <class Use>
-  static HIPATTN_DEVICE void read(const GemmArgs& args, char* slot, int group, const Use& use) {
+  static HIPATTN_DEVICE void read(const HopperGemmArgs& args, char* slot, int group, const Use& use) {
     const ImageLayout layout(args.left);
     Operand operand;
     HIPATTN_UNROLL
     for (int r = 0; r < 2; ++r) {
       const auto* even = reinterpret_cast<const Element<Type>*>(slot + group * kPartBytes) +
-                         layout.lane_offset(r, args.hopper.group_pixels);
+                         layout.lane_offset(r, args.plan.group_pixels);
       const Element<Type>* odd = even + layout.pixels();
       HIPATTN_UNROLL
       for (int channel = 0; channel < kGemmStepDepth; channel += 8) {
@@ -105,7 +105,7 @@ class ImagePixels {
     Chunk<Type> fragment[1][kDepth / 16];
   };
 
-  const GemmArgs& args_;
+  const HopperGemmArgs& args_;
   const char* first_[kComputingGroups];
   int pixels_[kComputingGroups];
 };
@@ -113,13 +113,13 @@ class ImagePixels {
 template <DType Type>
 class ImageWriter {
  public:
-  HIPATTN_DEVICE ImageWriter(const GemmArgs& args, char* lds, int first_pixel, int first_filter)
+  HIPATTN_DEVICE ImageWriter(const HopperGemmArgs& args, char* lds, int first_pixel, int first_filter)
       : layout_(args.out),
         lds_(lds),
         first_(layout_.address(first_pixel, first_filter)),
-        pixels_(min_of(args.hopper.group_pixels, args.rows - first_pixel)),
-        staged_{layout_.lane_offset(0, args.hopper.group_pixels),
-                layout_.lane_offset(1, args.hopper.group_pixels)} {}
+        pixels_(min_of(args.plan.group_pixels, args.rows - first_pixel)),
+        staged_{layout_.lane_offset(0, args.plan.group_pixels),
+                layout_.lane_offset(1, args.plan.group_pixels)} {}
 
   template <int Count>
   HIPATTN_DEVICE void stage(const RoundedPart<Count>& part) const {

@@ -40,8 +40,8 @@ struct FirstPiece {
 
 // Whether the wave's chunks should pass through L1, which they do only if their lines start inside a sector.
 // That spares the other lines L1's small room.
-HIPATTN_DEVICE bool needs_l1(const GemmArgs& args, const char* first) {
-  return args.hopper.has_room_in_l1 &&
+HIPATTN_DEVICE bool needs_l1(const HopperGemmArgs& args, const char* first) {
+  return args.plan.has_room_in_l1 &&
          any_lane(lane_index() == 0 && reinterpret_cast<uintptr_t>(first) % kSectorBytes != 0);
 }
 
@@ -53,7 +53,7 @@ class CopiedPixels {
   static constexpr int kChunk = kChunkLength<Type>;
 
  public:
-  HIPATTN_DEVICE CopiedPixels(const GemmArgs& args, int first_pixel) : args_(args) {
+  HIPATTN_DEVICE CopiedPixels(const HopperGemmArgs& args, int first_pixel) : args_(args) {
     if (args.left.minor == Index::inner) {
       const FirstPiece piece(args.left, kGemmStepDepth);
       pixel_ = first_pixel + piece.line;
@@ -78,7 +78,7 @@ class CopiedPixels {
 
   // Calls `use` with a computing group's part of the slot, as an operand of the product.
   template <class Use>
-  static HIPATTN_DEVICE void read(const GemmArgs& args, char* slot, int group, const Use& use) {
+  static HIPATTN_DEVICE void read(const HopperGemmArgs& args, char* slot, int group, const Use& use) {
     if (args.left.minor == Index::inner) {
       use(Upright(slot).rows_from(group * kGroupPixels));
     } else {
@@ -102,7 +102,7 @@ class CopiedPixels {
   HIPATTN_DEVICE void copy_pieces(char* slot, int depth) const {
     constexpr int kPassLines = kGroupThreads * Length / Tile::kColumns;
     const StridedMatrix& matrix = args_.left;
-    const Hint hint(args_.hopper.evicts_pixels_first);
+    const Hint hint(args_.plan.evicts_pixels_first);
     const int pixels_left = args_.rows - pixel_;
     const int depth_left = args_.depth - depth - depth_;
     const int lines = min_of(pixels_left, depth_left) <= 0 ? 0 : DepthIsMinor ? pixels_left : depth_left;
@@ -127,7 +127,7 @@ class CopiedPixels {
       copy_line(line, add_strides(first, stride, line));
   }
 
-  const GemmArgs& args_;
+  const HopperGemmArgs& args_;
   // These place the thread's first piece of the first step.
   int pixel_, depth_, in_slot_;
   const char* first_;
@@ -142,7 +142,7 @@ class GatheredPixels {
   static_assert(kGemmPixels == kGroupThreads);
 
  public:
-  HIPATTN_DEVICE GatheredPixels(const GemmArgs& args, int first_pixel)
+  HIPATTN_DEVICE GatheredPixels(const HopperGemmArgs& args, int first_pixel)
       : args_(args),
         pixel_(args.left.data + args.left.offset(min_of(first_pixel + thread_in_group(), args.rows - 1), 0)) {
   }
@@ -161,14 +161,14 @@ class GatheredPixels {
   }
 
   template <class Use>
-  static HIPATTN_DEVICE void read(const GemmArgs& /*args*/, char* slot, int group, const Use& use) {
+  static HIPATTN_DEVICE void read(const HopperGemmArgs& /*args*/, char* slot, int group, const Use& use) {
     use(Upright(slot).rows_from(group * kGroupPixels));
   }
 
  private:
   template <int Count>
   HIPATTN_DEVICE void gather(const char* first, char* slot, int first_column) const {
-    const CacheHint hint(args_.hopper.evicts_pixels_first);
+    const CacheHint hint(args_.plan.evicts_pixels_first);
     const uint32_t stride = line_stride_of(args_.left);
     uint32_t elements[Count];
     HIPATTN_UNROLL
@@ -184,7 +184,7 @@ class GatheredPixels {
     }
   }
 
-  const GemmArgs& args_;
+  const HopperGemmArgs& args_;
   const char* pixel_;
 };
 
@@ -194,7 +194,7 @@ class CopiedWeights {
   static constexpr int kSide = kPanelColumns<Type>;
 
  public:
-  HIPATTN_DEVICE CopiedWeights(const GemmArgs& args, int first_filter, int filters) : args_(args) {
+  HIPATTN_DEVICE CopiedWeights(const HopperGemmArgs& args, int first_filter, int filters) : args_(args) {
     const FirstPiece piece(args.right, kSide);
     const int filter = is_upright() ? piece.line : piece.column;
     const int depth = is_upright() ? piece.column : piece.line;
@@ -251,7 +251,7 @@ class CopiedWeights {
     }
   }
 
-  const GemmArgs& args_;
+  const HopperGemmArgs& args_;
   // These place the thread's first piece of the first step.
   int filters_left_, depth_left_, in_slot_;
   const char* first_;

@@ -23,7 +23,7 @@ class GroupOutput {
   static constexpr int kBiasBytes = 4 * (Width + kExtraFilters);
 
   // Make it before the products, so that the bias loads during them. `lds` has room for both groups' biases.
-  HIPATTN_DEVICE GroupOutput(const GemmArgs& args, char* lds, int group, int first_filter, int filters)
+  HIPATTN_DEVICE GroupOutput(const HopperGemmArgs& args, char* lds, int group, int first_filter, int filters)
       : shared_biases_(reinterpret_cast<float*>(lds + group * kBiasBytes)), group_(group), filters_(filters) {
     HIPATTN_UNROLL
     for (int i = 0; i < kBiasesInThread; ++i) {
@@ -53,10 +53,10 @@ class GroupOutput {
 
   // For filters that run in whole chunks. Each wave stages its 16 rows, which leave during the next tile's
   // products. Call wait_for_bulk_stores after the last tile.
-  HIPATTN_DEVICE void store_rows(const GemmArgs& args, const Sums& sums, const ExtraSums& extra, char* lds,
-                                 int first_pixel, int first_filter) const {
+  HIPATTN_DEVICE void store_rows(const HopperGemmArgs& args, const Sums& sums, const ExtraSums& extra,
+                                 char* lds, int first_pixel, int first_filter) const {
     const int row = thread_in_group() / kWaveSize * 16 + lane_index() % 16;
-    const uint32_t staged = lds_address(lds) + (group_ * kGroupPixels + row) * args.hopper.output_row_bytes;
+    const uint32_t staged = lds_address(lds) + (group_ * kGroupPixels + row) * args.plan.output_row_bytes;
     const auto stage = [&](const auto& part, int first) HIPATTN_LAMBDA {
       uint32_t address = staged + lane_index() / 16 * kChunkBytes + first * element_bytes(Type);
       HIPATTN_UNROLL

@@ -1,10 +1,10 @@
-#include "hopper/conv1x1/plan.h"
-
+// Plans and launches Hopper's kernel for the convolution's product.
 #include <algorithm>
-#include <string_view>
 
+#include "hopper/common/target.h"
 #include "hopper/conv1x1/tiles.h"
 #include "host/common/checks.h"
+#include "host/conv1x1/hook.h"
 
 namespace hipattn::host {
 namespace {
@@ -18,7 +18,6 @@ using kernels::kGroupPixels;
 using kernels::kLeft;
 using kernels::kWholeImages;
 
-constexpr const char* kBody = "HopperConv1x1";
 constexpr int kMostLds = 227 << 10;
 constexpr int kLdsBesideL1 = 195 << 10;
 
@@ -145,52 +144,66 @@ bool should_evict_pixels_first(const Gemm& gemm, const Grid& grid) {
   return grid.filter_tiles == 1 && !(has_misaligned_rows(gemm.left) && overflows_l2);
 }
 
+class HopperGemm final : public Registered<GemmHook> {
+ public:
+  using Registered::Registered;
+
+  std::optional<KernelId> kernel(const Gemm& given, const Device& device) const override {
+    if (given.writes_partials || given.rows() == 0 || given.columns() == 0) return std::nullopt;
+    const Gemm gemm = pixels_first(given);
+    const int variant = !needs_gathering(gemm.left) ? 0 : can_run(gemm, kWholeImages) ? kWholeImages : kLeft;
+    if (!can_run(gemm, variant)) return std::nullopt;
+
+    // The width whose rounds of tiles end soonest. A tile also pays for its pixels, whatever its width.
+    const auto cost = [&](int width) {
+      const Grid grid(gemm, width, variant, device);
+      return grid.rounds * (grid.widest + (variant == kLeft ? 192 : 64));
+    };
+    const int width = std::min({64, 128, 192, 256}, [&](int a, int b) { return cost(a) < cost(b); });
+    return hopper_kernel("hopper/conv1x1/gemm.h", "HopperConv1x1", gemm.left.dtype, width, variant);
+  }
+
+  kernels::GemmTiles tiles(const KernelId& kernel) const override {
+    return kernels::hopper_gemm_tiles(kernel.dtype, kernel.size, kernel.variant);
+  }
+
+  Launch launch(const Gemm& given, const KernelId& kernel, const Device& device) const override {
+    const Gemm gemm = pixels_first(given);
+    const Grid grid(gemm, kernel.size, kernel.variant, device);
+    require_count("the number of tiles", grid.tiles());
+    return {kernel, grid.blocks, kernels::kHopperGemmThreads, lds_bytes(gemm, grid, kernel.variant)};
+  }
+
+  bool suits(const Gemm& given, const Launch& launch, const Device& device) const override {
+    const Gemm gemm = pixels_first(given);
+    const int variant = launch.kernel.variant;
+    if (!can_run(gemm, variant)) return false;
+    const Grid grid(gemm, launch.kernel.size, variant, device);
+    return launch.workgroups == grid.blocks &&
+           choose_layout(gemm, grid, variant, launch.lds_bytes).plan.stages >= 2;
+  }
+
+  void enqueue(const Gemm& given, const Launch& launch, const Device& device, Queue& queue) const override {
+    const Gemm gemm = pixels_first(given);
+    const int variant = launch.kernel.variant;
+    const Grid grid(gemm, launch.kernel.size, variant, device);
+    kernels::HopperGemmArgs args{tensor_args(gemm),
+                                 choose_layout(gemm, grid, variant, launch.lds_bytes).plan};
+    args.plan.group_pixels = group_pixels(gemm, variant);
+    args.plan.evicts_pixels_first = should_evict_pixels_first(gemm, grid);
+    args.plan.has_room_in_l1 = launch.lds_bytes <= kLdsBesideL1;
+
+    // Blocks that run together share the tiles of the longer side, which then comes from memory once.
+    args.rows_are_fast = args.rows < args.columns && !args.plan.keeps_weights;
+    args.fast_tiles =
+        kernels::Divisor::of(static_cast<int>(args.rows_are_fast ? grid.pixel_tiles : grid.filter_tiles));
+    args.slow_tiles =
+        kernels::Divisor::of(static_cast<int>(args.rows_are_fast ? grid.filter_tiles : grid.pixel_tiles));
+    queue.launch(launch, &args);
+  }
+};
+
+const HopperGemm kHook(kHopperTarget);
+
 }  // namespace
-
-bool is_hopper(const KernelId& kernel) { return std::string_view(kernel.body) == kBody; }
-
-std::optional<KernelId> hopper_kernel(const Gemm& given, const Device& device) {
-  if (!device.has_wgmma || given.writes_partials || given.rows() == 0 || given.columns() == 0)
-    return std::nullopt;
-  const Gemm gemm = pixels_first(given);
-  const int variant = !needs_gathering(gemm.left) ? 0 : can_run(gemm, kWholeImages) ? kWholeImages : kLeft;
-  if (!can_run(gemm, variant)) return std::nullopt;
-
-  // The width whose rounds of tiles end soonest. A tile also pays for its pixels, whatever its width.
-  const auto cost = [&](int width) {
-    const Grid grid(gemm, width, variant, device);
-    return grid.rounds * (grid.widest + (variant == kLeft ? 192 : 64));
-  };
-  const int width = std::min({64, 128, 192, 256}, [&](int a, int b) { return cost(a) < cost(b); });
-  return KernelId{"hopper/conv1x1/gemm.h", kBody, gemm.left.dtype, KernelPath::matrix, width, variant};
-}
-
-Launch hopper_launch(const Gemm& given, const KernelId& kernel, const Device& device) {
-  const Gemm gemm = pixels_first(given);
-  const Grid grid(gemm, kernel.size, kernel.variant, device);
-  require_count("the number of tiles", grid.tiles());
-  return {kernel, grid.blocks, kernels::kHopperGemmThreads, lds_bytes(gemm, grid, kernel.variant)};
-}
-
-kernels::GemmArgs hopper_args(const Gemm& given, const Launch& launch, const Device& device) {
-  const Gemm gemm = pixels_first(given);
-  const int variant = launch.kernel.variant;
-  require(can_run(gemm, variant), kOtherLayoutError);
-  const Grid grid(gemm, launch.kernel.size, variant, device);
-  kernels::GemmArgs args = tensor_args(gemm);
-  args.hopper = choose_layout(gemm, grid, variant, launch.lds_bytes).plan;
-  require(launch.workgroups == grid.blocks && args.hopper.stages >= 2, kOtherLayoutError);
-  args.hopper.group_pixels = group_pixels(gemm, variant);
-  args.hopper.evicts_pixels_first = should_evict_pixels_first(gemm, grid);
-  args.hopper.has_room_in_l1 = launch.lds_bytes <= kLdsBesideL1;
-
-  // Blocks that run together share the tiles of the longer side, which then comes from memory once.
-  args.rows_are_fast = args.rows < args.columns && !args.hopper.keeps_weights;
-  args.fast_tiles =
-      kernels::Divisor::of(static_cast<int>(args.rows_are_fast ? grid.pixel_tiles : grid.filter_tiles));
-  args.slow_tiles =
-      kernels::Divisor::of(static_cast<int>(args.rows_are_fast ? grid.filter_tiles : grid.pixel_tiles));
-  return args;
-}
-
 }  // namespace hipattn::host

@@ -13,7 +13,7 @@ class StridedWriter {
   static constexpr int kChunk = kChunkLength<Type>;
 
  public:
-  HIPATTN_DEVICE StridedWriter(const GemmArgs& args, char* lds, int first_pixel, int first_filter)
+  HIPATTN_DEVICE StridedWriter(const HopperGemmArgs& args, char* lds, int first_pixel, int first_filter)
       : args_(args), part_(lds), first_filter_(first_filter) {
     const auto thread = static_cast<unsigned>(recomputed(thread_index())) % kGroupThreads;
     const unsigned along = thread * (static_cast<unsigned>(args.out.piece_bytes) / element_bytes(Type));
@@ -110,7 +110,7 @@ class StridedWriter {
     }
   }
 
-  const GemmArgs& args_;
+  const HopperGemmArgs& args_;
   Part part_;
   int first_filter_;
   uint32_t staged_;  // the thread's address for store_matrices

@@ -1,6 +1,7 @@
 // The tiles of the convolution's product on Hopper, for the host's plans and the device alike.
 #pragma once
 
+#include "hip/conv1x1/args.h"
 #include "hip/conv1x1/tiles.h"
 
 namespace hipattn::kernels {
@@ -34,5 +35,21 @@ constexpr GemmTiles hopper_gemm_tiles(DType dtype, int width, int variant) {
   const ProductKind kind{Family::nvidia, KernelPath::matrix, dtype};
   return {kind, variant, kGemmPixels, width, kGemmStepDepth, kHopperGemmThreads, width, kAmpleGemmStages, 1};
 }
+
+// How a workgroup of gemm.h works, and shares out its LDS.
+struct HopperGemmPlan {
+  int group_pixels;
+  int stages;
+  int weight_slot_bytes;
+  int output_offset;
+  int output_row_bytes;  // 0 unless the output's rows are copied in bulk
+  bool keeps_weights;    // each step of the depth then has a slot, filled once
+  bool evicts_pixels_first;
+  bool has_room_in_l1;  // for lines that start inside a sector
+};
+
+struct HopperGemmArgs : GemmArgs {
+  HopperGemmPlan plan;
+};
 
 }  // namespace hipattn::kernels

@@ -1,9 +1,11 @@
-#include "hopper/indexer/plan.h"
-
+// Deals the indexer's work to Hopper's persistent workgroups.
 #include <algorithm>
 #include <numeric>
 
+#include "hopper/common/target.h"
+#include "hopper/indexer/tiles.h"
 #include "host/common/checks.h"
+#include "host/indexer/hook.h"
 #include "host/indexer/inputs.h"
 
 namespace hipattn::host {
@@ -41,10 +43,14 @@ int copy_bytes(const TensorView<Rank>& rows) {
   return 0;
 }
 
-}  // namespace
+struct Division {
+  Launch launch;
+  int token_groups;  // of a batch
+  int tile_keys, key_splits;
+};
 
-HopperDivision divide_for_hopper(const KernelId& kernel, const IndexerInputs& inputs, int64_t batches,
-                                 int64_t tokens, const Device& device) {
+Division divide(const KernelId& kernel, const IndexerInputs& inputs, int64_t batches, int64_t tokens,
+                const Device& device) {
   const auto tiles = kernels::hopper_indexer_tiles(kernel.dtype, kernel.size, kernel.variant);
   const int64_t keys = key_count(inputs);
   int64_t blocks = device.compute_units;
@@ -83,20 +89,53 @@ HopperDivision divide_for_hopper(const KernelId& kernel, const IndexerInputs& in
           static_cast<int>(splits)};
 }
 
-void launch_on_hopper(const KernelId& kernel, const IndexerInputs& inputs, int64_t batches,
-                      const kernels::IndexerScoresArgs& common, Queue& queue) {
-  const int tokens = common.rows.tokens.value;
-  const HopperDivision division = divide_for_hopper(kernel, inputs, batches, tokens, queue.device());
-  const int groups = static_cast<int>(batches) * division.token_groups;
-  kernels::HopperIndexerArgs args{
-      common, groups * division.key_splits, tokens % division.token_groups,
-      // Otherwise neighbouring blocks share their tokens, whose q then stays in L2.
-      Divisor::of(may_end_early(inputs) ? groups : 1), division.tile_keys, copy_bytes(inputs.q),
-      copy_bytes(inputs.k), division.token_groups == 1};
-  args.block_tokens = tokens / division.token_groups;
-  args.token_groups = Divisor::of(division.token_groups);
-  args.key_splits = Divisor::of(division.key_splits);
-  queue.launch(division.launch, &args);
+Division divide(const IndexerPlan& plan, const IndexerInputs& inputs) {
+  return divide(plan.scores.kernel, inputs, plan.window_batches, plan.window_tokens, plan.basis.device);
 }
 
+class HopperIndexer final : public Registered<IndexerHook> {
+ public:
+  using Registered::Registered;
+
+  // wgmma's fp8 units keep too few bits of a sum where large products cancel, so they must be asked for.
+  std::optional<KernelId> kernel(KernelId portable, const IndexerInputs& inputs) const override {
+    const bool pays = is_fp8(portable.dtype) ? inputs.use_fast_accum : inputs.q.size[2] > kernels::kStepHeads;
+    if (!pays || portable.path != KernelPath::matrix || portable.size > 128 ||
+        portable.variant == kernels::kStoredAsFp8)
+      return std::nullopt;
+    return hopper_kernel("hopper/indexer/scores.h", "HopperIndexerScores", portable.dtype, portable.size,
+                         portable.variant);
+  }
+
+  void divide_work(IndexerPlan& plan, const IndexerInputs& inputs) const override {
+    const Division division = divide(plan, inputs);
+    plan.scores = division.launch;
+    plan.block_tokens = static_cast<int>(ceil_div<int64_t>(plan.window_tokens, division.token_groups));
+    plan.key_splits = division.key_splits;
+  }
+
+  Tile tile(const IndexerPlan& plan, const IndexerInputs& inputs) const override {
+    return {divide(plan, inputs).tile_keys, kernels::kSlotRows};
+  }
+
+  void enqueue(const KernelId& kernel, const IndexerInputs& inputs, int64_t batches,
+               const kernels::IndexerScoresArgs& common, Queue& queue) const override {
+    const int tokens = common.rows.tokens.value;
+    const Division division = divide(kernel, inputs, batches, tokens, queue.device());
+    const int groups = static_cast<int>(batches) * division.token_groups;
+    kernels::HopperIndexerArgs args{
+        common, groups * division.key_splits, tokens % division.token_groups,
+        // Otherwise neighbouring blocks share their tokens, whose q then stays in L2.
+        Divisor::of(may_end_early(inputs) ? groups : 1), division.tile_keys, copy_bytes(inputs.q),
+        copy_bytes(inputs.k), division.token_groups == 1};
+    args.block_tokens = tokens / division.token_groups;
+    args.token_groups = Divisor::of(division.token_groups);
+    args.key_splits = Divisor::of(division.key_splits);
+    queue.launch(division.launch, &args);
+  }
+};
+
+const HopperIndexer kHook(kHopperTarget);
+
+}  // namespace
 }  // namespace hipattn::host

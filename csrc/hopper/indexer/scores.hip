@@ -1,6 +1,3 @@
-#include "hip/arch/target.h"
-
-#if HIPATTN_NVIDIA
 #include "hip/runtime/kernel_set.h"
 #include "hopper/indexer/scores.h"
 
@@ -14,4 +11,3 @@ const KernelSet<HopperIndexerScores, DType::f16, KernelPath::matrix, Ints<128>, 
 const KernelSet<HopperIndexerScores, DType::e4m3fn, KernelPath::matrix, Ints<128>> hopper_indexer_e4m3fn(
     "HopperIndexerScores");
 }  // namespace hipattn::kernels
-#endif

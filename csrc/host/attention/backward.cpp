@@ -4,9 +4,8 @@
 #include <algorithm>
 
 #include "hip/attention/backward_pipeline_tiles.h"
-#include "hopper/attention/tiles.h"
-#include "hopper/common/encode_tensor_map.h"
 #include "host/attention/checks.h"
+#include "host/attention/hook.h"
 #include "host/attention/inputs.h"
 #include "host/attention/offset_check.h"
 #include "host/common/path_choice.h"
@@ -16,7 +15,9 @@
 namespace hipattn {
 namespace {
 
+using host::AttentionHook;
 using host::Candidate;
+using host::hook_for;
 using kernels::BackwardTiles;
 using kernels::ceil_div;
 using kernels::Divisor;
@@ -52,10 +53,8 @@ TensorView<4> lifted_view(const Params& params, void* data) {
   return view;
 }
 
-constexpr const char* kHopperBody = "HopperAttentionBackward";
 constexpr const char* kPipelineBody = "AttentionBackwardPipeline";
 
-bool is_hopper(const KernelId& kernel) { return std::string_view(kernel.body) == kHopperBody; }
 bool is_pipeline(const KernelId& kernel) { return std::string_view(kernel.body) == kPipelineBody; }
 
 // Of one key head.
@@ -81,15 +80,12 @@ SideGrid grid_of(const Params& params, const Device& device, const Tiles& tiles)
 }
 
 SideGrid side_grid(const Params& params, const Device& device, const KernelId& kernel) {
+  if (const auto* hook = hook_for<AttentionHook>(kernel))
+    return grid_of(params, device, hook->backward_tiles(kernel));
   const kernels::ProductKind kind{device.family, kernel.path, kernel.dtype};
   if (is_pipeline(kernel))
     return grid_of(params, device, kernels::backward_pipeline_tiles(kind, kernel.size, kernel.variant));
-  BackwardTiles tiles = kernels::backward_tiles(kind, kernel.size, kernel.variant);
-  if (is_hopper(kernel)) {
-    tiles.waves = kernels::kHopperRows / tiles.wave_rows;
-    tiles.blocks_per_unit = kernels::kHopperSectionFactor;
-  }
-  return grid_of(params, device, tiles);
+  return grid_of(params, device, kernels::backward_tiles(kind, kernel.size, kernel.variant));
 }
 
 // Up to a head size of 128, the other body's shorter tiles serve a small problem better.
@@ -111,13 +107,10 @@ Launch side_launch(const Params& params, const Device& device, KernelPath path, 
   const int size = host::head_size_bucket(params, {32, 64, 128, 256});
   const host::Tunable tunable = side == kernels::kKeySide ? host::Tunable::dkv : host::Tunable::dq;
   const Candidate tuned = host::tuned_candidate(device, {tunable, size, dtype});
-  if (device.has_wgmma && path == KernelPath::matrix && tuned == Candidate::standard &&
-      (size == 64 || size == 128) && !host::needs_general_kernel(params) &&
-      host::fills_hopper_tiles(params, device, owned_rows(params, side))) {
-    const KernelId kernel{"hopper/attention/backward.h", kHopperBody, dtype, path, size, side};
-    return {kernel, std::min<int64_t>(side_grid(params, device, kernel).order.blocks(), device.compute_units),
-            kernels::kHopperThreads,
-            kernels::hopper_backward_tiles(size, side == kernels::kKeySide).lds_bytes()};
+  const auto* hook = hook_for<AttentionHook>(device);
+  if (hook != nullptr && path == KernelPath::matrix && tuned == Candidate::standard) {
+    if (const auto kernel = hook->backward_kernel(params, device, owned_rows(params, side), side))
+      return hook->backward_launch(*kernel, side_grid(params, device, *kernel).order.blocks(), device);
   }
   const KernelId kernel =
       tuned != Candidate::alternative &&
@@ -203,7 +196,7 @@ void launch_side(const Params& params, const Launch& launch, const Device& devic
                  const TensorView<4>& grad_out, Queue& queue) {
   if (launch.workgroups == 0) return;
   const bool owns_keys = launch.kernel.variant == kernels::kKeySide;
-  using Pair = std::array<const TensorView<4>*, 2>;
+  using Pair = host::TensorPair;
   const Pair of_queries{&params.q, &grad_out};
   const Pair of_keys{&params.k, &params.v};
   const Pair& owned = owns_keys ? of_keys : of_queries;
@@ -217,16 +210,9 @@ void launch_side(const Params& params, const Launch& launch, const Device& devic
     // The end of a buffer hides the rows past a sequence's last only if rows don't overlap.
     if (is_pipeline(launch.kernel) && view->stride[1] < view->size[3]) args.has_interior_tiles = false;
   }
-  if (!is_hopper(launch.kernel)) return queue.launch(launch, &args);
-
-  kernels::HopperBackwardArgs mapped{args, {}, {}};
-  const int streamed_rows = kernels::hopper_backward_tiles(launch.kernel.size, owns_keys).streamed;
-  for (const int which : {0, 1}) {
-    mapped.owned[which] = host::map_for_tiles(*owned[which], kernels::kHopperRows,
-                                              owns_keys ? 1 : host::group_size(params), queue);
-    mapped.streamed[which] = host::map_for_tiles(*streamed[which], streamed_rows, 1, queue);
-  }
-  queue.launch(launch, &mapped);
+  if (const auto* hook = hook_for<AttentionHook>(launch.kernel))
+    return hook->enqueue_backward(launch, args, owned, streamed, queue);
+  queue.launch(launch, &args);
 }
 
 void launch_deltas(const Params& params, const Launch& launch, const Device& device,
@@ -279,7 +265,7 @@ AttentionBackwardPlan plan_attention_backward(const Params& params, const Device
       0};
   if (params.grad_q) plan.queries = side_launch(params, planned, plan.path, kernels::kQuerySide);
   if (params.grad_k) plan.keys = side_launch(params, planned, plan.path, kernels::kKeySide);
-  plan.queries.starts_early = is_hopper(plan.queries.kernel) && is_hopper(plan.keys.kernel);
+  plan.queries.starts_early = plan.queries.kernel.is_specialized && plan.keys.kernel.is_specialized;
   if (needs_exact_deltas(params)) plan.deltas = deltas_launch(params, planned, kind);
   if (params.grad_mask) plan.mask = mask_launch(*params.grad_mask, kind);
   if (params.grad_sinks) {

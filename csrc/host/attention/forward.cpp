@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "hip/attention/forward_tiles.h"
-#include "hopper/attention/forward_plan.h"
 #include "host/attention/checks.h"
+#include "host/attention/hook.h"
 #include "host/attention/inputs.h"
 #include "host/attention/launch.h"
 #include "host/attention/offset_check.h"
@@ -17,7 +17,9 @@
 namespace hipattn {
 namespace {
 
+using host::AttentionHook;
 using host::Candidate;
+using host::hook_for;
 using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::ForwardTiles;
@@ -43,7 +45,7 @@ struct Grid {
 };
 
 ForwardTiles tiles_of(const Device& device, const KernelId& kernel) {
-  if (host::is_hopper_forward(kernel)) return host::tiles_of_hopper_forward(kernel);
+  if (const auto* hook = hook_for<AttentionHook>(kernel)) return hook->forward_tiles(kernel);
   return kernels::forward_tiles({device.family, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
 }
 
@@ -70,11 +72,12 @@ KernelId choose_kernel(const AttentionParams& params, const Device& device, Kern
     other.variant = variant;
     return other;
   };
-  const std::optional<KernelId> hopper =
-      host::hopper_forward_kernel(params, device, path, packed_rows(params));
+  const auto* hook = has_all_kernels ? hook_for<AttentionHook>(device) : nullptr;
+  const std::optional<KernelId> specialized =
+      hook != nullptr ? hook->forward_kernel(params, device, packed_rows(params)) : std::nullopt;
   if (params.key_splits > 1 || !has_all_kernels || size == kernels::kAnyHeadSize ||
       host::needs_general_kernel(params)) {
-    return hopper.value_or(with_variant(kernels::kGeneralForward));
+    return specialized.value_or(with_variant(kernels::kGeneralForward));
   }
 
   // The taller tiles pay when they keep the device busy. Only such calls were timed by `tune`.
@@ -89,11 +92,11 @@ KernelId choose_kernel(const AttentionParams& params, const Device& device, Kern
   if (tuned == Candidate::alternative && keeps_busy(kernels::kAlternativeForward)) {
     return with_variant(kernels::kAlternativeForward);
   }
-  if (hopper && tuned != Candidate::no_wgmma) return *hopper;
+  if (specialized && tuned != Candidate::portable) return *specialized;
   return is_large ? kernel : with_variant(kernels::kGeneralForward);
 }
 
-// The blocks that fill the device. One block that alone reads its keys can use all of a Hopper unit's
+// The blocks that fill the device. A specialized block that alone reads its keys can use all of its unit's
 // bandwidth, and fewer splits leave less to merge. But only more blocks can even out sequences of several
 // lengths.
 int64_t room_for(const AttentionParams& params, const Device& device, const KernelId& kernel,
@@ -101,8 +104,7 @@ int64_t room_for(const AttentionParams& params, const Device& device, const Kern
   const int64_t units = device.compute_units;
   const bool has_one_length = !params.seqlens_k || params.q.size[0] == 1;
   const bool leaves_few_idle = 8 * (units % grid.blocks) <= units;
-  if (host::is_hopper_forward(kernel) && grid.row_tiles == 1 && has_one_length && leaves_few_idle)
-    return units;
+  if (kernel.is_specialized && grid.row_tiles == 1 && has_one_length && leaves_few_idle) return units;
   return units * std::max(2, grid.tiles.blocks_per_unit);
 }
 
@@ -158,7 +160,8 @@ int choose_key_splits(const AttentionParams& params, const Device& device, const
 
 // A tile that waits reads its keys again, which costs more than the wait saves unless L2 still has most.
 bool last_tile_waits(const AttentionParams& params, const Device& device, const Grid& grid) {
-  const int64_t most_bytes = int64_t{device.has_wgmma ? 64 : 8} << 20;
+  const auto* hook = hook_for<AttentionHook>(device);
+  const int64_t most_bytes = hook != nullptr ? hook->reusable_kv_bytes() : int64_t{8} << 20;
   return host::has_short_last_tile(params, packed_rows(params), grid.tiles.rows()) &&
          host::product_of({params.q.size[0], host::key_capacity(params), params.k.size[2],
                            params.k.size[3] + params.v.size[3], element_bytes(params.k.dtype)}) <= most_bytes;
@@ -190,7 +193,7 @@ Launch merge_launch(const AttentionParams& params, const Device& device) {
           ceil_div<int64_t>(waves, kernels::kMergeThreads / wave_size(device.family)),
           kernels::kMergeThreads,
           0,
-          device.has_wgmma};
+          device.is_specialized};
 }
 
 void enqueue_offset_check(const AttentionParams& params, const Launch& launch,
@@ -217,8 +220,8 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
   if (kernel.variant == kernels::kGeneralForward)
     plan.key_splits = choose_key_splits(params, planned, kernel, grid);
   const int64_t blocks = forward_order(params, planned, grid, plan.key_splits).blocks();
-  plan.forward = host::is_hopper_forward(kernel)
-                     ? host::hopper_forward_launch(kernel, blocks, planned)
+  plan.forward = kernel.is_specialized
+                     ? hook_for<AttentionHook>(kernel)->forward_launch(kernel, blocks, planned)
                      : Launch{kernel, blocks, grid.tiles.threads(), grid.tiles.lds_bytes(kernel.variant)};
 
   if (plan.key_splits > 1) {
@@ -295,8 +298,8 @@ void host::enqueue_attention(const AttentionParams& params, const AttentionPlan&
     args.partial_rows = static_cast<int>(params.lse.numel());
     args.partial_pitch = static_cast<int>(partial_pitch(params));
   }
-  if (host::is_hopper_forward(plan.forward.kernel)) {
-    host::enqueue_hopper_forward(params, plan.forward, args, queue);
+  if (const auto* hook = hook_for<AttentionHook>(plan.forward.kernel)) {
+    hook->enqueue_forward(params, plan.forward, args, queue);
   } else {
     queue.launch(plan.forward, &args);
   }

@@ -5,7 +5,6 @@
 #include <cstdlib>
 
 #include "hip/attention/forward_tiles.h"
-#include "hopper/attention/tiles.h"
 #include "host/common/plan_basis.h"
 #include "host/common/xcds.h"
 
@@ -134,10 +133,6 @@ bool has_fine_bias(const AttentionInputs& inputs) {
 bool is_cache(const AttentionInputs& inputs) {
   return inputs.is_cache || inputs.cache_index || inputs.left_padding || inputs.block_table ||
          inputs.appended_keys > 0;
-}
-
-bool fills_hopper_tiles(const AttentionInputs& inputs, const Device& device, int64_t rows) {
-  return fills_tiles(inputs, rows, kernels::kHopperRows, device.compute_units / 2);
 }
 
 int64_t workgroup_count(const AttentionInputs& inputs, int64_t rows, int tile_rows) {

@@ -38,9 +38,6 @@ bool has_fine_bias(const AttentionInputs& inputs);
 
 bool is_cache(const AttentionInputs& inputs);
 
-// Whether `rows` are enough for Hopper's large tiles to pay.
-bool fills_hopper_tiles(const AttentionInputs& inputs, const Device& device, int64_t rows);
-
 // Whether tiles of `tile_rows` give at least `fewest_workgroups`, and are not mostly empty. `rows` is for one
 // key head.
 bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int64_t fewest_workgroups);

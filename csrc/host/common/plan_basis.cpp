@@ -13,8 +13,7 @@ const Device& record_device(detail::PlanBasis& basis, const Device& device, Kern
   record.family = device.family;
   record.compute_units = device.compute_units;
   record.has_rocwmma = device.has_rocwmma;
-  // Every kernel, early start and planning rule that only Hopper has depends on this.
-  record.has_wgmma = device.has_wgmma && requested != KernelPath::portable;
+  record.is_specialized = device.is_specialized && requested != KernelPath::portable;
   record.tuning = device.tuning;
   return record;
 }
@@ -26,9 +25,8 @@ void LaunchChecker::check_device(const Device& planned, const Device& device) {
   require(planned.target == device.target, "the plan was made for ", planned.target,
           ", but the queue's device is ", device.target);
   require(planned.family == device.family && (device.has_rocwmma || !planned.has_rocwmma) &&
-              (device.has_wgmma || !planned.has_wgmma),
-          "the plan was made for a family, has_rocwmma or has_wgmma that the queue's ", device.target,
-          " lacks");
+              (device.is_specialized || !planned.is_specialized),
+          "the plan was made for a family, or for kernels, that the queue's ", device.target, " lacks");
 }
 
 void LaunchChecker::refuse_absence(const char* name) {

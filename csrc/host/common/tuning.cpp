@@ -38,7 +38,7 @@ std::vector<Candidate> candidates_for(const Choice& choice, const Device& device
   if (choice.kernel == Tunable::indexer)
     return {Candidate::standard, Candidate::alternative, Candidate::rocwmma};
   std::vector<Candidate> candidates{Candidate::standard};
-  if (device.has_wgmma) candidates.push_back(Candidate::no_wgmma);
+  if (device.is_specialized) candidates.push_back(Candidate::portable);
   if (choice.kernel == Tunable::forward || choice.kernel == Tunable::conv1x1) {
     candidates.push_back(Candidate::short_tiles);
   }
@@ -52,6 +52,7 @@ const char* name_of(Tunable kernel) {
 }
 
 const char* name_of(Candidate candidate) {
+  // Tuning files hold these names.
   constexpr const char* kNames[] = {"default", "no-wgmma", "short", "alternative", "rocwmma"};
   return kNames[static_cast<int>(candidate)];
 }

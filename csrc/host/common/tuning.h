@@ -14,7 +14,7 @@ enum class Tunable : uint8_t { forward, dq, dkv, conv1x1, indexer };
 
 enum class Candidate : uint8_t {
   standard,
-  no_wgmma,     // what a GPU without wgmma runs
+  portable,     // in place of a specialized kernel
   short_tiles,  // what small calls run
   alternative,  // from hip/alternatives, or else the op's plain main loop
   rocwmma,

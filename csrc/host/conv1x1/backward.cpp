@@ -130,6 +130,7 @@ kernels::GemmArgs grad_weight_args(const Params& params, const Conv1x1BackwardPl
   const Gemm gemm = grad_weight_gemm(params);
   const Partials partials(params, gemm);
   host::require_workspace(workspace, plan.workspace_bytes);
+  host::check_gemm_layout(gemm, plan.grad_weight, device, plan.pixel_splits);
   kernels::GemmArgs args = host::gemm_args(gemm, plan.grad_weight, device, plan.pixel_splits);
   args.partials = static_cast<float*>(workspace);
   args.partial_pitch = static_cast<int>(partials.pitch);
@@ -177,20 +178,22 @@ void launch_conv1x1_backward(const Params& params, const Conv1x1BackwardPlan& pl
   // Every check comes before the first launch.
   list_params(params, host::LaunchChecker(plan.basis, queue.device()));
   const Device& device = plan.basis.device;
-  kernels::GemmArgs clear{}, grad_x{}, grad_weight{};
+  kernels::GemmArgs grad_weight{};
   kernels::MergeArgs merge{};
-  if (params.grad_x) {
-    if (plan.clear_grad_x.workgroups > 0) {
-      clear = host::gemm_args(clearing_gemm(*params.grad_x), plan.clear_grad_x, device);
-    }
-    grad_x = host::gemm_args(grad_x_gemm(params, *params.grad_x), plan.grad_x, device);
-  }
   if (plan.grad_weight.workgroups > 0) {
     grad_weight = grad_weight_args(params, plan, workspace, device);
     merge = merge_args(params, grad_weight, plan.pixel_splits);
   }
-  queue.launch(plan.clear_grad_x, &clear);
-  queue.launch(plan.grad_x, &grad_x);
+  if (params.grad_x) {
+    const Gemm grad_x = grad_x_gemm(params, *params.grad_x);
+    host::check_gemm_layout(grad_x, plan.grad_x, device);
+    if (plan.clear_grad_x.workgroups > 0) {
+      const Gemm clear = clearing_gemm(*params.grad_x);
+      host::check_gemm_layout(clear, plan.clear_grad_x, device);
+      host::enqueue_gemm(clear, plan.clear_grad_x, device, queue);
+    }
+    host::enqueue_gemm(grad_x, plan.grad_x, device, queue);
+  }
   queue.launch(plan.grad_weight, &grad_weight);
   queue.launch(plan.merge, &merge);
 }

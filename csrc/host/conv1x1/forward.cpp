@@ -41,8 +41,9 @@ Explanation explain_conv1x1(const Conv1x1Params& params, const Device& device, K
 
 void launch_conv1x1(const Conv1x1Params& params, const Conv1x1Plan& plan, void* /*workspace*/, Queue& queue) {
   list_params(params, host::LaunchChecker(plan.basis, queue.device()));
-  const kernels::GemmArgs args = host::gemm_args(forward_gemm(params), plan.product, plan.basis.device);
-  queue.launch(plan.product, &args);
+  const host::Gemm gemm = forward_gemm(params);
+  host::check_gemm_layout(gemm, plan.product, plan.basis.device);
+  host::enqueue_gemm(gemm, plan.product, plan.basis.device, queue);
 }
 
 }  // namespace hipattn

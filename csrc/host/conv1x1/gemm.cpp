@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <string_view>
 
-#include "hopper/conv1x1/plan.h"
-#include "hopper/conv1x1/tiles.h"
 #include "host/common/checks.h"
 #include "host/common/tuning.h"
 #include "host/common/xcds.h"
+#include "host/conv1x1/hook.h"
 
 namespace hipattn::host {
 namespace {
@@ -91,7 +90,7 @@ Gemm gemm_over_channels(const TensorView<4>& in, const Matrix& weight,
 }
 
 GemmTiles tiles_of(const KernelId& kernel, const Device& device) {
-  if (is_hopper(kernel)) return kernels::hopper_gemm_tiles(kernel.dtype, kernel.size, kernel.variant);
+  if (const auto* hook = hook_for<GemmHook>(kernel)) return hook->tiles(kernel);
   const kernels::ProductKind kind{device.family, kernel.path, kernel.dtype};
   if (is_pipelined(kernel)) return kernels::pipelined_gemm_tiles(kind, kernel.size, kernel.variant);
   return kernels::gemm_tiles(kind, kernel.size, kernel.variant);
@@ -119,8 +118,8 @@ KernelId choose_gemm_kernel(const Gemm& gemm, const Device& device, KernelPath p
     return kernel;
   }
   const Candidate tuned = tuned_for(gemm, leaves_units_idle(), device);
-  if (tuned == Candidate::standard) {
-    if (const std::optional<KernelId> hopper = hopper_kernel(gemm, device)) return *hopper;
+  if (const auto* hook = hook_for<GemmHook>(device); hook != nullptr && tuned == Candidate::standard) {
+    if (const std::optional<KernelId> specialized = hook->kernel(gemm, device)) return *specialized;
   }
   if (tuned == Candidate::short_tiles || gemm.rows() <= kernels::kSmallTile || leaves_units_idle()) {
     kernel.size = kernels::kSmallTile;
@@ -137,7 +136,7 @@ KernelId choose_gemm_kernel(const Gemm& gemm, const Device& device, KernelPath p
 }
 
 Launch gemm_launch(const Gemm& gemm, const KernelId& kernel, const Device& device, int splits) {
-  if (is_hopper(kernel)) return hopper_launch(gemm, kernel, device);
+  if (const auto* hook = hook_for<GemmHook>(kernel)) return hook->launch(gemm, kernel, device);
   const GemmTiles tiles = tiles_of(kernel, device);
   const Launch launch{kernel, tile_count(gemm, tiles) * splits, tiles.threads, tiles.lds_bytes()};
   require_count("the number of workgroups", launch.workgroups);
@@ -166,13 +165,24 @@ kernels::GemmArgs tensor_args(const Gemm& gemm) {
   return args;
 }
 
+void check_gemm_layout(const Gemm& gemm, const Launch& launch, const Device& device, int splits) {
+  const auto* hook = hook_for<GemmHook>(launch.kernel);
+  require(hook != nullptr
+              ? hook->suits(gemm, launch, device)
+              : launch.workgroups == gemm_launch(gemm, launch.kernel, device, splits).workgroups &&
+                    can_read(launch.kernel, gemm, device),
+          "the plan was made for other strides or alignments");
+}
+
+void enqueue_gemm(const Gemm& gemm, const Launch& launch, const Device& device, Queue& queue) {
+  if (launch.workgroups == 0) return;
+  if (const auto* hook = hook_for<GemmHook>(launch.kernel)) return hook->enqueue(gemm, launch, device, queue);
+  const kernels::GemmArgs args = gemm_args(gemm, launch, device);
+  queue.launch(launch, &args);
+}
+
 kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device& device, int splits) {
-  if (is_hopper(launch.kernel)) return hopper_args(gemm, launch, device);
   const GemmTiles tiles = tiles_of(launch.kernel, device);
-  require(launch.workgroups == gemm_launch(gemm, launch.kernel, device, splits).workgroups &&
-              can_read(launch.kernel, gemm, device),
-          kOtherLayoutError);
-  if (launch.workgroups == 0) return {};
   kernels::GemmArgs args = tensor_args(gemm);
   // The kernel has its pieces run along the columns. Only a single column can make the rows look minor.
   if (args.out.minor != Index::inner) args.out.piece_bytes = element_bytes(gemm.out.dtype);

@@ -39,9 +39,11 @@ Launch plan_gemm(const Gemm& gemm, const Device& device, KernelPath path);
 // The arguments that don't depend on the tiles.
 kernels::GemmArgs tensor_args(const Gemm& gemm);
 
-inline constexpr const char* kOtherLayoutError = "the plan was made for other strides or alignments";
+// Throws InvalidArgument if `launch` was planned for other strides or alignments, and doesn't suit these.
+void check_gemm_layout(const Gemm& gemm, const Launch& launch, const Device& device, int splits = 1);
 
-// Throws InvalidArgument if `launch` was planned for other strides or alignments.
+// For a portable kernel's launch that is not empty.
 kernels::GemmArgs gemm_args(const Gemm& gemm, const Launch& launch, const Device& device, int splits = 1);
+void enqueue_gemm(const Gemm& gemm, const Launch& launch, const Device& device, Queue& queue);
 
 }  // namespace hipattn::host

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <iterator>
 
-#include "hopper/conv1x1/plan.h"
 #include "host/common/limits.h"
 #include "host/conv1x1/gemm.h"
 
@@ -50,8 +49,8 @@ Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, con
                        {"columns", tiles.columns},
                        {"depth", tiles.depth},
                        {"gathered_operands", gathered}};
-  // Hopper's stages are not the kernel's, but each launch's own.
-  if (!is_hopper(product)) explanation.tiles.emplace_back("stages", tiles.stages);
+  // A specialized kernel's stages vary with the launch.
+  if (!product.is_specialized) explanation.tiles.emplace_back("stages", tiles.stages);
   explanation.passed_over =
       paths_passed_over(requested, product.path, {matrix_obstacle(device, product.dtype)});
   return explanation;

@@ -5,17 +5,19 @@
 #include <cmath>
 
 #include "hip/indexer/tiles.h"
-#include "hopper/indexer/plan.h"
 #include "host/common/limits.h"
 #include "host/common/path_choice.h"
 #include "host/common/plan_basis.h"
 #include "host/common/tuning.h"
+#include "host/indexer/hook.h"
 #include "host/indexer/inputs.h"
 #include "host/indexer/page_check.h"
 
 namespace hipattn {
 namespace {
 
+using host::hook_for;
+using host::IndexerHook;
 using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::IndexerTiles;
@@ -62,16 +64,6 @@ host::PathObstacles obstacles_to(const IndexerInputs& inputs, const Device& devi
                                    host::Candidate::rocwmma;
   return {keeps_f32 && has_matrix_product(device.family, DType::f32) ? nullptr : narrow,
           device.has_rocwmma ? narrow : "this build has no rocWMMA kernel for the target", prefers_rocwmma};
-}
-
-constexpr const char* kHopperBody = "HopperIndexerScores";
-
-// Never by the numbers of tokens and keys, so that a score has the same bits in prefill and in decode.
-// wgmma's fp8 units keep too few bits of a sum where large products cancel.
-bool suits_hopper(const KernelId& kernel, const IndexerInputs& inputs, const Device& device) {
-  return device.has_wgmma && kernel.path == KernelPath::matrix && kernel.size <= 128 &&
-         kernel.variant != kernels::kStoredAsFp8 &&
-         (is_fp8(kernel.dtype) ? inputs.use_fast_accum : inputs.q.size[2] > kernels::kStepHeads);
 }
 
 constexpr const char* kPipelinedBody = "PipelinedIndexerScores";
@@ -123,10 +115,10 @@ KernelId kernel_for(const IndexerInputs& inputs, const Device& device, KernelPat
     kernel.size = 64;
   }
   if (kernel.variant != kernels::kStoredAsMultiplied) kernel.dtype = DType::f16;
-  if (suits_hopper(kernel, inputs, device)) {
-    kernel.header = "hopper/indexer/scores.h";
-    kernel.body = kHopperBody;
-  } else if (suits_pipeline(kernel, inputs, device)) {
+  if (const auto* hook = hook_for<IndexerHook>(device)) {
+    if (const std::optional<KernelId> specialized = hook->kernel(kernel, inputs)) return *specialized;
+  }
+  if (suits_pipeline(kernel, inputs, device)) {
     kernel.header = "hip/indexer/pipelined_scores.h";
     kernel.body = kPipelinedBody;
   } else if (path == KernelPath::matrix) {
@@ -135,7 +127,6 @@ KernelId kernel_for(const IndexerInputs& inputs, const Device& device, KernelPat
   return kernel;
 }
 
-bool is_hoppers(const KernelId& kernel) { return std::string_view(kernel.body) == kHopperBody; }
 bool is_pipelined(const KernelId& kernel) { return std::string_view(kernel.body) == kPipelinedBody; }
 
 IndexerTiles tiles_of(const KernelId& kernel, const Device& device) {
@@ -197,11 +188,8 @@ IndexerPlan plan_window(const char* op, const Params& inputs, int64_t batches, i
   const int64_t key_tiles = ceil_div<int64_t>(host::key_count(inputs), tiles.keys());
   if (batches == 0 || tokens == 0 || key_tiles == 0) return plan;
   plan.page_check = host::plan_page_check(inputs);
-  if (is_hoppers(kernel)) {
-    const host::HopperDivision division = host::divide_for_hopper(kernel, inputs, batches, tokens, planned);
-    plan.scores = division.launch;
-    plan.block_tokens = static_cast<int>(ceil_div<int64_t>(tokens, division.token_groups));
-    plan.key_splits = division.key_splits;
+  if (const auto* hook = hook_for<IndexerHook>(kernel)) {
+    hook->divide_work(plan, inputs);
     return plan;
   }
   int64_t most_tokens = kernels::kMaxBlockTokens;
@@ -217,12 +205,12 @@ decltype(Explanation::tiles) tile_sizes(const IndexerInputs& inputs, const Index
                                         const Device& device) {
   const KernelId& kernel = plan.scores.kernel;
   const IndexerTiles tiles = tiles_of(kernel, device);
-  int keys = tiles.keys();
-  if (is_hoppers(kernel) && plan.scores.workgroups > 0)
-    keys = host::divide_for_hopper(kernel, inputs, plan.window_batches, plan.window_tokens, device).tile_keys;
-  return {{"keys", keys},
+  const auto* hook = plan.scores.workgroups > 0 ? hook_for<IndexerHook>(kernel) : nullptr;
+  const auto tile =
+      hook != nullptr ? hook->tile(plan, inputs) : IndexerHook::Tile{tiles.keys(), kernels::kStepHeads};
+  return {{"keys", tile.keys},
           {"tokens", plan.block_tokens},
-          {"heads", is_hoppers(kernel) ? kernels::kSlotRows : kernels::kStepHeads},
+          {"heads", tile.heads},
           {"depth", tiles.step_depth},
           {"key_splits", plan.key_splits}};
 }
@@ -252,8 +240,8 @@ void launch_window(kernels::IndexerScoresArgs args, const IndexerInputs& inputs,
   args.out = static_cast<float*>(out.data);
   args.out_batch_stride = out.stride[0];
   args.out_token_stride = out.stride[1];
-  if (is_hoppers(plan.scores.kernel))
-    return host::launch_on_hopper(plan.scores.kernel, inputs, out.size[0], args, queue);
+  if (const auto* hook = hook_for<IndexerHook>(plan.scores.kernel))
+    return hook->enqueue(plan.scores.kernel, inputs, out.size[0], args, queue);
   Launch launch = plan.scores;
   const KernelId& kernel = launch.kernel;
   if (is_pipelined(kernel) && suits_pipeline(kernel, inputs, plan.basis.device)) {

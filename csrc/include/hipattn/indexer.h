@@ -39,7 +39,7 @@ struct IndexerInputs {
   std::optional<TensorView<2>> block_table;  // i32 [B, pages of a sequence]
   int64_t paged_keys = 0;
 
-  bool use_fast_accum = false;  // lets fp8 run on units that keep fewer bits of a sum than f32: Hopper's
+  bool use_fast_accum = false;  // lets fp8 run on units that keep fewer bits of a sum than f32
 };
 
 struct IndexerScoresParams : IndexerInputs {

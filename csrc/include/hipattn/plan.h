@@ -25,6 +25,7 @@ struct KernelId {
   KernelPath path = KernelPath::scalar;
   int size = 0;  // each body says what `size` and `variant` mean to it
   int variant = 0;
+  bool is_specialized = false;  // see host/common/specialization.h
 };
 
 // For example "AttentionForward<bf16, matrix, 128, 0>".
@@ -47,6 +48,8 @@ struct Explanation {
   std::vector<std::pair<std::string, int64_t>> tiles;
   int64_t workspace_bytes = 0;
   std::vector<std::pair<KernelPath, std::string>> passed_over;  // each other path, with the reason
+  std::vector<std::pair<std::string, std::string>>
+      unsupported{};  // other kernels, with a feature that each lacks
 };
 
 namespace detail {

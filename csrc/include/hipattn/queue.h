@@ -1,7 +1,6 @@
 // Where kernels run: a GPU's stream, or the lane emulator.
 #pragma once
 
-#include <array>
 #include <string>
 #include <vector>
 
@@ -9,18 +8,6 @@
 #include "hipattn/plan.h"
 
 namespace hipattn {
-
-namespace detail {
-
-// A tensor of 16-bit elements, and the box of it that one copy takes. The first dimension is contiguous.
-struct Boxes {
-  void* data;
-  std::array<int64_t, 4> size;
-  std::array<int64_t, 3> stride_bytes;
-  std::array<int64_t, 4> box;
-};
-
-}  // namespace detail
 
 class Queue {
  public:
@@ -32,8 +19,6 @@ class Queue {
   virtual void prepare(const Launch& /*launch*/) {}
   // `args` points to the body's `Args`. A launch of no workgroups does nothing. Throws DeviceError.
   virtual void launch(const Launch& launch, const void* args) = 0;
-  // Writes 128 bytes for the device's copy engine, if there is one and it takes these boxes.
-  virtual bool map_boxes(const detail::Boxes& /*boxes*/, void* /*map*/) { return false; }
 };
 
 // A HIP or CUDA stream of the device `index`, which must be the calling thread's current device.
@@ -44,7 +29,6 @@ class GpuQueue final : public Queue {
   const Device& device() const override { return *device_; }
   void prepare(const Launch& launch) override;
   void launch(const Launch& launch, const void* args) override;
-  bool map_boxes(const detail::Boxes& boxes, void* map) override;
 
  private:
   int index_;

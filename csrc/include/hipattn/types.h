@@ -36,6 +36,8 @@ enum class Family : uint8_t { cdna2, cdna3, cdna4, rdna3, rdna4, scalar32, scala
 
 // The rest is internal.
 
+inline constexpr int kFamilyCount = static_cast<int>(Family::nvidia) + 1;  // so nvidia stays last
+
 constexpr bool is_cdna(Family family) {
   return family == Family::cdna2 || family == Family::cdna3 || family == Family::cdna4;
 }

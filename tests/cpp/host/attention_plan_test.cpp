@@ -58,7 +58,7 @@ TEST_CASE("attention plan: every launch fits its device, in whole waves") {
 
 Device h100() {
   Device device = describe_device("sm_90", 132);
-  device.has_wgmma = true;
+  device.is_specialized = true;
   return device;
 }
 

@@ -6,6 +6,7 @@
 #include "hip/conv1x1/tiles.h"
 #include "hipattn/conv1x1.h"
 #include "hipattn/error.h"
+#include "hopper/conv1x1/tiles.h"
 #include "host/conv1x1/matrix.h"
 #include "host/dry_run.h"
 
@@ -57,7 +58,7 @@ TEST_CASE("conv1x1 plan: what 31-bit offsets can't reach takes the plain main lo
 
 Launch hopper_launch(const Shape& x, int64_t channels_out) {
   Device hopper = describe_device("sm_90", 132);
-  hopper.has_wgmma = true;
+  hopper.is_specialized = true;
   return plan_conv1x1(dense_params(x, channels_out), hopper).product;
 }
 
@@ -73,7 +74,7 @@ TEST_CASE("conv1x1 plan: Hopper's blocks stay, unless the weight needs gathering
 
 TEST_CASE("conv1x1 plan: the portable path leaves Hopper's kernel out") {
   Device hopper = describe_device("sm_90", 132);
-  hopper.has_wgmma = true;
+  hopper.is_specialized = true;
   const Conv1x1Plan plan = plan_conv1x1(dense_params({64, 512, 16, 16}, 512), hopper, KernelPath::portable);
   CHECK(plan.path == KernelPath::matrix);
   CHECK(std::string(plan.product.kernel.body).find("Hopper") == std::string::npos);
@@ -86,9 +87,9 @@ TEST_CASE("conv1x1 plan: on Hopper, a few more filters widen the last tile") {
 }
 
 TEST_CASE("conv1x1 plan: only a kernel with a fixed number of stages is explained with one") {
-  const auto has_stages = [](bool has_wgmma) {
+  const auto has_stages = [](bool is_specialized) {
     Device device = describe_device("sm_90", 132);
-    device.has_wgmma = has_wgmma;
+    device.is_specialized = is_specialized;
     const auto tiles = explain_conv1x1(dense_params({64, 512, 15, 15}, 512), device).tiles;
     return std::any_of(tiles.begin(), tiles.end(), [](const auto& entry) { return entry.first == "stages"; });
   };
@@ -99,11 +100,11 @@ TEST_CASE("conv1x1 plan: only a kernel with a fixed number of stages is explaine
 struct HopperQueue : test::DryQueue {
   HopperQueue() {
     gpu = describe_device("sm_90", 132);
-    gpu.has_wgmma = true;
+    gpu.is_specialized = true;
   }
   void launch(const Launch& launch, const void* args) override {
     lds_bytes = launch.lds_bytes;
-    layout = static_cast<const kernels::GemmArgs*>(args)->hopper;
+    layout = static_cast<const kernels::HopperGemmArgs*>(args)->plan;
   }
   void run(const Shape& x, int64_t channels_out, bool channels_last) {
     Conv1x1Params params = dense_params(x, channels_out);

@@ -96,7 +96,7 @@ TEST_CASE("indexer plan: a workgroup takes no more tokens than it can hold the w
 
 Device hopper() {
   Device device = device_named("sm_90");
-  device.has_wgmma = true;
+  device.is_specialized = true;
   device.compute_units = 132;
   return device;
 }

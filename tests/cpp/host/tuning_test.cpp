@@ -14,7 +14,7 @@ namespace {
 
 Device h100() {
   Device device = describe_device("sm_90", 132);
-  device.has_rocwmma = device.has_wgmma = true;
+  device.has_rocwmma = device.is_specialized = true;
   return device;
 }
 
@@ -85,7 +85,7 @@ TEST_CASE("tuning: rocWMMA serves the indexer's calls of its type and size, unle
 TEST_CASE("tuning: the digest follows the kernels that a build has, and not the choices made") {
   const std::string digest = host::digest_of_candidates(h100());
   CHECK(host::digest_of_candidates(host::with_choices(h100(), {{"conv1x1-f16", "short"}})) == digest);
-  for (bool Device::* feature : {&Device::has_rocwmma, &Device::has_wgmma}) {
+  for (bool Device::* feature : {&Device::has_rocwmma, &Device::is_specialized}) {
     Device other = h100();
     other.*feature = false;
     CHECK(host::digest_of_candidates(other) != digest);

@@ -6,10 +6,6 @@
 #include "hip/attention/sink_gradient.h"
 #include "hip/runtime/kernel_set.h"
 
-#if HIPATTN_NVIDIA
-#include "hopper/attention/backward.h"
-#endif
-
 namespace hipattn::kernels {
 namespace {
 
@@ -53,13 +49,6 @@ const KernelSet<AttentionMaskGradient, DType::f32, KernelPath::matrix, Ints<0>> 
     "AttentionMaskGradient");
 const KernelSet<AttentionSinkGradient, DType::f32, KernelPath::scalar, Ints<0>> sinks(
     "AttentionSinkGradient");
-
-#if HIPATTN_NVIDIA
-const KernelSet<HopperAttentionBackward, DType::bf16, KernelPath::matrix, Ints<128>, Sides> hopper_bf16(
-    "HopperAttentionBackward");
-const KernelSet<HopperAttentionBackward, DType::f16, KernelPath::matrix, Ints<64>, Sides> hopper_f16(
-    "HopperAttentionBackward");
-#endif
 
 }  // namespace
 }  // namespace hipattn::kernels

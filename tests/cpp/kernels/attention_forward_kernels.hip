@@ -4,11 +4,6 @@
 #include "hip/attention/offset_check.h"
 #include "hip/runtime/kernel_set.h"
 
-#if HIPATTN_NVIDIA
-#include "hopper/attention/compact_forward.h"
-#include "hopper/attention/forward.h"
-#endif
-
 namespace hipattn::kernels {
 namespace {
 
@@ -31,22 +26,6 @@ const KernelSet<AttentionForward, DType::f16, KernelPath::matrix, Ints<64>, Ints
 const KernelSet<AttentionMerge, DType::bf16, KernelPath::scalar, Ints<0>> merge("AttentionMerge");
 const KernelSet<AttentionOffsetCheck, DType::f32, KernelPath::scalar, Ints<0>> offset_check(
     "AttentionOffsetCheck");
-
-#if HIPATTN_NVIDIA
-template <DType Type, int Size, int Groups>
-struct HopperKernels {
-  KernelSet<HopperAttentionForward, Type, KernelPath::matrix, Ints<Size>, Ints<Groups>> forward{
-      "HopperAttentionForward"};
-  KernelSet<HopperCompactForward, Type, KernelPath::matrix, Ints<Size>> compact{"HopperCompactForward"};
-};
-
-const HopperKernels<DType::bf16, 128, 2> hopper_bf16;
-const HopperKernels<DType::f16, 64, 4> hopper_f16;
-const KernelSet<HopperAttentionForward, DType::f16, KernelPath::matrix, Ints<32>, Ints<4, 4 | kMayTranspose>>
-    hopper_narrow("HopperAttentionForward");
-const KernelSet<HopperAttentionForward, DType::bf16, KernelPath::matrix, Ints<256>, Ints<2>> hopper_wide(
-    "HopperAttentionForward");
-#endif
 
 }  // namespace
 }  // namespace hipattn::kernels

@@ -23,7 +23,7 @@ class AttentionRun {
   AttentionRun(const AttentionCase& shape, AttentionValues values)
       : shape_(shape), values_(std::move(values)), expected_(reference_attention(shape, values_)) {
     device_.compute_units = 1;
-    device_.has_wgmma = false;
+    device_.is_specialized = false;
     const int64_t batch = shape.batch;
     inputs_.q = filled<4>(shape.dtype, {batch, shape.queries, shape.heads, shape.head_size}, values_.q);
     inputs_.k = filled<4>(shape.dtype, {batch, shape.keys, shape.key_heads, shape.head_size}, values_.k);
@@ -51,7 +51,7 @@ class AttentionRun {
   }
 
   // Has Hopper's own kernels take the next checks, if the device has them.
-  bool turn_to_hopper() { return device_.has_wgmma = test_queue().device().has_wgmma; }
+  bool turn_to_hopper() { return device_.is_specialized = test_queue().device().is_specialized; }
 
   void lay_along_positions() {
     inputs_.q = along_positions(inputs_.q.size, values_.q);
@@ -240,7 +240,7 @@ TEST_CASE("attention: odd head sizes, and rows that see no key") {
 }
 
 TEST_CASE("attention: Hopper's narrowest and widest heads, whose stages differ from the others'") {
-  if (!test_queue().device().has_wgmma) return;
+  if (!test_queue().device().is_specialized) return;
   // The last tile of queries leaves groups idle. Transposed, the keys come by the copy engine, and then in
   // words.
   for (const int keys : {456, 457}) {

@@ -1,9 +1,5 @@
 #include "hip/conv1x1/kernels.h"
 
-#if HIPATTN_NVIDIA
-#include "hopper/conv1x1/gemm.h"
-#endif
-
 namespace hipattn::kernels {
 namespace {
 
@@ -17,11 +13,6 @@ const Conv1x1ScalarKernels<DType::f32, Ints<kTinyTile>> f32;
 const KernelSet<Conv1x1, DType::f16, KernelPath::scalar, Ints<kSmallTile>> scalar_f16("Conv1x1");
 const Conv1x1MatrixKernels<DType::f32> matrix_f32;
 const KernelSet<Conv1x1Merge, DType::f32, KernelPath::scalar, Ints<0>> merge("Conv1x1Merge");
-#if HIPATTN_NVIDIA
-const KernelSet<HopperConv1x1, DType::bf16, KernelPath::matrix, Ints<64, 128, 192, 256>,
-                Ints<0, kLeft, kWholeImages>>
-    hopper("HopperConv1x1");
-#endif
 
 }  // namespace
 }  // namespace hipattn::kernels

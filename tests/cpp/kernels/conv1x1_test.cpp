@@ -109,11 +109,13 @@ struct Case {
 Device small_device(int compute_units, bool on_hopper) {
   Device device = test_queue().device();
   device.compute_units = compute_units;
-  device.has_wgmma = on_hopper;
+  device.is_specialized = on_hopper;
   return device;
 }
 
-bool suits_hopper(const Case& test) { return test_queue().device().has_wgmma && test.dtype == DType::bf16; }
+bool suits_hopper(const Case& test) {
+  return test_queue().device().is_specialized && test.dtype == DType::bf16;
+}
 
 void check_forward(const Case& test, bool on_hopper = false) {
   Tensor x(test.dtype, test.x, test.x_layout);

@@ -3,10 +3,6 @@
 #include "hip/indexer/select.h"
 #include "hip/runtime/kernel_set.h"
 
-#if HIPATTN_NVIDIA
-#include "hopper/indexer/scores.h"
-#endif
-
 namespace hipattn::kernels {
 namespace {
 
@@ -38,14 +34,6 @@ const KernelSet<IndexerScores, DType::e4m3fnuz, KernelPath::matrix, Ints<128>> e
 const BothPaths<DType::f32, 128> f32;
 const KernelSet<IndexerSelect, DType::f32, KernelPath::scalar, Ints<0>> select("IndexerSelect");
 const KernelSet<IndexerPageCheck, DType::f32, KernelPath::scalar, Ints<0>> page_check("IndexerPageCheck");
-#if HIPATTN_NVIDIA
-const KernelSet<HopperIndexerScores, DType::bf16, KernelPath::matrix, Ints<128>> hopper(
-    "HopperIndexerScores");
-const KernelSet<HopperIndexerScores, DType::e4m3fn, KernelPath::matrix, Ints<128>> hopper_e4m3fn(
-    "HopperIndexerScores");
-const KernelSet<HopperIndexerScores, DType::f16, KernelPath::matrix, Ints<128>, Ints<kStoredAsF32>>
-    hopper_rounded("HopperIndexerScores");
-#endif
 
 }  // namespace
 }  // namespace hipattn::kernels

@@ -61,7 +61,7 @@ TEST_CASE("indexer: fp32 keeps its accuracy, unless it may be rounded") {
   check_scores(problem, problem.run_scores(), 1e-6);
   problem.options.round_to_half = true;
   check_scores(problem, problem.run_scores(), 2e-3);
-  if (!test_queue().device().has_wgmma) return;
+  if (!test_queue().device().is_specialized) return;
 
   IndexerProblem many_heads{DType::f32, DType::f32, 1, 9, 700, 40, 72};
   many_heads.options.round_to_half = true;
@@ -140,7 +140,7 @@ TEST_CASE("indexer: fp8 of one format runs on that format's matrix units, where 
       CHECK(plan.scores.kernel.dtype == (has_units ? dtype : DType::f16));
     });
     check_scores(problem, scores);
-    if (!test_queue().device().has_wgmma) continue;
+    if (!test_queue().device().is_specialized) continue;
     problem.options.use_fast_accum = true;
     check_scores(problem, problem.run_scores(), 2e-3);
   }
