@@ -41,7 +41,7 @@ py::dict to_dict(const ExplainedCall& call) {
   for (const auto& [path, reason] : plan.passed_over) passed_over[name_of(path)] = reason;
   return py::dict("op"_a = call.op, "target"_a = call.device.target, "path"_a = name_of(plan.path),
                   "launches"_a = launches, "tiles"_a = plan.tiles, "workspace_bytes"_a = plan.workspace_bytes,
-                  "passed_over"_a = passed_over);
+                  "passed_over"_a = passed_over, "unsupported"_a = plan.unsupported);
 }
 
 Device gpu_at([[maybe_unused]] int index) {

@@ -36,6 +36,8 @@ class Explanation:
     """Each other path, with the reason that it was not taken."""
     later_calls: tuple["Explanation", ...] = ()
     """The other plans, each once, of a function that calls several ops."""
+    unsupported: dict[str, str] = field(default_factory=dict)
+    """The op's other kernels that can't take this call, each with a feature that it lacks."""
 
     @property
     def kernel(self) -> str | None:
@@ -53,6 +55,7 @@ class Explanation:
         if self.launches:
             lines.append(f"  workspace: {self.workspace_bytes} bytes")
         lines += [f"  not {path}: {reason}" for path, reason in self.passed_over.items()]
+        lines += [f"  not {kernel}: it lacks {feature}" for kernel, feature in self.unsupported.items()]
         return "\n".join([*lines, *map(str, self.later_calls)])
 
 
@@ -100,4 +103,5 @@ def record(*explanations: Explanation) -> None:
 
 def _from_fields(fields: dict[str, Any]) -> Explanation:
     launches = tuple(Launch(*launch) for launch in fields.pop("launches"))
-    return Explanation(launches=launches, tiles=dict(fields.pop("tiles")), **fields)
+    tiles, unsupported = dict(fields.pop("tiles")), dict(fields.pop("unsupported"))
+    return Explanation(launches=launches, tiles=tiles, unsupported=unsupported, **fields)
