@@ -5,15 +5,19 @@
 #include "hopper/attention/tensor_maps.h"
 #include "hopper/attention/tiles.h"
 #include "hopper/common/target.h"
+#include "host/attention/features.h"
 #include "host/attention/hook.h"
 #include "host/attention/inputs.h"
 
 namespace hipattn::host {
 namespace {
 
-constexpr const char* kCompactBody = "HopperCompactForward";
+constexpr KernelSpec kPersistent{"persistent", "hopper/attention/forward.h", "HopperAttentionForward", {}};
+constexpr KernelSpec kCompact{
+    "compact", "hopper/attention/compact_forward.h", "HopperCompactForward", {kPagedKv, kSplitKv}};
+constexpr KernelSpec kBackward{"backward", "hopper/attention/backward.h", "HopperAttentionBackward", {}};
 
-bool is_compact(const KernelId& kernel) { return std::string_view(kernel.body) == kCompactBody; }
+bool is_compact(const KernelId& kernel) { return std::string_view(kernel.body) == kCompact.body; }
 
 // Whether a tile's rows, which run through `packed_heads` first, are neighbours in memory.
 bool runs_along_rows(const TensorView<4>& view, int64_t packed_heads = 1) {
@@ -44,20 +48,18 @@ class HopperAttention final : public Registered<AttentionHook> {
 
   std::optional<KernelId> forward_kernel(const AttentionParams& params, const Device& device,
                                          int64_t rows) const override {
-    if (changes_scores(params)) return std::nullopt;
+    const Needs needs = needs_of(params);
     const DType dtype = params.q.dtype;
     const int size = head_size_bucket(params, {32, 64, 128, 192, 256});
-    if (params.key_splits > 1 || params.block_table || !fills_large_tiles(params, device, rows)) {
-      if (size > 128) return std::nullopt;
-      return hopper_kernel("hopper/attention/compact_forward.h", kCompactBody, dtype, std::max(size, 64),
-                           kernels::kGeneralForward);
+    if (!needs.are_met_by(kPersistent) || !fills_large_tiles(params, device, rows)) {
+      if (size > 128 || !needs.are_met_by(kCompact)) return std::nullopt;
+      return hopper_kernel(kCompact, dtype, std::max(size, 64), kernels::kGeneralForward);
     }
     if (size == kernels::kAnyHeadSize) return std::nullopt;
     const int groups = size <= 64 ? groups_for_narrow_heads(params, device, rows) : 2;
     const bool transposes = size <= 128 && (runs_along_rows(params.q, group_size(params)) ||
                                             runs_along_rows(params.k) || runs_along_rows(params.v));
-    return hopper_kernel("hopper/attention/forward.h", "HopperAttentionForward", dtype, size,
-                         groups | (transposes ? kernels::kMayTranspose : 0));
+    return hopper_kernel(kPersistent, dtype, size, groups | (transposes ? kernels::kMayTranspose : 0));
   }
 
   kernels::ForwardTiles forward_tiles(const KernelId& kernel) const override {
@@ -106,11 +108,10 @@ class HopperAttention final : public Registered<AttentionHook> {
   std::optional<KernelId> backward_kernel(const AttentionInputs& inputs, const Device& device, int64_t rows,
                                           int side) const override {
     const int size = head_size_bucket(inputs, {32, 64, 128});
-    if ((size != 64 && size != 128) || needs_general_kernel(inputs) ||
+    if ((size != 64 && size != 128) || !needs_of(inputs).are_met_by(kBackward) ||
         !fills_large_tiles(inputs, device, rows))
       return std::nullopt;
-    return hopper_kernel("hopper/attention/backward.h", "HopperAttentionBackward", inputs.q.dtype, size,
-                         side);
+    return hopper_kernel(kBackward, inputs.q.dtype, size, side);
   }
 
   kernels::BackwardTiles backward_tiles(const KernelId& kernel) const override {

@@ -3,14 +3,14 @@
 
 #include <string_view>
 
-#include "hipattn/plan.h"
+#include "host/common/features.h"
 
 namespace hipattn::host {
 
 inline constexpr std::string_view kHopperTarget = "sm_90";
 
-inline KernelId hopper_kernel(const char* header, const char* body, DType dtype, int size, int variant) {
-  return {header, body, dtype, KernelPath::matrix, size, variant, /*is_specialized=*/true};
+inline KernelId hopper_kernel(const KernelSpec& spec, DType dtype, int size, int variant) {
+  return {spec.header, spec.body, dtype, KernelPath::matrix, size, variant, /*is_specialized=*/true};
 }
 
 }  // namespace hipattn::host

@@ -18,6 +18,7 @@ using kernels::kGroupPixels;
 using kernels::kLeft;
 using kernels::kWholeImages;
 
+constexpr KernelSpec kGemm{"persistent", "hopper/conv1x1/gemm.h", "HopperConv1x1", {}};
 constexpr int kMostLds = 227 << 10;
 constexpr int kLdsBesideL1 = 195 << 10;
 
@@ -160,7 +161,7 @@ class HopperGemm final : public Registered<GemmHook> {
       return grid.rounds * (grid.widest + (variant == kLeft ? 192 : 64));
     };
     const int width = std::min({64, 128, 192, 256}, [&](int a, int b) { return cost(a) < cost(b); });
-    return hopper_kernel("hopper/conv1x1/gemm.h", "HopperConv1x1", gemm.left.dtype, width, variant);
+    return hopper_kernel(kGemm, gemm.left.dtype, width, variant);
   }
 
   kernels::GemmTiles tiles(const KernelId& kernel) const override {

@@ -15,6 +15,8 @@ using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::kStripKeys;
 
+constexpr KernelSpec kScores{"persistent", "hopper/indexer/scores.h", "HopperIndexerScores", {}};
+
 // A smaller group would mostly wait for its keys.
 constexpr int64_t kFewestTokens = 3;
 
@@ -103,8 +105,7 @@ class HopperIndexer final : public Registered<IndexerHook> {
     if (!pays || portable.path != KernelPath::matrix || portable.size > 128 ||
         portable.variant == kernels::kStoredAsFp8)
       return std::nullopt;
-    return hopper_kernel("hopper/indexer/scores.h", "HopperIndexerScores", portable.dtype, portable.size,
-                         portable.variant);
+    return hopper_kernel(kScores, portable.dtype, portable.size, portable.variant);
   }
 
   void divide_work(IndexerPlan& plan, const IndexerInputs& inputs) const override {

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "hip/attention/forward_tiles.h"
+#include "host/attention/features.h"
 #include "host/common/plan_basis.h"
 #include "host/common/xcds.h"
 
@@ -118,13 +119,16 @@ int64_t tiles_for(const AttentionInputs& inputs, int64_t rows, int tile_rows) {
   return rows / tile_rows + sequence_count(inputs) + 2;  // see find_packed_tile
 }
 
-bool changes_scores(const AttentionInputs& inputs) {
-  return scales_first(inputs) || inputs.mask || inputs.dropout > 0;
+Needs needs_of(const AttentionInputs& inputs) {
+  Needs needs;
+  needs.add_if(inputs.mask.has_value(), kMask);
+  needs.add_if(scales_first(inputs), kLogitTransforms);
+  needs.add_if(inputs.dropout > 0, kDropout);
+  needs.add_if(inputs.block_table.has_value(), kPagedKv);
+  return needs;
 }
 
-bool needs_general_kernel(const AttentionInputs& inputs) {
-  return changes_scores(inputs) || inputs.block_table;
-}
+bool needs_general_kernel(const AttentionInputs& inputs) { return needs_of(inputs).unmet_by({}) != nullptr; }
 
 bool has_fine_bias(const AttentionInputs& inputs) {
   return is_finer_than_q(inputs, inputs.mask) || is_finer_than_q(inputs, inputs.alibi_slopes);

@@ -22,10 +22,7 @@ int64_t tiles_for(const AttentionInputs& inputs, int64_t rows, int tile_rows);
 // One for each such tile of every key head and sequence.
 int64_t workgroup_count(const AttentionInputs& inputs, int64_t rows, int tile_rows);
 
-// Whether anything but the window and a usual scale changes the scores.
-bool changes_scores(const AttentionInputs& inputs);
-
-// Whether that is so, or the keys are paged.
+// Whether the call needs any of the features in features.h.
 bool needs_general_kernel(const AttentionInputs& inputs);
 
 // Whether the reference would keep the softmax in a finer type than q's, because of this bias.
