@@ -2,8 +2,8 @@
 // attention/backward.h does, and has its own loop. `Size` bounds the head sizes, and `Variant` is a
 // BackwardSide.
 //
-// A block stays on its multiprocessor and takes tile after tile of 128 owned rows. One group of waves loads,
-// and two compute, 64 rows each.
+// A persistent workgroup takes tile after tile of 128 owned rows. One warpgroup loads, and two compute, 64
+// rows each.
 //
 //   LDS    the two owned tiles [rows, Size], `owned_stages` times
 //          the first streamed tile [streamed, Size], with its RowTerms on the key side, `stages` times
@@ -14,15 +14,15 @@
 
 #include "hip/arch/early_start.h"
 #include "hip/attention/backward.h"
-#include "hopper/attention/loading_group.h"
+#include "hopper/attention/persistent.h"
+#include "hopper/attention/producer.h"
 #include "hopper/attention/staged_rows.h"
-#include "hopper/attention/work.h"
 
 namespace hipattn::kernels {
 
 template <DType Type, int Size, int Variant>
 class HopperBackward {
-  using Product = GroupProduct<Type>;
+  using Product = WarpgroupProduct<Type>;
   static constexpr bool kOwnsKeys = Variant == kKeySide;
   static constexpr HopperBackwardTiles kTiles = hopper_backward_tiles(Size, kOwnsKeys);
   static constexpr int kStreamed = kTiles.streamed;
@@ -31,8 +31,8 @@ class HopperBackward {
   using Side = Choose<kOwnsKeys, KeySide<Scores, kHopperRows, kGroupThreads>, QuerySide<Scores, kHopperRows>>;
   using Owned = typename Side::Owned;
   using Walk = TileRange<kStreamed>;
-  static constexpr int kLoadingRegisters = Size == 128 ? 40 : kOwnsKeys ? 88 : 72;
-  using Loader = LoadingGroup<kLoadingRegisters>;
+  static constexpr int kProducerRegisters = Size == 128 ? 40 : kOwnsKeys ? 88 : 72;
+  using Loader = Producer<kProducerRegisters>;
   using OwnedTile = WgmmaTile<Type, kHopperRows, Size>;
   using StreamedTile = WgmmaTile<Type, kStreamed, Size>;
   using OwnedRing = Ring<2 * OwnedTile::kBytes, kTiles.owned_stages>;
@@ -47,20 +47,21 @@ class HopperBackward {
   static constexpr int kWorkgroupsPerCu = 1;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
-  static HIPATTN_DEVICE void run(const HopperBackwardArgs& args, unsigned block, char* lds) {
-    // Neither side reads what the other writes, so the query side fills the units that the key side leaves.
+  static HIPATTN_DEVICE void run(const HopperBackwardArgs& args, unsigned workgroup, char* lds) {
+    // Neither side reads what the other writes, so the query side fills the compute units that the key side
+    // leaves.
     if constexpr (kOwnsKeys) let_next_kernel_start();
     HopperBackward body(args, lds);
-    take_roles<kLoadingRegisters>(
+    specialize_warps<kProducerRegisters>(
         [&]() HIPATTN_LAMBDA {
           Loader loader;
-          body.for_each_tile(block, [&](const Owned& owned, const Walk& walk) HIPATTN_LAMBDA {
+          body.for_each_tile(workgroup, [&](const Owned& owned, const Walk& walk) HIPATTN_LAMBDA {
             if (!walk.is_empty()) body.load(loader, owned, walk);
           });
-          if (!kOwnsKeys && block == block_count() - 1) await_previous_kernel();
+          if (!kOwnsKeys && workgroup == block_count() - 1) await_previous_kernel();
         },
         [&](int wave) HIPATTN_LAMBDA {
-          body.for_each_tile(block, [&](const Owned& owned, const Walk& walk) HIPATTN_LAMBDA {
+          body.for_each_tile(workgroup, [&](const Owned& owned, const Walk& walk) HIPATTN_LAMBDA {
             GradientSums<Type, Scores, Sums, kOwnsKeys, false> sums;
             if (!walk.is_empty()) body.sum_gradients(owned, walk, 16 * wave, sums);
             if (16 * wave >= owned.written_rows()) return;
@@ -88,9 +89,9 @@ class HopperBackward {
   HIPATTN_DEVICE int streamed_heads() const { return kOwnsKeys ? args_.inputs.group.value : 1; }
 
   template <class Work>
-  HIPATTN_DEVICE void for_each_tile(unsigned block, const Work& work) const {
+  HIPATTN_DEVICE void for_each_tile(unsigned workgroup, const Work& work) const {
     for_each_head_tile(
-        args_.order, args_.key_heads, block, [&](int sequence, int key_head, int tile) HIPATTN_LAMBDA {
+        args_.order, args_.key_heads, workgroup, [&](int sequence, int key_head, int tile) HIPATTN_LAMBDA {
           const Owned owned(args_.inputs, sequence, key_head,
                             kOwnsKeys ? tile : args_.order.tiles.value - 1 - tile);
           if (owned.written_rows() > 0)
@@ -201,7 +202,7 @@ class HopperBackward {
   SecondRing second_;
 };
 
-// Other NVIDIA targets of the same build get the ordinary kernel, which their plans don't name.
+// Other NVIDIA targets of the same build get the portable kernel, which their plans don't name.
 template <DType Type, KernelPath Path, int Size, int Variant>
 struct HopperAttentionBackward
     : Choose<kHasWgmma, HopperBackward<Type, Size, Variant>, AttentionBackward<Type, Path, 32, Variant>> {

@@ -1,6 +1,6 @@
-// Attention's forward pass on Hopper, for decode and small problems, with pages and split keys. A block is
-// one group of waves, so that several share a multiprocessor and hide each other's waits. `Size` bounds the
-// head sizes.
+// Attention's forward pass on Hopper, for decode and small problems, with pages and split-KV. A workgroup is
+// one warpgroup, so that several share a multiprocessor and hide each other's waits. `Size` bounds the head
+// sizes.
 //
 // Each wave keeps 16 query rows in registers. All of them load.
 //
@@ -16,7 +16,7 @@ namespace hipattn::kernels {
 
 template <DType Type, int Size>
 class CompactForward {
-  using Product = GroupProduct<Type>;
+  using Product = WarpgroupProduct<Type>;
   static constexpr CompactForwardTiles kTiles = compact_forward_tiles(Size);
   static constexpr int kKeys = kCompactKeys;
   static constexpr int kRows = kCompactRows;
@@ -32,12 +32,12 @@ class CompactForward {
  public:
   using Args = ForwardArgs;
   static constexpr int kThreads = kGroupThreads;
-  static constexpr int kWorkgroupsPerCu = kTiles.blocks_per_unit;
+  static constexpr int kWorkgroupsPerCu = kTiles.occupancy;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
     let_next_kernel_start();
-    const TileScheduler::Place place = args.order.place_of(block);
+    const TileScheduler::Place place = args.order.place_of(workgroup);
     if (place.head >= args.order.heads) return;
     int index = place.head;
     const int split = args.kv_splits.take_from(index);
@@ -73,7 +73,8 @@ class CompactForward {
         hint_(reads_lines_alone(args)),
         softmax_(args.inputs) {}
 
-  // Whether no other block wants the cache lines that this one reads, for other rows or a neighbouring head.
+  // Whether no other workgroup wants the cache lines that this one reads, for other rows or a neighbouring
+  // head.
   static HIPATTN_DEVICE bool reads_lines_alone(const Args& args) {
     const int size = args.inputs.head_size;
     return args.order.has_one_tile() &&
@@ -195,7 +196,7 @@ class CompactForward {
   Accumulator<Product, 16, Size> out_{};
 };
 
-// Other NVIDIA targets of the same build get the ordinary kernel, which their plans don't name.
+// Other NVIDIA targets of the same build get the portable kernel, which their plans don't name.
 template <DType Type, KernelPath Path, int Size, int Variant>
 struct HopperCompactForward : Choose<kHasWgmma, CompactForward<Type, Size>,
                                      AttentionForward<Type, Path, kAnyHeadSize, kGeneralForward>> {};

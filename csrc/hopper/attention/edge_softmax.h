@@ -7,16 +7,16 @@
 
 namespace hipattn::kernels {
 
-template <class Product, class Scores, class Notes>
+template <class Product, class Scores, class Metadata>
 class EdgeSoftmax {
   static constexpr int kPartKeys = 32;
   using Part = Accumulator<Product, 16, kPartKeys>;
 
  public:
-  HIPATTN_DEVICE EdgeSoftmax(const Notes& notes, int first_row)
-      : notes_(notes),
+  HIPATTN_DEVICE EdgeSoftmax(const Metadata& metadata, int first_row)
+      : metadata_(metadata),
         first_row_(first_row),
-        seen_by_all_{notes.keys[first_row + 15].begin, has_rows() ? notes.keys[first_row].end : 0} {}
+        seen_by_all_{metadata.keys[first_row + 15].begin, has_rows() ? metadata.keys[first_row].end : 0} {}
 
   HIPATTN_DEVICE bool applies_to(int first_key) const {
     return !seen_by_all_.covers(first_key, Scores::kColumns);
@@ -58,9 +58,9 @@ class EdgeSoftmax {
   }
 
  private:
-  HIPATTN_DEVICE bool has_rows() const { return first_row_ < notes_.real_rows; }
+  HIPATTN_DEVICE bool has_rows() const { return first_row_ < metadata_.real_rows; }
   HIPATTN_DEVICE int keys_seen_from(int first_key) const {
-    return has_rows() ? notes_.keys[first_row_ + 15].end - first_key : 0;
+    return has_rows() ? metadata_.keys[first_row_ + 15].end - first_key : 0;
   }
 
   static HIPATTN_DEVICE Part part_of(const Scores& scores, int key) {
@@ -74,7 +74,7 @@ class EdgeSoftmax {
     const int own_first = first_key + key + Part::column(0);
     HIPATTN_UNROLL
     for (int r = 0; r < Part::kRowSlots; ++r) {
-      const Range seen = notes_.keys[first_row_ + Part::row(r)];
+      const Range seen = metadata_.keys[first_row_ + Part::row(r)];
       const int begin = recomputed(seen.begin - own_first);
       const int end = recomputed(seen.end - own_first);
       HIPATTN_UNROLL
@@ -85,7 +85,7 @@ class EdgeSoftmax {
     }
   }
 
-  const Notes& notes_;
+  const Metadata& metadata_;
   int first_row_;
   Range seen_by_all_;
 };

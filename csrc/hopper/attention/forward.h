@@ -1,31 +1,31 @@
 // Attention's forward pass on Hopper, for what attention/forward.h's plain variant takes. It shares that
 // kernel's windows and softmax, and has its own loop. `Size` bounds the head sizes, and the variant holds the
-// number of groups of waves that compute (tiles.h).
+// number of warpgroups that compute (tiles.h).
 //
-// A block stays on its multiprocessor and takes tile after tile of query rows, 64 for each of those groups.
-// One more group loads. Two groups take turns: one's P V and next Q K^T run during the other's softmax. Four
-// hide more of a narrow head's waits.
+// A persistent workgroup takes tile after tile of query rows, 64 for each of those groups. One more group
+// loads. Two groups take turns: one's P V and next Q K^T run during the other's softmax. Four hide more of a
+// narrow head's waits.
 //
 //   LDS    Q [rows, Size], `query_stages` times
 //          K [keys, Size] and V [keys, Size], `stages` times each
 //          (these three have 64 columns or more, or are transposed where memory holds them so)
 //          each wave's rounded output [16, 64]
-//          TileNotes, once more than Q
+//          TileMetadata, once more than Q
 //          two barriers for each slot
 #pragma once
 
 #include "hip/attention/forward.h"
 #include "hopper/attention/edge_softmax.h"
 #include "hopper/attention/forward_output.h"
-#include "hopper/attention/loading_group.h"
-#include "hopper/attention/tile_notes.h"
-#include "hopper/attention/work.h"
+#include "hopper/attention/persistent.h"
+#include "hopper/attention/producer.h"
+#include "hopper/attention/tile_metadata.h"
 
 namespace hipattn::kernels {
 
 template <DType Type, int Size, int Variant>
 class HopperForward {
-  using Product = GroupProduct<Type>;
+  using Product = WarpgroupProduct<Type>;
   static constexpr HopperForwardTiles kTiles = hopper_forward_tiles(Size, Variant);
   static constexpr int kGroups = kTiles.groups;
   static constexpr int kRows = kTiles.rows();
@@ -34,25 +34,25 @@ class HopperForward {
   using Walk = TileRange<kKeys>;
   static constexpr bool kMayTransposeAny = (Variant & kMayTranspose) != 0;
   template <int Rows>
-  using Upright = WgmmaTile<Type, Rows, kTiles.width()>;
+  using RowMajor = WgmmaTile<Type, Rows, kTiles.width()>;
   template <int Rows>
   using Transposed = WgmmaTile<Type, Size, Rows>;
-  using QueryRing = Ring<Upright<kRows>::kBytes, kTiles.query_stages>;
-  using KeyRing = Ring<Upright<kKeys>::kBytes, kTiles.stages>;
-  using Notes = TileNotes<kRows>;
-  using NotesRing = Ring<sizeof(Notes), kTiles.notes_stages()>;
+  using QueryRing = Ring<RowMajor<kRows>::kBytes, kTiles.query_stages>;
+  using KeyRing = Ring<RowMajor<kKeys>::kBytes, kTiles.stages>;
+  using Metadata = TileMetadata<kRows>;
+  using MetadataRing = Ring<sizeof(Metadata), kTiles.metadata_stages()>;
   using Scores = Accumulator<Product, 16, kKeys>;
   using Out = Accumulator<Product, 16, Size>;
   using Softmax = OnlineSoftmax<Type, Scores>;
   using Weights = typename Product::template Registers<16, kKeys>;
-  static constexpr int kLoadingRegisters = kGroups == 4 ? 64 : Size <= 64 ? 120 : Size == 256 ? 56 : 88;
-  using Loader = LoadingGroup<kLoadingRegisters>;
+  static constexpr int kProducerRegisters = kGroups == 4 ? 64 : Size <= 64 ? 120 : Size == 256 ? 56 : 88;
+  using Loader = Producer<kProducerRegisters>;
   static constexpr bool kTakesTurns = kGroups == 2;
-  static_assert(sizeof(Notes) == kTiles.notes_bytes());
+  static_assert(sizeof(Metadata) == kTiles.metadata_bytes());
   static constexpr int kOutput = QueryRing::kBytes + 2 * KeyRing::kBytes;
-  static constexpr int kNotes = kOutput + kRows / 16 * kStagedRowsBytes;
-  static constexpr int kBarriers = kNotes + NotesRing::kBytes;
-  static_assert(kBarriers + NotesRing::kBarrierBytes + QueryRing::kBarrierBytes +
+  static constexpr int kMetadata = kOutput + kRows / 16 * kStagedRowsBytes;
+  static constexpr int kBarriers = kMetadata + MetadataRing::kBytes;
+  static_assert(kBarriers + MetadataRing::kBarrierBytes + QueryRing::kBarrierBytes +
                     2 * KeyRing::kBarrierBytes <=
                 kTiles.lds_bytes());
 
@@ -61,25 +61,25 @@ class HopperForward {
   static constexpr int kWorkgroupsPerCu = 1;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
-  static HIPATTN_DEVICE void run(const HopperForwardArgs& args, unsigned block, char* lds) {
+  static HIPATTN_DEVICE void run(const HopperForwardArgs& args, unsigned workgroup, char* lds) {
     HopperForward body(args, lds);
     if (thread_index() == kGroupThreads) {
       for (const TensorMap* map : {&args.q, &args.k, &args.v}) {
         if (map->exists) prefetch_map(map->opaque);
       }
     }
-    take_roles<kLoadingRegisters, kGroups>(
-        [&]() HIPATTN_LAMBDA { body.load_tiles(block); },
+    specialize_warps<kProducerRegisters, kGroups>(
+        [&]() HIPATTN_LAMBDA { body.load_tiles(workgroup); },
         [&](int wave)
             HIPATTN_LAMBDA { body.compute_tiles(16 * wave, lds + kOutput + wave * kStagedRowsBytes); },
-        body.notes_, body.q_, body.k_, body.v_);
+        body.metadata_, body.q_, body.k_, body.v_);
   }
 
  private:
   HIPATTN_DEVICE HopperForward(const HopperForwardArgs& args, char* lds)
       : args_(args),
-        notes_(lds + kNotes, lds + kBarriers),
-        q_(lds, lds + kBarriers + NotesRing::kBarrierBytes),
+        metadata_(lds + kMetadata, lds + kBarriers),
+        q_(lds, lds + kBarriers + MetadataRing::kBarrierBytes),
         k_(KeyRing::after(q_)),
         v_(KeyRing::after(k_)) {}
 
@@ -87,15 +87,15 @@ class HopperForward {
     return kMayTransposeAny && map.is_transposed;
   }
 
-  HIPATTN_DEVICE void load_tiles(unsigned block) {
+  HIPATTN_DEVICE void load_tiles(unsigned workgroup) {
     Loader loader;
-    for_each_head_tile(args_.order, args_.key_heads, block,
+    for_each_head_tile(args_.order, args_.key_heads, workgroup,
                        [&](int sequence, int key_head, int tile) HIPATTN_LAMBDA {
                          const Queries queries(args_.inputs, sequence, key_head, tile);
                          if (queries.written_rows() > 0) load(loader, queries);
                        });
-    notes_.fill([&](char* slot) HIPATTN_LAMBDA {
-      if (thread_index() == 0) reinterpret_cast<Notes*>(slot)->written_rows = 0;
+    metadata_.fill([&](char* slot) HIPATTN_LAMBDA {
+      if (thread_index() == 0) reinterpret_cast<Metadata*>(slot)->written_rows = 0;
     });
   }
 
@@ -109,7 +109,7 @@ class HopperForward {
           return loader.template begin_transposed<Wanted>(Transposed<Rows>(slot), ring.filling(), map, view,
                                                           place, source_in);
       }
-      loader.template begin<Wanted>(Upright<Rows>(slot), ring.filling(), map, view, place, source_in);
+      loader.template begin<Wanted>(RowMajor<Rows>(slot), ring.filling(), map, view, place, source_in);
     });
   }
 
@@ -119,7 +119,7 @@ class HopperForward {
     if (transposes(map)) {
       use(Transposed<Rows>(slot).columns_from(first));
     } else {
-      use(Upright<Rows>(slot).rows_from(first));
+      use(RowMajor<Rows>(slot).rows_from(first));
     }
   }
 
@@ -157,8 +157,8 @@ class HopperForward {
       const bool uses_engine_alone = rows.suits_engine(args_.q, transposes(args_.q)) &&
                                      last.suits_engine(args_.k, transposes(args_.k)) &&
                                      last.suits_engine(args_.v, transposes(args_.v));
-      notes_.fill([&](char* slot) HIPATTN_LAMBDA {
-        reinterpret_cast<Notes*>(slot)->write(args_, queries, walk, uses_engine_alone);
+      metadata_.fill([&](char* slot) HIPATTN_LAMBDA {
+        reinterpret_cast<Metadata*>(slot)->write(args_, queries, walk, uses_engine_alone);
       });
     }
   }
@@ -166,44 +166,44 @@ class HopperForward {
   HIPATTN_DEVICE void compute_tiles(int first_row, char* output_lds) {
     const Turns turns(kTakesTurns ? first_row / 64 : 0);
     HIPATTN_NO_UNROLL
-    for (;; notes_.release()) {
-      const auto& notes = *reinterpret_cast<const Notes*>(notes_.await());
-      if (notes.written_rows == 0) break;
+    for (;; metadata_.release()) {
+      const auto& metadata = *reinterpret_cast<const Metadata*>(metadata_.await());
+      if (metadata.written_rows == 0) break;
       Softmax softmax(args_.inputs);
       Out out{};
-      if (notes.first_key < notes.end_key) {
-        if (!kTakesTurns && HIPATTN_RARELY((first_row & -64) >= notes.real_rows)) {
-          pass_tiles(notes);
+      if (metadata.first_key < metadata.end_key) {
+        if (!kTakesTurns && HIPATTN_RARELY((first_row & -64) >= metadata.real_rows)) {
+          pass_tiles(metadata);
         } else {
-          attend(turns, notes, first_row, softmax, out);
+          attend(turns, metadata, first_row, softmax, out);
         }
       }
-      HopperOutput<Type, Out, Notes>(args_, notes, first_row, output_lds).store(softmax, out);
+      HopperOutput<Type, Out, Metadata>(args_, metadata, first_row, output_lds).store(softmax, out);
     }
   }
 
   // For a group that has no rows.
-  HIPATTN_DEVICE void pass_tiles(const Notes& notes) {
+  HIPATTN_DEVICE void pass_tiles(const Metadata& metadata) {
     q_.pass();
     HIPATTN_NO_UNROLL
-    for (int first = notes.first_key; first < notes.end_key; first += kKeys) {
+    for (int first = metadata.first_key; first < metadata.end_key; first += kKeys) {
       k_.pass();
       v_.pass();
     }
   }
 
-  HIPATTN_DEVICE void attend(const Turns& turns, const Notes& notes, int first_row, Softmax& softmax,
+  HIPATTN_DEVICE void attend(const Turns& turns, const Metadata& metadata, int first_row, Softmax& softmax,
                              Out& out) {
     char* const queries = q_.await();
-    const bool needs_fence = notes.needs_fence;
-    const int end = notes.end_key;
-    const EdgeSoftmax<Product, Scores, Notes> edge(notes, first_row);
+    const bool needs_fence = metadata.needs_fence;
+    const int end = metadata.end_key;
+    const EdgeSoftmax<Product, Scores, Metadata> edge(metadata, first_row);
     const auto await = [&](KeyRing& ring) HIPATTN_LAMBDA {
       char* const slot = ring.await();
       if (needs_fence) acquire_for_wgmma();
       return slot;
     };
-    const int begin = notes.first_key;
+    const int begin = metadata.first_key;
     Product::template wait<0>(
         out);  // or its zeros are written while a product runs, and all then run one by one
     if constexpr (kTakesTurns) turns.take();
@@ -237,7 +237,7 @@ class HopperForward {
       if (transposes(args_.v)) {
         Product::template start<true>(out, weights, Transposed<kKeys>(values).rows_from());
       } else {
-        Product::template start<true>(out, weights, Upright<kKeys>(values).columns_from());
+        Product::template start<true>(out, weights, RowMajor<kKeys>(values).columns_from());
       }
       if constexpr (kGroups == 4)
         Product::template wait<0>(out);  // the next scores need the weights' registers
@@ -249,12 +249,12 @@ class HopperForward {
   }
 
   const HopperForwardArgs& args_;
-  NotesRing notes_;
+  MetadataRing metadata_;
   QueryRing q_;
   KeyRing k_, v_;
 };
 
-// Other NVIDIA targets of the same build get the ordinary kernel, which their plans don't name.
+// Other NVIDIA targets of the same build get the portable kernel, which their plans don't name.
 template <DType Type, KernelPath Path, int Size, int Variant>
 struct HopperAttentionForward : Choose<kHasWgmma, HopperForward<Type, Size, Variant>,
                                        AttentionForward<Type, Path, kAnyHeadSize, kGeneralForward>> {

@@ -6,14 +6,14 @@
 
 namespace hipattn::kernels {
 
-template <DType Type, class Out, class Notes>
+template <DType Type, class Out, class Metadata>
 class HopperOutput {
  public:
-  HIPATTN_DEVICE HopperOutput(const ForwardArgs& args, const Notes& notes, int first_row, char* lds)
+  HIPATTN_DEVICE HopperOutput(const ForwardArgs& args, const Metadata& metadata, int first_row, char* lds)
       : args_(args),
-        notes_(notes),
+        metadata_(metadata),
         first_row_(first_row),
-        rows_(notes.written_rows - first_row),
+        rows_(metadata.written_rows - first_row),
         staged_(lds) {}
 
   template <class Softmax>
@@ -24,7 +24,7 @@ class HopperOutput {
     HIPATTN_NO_UNROLL
     for (void* data = args_.out.data;; data = args_.out_residual) {
       staged_.store(out, data, rows_, args_.inputs.value_size, args_.out.access == Access::chunks,
-                    [&](int row) HIPATTN_LAMBDA { return notes_.out_offsets[first_row_ + row]; });
+                    [&](int row) HIPATTN_LAMBDA { return metadata_.out_offsets[first_row_ + row]; });
       if (args_.out_residual == nullptr || data == args_.out_residual) break;
       out.for_each([](float& value, int, int) HIPATTN_LAMBDA { value = rounding_residual<Type>(value); });
     }
@@ -39,12 +39,12 @@ class HopperOutput {
     const RowSums first = softmax.total(0);
     const RowSums second = softmax.total(1);
     RowSums sums = is_odd ? second : first;
-    if (notes_.is_invalid) sums.sum = kNaN;
-    if (first_row_ + row >= notes_.real_rows) sums.sum = 0;
-    const QueryRow place = notes_.places[first_row_ + row];
+    if (metadata_.is_invalid) sums.sum = kNaN;
+    if (first_row_ + row >= metadata_.real_rows) sums.sum = 0;
+    const QueryRow place = metadata_.places[first_row_ + row];
     const RowResult result = finish_row<Type>(args_.inputs, sums, place.head);
     if (row < rows_ && lane_index() % 4 < 2)
-      store_row_result(args_, notes_.batch, place.position, place.head, result);
+      store_row_result(args_, metadata_.batch, place.position, place.head, result);
 
     const auto for_rows = [&](float own, const auto& apply) HIPATTN_LAMBDA {
       const auto other = bit_cast<float>(exchange<1>(bit_cast<uint32_t>(own)));
@@ -57,7 +57,7 @@ class HopperOutput {
   }
 
   const ForwardArgs& args_;
-  const Notes& notes_;
+  const Metadata& metadata_;
   int first_row_, rows_;
   StagedRows<Type> staged_;
 };

@@ -1,4 +1,4 @@
-// Has a group of waves load tile after tile of one head's K or V, from any layout. Its cold paths are short
+// Has a warpgroup load tile after tile of one head's K or V, from any layout. Its cold paths are short
 // and keep nothing in registers, because the waves that load also compute.
 #pragma once
 
@@ -9,7 +9,7 @@
 
 namespace hipattn::kernels {
 
-// `Queries` is the block's QueryTile.
+// `Queries` is the workgroup's QueryTile.
 template <class Tile, class Queries>
 class KeyStream {
   static constexpr int kWaveLines = Tile::kRows / kGroupWaves;

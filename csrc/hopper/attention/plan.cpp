@@ -74,7 +74,7 @@ class HopperAttention final : public Registered<AttentionHook> {
     };
     if (is_compact(kernel)) {
       return tiles(kernels::kCompactRows, kernels::kCompactKeys,
-                   kernels::compact_forward_tiles(kernel.size).blocks_per_unit);
+                   kernels::compact_forward_tiles(kernel.size).occupancy);
     }
     const auto persistent = kernels::hopper_forward_tiles(kernel.size, kernel.variant);
     return tiles(persistent.rows(), persistent.keys, kernels::kHopperSectionFactor);

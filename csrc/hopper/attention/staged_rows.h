@@ -4,7 +4,7 @@
 
 #include "hopper/arch/memory.h"
 #include "hopper/attention/tiles.h"
-#include "hopper/common/group_product.h"
+#include "hopper/common/warpgroup_product.h"
 
 namespace hipattn::kernels {
 

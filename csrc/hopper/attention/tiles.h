@@ -1,5 +1,5 @@
-// The tiles of Hopper's attention kernels, and the block that the indexer shares, for the host's plans and
-// the device alike.
+// The tiles of Hopper's attention kernels, and the workgroup that the indexer shares, for the host's plans
+// and the device alike.
 #pragma once
 
 #include "hip/tile/layout.h"
@@ -8,8 +8,8 @@ namespace hipattn::kernels {
 
 inline constexpr int kHopperRows = 128;
 inline constexpr int kHopperThreads = 384;
-// Blocks that stay can't take work from each other, so they need longer sections of a TileScheduler to even
-// out.
+// Persistent workgroups can't take work from each other, so they need longer sections of a TileScheduler to
+// even out.
 inline constexpr int kHopperSectionFactor = 4;
 inline constexpr int kHopperBarrierBytes = 256;
 
@@ -21,12 +21,12 @@ struct HopperForwardTiles {
   constexpr int rows() const { return 64 * groups; }
   constexpr int width() const { return max_of(size, 64); }  // of a tile in LDS
   constexpr int threads() const { return 128 * (1 + groups); }
-  constexpr int notes_bytes() const { return 32 + 24 * rows(); }  // of a TileNotes
-  constexpr int notes_stages() const { return query_stages + 1; }
-  constexpr int barrier_bytes() const { return 16 * (notes_stages() + query_stages + 2 * stages); }
+  constexpr int metadata_bytes() const { return 32 + 24 * rows(); }  // of a TileMetadata
+  constexpr int metadata_stages() const { return query_stages + 1; }
+  constexpr int barrier_bytes() const { return 16 * (metadata_stages() + query_stages + 2 * stages); }
   constexpr int lds_bytes() const {
     return 2 * width() * (query_stages * rows() + 2 * stages * keys) + rows() / 16 * kStagedRowsBytes +
-           notes_stages() * notes_bytes() + barrier_bytes();
+           metadata_stages() * metadata_bytes() + barrier_bytes();
   }
 };
 
@@ -34,7 +34,7 @@ struct HopperForwardTiles {
 // memory.
 inline constexpr int kMayTranspose = 1;
 
-// Four computing groups have the registers only up to the size 64.
+// Four consumer warpgroups have the registers only up to the size 64.
 constexpr HopperForwardTiles hopper_forward_tiles(int size, int variant) {
   const int groups = variant & ~kMayTranspose;
   if (groups == 4) return {size, groups, 64, 6, 2};
@@ -47,7 +47,7 @@ inline constexpr int kCompactRows = 64;
 inline constexpr int kCompactKeys = 64;
 
 struct CompactForwardTiles {
-  int size, stages, blocks_per_unit;
+  int size, stages, occupancy;
 
   constexpr int lds_bytes() const { return stages * 4 * kCompactKeys * size; }
 };

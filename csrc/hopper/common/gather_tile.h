@@ -1,4 +1,4 @@
-// Fills an upright tile by elements, like ElementCopy, in far less code and fewer registers.
+// Fills a row-major tile by elements, like ElementCopy, in far less code and fewer registers.
 #pragma once
 
 #include "hip/tile/elements.h"

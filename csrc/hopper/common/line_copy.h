@@ -3,7 +3,7 @@
 #pragma once
 
 #include "hip/arch/async_copy.h"
-#include "hopper/common/group_product.h"
+#include "hopper/common/warpgroup_product.h"
 
 namespace hipattn::kernels {
 
@@ -17,13 +17,13 @@ struct Lines {
     const auto address = static_cast<unsigned>(reinterpret_cast<uintptr_t>(first));
     return (address | 2 * static_cast<unsigned>(stride)) % bytes == 0;
   }
-  // Whether their first `width` elements are whole, aligned pieces of `bytes`.
+  // Whether their first `width` elements are whole, aligned vectors of `bytes`.
   HIPATTN_DEVICE bool come_in(unsigned bytes, int width) const {
     return are_aligned_to(bytes) && (length >= width || 2 * length % bytes == 0);
   }
 };
 
-// A thread's share of lines that come in chunks, when a group of waves copies them: one chunk from each panel
+// A thread's share of lines that come in chunks, when a warpgroup copies them: one chunk from each panel
 // of every kDown-th line.
 template <class Tile>
 class ChunkShare {

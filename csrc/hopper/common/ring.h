@@ -1,18 +1,18 @@
-// Hands tiles from a block's first group of waves, which only loads, to its other groups, which only compute.
+// Hands tiles from a workgroup's first warpgroup, which only loads, to its other groups, which only compute.
 #pragma once
 
 #include "hopper/arch/memory.h"
-#include "hopper/arch/roles.h"
+#include "hopper/arch/warp_specialization.h"
 #include "hopper/attention/tiles.h"
-#include "hopper/common/group_product.h"
+#include "hopper/common/warpgroup_product.h"
 
 namespace hipattn::kernels {
 
-inline constexpr int kComputingGroups = 2;
-static_assert(kHopperThreads == (1 + kComputingGroups) * kGroupThreads);
+inline constexpr int kConsumerGroups = 2;
+static_assert(kHopperThreads == (1 + kConsumerGroups) * kGroupThreads);
 
 // `Stages` slots of `Bytes`, each with two barriers. Every thread has its own copy, and counts the slots
-// itself. `FillingWaves` of the loading group work on a slot.
+// itself. `FillingWaves` of the producer warpgroup work on a slot.
 template <int Bytes, int Stages, int FillingWaves = kGroupWaves>
 class Ring {
  public:
@@ -29,12 +29,12 @@ class Ring {
   HIPATTN_DEVICE char* slots() const { return slots_; }
   HIPATTN_DEVICE char* barriers() const { return barriers_; }
 
-  // By one thread, before a barrier for the whole block.
-  HIPATTN_DEVICE void initialize(int computing_groups) const {
+  // By one thread, before a barrier for the whole workgroup.
+  HIPATTN_DEVICE void initialize(int consumer_groups) const {
     HIPATTN_UNROLL
     for (int stage = 0; stage < Stages; ++stage) {
       filled(stage).initialize(FillingWaves);
-      drained(stage).initialize(computing_groups * kGroupThreads);
+      drained(stage).initialize(consumer_groups * kGroupThreads);
     }
   }
 
@@ -61,8 +61,8 @@ class Ring {
   }
 
   // Keeps the arithmetic that makes `sums` ahead of a later wait for wgmma, so that the two overlap. The
-  // assembler lifts such a wait over all arithmetic, but not over a loop: so this waits again for the slot in
-  // hand.
+  // assembler hoists such a wait over all arithmetic, but not over a loop: so this waits again for the slot
+  // in hand.
   template <class Sums>
   HIPATTN_DEVICE void finish_before_waiting(Sums& sums) const {
     sums.for_each([](float& sum, int, int) HIPATTN_LAMBDA { pin(sum); });
@@ -96,7 +96,8 @@ class Ring {
   uint32_t parity_ = 0;
 };
 
-// Makes the two computing groups issue their products in turn, so that one's run during the other's softmax.
+// Makes the two consumer warpgroups issue their products in turn, so that one's run during the other's
+// softmax.
 class Turns {
  public:
   HIPATTN_DEVICE explicit Turns(int group) : group_(group) {
@@ -110,8 +111,8 @@ class Turns {
 };
 
 // Runs `load()` in the first group, and `compute(wave)` in the others, whose waves count from 0.
-template <int LoadingRegisters, int Groups = kComputingGroups, class Load, class Compute, class... Rings>
-HIPATTN_DEVICE void take_roles(const Load& load, const Compute& compute, const Rings&... rings) {
+template <int ProducerRegisters, int Groups = kConsumerGroups, class Load, class Compute, class... Rings>
+HIPATTN_DEVICE void specialize_warps(const Load& load, const Compute& compute, const Rings&... rings) {
   constexpr int kAtLaunch =
       65536 / ((1 + Groups) * kGroupThreads) / 8 * 8;  // a thread's share of the registers
   if (thread_index() == 0) {
@@ -121,11 +122,11 @@ HIPATTN_DEVICE void take_roles(const Load& load, const Compute& compute, const R
   workgroup_sync();
   const int wave = wave_index();
   if (wave < kGroupWaves) {
-    lower_registers_to<LoadingRegisters>();
+    lower_registers_to<ProducerRegisters>();
     load();
     wait_for_copies();
   } else {
-    raise_registers_to<kAtLaunch + (kAtLaunch - LoadingRegisters) / Groups>();
+    raise_registers_to<kAtLaunch + (kAtLaunch - ProducerRegisters) / Groups>();
     compute(wave - kGroupWaves);
   }
 }

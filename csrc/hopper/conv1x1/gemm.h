@@ -1,13 +1,13 @@
 // The convolution's product on Hopper. It takes conv1x1/args.h's arguments, always with the pixels as rows.
 //
-// A block stays on its multiprocessor and takes tile after tile of 128 pixels x `Width` filters. Two groups
-// of waves load steps of the depth in turn. They run ahead into the next tile while the other two, with 64
-// pixels each, store theirs.
+// A persistent workgroup takes tile after tile of 128 pixels x `Width` filters. Two warpgroups load steps of
+// the depth in turn. They run ahead into the next tile while the other two, with 64 pixels each, store
+// theirs.
 //
-//   LDS    each computing group's biases, and two barriers for each stage
+//   LDS    each consumer warpgroup's biases, and two barriers for each stage
 //          pixels [128, 64] for each stage
-//          weights [Width, 64] for each stage, or for each step of the depth if the block keeps them all
-//          each computing group's rounded output: a part [64, 64], or all its rows, padded
+//          weights [Width, 64] for each stage, or for each step of the depth if the workgroup keeps them all
+//          each consumer warpgroup's rounded output: a part [64, 64], or all its rows, padded
 #pragma once
 
 #include "hip/conv1x1/gemm.h"
@@ -19,8 +19,8 @@ namespace hipattn::kernels {
 
 template <DType Type, int Width, int Variant>
 class HopperGemm {
-  using Product = GroupProduct<Type>;
-  static constexpr int kLoadingGroups = 2;
+  using Product = WarpgroupProduct<Type>;
+  static constexpr int kProducerGroups = 2;
   static constexpr int kShortStep = 16;  // so that a few more channels don't cost a whole step
   static constexpr bool kGathers = Variant == kLeft;
   static constexpr bool kByImages = Variant == kWholeImages;
@@ -31,28 +31,28 @@ class HopperGemm {
   using Sums = typename Output::Sums;
   using ExtraSums = typename Output::ExtraSums;
 
-  static constexpr int kBarrierOffset = kComputingGroups * Output::kBiasBytes;
+  static constexpr int kBarrierOffset = kConsumerGroups * Output::kBiasBytes;
   static_assert(kBarrierOffset + GemmStages::kBarrierBytes <= kGemmSlotsOffset);
 
-  // A loading and a computing thread share 256 registers. A gathering one holds a whole step.
-  static constexpr int kLoadingRegisters = kByImages ? 56 : !kGathers ? 72 : Width == 256 ? 80 : 96;
+  // A producer and a consumer thread share 256 registers. A gathering one holds a whole step.
+  static constexpr int kProducerRegisters = kByImages ? 56 : !kGathers ? 72 : Width == 256 ? 80 : 96;
 
  public:
   using Args = HopperGemmArgs;
   static constexpr int kThreads = kHopperGemmThreads;
-  static_assert(kThreads == (kLoadingGroups + kComputingGroups) * kGroupThreads);
+  static_assert(kThreads == (kProducerGroups + kConsumerGroups) * kGroupThreads);
   static constexpr int kWorkgroupsPerCu = 1;
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
     GemmStages stages(lds + kBarrierOffset, args.plan.stages);
     stages.initialize();
     const int group = wave_index() / kGroupWaves;
-    if (group < kLoadingGroups) {
-      lower_registers_to<kLoadingRegisters>();
-      load(args, block, stages, lds, group);
+    if (group < kProducerGroups) {
+      lower_registers_to<kProducerRegisters>();
+      load(args, workgroup, stages, lds, group);
     } else {
-      raise_registers_to<256 - kLoadingRegisters>();
-      compute(args, block, stages, lds, group - kLoadingGroups);
+      raise_registers_to<256 - kProducerRegisters>();
+      compute(args, workgroup, stages, lds, group - kProducerGroups);
     }
   }
 
@@ -70,17 +70,17 @@ class HopperGemm {
   }
 
   template <class Work>
-  static HIPATTN_DEVICE void for_each_tile(const Args& args, unsigned block, const Work& work) {
+  static HIPATTN_DEVICE void for_each_tile(const Args& args, unsigned workgroup, const Work& work) {
     const auto count = static_cast<unsigned>(args.fast_tiles.value * args.slow_tiles.value);
     const int last_filter_tile = (args.rows_are_fast ? args.slow_tiles : args.fast_tiles).value - 1;
     HIPATTN_NO_UNROLL
-    for (unsigned tile = block; tile < count; tile += block_count()) {
+    for (unsigned tile = workgroup; tile < count; tile += block_count()) {
       auto slow = static_cast<int>(tile);
       const int fast = args.fast_tiles.take_from(slow);
       const int filter_tile = args.rows_are_fast ? slow : fast;
-      work(Tile{(args.rows_are_fast ? fast : slow) * kComputingGroups * group_pixels(args),
-                filter_tile * Width,
-                filter_tile == last_filter_tile ? args.columns - filter_tile * Width : Width, tile == block});
+      work(Tile{
+          (args.rows_are_fast ? fast : slow) * kConsumerGroups * group_pixels(args), filter_tile * Width,
+          filter_tile == last_filter_tile ? args.columns - filter_tile * Width : Width, tile == workgroup});
     }
   }
 
@@ -92,15 +92,15 @@ class HopperGemm {
     return pixel_slot(lds, plan.stages) + slot * plan.weight_slot_bytes;
   }
 
-  static HIPATTN_DEVICE void load(const Args& args, unsigned block, GemmStages& stages, char* lds,
+  static HIPATTN_DEVICE void load(const Args& args, unsigned workgroup, GemmStages& stages, char* lds,
                                   int group) {
     unsigned turn = group;
-    for_each_tile(args, block, [&](const Tile& tile) HIPATTN_LAMBDA {
+    for_each_tile(args, workgroup, [&](const Tile& tile) HIPATTN_LAMBDA {
       const Pixels pixels(args, tile.first_pixel);
       const CopiedWeights<Type, Width> weights(args, tile.first_filter, tile.filters);
       HIPATTN_NO_UNROLL
       for (int depth = 0; depth < args.depth; depth += kGemmStepDepth, stages.advance()) {
-        if (turn++ % kLoadingGroups != 0) continue;
+        if (turn++ % kProducerGroups != 0) continue;
         stages.fill([&](int stage) HIPATTN_LAMBDA {
           if (!kGathers) pixels.load(pixel_slot(lds, stage), depth);
           if (tile.is_first || !args.plan.keeps_weights) {
@@ -114,9 +114,9 @@ class HopperGemm {
     wait_for_copies();
   }
 
-  static HIPATTN_DEVICE void compute(const Args& args, unsigned block, GemmStages& stages, char* lds,
+  static HIPATTN_DEVICE void compute(const Args& args, unsigned workgroup, GemmStages& stages, char* lds,
                                      int group) {
-    for_each_tile(args, block, [&](const Tile& tile) HIPATTN_LAMBDA {
+    for_each_tile(args, workgroup, [&](const Tile& tile) HIPATTN_LAMBDA {
       const int first_pixel = tile.first_pixel + group * group_pixels(args);
       const bool has_pixels = first_pixel < args.rows;
       const Output output(args, lds, group, tile.first_filter, tile.filters);
@@ -153,7 +153,7 @@ class HopperGemm {
   template <int Depth, class Left>
   static HIPATTN_DEVICE void multiply(Length<Depth> /*step*/, const Args& args, Sums& sums, ExtraSums& extra,
                                       const Left& pixels, char* weights, int filters) {
-    const UprightStep<Type, Width> row_major(weights);
+    const RowMajorStep<Type, Width> row_major(weights);
     if (args.right.minor != Index::inner) {
       Product::template start<true, Depth>(sums, pixels, TransposedStep<Type, Width>(weights).columns_from());
       Product::template wait<0>(sums);
@@ -168,7 +168,7 @@ class HopperGemm {
   }
 };
 
-// Other NVIDIA targets of the same build get the ordinary kernel, which their plans don't name.
+// Other NVIDIA targets of the same build get the portable kernel, which their plans don't name.
 template <DType Type, KernelPath Path, int Width, int Variant>
 struct HopperConv1x1
     : Choose<kHasWgmma, HopperGemm<Type, Width, Variant>, Conv1x1<Type, Path, kSmallTile, 0>> {

@@ -1,7 +1,7 @@
 // Reads and writes small dense images whose channels are not aligned, as at 7 x 7. Any 8 channels of such an
 // image make whole chunks, so memory is copied as it lies, and only LDS is addressed by elements.
 //
-// A computing group takes as many whole images as its 64 pixels hold.
+// A consumer warpgroup takes as many whole images as its 64 pixels hold.
 //
 //   LDS    [images, 64 channels or filters, pixels of an image] for each group, in a slot or a part
 #pragma once
@@ -59,7 +59,7 @@ class ImagePixels {
  public:
   HIPATTN_DEVICE ImagePixels(const HopperGemmArgs& args, int first_pixel) : args_(args) {
     HIPATTN_UNROLL
-    for (int group = 0; group < kComputingGroups; ++group) {
+    for (int group = 0; group < kConsumerGroups; ++group) {
       const int pixel = first_pixel + group * args.plan.group_pixels;
       first_[group] = ImageLayout(args.left).address(pixel, 0);
       pixels_[group] = min_of(args.plan.group_pixels, args.rows - pixel);
@@ -71,7 +71,7 @@ class ImagePixels {
     const CacheHint hint(args_.plan.evicts_pixels_first);
     const int chunks = min_of(args_.depth - depth, kGemmStepDepth) / 8 * layout.pixels();
     HIPATTN_UNROLL
-    for (int group = 0; group < kComputingGroups; ++group) {
+    for (int group = 0; group < kConsumerGroups; ++group) {
       const char* first = add_strides(first_[group], 2 * layout.pixels(), depth);
       layout.for_each_chunk([&](int in_lds, uint32_t in_memory, int pixel, int index) HIPATTN_LAMBDA {
         copy_async<kChunkBytes>(slot + group * kPartBytes + in_lds, first + in_memory,
@@ -106,8 +106,8 @@ class ImagePixels {
   };
 
   const HopperGemmArgs& args_;
-  const char* first_[kComputingGroups];
-  int pixels_[kComputingGroups];
+  const char* first_[kConsumerGroups];
+  int pixels_[kConsumerGroups];
 };
 
 template <DType Type>

@@ -1,12 +1,12 @@
-// How a loading group brings one step of the convolution's operands into LDS. A copy's lines follow memory,
-// so it is [outer, depth] or [depth, outer]. The depth is padded with zeros. Pixels and filters that don't
-// exist may hold anything, because their sums are not stored.
+// How a producer warpgroup brings one step of the convolution's operands into LDS. A copy's lines follow
+// memory, so it is [outer, depth] or [depth, outer]. The depth is padded with zeros. Pixels and filters that
+// don't exist may hold anything, because their sums are not stored.
 #pragma once
 
 #include "hip/arch/hints.h"
 #include "hip/conv1x1/args.h"
 #include "hopper/arch/memory.h"
-#include "hopper/common/group_product.h"
+#include "hopper/common/warpgroup_product.h"
 #include "hopper/conv1x1/tiles.h"
 
 namespace hipattn::kernels {
@@ -21,13 +21,13 @@ HIPATTN_DEVICE uint32_t line_stride_of(const StridedMatrix& matrix) {
 }
 
 template <DType Type, int Extent>
-using UprightStep = WgmmaTile<Type, Extent, kGemmStepDepth>;
+using RowMajorStep = WgmmaTile<Type, Extent, kGemmStepDepth>;
 template <DType Type, int Extent>
 using TransposedStep = WgmmaTile<Type, kGemmStepDepth, Extent>;
 
-// Where a thread's first piece lies in a step's tile, whose lines have `line_length` elements.
-struct FirstPiece {
-  HIPATTN_DEVICE FirstPiece(const StridedMatrix& matrix, unsigned line_length) {
+// Where a thread's first vector lies in a step's tile, whose lines have `line_length` elements.
+struct FirstVector {
+  HIPATTN_DEVICE FirstVector(const StridedMatrix& matrix, unsigned line_length) {
     const unsigned along = thread_in_group() * (matrix.piece_bytes == kChunkBytes ? 8 : 4);
     line = static_cast<int>(along / line_length);
     column = static_cast<int>(along % line_length);
@@ -45,22 +45,22 @@ HIPATTN_DEVICE bool needs_l1(const HopperGemmArgs& args, const char* first) {
          any_lane(lane_index() == 0 && reinterpret_cast<uintptr_t>(first) % kSectorBytes != 0);
 }
 
-// Pixels that run in pieces of 16 or 8 bytes. The threads cover some whole lines of the tile in each pass.
+// Pixels that run in vectors of 16 or 8 bytes. The threads cover some whole lines of the tile in each pass.
 template <DType Type>
 class CopiedPixels {
-  using Upright = UprightStep<Type, kGemmPixels>;
+  using RowMajor = RowMajorStep<Type, kGemmPixels>;
   using Transposed = TransposedStep<Type, kGemmPixels>;
   static constexpr int kChunk = kChunkLength<Type>;
 
  public:
   HIPATTN_DEVICE CopiedPixels(const HopperGemmArgs& args, int first_pixel) : args_(args) {
     if (args.left.minor == Index::inner) {
-      const FirstPiece piece(args.left, kGemmStepDepth);
+      const FirstVector piece(args.left, kGemmStepDepth);
       pixel_ = first_pixel + piece.line;
       depth_ = piece.column;
       in_slot_ = swizzled_offset<Type, kGemmPixels>(piece.line, piece.column);
     } else {
-      const FirstPiece piece(args.left, kGemmPixels);
+      const FirstVector piece(args.left, kGemmPixels);
       pixel_ = first_pixel + piece.column;
       depth_ = piece.line;
       in_slot_ = swizzled_offset<Type, kGemmStepDepth>(piece.line, piece.column);
@@ -70,17 +70,17 @@ class CopiedPixels {
 
   HIPATTN_DEVICE void load(char* slot, int depth) const {
     if (args_.left.minor == Index::inner) {
-      copy<Upright, true>(slot, depth);
+      copy<RowMajor, true>(slot, depth);
     } else {
       copy<Transposed, false>(slot, depth);
     }
   }
 
-  // Calls `use` with a computing group's part of the slot, as an operand of the product.
+  // Calls `use` with a consumer warpgroup's part of the slot, as an operand of the product.
   template <class Use>
   static HIPATTN_DEVICE void read(const HopperGemmArgs& args, char* slot, int group, const Use& use) {
     if (args.left.minor == Index::inner) {
-      use(Upright(slot).rows_from(group * kGroupPixels));
+      use(RowMajor(slot).rows_from(group * kGroupPixels));
     } else {
       use(Transposed(slot).columns_from(group * kGroupPixels));
     }
@@ -90,16 +90,16 @@ class CopiedPixels {
   template <class Tile, bool DepthIsMinor>
   HIPATTN_DEVICE void copy(char* slot, int depth) const {
     if (args_.left.piece_bytes != kChunkBytes) {
-      copy_pieces<Tile, DepthIsMinor, kChunk / 2, CacheHint>(slot, depth);
+      copy_vectors<Tile, DepthIsMinor, kChunk / 2, CacheHint>(slot, depth);
     } else if (DepthIsMinor && HIPATTN_RARELY(needs_l1(args_, first_))) {
-      copy_pieces<Tile, DepthIsMinor, kChunk, ThroughL1>(slot, depth);
+      copy_vectors<Tile, DepthIsMinor, kChunk, ThroughL1>(slot, depth);
     } else {
-      copy_pieces<Tile, DepthIsMinor, kChunk, CacheHint>(slot, depth);
+      copy_vectors<Tile, DepthIsMinor, kChunk, CacheHint>(slot, depth);
     }
   }
 
   template <class Tile, bool DepthIsMinor, int Length, class Hint>
-  HIPATTN_DEVICE void copy_pieces(char* slot, int depth) const {
+  HIPATTN_DEVICE void copy_vectors(char* slot, int depth) const {
     constexpr int kPassLines = kGroupThreads * Length / Tile::kColumns;
     const StridedMatrix& matrix = args_.left;
     const Hint hint(args_.plan.evicts_pixels_first);
@@ -128,7 +128,7 @@ class CopiedPixels {
   }
 
   const HopperGemmArgs& args_;
-  // These place the thread's first piece of the first step.
+  // These place the thread's first vector of the first step.
   int pixel_, depth_, in_slot_;
   const char* first_;
 };
@@ -137,7 +137,7 @@ class CopiedPixels {
 // whole chunks of the depth, which must be a multiple of 8.
 template <DType Type>
 class GatheredPixels {
-  using Upright = UprightStep<Type, kGemmPixels>;
+  using RowMajor = RowMajorStep<Type, kGemmPixels>;
   static constexpr int kChunk = kChunkLength<Type>;
   static_assert(kGemmPixels == kGroupThreads);
 
@@ -155,14 +155,14 @@ class GatheredPixels {
       if (depth + done < args_.depth) {
         gather<kChunk>(add_strides(first, args_.left.line_stride, done), slot, done);
       } else {
-        Chunk<Type>{}.store(Upright(slot).row_major(thread_in_group(), done));
+        Chunk<Type>{}.store(RowMajor(slot).row_major(thread_in_group(), done));
       }
     }
   }
 
   template <class Use>
   static HIPATTN_DEVICE void read(const HopperGemmArgs& /*args*/, char* slot, int group, const Use& use) {
-    use(Upright(slot).rows_from(group * kGroupPixels));
+    use(RowMajor(slot).rows_from(group * kGroupPixels));
   }
 
  private:
@@ -180,7 +180,7 @@ class GatheredPixels {
       HIPATTN_UNROLL
       for (int w = 0; w < chunk.kWords; ++w)
         chunk.word[w] = low_halves(elements[e + 2 * w], elements[e + 2 * w + 1]);
-      chunk.store(Upright(slot).row_major(row, first_column + e));
+      chunk.store(RowMajor(slot).row_major(row, first_column + e));
     }
   }
 
@@ -195,9 +195,9 @@ class CopiedWeights {
 
  public:
   HIPATTN_DEVICE CopiedWeights(const HopperGemmArgs& args, int first_filter, int filters) : args_(args) {
-    const FirstPiece piece(args.right, kSide);
-    const int filter = is_upright() ? piece.line : piece.column;
-    const int depth = is_upright() ? piece.column : piece.line;
+    const FirstVector piece(args.right, kSide);
+    const int filter = is_row_major() ? piece.line : piece.column;
+    const int depth = is_row_major() ? piece.column : piece.line;
     filters_left_ = recomputed(filters - filter);
     depth_left_ = recomputed(args.depth - depth);
     in_slot_ = recomputed(swizzled_offset<Type, kSide>(piece.line, piece.column) * element_bytes(Type));
@@ -215,7 +215,7 @@ class CopiedWeights {
   }
 
  private:
-  HIPATTN_DEVICE bool is_upright() const { return args_.right.minor == Index::inner; }
+  HIPATTN_DEVICE bool is_row_major() const { return args_.right.minor == Index::inner; }
 
   template <int Length, class Hint>
   HIPATTN_DEVICE void copy(char* to, int depth) const {
@@ -225,7 +225,7 @@ class CopiedWeights {
     constexpr int kLineBytes = kSide * element_bytes(Type);
     const uint32_t stride = line_stride_of(args_.right);
     const int depth_left = depth_left_ - depth;
-    if (is_upright()) {
+    if (is_row_major()) {
       const char* from = add_strides(first_, element_bytes(Type), depth);
       const int lines = depth_left > 0 ? filters_left_ : 0;
       const auto copy_lines = [&](int first, int end) HIPATTN_LAMBDA {
@@ -252,7 +252,7 @@ class CopiedWeights {
   }
 
   const HopperGemmArgs& args_;
-  // These place the thread's first piece of the first step.
+  // These place the thread's first vector of the first step.
   int filters_left_, depth_left_, in_slot_;
   const char* first_;
 };

@@ -1,4 +1,4 @@
-// Adds the bias to a computing group's sums, rounds them and writes them, by way of LDS.
+// Adds the bias to a consumer warpgroup's sums, rounds them and writes them, by way of LDS.
 #pragma once
 
 #include "hopper/common/ring.h"
@@ -18,8 +18,8 @@ class GroupOutput {
   static constexpr int kBiasesInThread = ceil_div(Width + kExtraFilters, kGroupThreads);
 
  public:
-  using Sums = Accumulator<GroupProduct<Type>, 16, Width>;
-  using ExtraSums = Accumulator<GroupProduct<Type>, 16, kExtraFilters>;
+  using Sums = Accumulator<WarpgroupProduct<Type>, 16, Width>;
+  using ExtraSums = Accumulator<WarpgroupProduct<Type>, 16, kExtraFilters>;
   static constexpr int kBiasBytes = 4 * (Width + kExtraFilters);
 
   // Make it before the products, so that the bias loads during them. `lds` has room for both groups' biases.

@@ -34,7 +34,7 @@ Gemm pixels_first(Gemm gemm) {
 
 bool needs_gathering(const Matrix& matrix) { return matrix.piece_bytes() < kChunkBytes / 2; }
 
-// The pixels of each image, if images are small, dense and aligned, as gemm_images.h needs. Else 0.
+// The pixels of each image, if images are small, dense and aligned, as images.h needs. Else 0.
 int64_t small_image_pixels(const Matrix& matrix) {
   constexpr int64_t kMostImageStride = int64_t{1} << 24;
   const Axis::Digit pixels = matrix.outer[0], images = matrix.outer[1], channels = matrix.inner[0];
@@ -70,15 +70,15 @@ struct Grid {
     filter_tiles -= has_extra;
     widest = width + (has_extra ? kExtraFilters : 0);
     rounds = ceil_div<int64_t>(tiles(), device.compute_units);
-    blocks = std::min<int64_t>(tiles(), device.compute_units);
-    // A block can keep its weights if it meets the same filters in every round.
-    const int64_t even_blocks = blocks / filter_tiles * filter_tiles;
-    repeats_filters = rounds > 1 && even_blocks * rounds >= tiles();
-    if (repeats_filters) blocks = even_blocks;
+    workgroups = std::min<int64_t>(tiles(), device.compute_units);
+    // A workgroup can keep its weights if it meets the same filters in every round.
+    const int64_t even_workgroups = workgroups / filter_tiles * filter_tiles;
+    repeats_filters = rounds > 1 && even_workgroups * rounds >= tiles();
+    if (repeats_filters) workgroups = even_workgroups;
   }
   int64_t tiles() const { return pixel_tiles * filter_tiles; }
 
-  int64_t pixel_tiles, filter_tiles, rounds, blocks;
+  int64_t pixel_tiles, filter_tiles, rounds, workgroups;
   int widest;
   bool has_extra, repeats_filters;
 };
@@ -172,7 +172,7 @@ class HopperGemm final : public Registered<GemmHook> {
     const Gemm gemm = pixels_first(given);
     const Grid grid(gemm, kernel.size, kernel.variant, device);
     require_count("the number of tiles", grid.tiles());
-    return {kernel, grid.blocks, kernels::kHopperGemmThreads, lds_bytes(gemm, grid, kernel.variant)};
+    return {kernel, grid.workgroups, kernels::kHopperGemmThreads, lds_bytes(gemm, grid, kernel.variant)};
   }
 
   bool suits(const Gemm& given, const Launch& launch, const Device& device) const override {
@@ -180,7 +180,7 @@ class HopperGemm final : public Registered<GemmHook> {
     const int variant = launch.kernel.variant;
     if (!can_run(gemm, variant)) return false;
     const Grid grid(gemm, launch.kernel.size, variant, device);
-    return launch.workgroups == grid.blocks &&
+    return launch.workgroups == grid.workgroups &&
            choose_layout(gemm, grid, variant, launch.lds_bytes).plan.stages >= 2;
   }
 
@@ -194,7 +194,7 @@ class HopperGemm final : public Registered<GemmHook> {
     args.plan.evicts_pixels_first = should_evict_pixels_first(gemm, grid);
     args.plan.has_room_in_l1 = launch.lds_bytes <= kLdsBesideL1;
 
-    // Blocks that run together share the tiles of the longer side, which then comes from memory once.
+    // Workgroups that run together share the tiles of the longer side, which then comes from memory once.
     args.rows_are_fast = args.rows < args.columns && !args.plan.keeps_weights;
     args.fast_tiles =
         kernels::Divisor::of(static_cast<int>(args.rows_are_fast ? grid.pixel_tiles : grid.filter_tiles));

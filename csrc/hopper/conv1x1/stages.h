@@ -1,5 +1,5 @@
-// Hands steps of the depth from the loading groups, which take turns, to the computing groups. Unlike a Ring,
-// it learns its length at run time. Every thread has its own copy, and counts the stages itself.
+// Hands steps of the depth from the producer warpgroups, which take turns, to the consumer warpgroups. Unlike
+// a Ring, it learns its length at run time. Every thread has its own copy, and counts the stages itself.
 #pragma once
 
 #include "hopper/common/ring.h"
@@ -13,12 +13,12 @@ class GemmStages {
 
   HIPATTN_DEVICE GemmStages(char* barriers, int count) : barriers_(barriers), count_(count) {}
 
-  // By the whole block.
+  // By the whole workgroup.
   HIPATTN_DEVICE void initialize() const {
     const int stage = wave_index();
     if (stage < kMostGemmStages && lane_index() == 0) {
       filled(stage).initialize(kGroupWaves);
-      drained(stage).initialize(kComputingGroups * kGroupThreads);
+      drained(stage).initialize(kConsumerGroups * kGroupThreads);
     }
     workgroup_sync();
   }

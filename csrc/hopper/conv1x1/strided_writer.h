@@ -1,6 +1,6 @@
-// Writes a computing group's parts at any strides. A part is turned in LDS if need be, so that neighbouring
-// lanes store neighbouring bytes. The output's lines follow memory, and a thread stores at one column of
-// several.
+// Writes a consumer warpgroup's parts at any strides. A part is turned in LDS if need be, so that
+// neighbouring lanes store neighbouring bytes. The output's lines follow memory, and a thread stores at one
+// column of several.
 #pragma once
 
 #include "hopper/conv1x1/output.h"
@@ -54,11 +54,11 @@ class StridedWriter {
     if (by_elements()) {
       copy_elements(to, lines);
     } else if (args_.out.piece_bytes != kChunkBytes) {
-      copy_pieces<kChunk / 2>(from, to, lines);
+      copy_vectors<kChunk / 2>(from, to, lines);
     } else if (HIPATTN_RARELY(args_.out.walk == Walk::uneven_lines)) {
       copy_uneven_lines(from, first_filter_ + done + filter_, lines);
     } else {
-      copy_pieces<kChunk>(from, to, lines);
+      copy_vectors<kChunk>(from, to, lines);
     }
   }
 
@@ -69,7 +69,7 @@ class StridedWriter {
   HIPATTN_DEVICE bool transposes() const { return filters_are_minor() == by_elements(); }
 
   template <int Length>
-  HIPATTN_DEVICE void copy_pieces(const Element<Type>* from, char* to, int lines) const {
+  HIPATTN_DEVICE void copy_vectors(const Element<Type>* from, char* to, int lines) const {
     constexpr int kPassLines = kGroupThreads * Length / kPartSide;
     Run<Type, Length> pieces[kPartSide / kPassLines];
     HIPATTN_UNROLL
@@ -114,7 +114,7 @@ class StridedWriter {
   Part part_;
   int first_filter_;
   uint32_t staged_;  // the thread's address for store_matrices
-  // These place the thread's first piece of the first part.
+  // These place the thread's first vector of the first part.
   int first_line_, column_, pixel_, filter_;
   char* first_;
 };

@@ -6,7 +6,7 @@
 
 namespace hipattn::kernels {
 
-// A kernel's variant is 0, kLeft if it gathers the pixels, or this (see gemm_images.h).
+// A kernel's variant is 0, kLeft if it gathers the pixels, or this (see images.h).
 inline constexpr int kWholeImages = 4;
 
 inline constexpr int kGroupPixels = 64;
@@ -23,7 +23,7 @@ inline constexpr int kPixelSlotBytes = kGemmPixels * kGemmStepDepth * 2;
 inline constexpr int kMostGemmStages = 5;
 inline constexpr int kGemmSlotsOffset = 3 * 1024;
 
-// Unless its rows are copied in bulk, a computing group's output passes through LDS in square parts.
+// Unless its rows are copied in bulk, a consumer warpgroup's output passes through LDS in square parts.
 inline constexpr int kPartSide = kGroupPixels;
 inline constexpr int kPartBytes = kPartSide * kPartSide * 2;
 

@@ -1,5 +1,6 @@
-// The loading group of Hopper's indexer. It finds the work, and writes the -inf that need no product. Its
-// four waves all walk the same way and fill the slots in turn, so each can afford to wait for its own loads.
+// The producer warpgroup of Hopper's indexer. It finds the work, and writes the -inf that need no product.
+// Its four waves all walk the same way and fill the slots in turn, so each can afford to wait for its own
+// loads.
 #pragma once
 
 #include "hopper/indexer/slot.h"
@@ -17,17 +18,17 @@ class IndexerLoader {
                                char* staging)
       : args_(args), slots_(slots), wave_(wave_index()), staging_(staging + wave_ * kStagingBytes) {}
 
-  // The rounds run to and fro across the blocks, which evens out shares that grow.
-  HIPATTN_DEVICE void run(unsigned block) {
+  // The rounds run to and fro across the workgroups, which evens out shares that grow.
+  HIPATTN_DEVICE void run(unsigned workgroup) {
     HIPATTN_NO_UNROLL
-    for (unsigned first = 0, place = block; first + place < static_cast<unsigned>(args_.shares);
+    for (unsigned first = 0, place = workgroup; first + place < static_cast<unsigned>(args_.shares);
          first += block_count(), place = block_count() - 1 - place) {
       auto index = static_cast<int>(first + place);
       const int in_section = args_.section_groups.take_from(index);
       const int split = args_.key_splits.take_from(index);
       load_share(index + in_section, split);
     }
-    fill_in_turn([](const Slot& slot) HIPATTN_LAMBDA { slot.note().strips = 0; });
+    fill_in_turn([](const Slot& slot) HIPATTN_LAMBDA { slot.metadata().strips = 0; });
   }
 
  private:
@@ -43,7 +44,7 @@ class IndexerLoader {
     HIPATTN_NO_UNROLL
     for (; any_lane(at < range_.end); at += step) load_tile(tokens, static_cast<int>(at));
     if (!args_.writes_hidden_tiles) return;
-    // No token reaches the other tiles. In a cache with room to grow those are most, so each wave walks its
+    // No token sees the other tiles. In a cache with room to grow those are most, so each wave walks its
     // own.
     HIPATTN_NO_UNROLL
     for (int t = wave_;; t += kGroupWaves) {
@@ -79,8 +80,8 @@ class IndexerLoader {
     HIPATTN_NO_UNROLL
     for (int first = 0; first < strips * kStripKeys; first += kSlotRows) {
       fill_in_turn([&](const Slot& slot) HIPATTN_LAMBDA {
-        SlotNote& note = slot.note();
-        note.strips = strips;
+        SlotMetadata& metadata = slot.metadata();
+        metadata.strips = strips;
         // What the table holds for keys that no token sees means nothing.
         const int lowest = least_in_wave(range_.start < range_.end ? range_.start : start + count);
         KeyPlace places[kLaneRows];
@@ -95,12 +96,12 @@ class IndexerLoader {
         HIPATTN_UNROLL
         for (int r = 0; r < kLaneRows; ++r) {
           const auto [page, place] = places[r];
-          note.rows[own_row(r)] = keys.k.address<Stored>(page, place);
+          metadata.rows[own_row(r)] = keys.k.address<Stored>(page, place);
           if (keys.k_scale.data != nullptr) {
-            copy_async<sizeof(float)>(&note.factors[own_row(r)], keys.k_scale.address<float>(page, place),
+            copy_async<sizeof(float)>(&metadata.factors[own_row(r)], keys.k_scale.address<float>(page, place),
                                       !lacks_page);
           } else {
-            note.factors[own_row(r)] = 1;
+            metadata.factors[own_row(r)] = 1;
           }
         }
         wait_for_copy_groups<kKeyBytesInFlight / Slot::Tile::kBytes - 1>();
@@ -121,16 +122,16 @@ class IndexerLoader {
       const bool ends_token = heads <= kSlotRows;
       if (ends_token) seers &= seers - 1;
       fill_in_turn([&](const Slot& slot) HIPATTN_LAMBDA {
-        SlotNote& note = slot.note();
+        SlotMetadata& metadata = slot.metadata();
         if (lane_index() == t) {
-          note.out = out_row(t) + start;
-          note.visible = {range_.start - start, range_.end - start};
-          note.out_keys = args_.out_keys - start;
-          note.ends_token = ends_token;
-          note.ends_tile = seers == 0;
+          metadata.out = out_row(t) + start;
+          metadata.visible = {range_.start - start, range_.end - start};
+          metadata.out_keys = args_.out_keys - start;
+          metadata.ends_token = ends_token;
+          metadata.ends_tile = seers == 0;
         }
         load_heads(slot, token(t), head, heads);
-        // In a computing wave, this fence would wait for its stores. Those have none at a tile's first step,
+        // In a consumer wave, this fence would wait for its stores. Those have none at a tile's first step,
         // which in decode is the only one.
         if (is_first) return;
         wait_for_copies();
@@ -147,10 +148,11 @@ class IndexerLoader {
     const auto weight_at = [&](int r) HIPATTN_LAMBDA {
       return weights.offset(batch(), token) + (head + own_row(r)) * weights.stride[2];
     };
-    float* factors = slot.note().factors;
+    float* factors = slot.metadata().factors;
     HIPATTN_UNROLL
     for (int r = 0; r < kLaneRows; ++r)
-      slot.note().rows[own_row(r)] = q.address<Stored>(batch(), token) + (head + own_row(r)) * q.stride[2];
+      slot.metadata().rows[own_row(r)] =
+          q.address<Stored>(batch(), token) + (head + own_row(r)) * q.stride[2];
     slot.begin_copy({heads, args_.head_size, q.stride[3], q.access, args_.q_copy_bytes}, staging_,
                     NoCacheHint{});
     if (weights.dtype == DType::f32) {

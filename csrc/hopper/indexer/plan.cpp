@@ -55,18 +55,18 @@ Division divide(const KernelId& kernel, const IndexerInputs& inputs, int64_t bat
                 const Device& device) {
   const auto tiles = kernels::hopper_indexer_tiles(kernel.dtype, kernel.size, kernel.variant);
   const int64_t keys = key_count(inputs);
-  int64_t blocks = device.compute_units;
+  int64_t workgroups = device.compute_units;
   int64_t tile_keys = int64_t{tiles.strips()} * kStripKeys;
   const bool takes_whole_rows =
-      may_be_triangle(inputs, tokens) && batches * tokens >= 2 * blocks * kFewestTokens;
-  // A lone long sequence spreads over the blocks only if their number has no factor in common with the
+      may_be_triangle(inputs, tokens) && batches * tokens >= 2 * workgroups * kFewestTokens;
+  // A lone long sequence spreads over the workgroups only if their number has no factor in common with the
   // groups'.
   const bool spreads_rows = !takes_whole_rows && has_lengths_on_device(inputs);
-  if (spreads_rows) blocks = (blocks - 1) | 1;
+  if (spreads_rows) workgroups = (workgroups - 1) | 1;
 
   // What room the last round has goes to more groups, and then to narrower tiles.
   int64_t splits = takes_whole_rows ? 1 : ceil_div(keys, tile_keys);
-  const int64_t round = takes_whole_rows ? 2 * blocks : blocks;
+  const int64_t round = takes_whole_rows ? 2 * workgroups : workgroups;
   // Packed sequences make a group's work hard to foresee, and more of them average out.
   const int64_t most_tokens = kernels::kMaxBlockTokens / (takes_whole_rows && inputs.k_start ? 2 : 1);
   const int64_t fewest_groups = ceil_div(tokens, most_tokens);
@@ -78,17 +78,18 @@ Division divide(const KernelId& kernel, const IndexerInputs& inputs, int64_t bat
     tile_keys = kStripKeys * ceil_div(keys, room / groups * kStripKeys);
     splits = ceil_div(keys, tile_keys);
   }
-  // Decode takes less time for an empty tile than for a share's start. Memory bounds it, so blocks that have
-  // finished leave the rest more speed, and it can do with a few long shares.
+  // Decode takes less time for an empty tile than for a share's start. Memory bounds it, so workgroups that
+  // have finished leave the rest more speed, and it can do with a few long shares.
   constexpr int64_t kDecodeRounds = 8;
   if (spreads_rows && tokens < 2 * kFewestTokens)
-    splits = std::min(splits, std::max(kDecodeRounds * blocks / batches, kDecodeRounds));
-  while (spreads_rows && std::gcd(blocks, batches * groups) > 1) --blocks;
+    splits = std::min(splits, std::max(kDecodeRounds * workgroups / batches, kDecodeRounds));
+  while (spreads_rows && std::gcd(workgroups, batches * groups) > 1) --workgroups;
 
-  return {{kernel, std::min(blocks, batches * groups * splits), kernels::kHopperThreads, tiles.lds_bytes()},
-          static_cast<int>(groups),
-          static_cast<int>(tile_keys),
-          static_cast<int>(splits)};
+  return {
+      {kernel, std::min(workgroups, batches * groups * splits), kernels::kHopperThreads, tiles.lds_bytes()},
+      static_cast<int>(groups),
+      static_cast<int>(tile_keys),
+      static_cast<int>(splits)};
 }
 
 Division divide(const IndexerPlan& plan, const IndexerInputs& inputs) {
@@ -126,7 +127,7 @@ class HopperIndexer final : public Registered<IndexerHook> {
     const int groups = static_cast<int>(batches) * division.token_groups;
     kernels::HopperIndexerArgs args{
         common, groups * division.key_splits, tokens % division.token_groups,
-        // Otherwise neighbouring blocks share their tokens, whose q then stays in L2.
+        // Otherwise neighbouring workgroups share their tokens, whose q then stays in L2.
         Divisor::of(may_end_early(inputs) ? groups : 1), division.tile_keys, copy_bytes(inputs.q),
         copy_bytes(inputs.k), division.token_groups == 1};
     args.block_tokens = tokens / division.token_groups;

@@ -1,12 +1,11 @@
 // Indexer scores on Hopper. It shares indexer/scores.h's arguments and sum over heads, and has its own loop.
 //
-// A block stays on its multiprocessor. One group of waves loads (indexer_loader.h), and two compute. Those
-// hold a tile of keys in registers, taking its strips of 128 alternately, while the tokens that see it stream
-// past, 64 heads a step. Each product takes 16 keys from every wave of a group, and runs while the last is
-// weighed.
+// Workgroups are persistent. One warpgroup loads (loader.h), and two compute. Those hold a tile of keys in
+// registers, taking its strips of 128 alternately, while the tokens that see it stream past, 64 heads a step.
+// Each product takes 16 keys from every wave of a group, and runs while the last is weighed.
 //
-//   LDS   a ring of slots, each [64, Depth] with a note: a tile's keys, then its steps, then the next tile's
-//         each loading wave's staging, where float32 is rounded
+//   LDS   a ring of slots, each [64, Depth] with its metadata: a tile's keys, then its steps, and so on
+//         each producer wave's staging, where float32 is rounded
 //         two barriers for each slot
 #pragma once
 
@@ -16,12 +15,12 @@
 namespace hipattn::kernels {
 
 template <DType Type, int Depth, int Variant>
-class HopperScoreBlock {
+class HopperScores {
   using Slot = IndexerSlot<Type, Depth, Variant>;
   static constexpr HopperIndexerTiles kTiles = Slot::kTiles;
 
   struct Strip {
-    using Product = GroupProduct<Type>;
+    using Product = WarpgroupProduct<Type>;
     static constexpr int kWaveKeys = kStripKeys / kGroupWaves;
   };
   using Product = typename Strip::Product;
@@ -38,21 +37,21 @@ class HopperScoreBlock {
   static constexpr int kWorkgroupsPerCu = 1;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
     if (args.keys.is_paged()) let_next_kernel_start();
     const typename Slot::Slots slots(lds, lds + kTiles.barriers_at());
-    take_roles<56>(
-        [&]() HIPATTN_LAMBDA { IndexerLoader<Slot>(args, slots, lds + kTiles.staging_at()).run(block); },
-        [&](int wave) HIPATTN_LAMBDA { HopperScoreBlock(args, slots, wave).score_tiles(); }, slots);
+    specialize_warps<56>(
+        [&]() HIPATTN_LAMBDA { IndexerLoader<Slot>(args, slots, lds + kTiles.staging_at()).run(workgroup); },
+        [&](int wave) HIPATTN_LAMBDA { HopperScores(args, slots, wave).score_tiles(); }, slots);
   }
 
  private:
-  HIPATTN_DEVICE HopperScoreBlock(const Args& args, const typename Slot::Slots& slots, int wave)
+  HIPATTN_DEVICE HopperScores(const Args& args, const typename Slot::Slots& slots, int wave)
       : args_(args), slots_(slots), first_key_(wave * Strip::kWaveKeys) {}
 
   HIPATTN_DEVICE void score_tiles() {
-    while (const int strips = least_in_wave(Slot(slots_.await()).note().strips))
-      score_tile<kTiles.strips() / kComputingGroups>(strips);
+    while (const int strips = least_in_wave(Slot(slots_.await()).metadata().strips))
+      score_tile<kTiles.strips() / kConsumerGroups>(strips);
   }
 
   // Registers can't be indexed at run time, so each number of the group's `Own` strips has its own loop.
@@ -60,7 +59,8 @@ class HopperScoreBlock {
   HIPATTN_DEVICE void score_tile(int strips) {
     if constexpr (Own == 0) {
       pass_slots(strips * kStripSlots);
-      for (bool ends = false; !ends; slots_.release()) ends = any_lane(Slot(slots_.await()).note().ends_tile);
+      for (bool ends = false; !ends; slots_.release())
+        ends = any_lane(Slot(slots_.await()).metadata().ends_tile);
     } else if (key_at(Own - 1) >= strips * kStripKeys) {
       score_tile<Own - 1>(strips);
     } else {
@@ -83,7 +83,7 @@ class HopperScoreBlock {
       HIPATTN_UNROLL
       for (int block = 0; block < kStripBlocks; ++block)
         keys[strip * kStripBlocks + block] = slot.hold(row + 16 * block);
-      scales[strip] = slot.note().factors[row + Totals::owned_key(0)];
+      scales[strip] = slot.metadata().factors[row + Totals::owned_key(0)];
       slots_.release();
     }
     pass_slots(strips * kStripSlots - passed);
@@ -97,13 +97,13 @@ class HopperScoreBlock {
     HIPATTN_NO_UNROLL
     for (bool ends = false; !ends; slots_.release()) {
       const Slot slot(slots_.await());
-      const SlotNote& note = slot.note();
+      const SlotMetadata& metadata = slot.metadata();
       add_heads(slot, keys, doubled);
-      ends = any_lane(note.ends_tile);
-      const bool ends_token = note.ends_token;
-      const KeyRange visible = note.visible;
-      const int out_keys = ends_token ? note.out_keys : 0;
-      float* out = note.out;
+      ends = any_lane(metadata.ends_tile);
+      const bool ends_token = metadata.ends_token;
+      const KeyRange visible = metadata.visible;
+      const int out_keys = ends_token ? metadata.out_keys : 0;
+      float* out = metadata.out;
       HIPATTN_UNROLL
       for (int strip = 0; strip < Own; ++strip) {
         const int key = key_at(strip) + Totals::owned_key(0);
@@ -122,7 +122,7 @@ class HopperScoreBlock {
     Product::template start<false>(dots[0], keys[0], heads);
     float weights[Dots::kColumnSlots];
     HIPATTN_UNROLL
-    for (int c = 0; c < Dots::kColumnSlots; ++c) weights[c] = slot.note().factors[Dots::column(c)];
+    for (int c = 0; c < Dots::kColumnSlots; ++c) weights[c] = slot.metadata().factors[Dots::column(c)];
     Totals totals;
     HIPATTN_UNROLL
     for (int block = 0; block < Own * kStripBlocks; ++block) {
@@ -149,17 +149,17 @@ class HopperScoreBlock {
   }
 
   // The wave's first key in one of its group's strips.
-  HIPATTN_DEVICE int key_at(int strip) const { return first_key_ + strip * kComputingGroups * kStripKeys; }
+  HIPATTN_DEVICE int key_at(int strip) const { return first_key_ + strip * kConsumerGroups * kStripKeys; }
 
   const Args& args_;
   typename Slot::Slots slots_;
   int first_key_;
 };
 
-// Other NVIDIA targets of the same build get the ordinary kernel, which their plans don't name.
+// Other NVIDIA targets of the same build get the portable kernel, which their plans don't name.
 template <DType Type, KernelPath Path, int Depth, int Variant>
 struct HopperIndexerScores
-    : Choose<kHasWgmma, HopperScoreBlock<Type, Depth, Variant>, IndexerScores<Type, Path, Depth, Variant>> {
+    : Choose<kHasWgmma, HopperScores<Type, Depth, Variant>, IndexerScores<Type, Path, Depth, Variant>> {
   using Args = HopperIndexerArgs;
 };
 

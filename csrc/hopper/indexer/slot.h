@@ -8,8 +8,8 @@
 
 namespace hipattn::kernels {
 
-// What the computing waves need to know about a slot's rows. Keys count from the first that they hold.
-struct SlotNote {
+// What the consumer waves need to know about a slot's rows. Keys count from the first that they hold.
+struct SlotMetadata {
   const void* rows[kSlotRows];  // where they start in their tensor, for the copy alone
   float factors[kSlotRows];     // the keys' scales, or the heads' weights
 
@@ -18,9 +18,9 @@ struct SlotNote {
   int out_keys;
   bool ends_token, ends_tile;
 
-  int strips;  // with keys: how many are coming. None ends the block.
+  int strips;  // with keys: how many are coming. None ends the workgroup.
 };
-static_assert(sizeof(SlotNote) <= kSlotNoteBytes);
+static_assert(sizeof(SlotMetadata) <= kSlotMetadataBytes);
 
 template <DType Type, int Depth, int Variant>
 class IndexerSlot {
@@ -44,7 +44,9 @@ class IndexerSlot {
   HIPATTN_DEVICE explicit IndexerSlot(char* lds) : lds_(lds) {}
 
   HIPATTN_DEVICE Tile tile() const { return Tile(lds_); }
-  HIPATTN_DEVICE SlotNote& note() const { return *reinterpret_cast<SlotNote*>(lds_ + Tile::kBytes); }
+  HIPATTN_DEVICE SlotMetadata& metadata() const {
+    return *reinterpret_cast<SlotMetadata*>(lds_ + Tile::kBytes);
+  }
 
   // 16 rows, as a product's left operand. fp8 lies there in pairs.
   HIPATTN_DEVICE auto hold(int first_row) const {
@@ -54,7 +56,7 @@ class IndexerSlot {
   // Zeros fill the rest of the tile. Copies may still be in flight afterwards.
   template <class Hint>
   HIPATTN_DEVICE void begin_copy(const Rows& rows, char* staging, Hint hint) const {
-    wave_sync();  // the note's rows are written
+    wave_sync();  // the metadata's rows are written
     if constexpr (kTiles.rounds) {
       if (rows.copy_bytes == 16) return copy_rounded(rows, staging, hint);
     } else {
@@ -95,7 +97,7 @@ class IndexerSlot {
     const char* starts[kPasses];
     HIPATTN_UNROLL
     for (int pass = 0; pass < kPasses; ++pass)
-      starts[pass] = static_cast<const char*>(note().rows[first_row + pass * Step]) + own_byte;
+      starts[pass] = static_cast<const char*>(metadata().rows[first_row + pass * Step]) + own_byte;
     HIPATTN_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       HIPATTN_UNROLL
@@ -129,7 +131,7 @@ class IndexerSlot {
     }
   }
 
-  // A loading lane has too few registers for loads in flight, so they land in `staging`. It reads back its
+  // A producer lane has too few registers for loads in flight, so they land in `staging`. It reads back its
   // own.
   template <class Hint>
   HIPATTN_DEVICE void copy_rounded(const Rows& rows, char* staging, Hint hint) const {
@@ -162,7 +164,7 @@ class IndexerSlot {
   // A chunk at a time. More loads in flight would push the loader's loop counters out of the registers.
   HIPATTN_DEVICE void copy_elements(const Rows& rows) const {
     const auto source = tile_source<kStored>(
-        [&](int row) HIPATTN_LAMBDA { return static_cast<const Stored*>(note().rows[row]); }, rows.count,
+        [&](int row) HIPATTN_LAMBDA { return static_cast<const Stored*>(metadata().rows[row]); }, rows.count,
         rows.columns, rows.column_stride, rows.access);
     constexpr unsigned kChunksInRow = Depth / kChunkLength<Type>;
     const bool goes_down = rows.access == Access::along_columns;

@@ -7,19 +7,19 @@
 namespace hipattn::kernels {
 
 inline constexpr int kSlotRows = 64;    // keys, or heads of one token
-inline constexpr int kStripKeys = 128;  // which one computing group takes together
-inline constexpr int kSlotNoteBytes = 1024;
-inline constexpr int kStagingBytes = 16 << 10;  // for each loading wave
+inline constexpr int kStripKeys = 128;  // which one consumer warpgroup takes together
+inline constexpr int kSlotMetadataBytes = 1024;
+inline constexpr int kStagingBytes = 16 << 10;  // for each producer wave
 
 struct HopperIndexerTiles {
   int row_bytes;
   bool rounds;  // float32 to float16
 
-  // As many as the registers hold: a block reads all of its tokens' q from L2 for each tile of keys.
+  // As many as the registers hold: a workgroup reads all of its tokens' q from L2 for each tile of keys.
   constexpr int strips() const { return row_bytes == 128 ? 6 : 4; }
   // Narrow slots leave room for L1, through which copies of under 16 bytes pass.
   constexpr int slots() const { return rounds ? 9 : row_bytes == 128 ? 16 : 13; }
-  constexpr int slot_bytes() const { return kSlotRows * row_bytes + kSlotNoteBytes; }
+  constexpr int slot_bytes() const { return kSlotRows * row_bytes + kSlotMetadataBytes; }
   constexpr int staging_at() const { return slots() * slot_bytes(); }
   constexpr int barriers_at() const { return staging_at() + (rounds ? 4 * kStagingBytes : 0); }
   constexpr int lds_bytes() const { return barriers_at() + kHopperBarrierBytes; }

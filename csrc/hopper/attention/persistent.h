@@ -1,4 +1,4 @@
-// How Hopper's attention kernels, whose blocks stay, go through their work.
+// How Hopper's persistent attention kernels go through their work.
 #pragma once
 
 #include "hip/attention/tile_scheduler.h"
@@ -7,13 +7,13 @@
 namespace hipattn::kernels {
 
 // Calls `work(sequence, key head, tile)` for one place of `order` in each round. The rounds run to and fro
-// across the blocks, which evens out tiles that shrink.
+// across the workgroups, which evens out tiles that shrink.
 template <class Order, class Work>
-HIPATTN_DEVICE void for_each_head_tile(const Order& order, const Divisor& key_heads, unsigned block,
+HIPATTN_DEVICE void for_each_head_tile(const Order& order, const Divisor& key_heads, unsigned workgroup,
                                        const Work& work) {
   const auto count = static_cast<unsigned>(order.blocks());
   HIPATTN_NO_UNROLL
-  for (unsigned first = 0, turn = block; first + turn < count;
+  for (unsigned first = 0, turn = workgroup; first + turn < count;
        first += block_count(), turn = block_count() - 1 - turn) {
     const TileScheduler::Place place = order.place_of(first + turn);
     int sequence = place.head;

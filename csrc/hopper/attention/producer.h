@@ -1,4 +1,4 @@
-// How the loading group of Hopper's attention kernels fills a slot's tile: by the copy engine where it can,
+// How the producer warpgroup of Hopper's attention kernels fills a slot's tile: by the TMA where it can,
 // and else by chunks, words or elements. All give the same bits.
 #pragma once
 
@@ -20,7 +20,7 @@ struct TilePlace {
   bool packs_heads;
   bool is_whole;
 
-  // The engine would read on into padding, or the next sequence.
+  // The TMA would read on into padding, or the next sequence.
   HIPATTN_DEVICE bool suits_engine(const TensorMap& map) const {
     return map.exists && (is_whole || tokens.first + tokens.length == capacity);
   }
@@ -49,7 +49,7 @@ enum class Pace { one_tile, stream };
 
 // Each of its threads has `Registers`.
 template <int Registers>
-class LoadingGroup {
+class Producer {
  public:
   // Inside Ring::fill. `source_in(view)` gives the same rows as a TileSource.
   template <Pace Wanted, class Tile, class SourceIn>

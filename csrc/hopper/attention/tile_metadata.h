@@ -1,5 +1,5 @@
-// What the computing waves need to know of a tile of queries. The loading group works it out ahead, a row in
-// each thread, because for short keys that takes as long as the products.
+// What the consumer waves need to know of a tile of queries. The producer warpgroup works it out ahead, a row
+// in each thread, because for short keys that takes as long as the products.
 #pragma once
 
 #include "hip/attention/query_tile.h"
@@ -8,12 +8,12 @@
 namespace hipattn::kernels {
 
 template <int Rows>
-struct alignas(16) TileNotes {
+struct alignas(16) TileMetadata {
   int first_key, end_key;  // of whole tiles of keys
   int real_rows;
-  int written_rows;  // 0 after the block's last tile
+  int written_rows;  // 0 after the workgroup's last tile
   int batch;
-  bool needs_fence;  // some operand is not written by the copy engine
+  bool needs_fence;  // some operand is not written by the TMA
   bool is_invalid;   // see Sequence
 
   Range keys[Rows];       // that a row sees; past the real rows, those of the last

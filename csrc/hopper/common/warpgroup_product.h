@@ -1,4 +1,4 @@
-// The tile product of tile/product.h on wgmma. A group of four waves makes each call, and may go on before it
+// The tile product of tile/product.h on wgmma. A warpgroup makes each call, and may go on before it
 // ends:
 //
 //   Product::start<Adds>(sums, left, right);   // overwrites the sums unless it `Adds`
@@ -48,7 +48,8 @@ struct SwizzledOperand {
 
 // fp8 lies in a fragment as pairs of bytes, and only with its depth minor.
 template <DType Type>
-struct GroupProduct : Choose<is_fp8(Type), Fp8Product<Type, MatrixAtom<DType::f16>>, MatrixProduct<Type>> {
+struct WarpgroupProduct
+    : Choose<is_fp8(Type), Fp8Product<Type, MatrixAtom<DType::f16>>, MatrixProduct<Type>> {
   template <int Pending, class... Tiles>
   static HIPATTN_DEVICE void wait(Tiles&... tiles) {
     wgmma_wait<Pending>();
@@ -91,16 +92,16 @@ struct GroupProduct : Choose<is_fp8(Type), Fp8Product<Type, MatrixAtom<DType::f1
     constexpr int kColumns = !Left::kInRegisters && Tile::kColumns == 192 ? 192 : kDivisor;
     static_assert(Tile::kColumns % kColumns == 0);
     HIPATTN_UNROLL
-    for (int block = 0; block < Tile::kRows / 16; ++block) {
+    for (int workgroup = 0; workgroup < Tile::kRows / 16; ++workgroup) {
       HIPATTN_UNROLL
       for (int column = 0; column < Tile::kColumns; column += kColumns) {
         const auto with_left = [&](const auto& piece) HIPATTN_LAMBDA {
           wgmma<Type, kColumns, Adds, Right::kDepthIsMinor, depth_is_minor<Left>()>(
-              &tile.at[2 * block][column / 4], &tile.at[2 * block + 1][column / 4], piece,
+              &tile.at[2 * workgroup][column / 4], &tile.at[2 * workgroup + 1][column / 4], piece,
               right.descriptor(column, kStepDepth * step));
         };
         if constexpr (Left::kInRegisters) {
-          with_left(left.fragment[block][step]);
+          with_left(left.fragment[workgroup][step]);
         } else {
           with_left(left.descriptor(0, 16 * step));
         }
@@ -109,7 +110,7 @@ struct GroupProduct : Choose<is_fp8(Type), Fp8Product<Type, MatrixAtom<DType::f1
   }
 };
 
-// An LdsTile for GroupProduct, which reads it in either orientation. See acquire_for_wgmma.
+// An LdsTile for WarpgroupProduct, which reads it in either orientation. See acquire_for_wgmma.
 template <DType Type, int Rows, int Columns>
 class WgmmaTile {
   static_assert(Rows % 8 == 0 && Columns % kPanelColumns<Type> == 0);

@@ -1,4 +1,4 @@
-// What lets groups of four warps take different roles on Hopper: barriers for part of a block, and moving
+// What lets warpgroups take different roles on Hopper: barriers for part of a workgroup, and moving
 // registers.
 #pragma once
 
@@ -35,12 +35,12 @@ class PhaseBarrier {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address_) : "memory");
   }
 
-  // Holds the phase open until the copy engine has brought this many bytes.
+  // Holds the phase open until the TMA has brought this many bytes.
   HIPATTN_DEVICE void expect_bytes(uint32_t bytes) const {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address_), "r"(bytes) : "memory");
   }
 
-  // Has the engine copy the box at these coordinates of the tensor that `map`, a kernel argument, describes.
+  // Has the TMA copy the box at these coordinates of the tensor that `map`, a kernel argument, describes.
   HIPATTN_DEVICE void copy_box(void* lds, const void* map, int x, int y, int z, int w) const {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
