@@ -17,14 +17,14 @@ class AttentionForward {
   static constexpr ForwardTiles kTiles = forward_tiles({kFamily, Path, Type}, Size, Variant);
   static constexpr int kRows = kTiles.rows();
   static constexpr bool kGeneral = Variant == kGeneralForward;
-  using MainLoop = Choose<
-      kTiles.is_wide(), WideForward<Type, Size, Variant>,
-      Choose<kTiles.is_pipelined, PipelinedForward<Type, Size>, TiledForward<Type, Path, Size, Variant>>>;
+  using MainLoop = Choose<kTiles.loop == ForwardLoop::wide, WideForward<Type, Size, Variant>,
+                          Choose<kTiles.loop == ForwardLoop::pipelined, PipelinedForward<Type, Size>,
+                                 TiledForward<Type, Path, Size, Variant>>>;
 
  public:
   using Args = ForwardArgs;
   static constexpr int kThreads = kTiles.threads();
-  static constexpr int kWorkgroupsPerCu = kTiles.blocks_per_unit;
+  static constexpr int kWorkgroupsPerCu = kTiles.occupancy;
   static constexpr int kLdsBytes = kTiles.lds_bytes(Variant);
   static_assert(kLdsBytes <= lds_limit(kFamily));
 

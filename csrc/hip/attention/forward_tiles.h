@@ -1,131 +1,164 @@
-// The forward kernel's tiles for each family. The host plans from the same table that the device compiles.
+// The forward kernel's tile tables, one for each main loop. The host plans from the same rows that the device
+// compiles.
 #pragma once
 
 #include "hip/tile/layout.h"
+#include "hip/tile/tile_table.h"
 
 namespace hipattn::kernels {
 
-// `plain` has taller tiles, and finds the registers for them by leaving out masks, biases, dropout, pages and
-// split keys. `alternative` is `plain` with other tiles, and runs only where `tune` found it faster.
+// `plain` has taller tiles, and finds the VGPRs for them by leaving out masks, biases, dropout, pages and
+// split-KV. `alternative` is `plain` with other tiles, and runs only where `tune` found it faster.
 enum ForwardVariant : int { kGeneralForward, kPlainForward, kAlternativeForward };
 
-// The size that takes every head, in pieces.
+// The size that takes every head, a slice of its columns at a time.
 inline constexpr int kAnyHeadSize = 512;
 
-struct ForwardTiles {
-  ProductKind kind;
-  int waves, wave_rows;
-  int keys;
-  int depth;   // columns of Q and K held at a time
-  int values;  // columns of V that one block covers
-  int blocks_per_unit;
-  // For wide_forward.h: the waves that share their rows, and the columns of Q that they keep in registers.
-  int peers = 1, held = 0;
-  bool is_pipelined = false;  // for pipelined_forward.h
+enum class ForwardLoop : uint8_t { tiled, pipelined, wide };
 
-  constexpr bool is_wide() const { return held > 0; }
+struct ForwardTiles {
+  int waves = 4, wave_rows = 16;
+  int keys = 64;
+  // The next two, and `held`, are cut to the head size.
+  int depth = kAnySize;   // columns of Q and K that a product takes at a time
+  int values = kAnySize;  // columns of V that one workgroup covers
+  int occupancy = 1;      // workgroups on a compute unit
+  // In the wide loop: the wavefronts that share their rows, and the columns of Q that they keep in VGPRs.
+  int peers = 1, held = kAnySize;
+
+  ForwardLoop loop = ForwardLoop::tiled;
+  ProductKind kind{};
+
   constexpr int rows() const { return waves / peers * wave_rows; }
   constexpr int threads() const { return waves * wave_size(kind.family); }
 
-  // Offsets in LDS, after Q.
+  // The tiled loop's offsets in LDS, after Q.
   constexpr int key_tile() const { return kind.resident_bytes(rows(), depth); }
   constexpr int value_tile() const { return key_tile() + kind.tile_bytes(keys, depth, Sum::over_columns); }
   constexpr int scratch() const { return value_tile() + kind.tile_bytes(keys, values, Sum::over_rows); }
   constexpr int keep_bits() const { return scratch() + kind.scratch_bytes(rows(), keys); }
 
-  // The same for wide heads.
-  constexpr int wide_slots() const { return (values - held) / depth * kind.padded_bytes(rows(), depth); }
-  constexpr int wide_slot_bytes() const {
+  // The wide loop's.
+  constexpr int wide_stages() const { return (values - held) / depth * kind.padded_bytes(rows(), depth); }
+  constexpr int wide_stage_bytes() const {
     return max_of(kind.tile_bytes(keys, depth, Sum::over_columns),
                   kind.tile_bytes(keys, depth, Sum::over_rows));
   }
-  constexpr int wide_weights() const { return wide_slots() + 2 * wide_slot_bytes(); }
+  constexpr int wide_weights() const { return wide_stages() + 2 * wide_stage_bytes(); }
   constexpr int wide_row_values() const { return wide_weights() + kind.padded_bytes(rows(), keys); }
-  // A piece of Q that is held passes through the slots and what follows them.
+  // A slice of Q that is held passes through the stages and what follows them.
   constexpr int wide_keep_bits() const {
     return max_of(wide_row_values() + rows() * peers * int{sizeof(float)},
-                  wide_slots() + kind.padded_bytes(rows(), depth));
+                  wide_stages() + kind.padded_bytes(rows(), depth));
   }
 
-  // A pipeline holds two stages of K and V, in whole panels (swizzled_tile.h).
+  // The pipelined loop holds two stages of K and V, in whole panels (swizzled_tile.h).
   constexpr int staged_columns() const { return ceil_div(depth, 64) * 64; }
 
   constexpr int lds_bytes(int variant) const {
-    if (is_pipelined) return 4 * keys * staged_columns() * element_bytes(kind.dtype);
-    return (is_wide() ? wide_keep_bits() : keep_bits()) +
+    if (loop == ForwardLoop::pipelined) return 4 * keys * staged_columns() * element_bytes(kind.dtype);
+    return (loop == ForwardLoop::wide ? wide_keep_bits() : keep_bits()) +
            (variant == kGeneralForward ? rows() * keys / 8 : 0);
   }
 };
 
-// For 16-bit heads over 128 on RDNA, whose lanes have 256 registers, and over 256 elsewhere.
-constexpr ForwardTiles wide_forward_tiles(ProductKind kind, int size, int variant) {
-  const auto tiles = [&](int rows, int peers, int keys, int piece, int held) {
-    return ForwardTiles{kind, rows / 16 * peers, 16, keys, piece, size, 1, peers, held};
-  };
-  if (kind.family == Family::nvidia) return tiles(64, 2, 32, 256, 256);
-  if (is_cdna(kind.family)) return tiles(64, 2, 64, kind.family == Family::cdna4 ? 256 : 128, 512);
-  if (kind.family == Family::rdna4)
-    return size == 512 ? tiles(32, 4, 64, 128, 256) : tiles(64, 2, 64, size / 2, size);
-  // gfx11 holds each element of Q twice.
-  if (size == 512) return tiles(32, 4, 64, 64, 128);
-  return variant == kPlainForward ? tiles(64, 2, 64, 64, 128) : tiles(64, 2, 32, size / 2, size / 2);
-}
+// clang-format off
+// tiled_forward.h, on matrix units.
+inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
+    {.families = kCdna, .types = DType::f32, .tiles = {.keys = 32, .depth = 128, .values = 128, .occupancy = 2}},
+    {.families = kCdna, .up_to_size = 96, .variants = kGeneralForward, .tiles = {.occupancy = 2}},
+    {.families = Family::cdna4, .variants = kGeneralForward, .tiles = {.occupancy = 2}},
+    {.families = kCdna, .variants = kGeneralForward, .tiles = {.keys = 32, .occupancy = 2}},
+    // Two small workgroups, which work during each other's barriers.
+    {.families = Family::cdna4, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .occupancy = 2}},
+    {.families = kCdna, .up_to_size = 64, .tiles = {.wave_rows = 32, .occupancy = 2}},
+    {.families = kCdna, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
+    // gfx90a's float16, which has no pipeline.
+    {.families = Family::cdna2, .up_to_size = 128, .tiles = {.waves = 8, .wave_rows = 32}},
+    {.families = Family::cdna2, .tiles = {.waves = 8, .keys = 32}},
 
-// For the sizes 64 and 128.
-constexpr ForwardTiles alternative_forward_tiles(ProductKind kind, int size) {
-  const auto tiles = [&](int waves, int wave_rows, int keys, int blocks_per_unit) {
-    return ForwardTiles{kind, waves, wave_rows, keys, size, size, blocks_per_unit};
-  };
-  if (kind.family == Family::nvidia) return size == 64 ? tiles(8, 16, 64, 2) : tiles(8, 16, 64, 1);
-  if (is_rdna(kind.family)) return size == 64 ? tiles(4, 32, 32, 1) : tiles(8, 16, 32, 1);
-  // The tiled loop, in two small blocks that work during each other's barriers.
-  return tiles(4, 32, size == 64 || kind.family == Family::cdna4 ? 64 : 32, 2);
-}
+    {.families = kRdna, .up_to_size = 64, .variants = kGeneralForward},
+    {.families = kRdna, .variants = kGeneralForward, .tiles = {.keys = 32}},
+    {.families = kRdna, .up_to_size = 128, .variants = kPlainForward, .tiles = {.waves = 8}},
+    {.families = kRdna, .up_to_size = 64, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .keys = 32}},
+    {.families = kRdna, .variants = kAlternativeForward, .tiles = {.waves = 8, .keys = 32}},
 
-// gfx950's loads need a longer stage to land in, and its LDS has the room. The widest heads take a
-// SIMD's registers for one wave.
-constexpr ForwardTiles pipelined_forward_tiles(ProductKind kind, int size) {
-  const int keys = kind.family == Family::cdna4 ? 64 : 32;
-  const int waves = size > 64 && size <= (kind.family == Family::cdna4 ? 192 : 128) ? 8 : 4;
-  return {kind, waves, 32, keys, size, size, size <= 64 ? 3 : 1, 1, 0, true};
+    {.families = Family::nvidia, .up_to_size = 128, .variants = kGeneralForward, .tiles = {.occupancy = 3}},
+    {.families = Family::nvidia, .up_to_size = 192, .variants = kGeneralForward, .tiles = {.occupancy = 2}},
+    {.families = Family::nvidia, .variants = kGeneralForward, .tiles = {.keys = 32, .occupancy = 2}},
+    {.families = Family::nvidia, .up_to_size = 32, .variants = kPlainForward, .tiles = {.wave_rows = 32, .occupancy = 3}},
+    {.families = Family::nvidia, .up_to_size = 64, .variants = kPlainForward, .tiles = {.wave_rows = 32, .keys = 128, .occupancy = 2}},
+    {.families = Family::nvidia, .up_to_size = 128, .variants = kPlainForward, .tiles = {.wave_rows = 32, .occupancy = 2}},
+    {.families = Family::nvidia, .variants = kPlainForward, .tiles = {.occupancy = 2}},
+    {.families = Family::nvidia, .up_to_size = 64, .variants = kAlternativeForward, .tiles = {.waves = 8, .occupancy = 2}},
+    {.families = Family::nvidia, .variants = kAlternativeForward, .tiles = {.waves = 8}},
+};
+
+// tiled_forward.h, without them. A wavefront has half as many rows as lanes.
+inline constexpr TileRow<ForwardTiles> kScalarForwardRows[] = {
+    {.families = Family::nvidia, .up_to_size = 64, .tiles = {.keys = 32, .occupancy = 3}},
+    {.families = kWave32, .types = DType::f32, .tiles = {.keys = 32, .depth = 64, .values = 128}},
+    {.families = kWave32, .tiles = {.keys = 32, .depth = 128, .values = 128}},
+    {.families = kWave64, .types = DType::f32, .tiles = {.waves = 2, .wave_rows = 32, .keys = 32, .depth = 64, .values = 128}},
+    {.families = kWave64, .tiles = {.waves = 2, .wave_rows = 32, .keys = 32, .depth = 128, .values = 128}},
+};
+
+// pipelined_forward.h. gfx950's loads need a longer stage to land in, and its LDS has the room. The widest heads take a
+// SIMD's VGPRs for one wavefront.
+inline constexpr TileRow<ForwardTiles> kPipelinedForwardRows[] = {
+    {.families = Family::cdna4, .up_to_size = 64, .tiles = {.wave_rows = 32, .occupancy = 3}},
+    {.families = Family::cdna4, .up_to_size = 192, .tiles = {.waves = 8, .wave_rows = 32}},
+    {.families = Family::cdna4, .tiles = {.wave_rows = 32}},
+    {.families = kCdna, .up_to_size = 64, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 3}},
+    {.families = kCdna, .up_to_size = 128, .tiles = {.waves = 8, .wave_rows = 32, .keys = 32}},
+    {.families = kCdna, .tiles = {.wave_rows = 32, .keys = 32}},
+};
+
+// wide_forward.h. gfx11 holds each element of Q twice.
+inline constexpr TileRow<ForwardTiles> kWideForwardRows[] = {
+    {.families = Family::cdna4, .tiles = {.waves = 8, .depth = 256, .peers = 2}},
+    {.families = kCdna, .tiles = {.waves = 8, .depth = 128, .peers = 2}},
+    {.families = Family::rdna3, .up_to_size = 256, .variants = kPlainForward, .tiles = {.waves = 8, .depth = 64, .peers = 2, .held = 128}},
+    {.families = Family::rdna3, .up_to_size = 192, .tiles = {.waves = 8, .keys = 32, .depth = 96, .peers = 2, .held = 96}},
+    {.families = Family::rdna3, .up_to_size = 256, .tiles = {.waves = 8, .keys = 32, .depth = 128, .peers = 2, .held = 128}},
+    {.families = Family::rdna3, .tiles = {.waves = 8, .depth = 64, .peers = 4, .held = 128}},
+    {.families = Family::rdna4, .up_to_size = 192, .tiles = {.waves = 8, .depth = 96, .peers = 2}},
+    {.families = Family::rdna4, .up_to_size = 256, .tiles = {.waves = 8, .depth = 128, .peers = 2}},
+    {.families = Family::rdna4, .tiles = {.waves = 8, .depth = 128, .peers = 4, .held = 256}},
+    {.families = Family::nvidia, .tiles = {.waves = 8, .keys = 32, .depth = 256, .peers = 2, .held = 256}},
+};
+// clang-format on
+static_assert(lists_every_family(kTiledForwardRows) && lists_every_family(kWideForwardRows) &&
+              lists_every_family(kScalarForwardRows, KernelPath::scalar));
+
+constexpr ForwardLoop forward_loop(ProductKind kind, int size, int variant) {
+  if (!kind.is_matrix() || kind.dtype == DType::f32) return ForwardLoop::tiled;
+  // RDNA's lanes have half of CDNA's VGPRs.
+  if (size > (is_rdna(kind.family) ? 128 : 256)) return ForwardLoop::wide;
+  // Only the tile product restores gfx90a's subnormals.
+  const bool has_pipeline = is_cdna(kind.family) && variant == kPlainForward && !kind.flushes_subnormals();
+  return has_pipeline ? ForwardLoop::pipelined : ForwardLoop::tiled;
 }
 
 constexpr ForwardTiles forward_tiles(ProductKind kind, int size, int variant) {
-  const Family family = kind.family;
-  const bool plain = variant == kPlainForward;
-  if (kind.lacks_matrix_units()) return {kind, 1, 16, 16, 16, 16, 1};
-  if (variant == kAlternativeForward) return alternative_forward_tiles(kind, size);
-  if (!kind.is_matrix()) {
-    const int width = min_of(size, 128);
-    const int wave_rows = wave_size(family) / 2;
-    return {kind,
-            64 / wave_rows,
-            wave_rows,
-            32,
-            kind.dtype == DType::f32 ? min_of(width, 64) : width,
-            width,
-            family == Family::nvidia && size <= 64 ? 3 : 1};
-  }
-  if (kind.dtype != DType::f32 && size > (is_rdna(family) ? 128 : 256))
-    return wide_forward_tiles(kind, size, variant);
-  if (family == Family::nvidia) {
-    if (size > 128) return {kind, 4, 16, size == 256 && !plain ? 32 : 64, size, size, 2};
-    if (!plain) return {kind, 4, 16, 64, size, size, 3};
-    return {kind, 4, 32, size == 64 ? 128 : 64, size, size, size == 32 ? 3 : 2};
-  }
-  if (kind.dtype == DType::f32) return {kind, 4, 16, 32, min_of(size, 128), min_of(size, 128), 2};
-  if (is_cdna(family)) {
-    const int keys = size <= 96 || (size == 128 && plain) || family == Family::cdna4 ? 64 : 32;
-    if (!plain) return {kind, 4, 16, keys, size, size, 2};
-    // Only the tile product restores gfx90a's subnormals.
-    if (!kind.flushes_subnormals()) return pipelined_forward_tiles(kind, size);
-    return size <= 64 ? ForwardTiles{kind, 4, 32, keys, size, size, 2}
-                      : ForwardTiles{kind, 8, size <= 128 ? 32 : 16, keys, size, size, 1};
-  }
-  return {kind, plain ? 8 : 4, 16, size <= 64 || plain ? 64 : 32, size, size, 1};
+  if (kind.lacks_matrix_units()) return {.waves = 1, .keys = 16, .depth = 16, .values = 16, .kind = kind};
+  const auto find = [&](const auto& rows) {
+    return find_tiles(rows, kind.family, kind.dtype, size, variant);
+  };
+  const ForwardLoop loop = forward_loop(kind, size, variant);
+  ForwardTiles tiles = loop == ForwardLoop::wide        ? find(kWideForwardRows)
+                       : loop == ForwardLoop::pipelined ? find(kPipelinedForwardRows)
+                       : kind.is_matrix()               ? find(kTiledForwardRows)
+                                                        : find(kScalarForwardRows);
+  tiles.depth = min_of(tiles.depth, size);
+  tiles.values = min_of(tiles.values, size);
+  tiles.held = min_of(tiles.held, size);
+  tiles.loop = loop;
+  tiles.kind = kind;
+  return tiles;
 }
 
-// The merge kernel gives each wave this many columns of a row.
+// The merge kernel gives each wavefront this many columns of a row.
 inline constexpr int kMergeColumns = 32;
 inline constexpr int kMergeThreads = 128;
 

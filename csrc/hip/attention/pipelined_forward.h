@@ -234,7 +234,7 @@ class PipelinedForward {
 
   // Around each use of the sums by vector instructions, where a wave has all of a SIMD's registers.
   HIPATTN_DEVICE void place_sums() {
-    if constexpr (kTiles.waves * kTiles.blocks_per_unit == 4) sums_.return_to_accumulators();
+    if constexpr (kTiles.waves * kTiles.occupancy == 4) sums_.return_to_accumulators();
   }
 
   // 1 or 0. A comparison would become a number by way of a vector register.

@@ -36,8 +36,8 @@ class WideForward {
   static constexpr int kHeldPieces = kTiles.held / kWidth;
   static constexpr int kOwnKeys = kKeys / kPeers;
   static constexpr int kOwnColumns = kWidth / kPeers;
-  static constexpr int kSlots = kTiles.wide_slots();
-  static constexpr int kSlotBytes = kTiles.wide_slot_bytes();
+  static constexpr int kSlots = kTiles.wide_stages();
+  static constexpr int kSlotBytes = kTiles.wide_stage_bytes();
   static constexpr int kWeights = kTiles.wide_weights();
   static constexpr int kRowValues = kTiles.wide_row_values();
   static constexpr int kKeepBits = kTiles.wide_keep_bits();

@@ -63,14 +63,13 @@ class HopperAttention final : public Registered<AttentionHook> {
   }
 
   kernels::ForwardTiles forward_tiles(const KernelId& kernel) const override {
-    const auto tiles = [&](int rows, int keys, int blocks_per_unit) {
-      return kernels::ForwardTiles{{Family::nvidia, kernel.path, kernel.dtype},
-                                   rows / 16,
-                                   16,
-                                   keys,
-                                   kernel.size,
-                                   kernel.size,
-                                   blocks_per_unit};
+    const auto tiles = [&](int rows, int keys, int occupancy) {
+      return kernels::ForwardTiles{.waves = rows / 16,
+                                   .keys = keys,
+                                   .depth = kernel.size,
+                                   .values = kernel.size,
+                                   .occupancy = occupancy,
+                                   .kind = {Family::nvidia, kernel.path, kernel.dtype}};
     };
     if (is_compact(kernel)) {
       return tiles(kernels::kCompactRows, kernels::kCompactKeys,

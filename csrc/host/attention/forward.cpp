@@ -105,7 +105,7 @@ int64_t room_for(const AttentionParams& params, const Device& device, const Kern
   const bool has_one_length = !params.seqlens_k || params.q.size[0] == 1;
   const bool leaves_few_idle = 8 * (units % grid.blocks) <= units;
   if (kernel.is_specialized && grid.row_tiles == 1 && has_one_length && leaves_few_idle) return units;
-  return units * std::max(2, grid.tiles.blocks_per_unit);
+  return units * std::max(2, grid.tiles.occupancy);
 }
 
 // The scalar product of many rows is slow enough to repay several rounds of blocks. This many splits end
@@ -173,7 +173,7 @@ kernels::ForwardScheduler forward_order(const AttentionParams& params, const Dev
   const bool last_waits = last_tile_waits(params, device, grid);
   const int64_t leading_tiles = grid.row_tiles - (last_waits ? 1 : 0);
   return kernels::ForwardScheduler::of(
-      host::tile_scheduler(params, heads, leading_tiles, device, grid.tiles.blocks_per_unit), last_waits);
+      host::tile_scheduler(params, heads, leading_tiles, device, grid.tiles.occupancy), last_waits);
 }
 
 int64_t partial_pitch(const AttentionParams& params) {
