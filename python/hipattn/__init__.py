@@ -4,8 +4,8 @@ from hipattn import _extension  # noqa: F401  (first, as it checks the torch)
 
 # isort: split
 from hipattn import bert_padding, flash_attn_interface, testing
-from hipattn._compat.after_import import import_after as _import_after
-from hipattn._integrations.patch import Patch, PatchReport, patch
+from hipattn._integrations import flop_counter as _flop_counter  # noqa: F401  (registers its formulas)
+from hipattn._integrations.patch.api import Patch, PatchReport, patch
 from hipattn._integrations.transformers.register import register_transformers
 from hipattn._ops.attention.flash_api import (
     flash_attn_func,
@@ -47,6 +47,3 @@ __all__ = [
     "scaled_dot_product_attention",
     "testing",
 ]
-
-_import_after("torch.utils.flop_counter", "hipattn._integrations.flop_counter")
-_import_after("torch.distributed.tensor", "hipattn._integrations.dtensor")

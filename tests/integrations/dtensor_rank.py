@@ -6,13 +6,10 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.debug import CommDebugMode
 
 import hipattn
-
-# isort: split
-# After hipattn, whose rules must be registered by this import.
-from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
-from torch.distributed.tensor.debug import CommDebugMode
 
 WHOLE = Replicate()
 
@@ -71,6 +68,10 @@ dist.init_process_group(
     "gloo", store=store, rank=int(sys.argv[1]), world_size=2, timeout=datetime.timedelta(minutes=5)
 )
 mesh = init_device_mesh("cpu", (2,))
+if dist.get_rank() == 0:  # The first call loads the sharding rules. On this rank, autograd does not see it.
+    with torch.inference_mode():
+        x = DTensor.from_local(torch.ones(1, 5, 2, 16), mesh, [Shard(0)])
+        assert hipattn.flash_attn_func(x, x, x).placements == (Shard(0),)
 torch.manual_seed(0)
 check_all()
 with hipattn.testing.emulate("gfx942"):

@@ -37,12 +37,13 @@ using c10::SymIntArrayRef;
 using Outputs = std::tuple<Tensor, Tensor>;
 using Operands = std::initializer_list<const Tensor*>;  // null or undefined if absent
 
-constexpr const char* kUnusual = "the arguments do not fit together, or torch has rules of its own for them";
+constexpr const char* kUnsupported =
+    "the arguments do not fit together, or torch has rules of its own for them";
 constexpr const char* kNested = "the tensors are nested or not strided";
 
 const Tensor* given(const OptionalTensor& tensor) { return tensor && tensor->defined() ? &*tensor : nullptr; }
 
-bool is_transformed() {
+bool in_functorch_or_forward_ad() {
   constexpr c10::DispatchKeySet kTransforms(
       {DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::FuncTorchDynamicLayerBackMode});
   return c10::impl::tls_local_dispatch_key_set().included_.has_any(kTransforms) ||
@@ -54,19 +55,19 @@ const char* why_not_tensors(Routing routing, Operands operands, bool may_be_nest
   constexpr c10::DispatchKeySet kUsual =
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
   const Tensor& first = **operands.begin();
-  if (!first.defined()) return kUnusual;
+  if (!first.defined()) return kUnsupported;
   const bool is_emulated = first.is_cpu() && (routing & kEmulating) != 0;
   if (!first.is_cuda() && !is_emulated) return "the tensors are not on a GPU";
-  if (is_transformed()) return "inside torch.func or forward-mode autograd";
+  if (in_functorch_or_forward_ad()) return "inside torch.func or forward-mode autograd";
   if (at::tracer::impl::is_dispatch_enabled()) return "inside torch.jit.trace";
   for (const Tensor* tensor : operands) {
     if (tensor == nullptr) continue;
-    if (!tensor->defined() || tensor->device() != first.device()) return kUnusual;
+    if (!tensor->defined() || tensor->device() != first.device()) return kUnsupported;
     const DispatchKey key = (tensor->key_set() - kUsual).highestPriorityTypeId();
     if (tensor->is_nested() || tensor->layout() != at::kStrided) {
       const bool is_strided = key == DispatchKey::NestedTensorCUDA || key == DispatchKey::NestedTensorCPU;
       if (!may_be_nested || !is_strided || tensor != &first) return kNested;
-    } else if (key != DispatchKey::CUDA && key != DispatchKey::CPU && !stands_for_plain_tensor(*tensor)) {
+    } else if (key != DispatchKey::CUDA && key != DispatchKey::CPU && !is_tracing_tensor(*tensor)) {
       return "an argument is not a plain tensor";
     }
     if (tensor->sym_numel().maybe_as_int() == 0) return "a tensor is empty";
@@ -80,7 +81,7 @@ const char* why_not_types(Operands operands) {
     return "the type is not float16, bfloat16 or float32";
   }
   const auto differs = [&](const Tensor* each) { return each != nullptr && each->scalar_type() != type; };
-  return std::any_of(operands.begin(), operands.end(), differs) ? kUnusual : nullptr;
+  return std::any_of(operands.begin(), operands.end(), differs) ? kUnsupported : nullptr;
 }
 
 // cuDNN's switch is left out: ROCm has no such back end, and many programs turn it off only to avoid it.
@@ -159,8 +160,8 @@ at::DimVector order_from(at::SDPBackend backend, const Tensor& query) {
   return order;
 }
 
-c10::SymInt size_from_end(const Tensor& tensor, int64_t place) {
-  return place <= tensor.dim() ? tensor.sym_size(-place) : 1;
+c10::SymInt size_from_end(const Tensor& tensor, int64_t from_end) {
+  return from_end <= tensor.dim() ? tensor.sym_size(-from_end) : 1;
 }
 
 // Grows `size` to take `other`, if the two broadcast.
@@ -187,19 +188,19 @@ std::optional<Broadcast> broadcast(const Tensor& q, const Tensor& k, const Tenso
       k.sym_size(-2) != v.sym_size(-2) || (mask != nullptr && mask->dim() > std::max(q.dim(), k.dim()))) {
     return std::nullopt;
   }
-  const auto mask_fits = [&](int64_t place, const c10::SymInt& size) {
-    return mask == nullptr || size_from_end(*mask, place) == size || size_from_end(*mask, place) == 1;
+  const auto mask_fits = [&](int64_t from_end, const c10::SymInt& size) {
+    return mask == nullptr || size_from_end(*mask, from_end) == size || size_from_end(*mask, from_end) == 1;
   };
   if (!mask_fits(1, k.sym_size(-2)) || !mask_fits(2, q.sym_size(-2))) return std::nullopt;
 
   Broadcast result{{}, 1, size_from_end(k, 3)};
   if (!broadcasts(result.key_heads, size_from_end(v, 3))) return std::nullopt;
-  for (int64_t place = std::max<int64_t>({q.dim(), k.dim(), v.dim(), 4}); place >= 3; --place) {
-    c10::SymInt size = size_from_end(q, place);
-    const bool fits = place == 3 && enable_gqa
-                          ? size % result.key_heads == 0 && mask_fits(place, size)
-                          : broadcasts(size, size_from_end(k, place)) && mask_fits(place, size) &&
-                                broadcasts(size, size_from_end(v, place));
+  for (int64_t from_end = std::max<int64_t>({q.dim(), k.dim(), v.dim(), 4}); from_end >= 3; --from_end) {
+    c10::SymInt size = size_from_end(q, from_end);
+    const bool fits = from_end == 3 && enable_gqa
+                          ? size % result.key_heads == 0 && mask_fits(from_end, size)
+                          : broadcasts(size, size_from_end(k, from_end)) && mask_fits(from_end, size) &&
+                                broadcasts(size, size_from_end(v, from_end));
     if (!fits) return std::nullopt;
     result.batch.push_back(std::move(size));
   }
@@ -268,11 +269,11 @@ Tensor attend_packed(const Tensor& qkv, const Tensor& lengths) {
   return std::get<0>(outputs).flatten(1);
 }
 
-// Whether `x` is a dense [B, S, width], or such sequences of several lengths, end to end.
-bool is_batch_of_sequences(const Tensor& x, int64_t width) {
+// Whether `x` is a dense [B, S, embed_dim], or such sequences of several lengths, end to end.
+bool is_batch_of_sequences(const Tensor& x, int64_t embed_dim) {
   if (x.dim() != 3) return false;
-  if (!x.is_nested()) return x.sym_size(2) == width;
-  return x.is_contiguous() && x._nested_tensor_size().select(1, 1).eq(width).all().item<bool>();
+  if (!x.is_nested()) return x.sym_size(2) == embed_dim;
+  return x.is_contiguous() && x._nested_tensor_size().select(1, 1).eq(embed_dim).all().item<bool>();
 }
 
 // The modules make two types of mask: 1 is [B, S], and 2 is [B, H, S, S].
@@ -285,13 +286,13 @@ bool is_fast_path_mask(const Tensor& mask, std::optional<int64_t> type, const Te
 
 }  // namespace
 
-Outcome take_attention(Routing routing, const Tensor& query, const Tensor& key, const Tensor& value,
-                       const OptionalTensor& mask, double dropout_p, bool is_causal,
-                       std::optional<double> scale, bool enable_gqa) {
+Outcome try_attention(Routing routing, const Tensor& query, const Tensor& key, const Tensor& value,
+                      const OptionalTensor& mask, double dropout_p, bool is_causal,
+                      std::optional<double> scale, bool enable_gqa) {
   if (const char* reason = why_not_tensors(routing, {&query, &key, &value, given(mask)})) return reason;
   const std::optional<Broadcast> sizes = broadcast(query, key, value, given(mask), enable_gqa);
   const bool is_probability = dropout_p >= 0 && dropout_p < 1;
-  if (!sizes || !is_probability || (is_causal && given(mask) != nullptr)) return kUnusual;
+  if (!sizes || !is_probability || (is_causal && given(mask) != nullptr)) return kUnsupported;
   for (const Tensor* each : {&query, &value}) {
     if (const char* reason = why_not_attention(routing, each->sym_size(-1))) return reason;
   }
@@ -300,14 +301,14 @@ Outcome take_attention(Routing routing, const Tensor& query, const Tensor& key, 
   if (const char* reason = why_not_types({&q, &k, &v})) return reason;
   const bool has_other_type =
       bias && bias->scalar_type() != at::kBool && bias->scalar_type() != q.scalar_type();
-  if (has_other_type && bias->scalar_type() != at::kFloat) return kUnusual;
+  if (has_other_type && bias->scalar_type() != at::kFloat) return kUnsupported;
 
   // Straight to the device's kernel, as torch's own call goes: no mode sees it, and fake tensors get the
   // answer of real ones.
   const auto backend = static_cast<at::SDPBackend>(at::_ops::_fused_sdp_choice::redispatch(
       c10::DispatchKeySet(q.is_cuda() ? DispatchKey::CUDA : DispatchKey::CPU), q, k, v, bias, dropout_p,
       is_causal, scale, enable_gqa));
-  if (has_other_type && backend == at::SDPBackend::efficient_attention) return kUnusual;
+  if (has_other_type && backend == at::SDPBackend::efficient_attention) return kUnsupported;
   // torch saves neither a bool mask nor the inputs of its math back end, but what it has computed from them.
   // So a program may change those before backward, or have made them in inference mode.
   if (c10::GradMode::is_enabled() &&
@@ -326,13 +327,13 @@ Outcome take_attention(Routing routing, const Tensor& query, const Tensor& key, 
   });
 }
 
-Outcome take_convolution(Routing routing, const Tensor& input, const Tensor& weight,
-                         const OptionalTensor& bias, SymIntArrayRef stride, SymIntArrayRef padding,
-                         SymIntArrayRef dilation, const c10::SymInt& groups) {
+Outcome try_convolution(Routing routing, const Tensor& input, const Tensor& weight,
+                        const OptionalTensor& bias, SymIntArrayRef stride, SymIntArrayRef padding,
+                        SymIntArrayRef dilation, const c10::SymInt& groups) {
   static const auto op = find_op<Tensor(const Tensor&, const Tensor&, const OptionalTensor&, at::IntArrayRef,
                                         std::optional<bool>, OptionalPath)>("hipattn::conv1x1");
   if (const char* reason = why_not_tensors(routing, {&input, &weight, given(bias)})) return reason;
-  if (weight.dim() != 4) return kUnusual;
+  if (weight.dim() != 4) return kUnsupported;
   if (weight.sym_size(2) != 1 || weight.sym_size(3) != 1) return "the kernel is not 1x1";
   if (groups != 1) return "it has several groups";
   if (!is_pair_of(padding, [](const c10::SymInt& side) { return side == 0; })) return "it has padding";
@@ -340,7 +341,7 @@ Outcome take_convolution(Routing routing, const Tensor& input, const Tensor& wei
   if (!is_pair_of(stride, is_positive) || !is_pair_of(dilation, is_positive) ||
       (input.dim() != 3 && input.dim() != 4) || input.sym_size(-3) != weight.sym_size(1) ||
       (given(bias) != nullptr && bias->sym_sizes() != weight.sym_sizes().slice(0, 1))) {
-    return kUnusual;
+    return kUnsupported;
   }
   const Tensor x = autocast(input), w = autocast(weight);
   const OptionalTensor b = autocast(bias);
@@ -351,39 +352,39 @@ Outcome take_convolution(Routing routing, const Tensor& input, const Tensor& wei
       [&] { return op.call(x, w, b, steps, gives_channels_last(x, w, b, stride, dilation), forced_path()); });
 }
 
-Outcome take_named_padding(Routing routing, const Tensor& input, const Tensor& weight,
-                           const OptionalTensor& bias, SymIntArrayRef stride, std::string_view padding,
-                           SymIntArrayRef dilation, const c10::SymInt& groups) {
+Outcome try_named_padding(Routing routing, const Tensor& input, const Tensor& weight,
+                          const OptionalTensor& bias, SymIntArrayRef stride, std::string_view padding,
+                          SymIntArrayRef dilation, const c10::SymInt& groups) {
   const bool has_no_stride = is_pair_of(stride, [](const c10::SymInt& step) { return step == 1; });
-  if (padding != "valid" && (padding != "same" || !has_no_stride)) return kUnusual;
-  return take_convolution(routing, input, weight, bias, stride, c10::SymInt(0), dilation, groups);
+  if (padding != "valid" && (padding != "same" || !has_no_stride)) return kUnsupported;
+  return try_convolution(routing, input, weight, bias, stride, c10::SymInt(0), dilation, groups);
 }
 
-Outcome take_multi_head(Routing routing, const Tensor& query, const Tensor& key, const Tensor& value,
-                        int64_t width, int64_t heads, const Tensor& in_weight, const Tensor& in_bias,
-                        const Tensor& out_weight, const Tensor& out_bias, const OptionalTensor& mask,
-                        bool need_weights, bool /*average_weights*/, std::optional<int64_t> mask_type) {
+Outcome try_multi_head(Routing routing, const Tensor& query, const Tensor& key, const Tensor& value,
+                       int64_t embed_dim, int64_t heads, const Tensor& qkv_weight, const Tensor& qkv_bias,
+                       const Tensor& out_weight, const Tensor& out_bias, const OptionalTensor& mask,
+                       bool need_weights, bool /*average_weights*/, std::optional<int64_t> mask_type) {
   if (need_weights) return kNeedsWeights;
-  const Operands tensors{&query, &in_weight, &in_bias, &out_weight, &out_bias, given(mask)};
+  const Operands tensors{&query, &qkv_weight, &qkv_bias, &out_weight, &out_bias, given(mask)};
   if (const char* reason = why_not_tensors(routing, tensors, true)) return reason;
-  if (const char* reason = why_not_types({&query, &in_weight, &in_bias, &out_weight, &out_bias}))
+  if (const char* reason = why_not_types({&query, &qkv_weight, &qkv_bias, &out_weight, &out_bias}))
     return reason;
   const auto has_size = [](const Tensor& tensor, at::IntArrayRef size) {
     return tensor.sym_sizes() == c10::fromIntArrayRefSlow(size);
   };
-  if (!query.is_same(key) || !query.is_same(value) || heads <= 0 || width % heads != 0 ||
-      !has_size(in_weight, {3 * width, width}) || !has_size(in_bias, {3 * width}) ||
-      !has_size(out_weight, {width, width}) || !has_size(out_bias, {width}) ||
-      !is_batch_of_sequences(query, width) ||
+  if (!query.is_same(key) || !query.is_same(value) || heads <= 0 || embed_dim % heads != 0 ||
+      !has_size(qkv_weight, {3 * embed_dim, embed_dim}) || !has_size(qkv_bias, {3 * embed_dim}) ||
+      !has_size(out_weight, {embed_dim, embed_dim}) || !has_size(out_bias, {embed_dim}) ||
+      !is_batch_of_sequences(query, embed_dim) ||
       (given(mask) != nullptr && !is_fast_path_mask(*mask, mask_type, query, heads))) {
-    return kUnusual;
+    return kUnsupported;
   }
-  if (const char* reason = why_not_attention(routing, width / heads)) return reason;
+  if (const char* reason = why_not_attention(routing, embed_dim / heads)) return reason;
 
   return within_limits([&] {
     const Tensor tokens =
-        query.is_nested() ? query.values().narrow(0, 0, query.numel()).view({-1, width}) : query;
-    const Tensor qkv = at::linear(tokens, in_weight, in_bias).unflatten(-1, {3, heads, width / heads});
+        query.is_nested() ? query.values().narrow(0, 0, query.numel()).view({-1, embed_dim}) : query;
+    const Tensor qkv = at::linear(tokens, qkv_weight, qkv_bias).unflatten(-1, {3, heads, embed_dim / heads});
     if (!query.is_nested()) return at::linear(attend_dense(qkv, given(mask)), out_weight, out_bias);
     const Tensor sizes = query._nested_tensor_size();
     const Tensor out = at::linear(attend_packed(qkv, sizes.select(1, 0)), out_weight, out_bias);
@@ -392,27 +393,27 @@ Outcome take_multi_head(Routing routing, const Tensor& query, const Tensor& key,
   });
 }
 
-Outcome take_encoder_layer(Routing routing, const Tensor& x, int64_t width, int64_t heads,
-                           const Tensor& in_weight, const Tensor& in_bias, const Tensor& out_weight,
-                           const Tensor& out_bias, bool use_gelu, bool norm_first, double eps,
-                           const Tensor& gain_1, const Tensor& shift_1, const Tensor& gain_2,
-                           const Tensor& shift_2, const Tensor& up_weight, const Tensor& up_bias,
-                           const Tensor& down_weight, const Tensor& down_bias, const OptionalTensor& mask,
-                           std::optional<int64_t> mask_type) {
+Outcome try_encoder_layer(Routing routing, const Tensor& x, int64_t embed_dim, int64_t heads,
+                          const Tensor& qkv_weight, const Tensor& qkv_bias, const Tensor& out_weight,
+                          const Tensor& out_bias, bool use_gelu, bool norm_first, double eps,
+                          const Tensor& norm1_weight, const Tensor& norm1_bias, const Tensor& norm2_weight,
+                          const Tensor& norm2_bias, const Tensor& up_weight, const Tensor& up_bias,
+                          const Tensor& down_weight, const Tensor& down_bias, const OptionalTensor& mask,
+                          std::optional<int64_t> mask_type) {
   if (const char* reason = why_not_tensors(routing, {&x})) return reason;
   const auto first_norm = [&](const Tensor& each) {
-    return at::layer_norm(each, width, gain_1, shift_1, eps);
+    return at::layer_norm(each, embed_dim, norm1_weight, norm1_bias, eps);
   };
   const auto second_norm = [&](const Tensor& each) {
-    return at::layer_norm(each, width, gain_2, shift_2, eps);
+    return at::layer_norm(each, embed_dim, norm2_weight, norm2_bias, eps);
   };
   const auto feed_forward = [&](const Tensor& each) {
     const Tensor hidden = at::_addmm_activation(up_bias, each.flatten(0, 1), up_weight.t(), 1, 1, use_gelu);
     return at::linear(hidden, down_weight, down_bias).view_as(each);
   };
   const Tensor tokens = norm_first ? first_norm(x) : x;
-  Outcome attended = take_multi_head(routing, tokens, tokens, tokens, width, heads, in_weight, in_bias,
-                                     out_weight, out_bias, mask, false, true, mask_type);
+  Outcome attended = try_multi_head(routing, tokens, tokens, tokens, embed_dim, heads, qkv_weight, qkv_bias,
+                                    out_weight, out_bias, mask, false, true, mask_type);
   if (!attended.result.defined()) return attended;
   const Tensor sum = attended.result.add(x);
   if (norm_first) return feed_forward(second_norm(sum)).add(sum);

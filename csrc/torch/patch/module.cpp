@@ -1,6 +1,6 @@
 // The patch's kernels in torch's dispatcher. They go in once, at import, and pass every call on to torch
-// until a patch is enabled: the dispatcher's tables must not change while other threads call, and a graph or
-// a checkpoint that is made before the patch must be known as such.
+// until a patch is enabled. They can't wait for that: a graph that is compiled before the patch needs its
+// guard, and a checkpoint that starts before the patch must be recomputed without it.
 #include "torch/patch/module.h"
 
 #include <ATen/ops/_native_multi_head_attention.h>
@@ -25,7 +25,6 @@ namespace {
 namespace py = pybind11;
 using at::Tensor;
 using c10::DispatchKey;
-using c10::SymIntArrayRef;
 using torch::jit::Stack;
 
 constexpr const char* kAttention = "scaled_dot_product_attention";
@@ -54,58 +53,28 @@ bool covers(Routing routing, const char* function) {
 }
 
 // Returns hipattn's result, or an undefined tensor.
-template <class Take, class... Arguments>
-Tensor offer(const char* function, Take take, const Arguments&... arguments) {
+template <class Try, class... Arguments>
+Tensor offer(const char* function, Try attempt, const Arguments&... arguments) {
   const Routing routing = routing_of_call();
   if (!covers(routing, function)) {
     if (is_in_backward()) count(routing, function, "it repeats a call that was made without the patch");
     return {};
   }
-  Outcome outcome = take(routing, arguments...);
+  Outcome outcome = attempt(routing, arguments...);
   count(routing, function, outcome.why_left);
   return std::move(outcome.result);
 }
 
-Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
-                 double dropout_p, bool is_causal, std::optional<double> scale, bool enable_gqa) {
-  Tensor out =
-      offer(kAttention, take_attention, query, key, value, mask, dropout_p, is_causal, scale, enable_gqa);
-  if (out.defined()) return out;
-  return at::native::scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, scale,
-                                                  enable_gqa);
-}
-
-Tensor convolution(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-                   SymIntArrayRef stride, SymIntArrayRef padding, SymIntArrayRef dilation,
-                   c10::SymInt groups) {
-  Tensor out = offer(kConvolution, take_convolution, input, weight, bias, stride, padding, dilation, groups);
-  if (out.defined()) return out;
-  return at::native::conv2d_symint(input, weight, bias, stride, padding, dilation, std::move(groups));
-}
-
-Tensor named_padding(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-                     SymIntArrayRef stride, std::string_view padding, SymIntArrayRef dilation,
-                     c10::SymInt groups) {
-  Tensor out =
-      offer(kConvolution, take_named_padding, input, weight, bias, stride, padding, dilation, groups);
-  if (out.defined()) return out;
-  return at::native::conv2d_padding_symint(input, weight, bias, stride, padding, dilation, std::move(groups));
-}
-
-std::tuple<Tensor, Tensor> multi_head(c10::DispatchKeySet keys, const Tensor& query, const Tensor& key,
-                                      const Tensor& value, int64_t width, int64_t heads,
-                                      const Tensor& in_weight, const Tensor& in_bias,
-                                      const Tensor& out_weight, const Tensor& out_bias,
-                                      const OptionalTensor& mask, bool need_weights, bool average_weights,
-                                      std::optional<int64_t> mask_type) {
-  Tensor out = offer(kAttention, take_multi_head, query, key, value, width, heads, in_weight, in_bias,
-                     out_weight, out_bias, mask, need_weights, average_weights, mask_type);
-  if (out.defined()) return {std::move(out), Tensor()};
-  const FixedRouting decided(kUncounted);  // torch's kernel may call scaled_dot_product_attention
-  return at::_ops::_native_multi_head_attention::redispatch(
-      keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect), query, key,
-      value, width, heads, in_weight, in_bias, out_weight, out_bias, mask, need_weights, average_weights,
-      mask_type);
+// The kernel for aten::_native_multi_head_attention, whose arguments are those of `try_multi_head`.
+template <class... Arguments>
+auto multi_head_kernel(Outcome (* /*signature*/)(Routing, Arguments...)) {
+  return [](c10::DispatchKeySet keys, Arguments... arguments) -> std::tuple<Tensor, Tensor> {
+    if (Tensor out = offer(kAttention, try_multi_head, arguments...); out.defined()) return {out, Tensor()};
+    const FixedRouting decided(kUncounted);  // torch's kernel may call scaled_dot_product_attention
+    return at::_ops::_native_multi_head_attention::redispatch(
+        keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect),
+        arguments...);
+  };
 }
 
 // Outside its fast path, nn.MultiheadAttention computes the weights in Python. Only its F.softmax shows that.
@@ -121,30 +90,31 @@ Tensor softmax(const Tensor& scores, int64_t dim, std::optional<at::ScalarType> 
   return at::native::softmax(scores, dim, type);
 }
 
-template <class... Arguments, size_t... Place>
-Outcome take_from(Outcome (*take)(Routing, Arguments...), Routing routing,
-                  c10::ArrayRef<c10::IValue> arguments, std::index_sequence<Place...> /*places*/) {
+template <class... Arguments, size_t... Index>
+Outcome try_boxed(Outcome (*attempt)(Routing, Arguments...), Routing routing,
+                  c10::ArrayRef<c10::IValue> arguments, std::index_sequence<Index...> /*indices*/) {
   Stack values = arguments.vec();
-  return take(routing,
-              c10::impl::ivalue_to_arg<typename c10::impl::decay_if_not_tensor<Arguments>::type, false>::call(
-                  values[Place])...);
+  return attempt(
+      routing,
+      c10::impl::ivalue_to_arg<typename c10::impl::decay_if_not_tensor<Arguments>::type, false>::call(
+          values[Index])...);
 }
 
 template <class... Arguments>
-Outcome take_from(Outcome (*take)(Routing, Arguments...), Routing routing,
+Outcome try_boxed(Outcome (*attempt)(Routing, Arguments...), Routing routing,
                   c10::ArrayRef<c10::IValue> arguments) {
-  return take_from(take, routing, arguments, std::index_sequence_for<Arguments...>());
+  return try_boxed(attempt, routing, arguments, std::index_sequence_for<Arguments...>());
 }
 
 // torch traces with its Python dispatcher, whose key comes before all others. Fixes the routing for the rest
-// of a traced call, which hipattn/_compat/dynamo.py decides inside torch.compile.
-template <auto kTake, const char* const& kFunction>
+// of a traced call, which hipattn/_integrations/patch/tracing.py decides inside torch.compile.
+template <auto kTry, const char* const& kFunction>
 void traced(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   std::optional<FixedRouting> fixed;
   if (!has_fixed_routing()) {
     const py::gil_scoped_acquire gil;
     const py::object compiled =
-        py::module_::import("hipattn._compat.dynamo").attr("routing_of_traced_call")();
+        py::module_::import("hipattn._integrations.patch.tracing").attr("routing_of_traced_call")();
     fixed.emplace(compiled.is_none() ? routing_of_call() : compiled.cast<Routing>());
   }
   // Export records any call whole, and so does every tracer if the op is no composite.
@@ -152,7 +122,7 @@ void traced(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stac
                            !op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
   if (const Routing routing = routing_of_call(); is_recorded && covers(routing, kFunction)) {
     const BoxedCall call{op, keys, stack};
-    if (Outcome outcome = take_from(kTake, routing, call.arguments()); outcome.result.defined()) {
+    if (Outcome outcome = try_boxed(kTry, routing, call.arguments()); outcome.result.defined()) {
       count(routing, kFunction, nullptr);
       torch::jit::drop(*stack, call.arguments().size());
       stack->emplace_back(std::move(outcome.result));
@@ -168,44 +138,64 @@ struct IgnoreWarnings final : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
+torch::Library& aten() {
+  static torch::Library library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  return library;
+}
+
 // As the composite kernel, ours stands where torch's did: after autocast, modes and subclasses, and after any
 // kernel that another library has for a device. If another library has taken this very place, it keeps it.
 template <class Kernel>
-void replace_composite(torch::Library& library, const char* name, const char* overload, Kernel kernel) {
-  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
-  if (op.dumpState().find("CompositeImplicitAutograd[alias] (inactive)") != std::string::npos) return;
+void replace_composite(const char* name, Kernel kernel) {
+  const auto op = c10::Dispatcher::singleton().findOp(torch::jit::parseName(name));
+  if (!op || op->dumpState().find("CompositeImplicitAutograd[alias] (inactive)") != std::string::npos) return;
   // torch warns of the first replaced kernel alone, and should still warn of another library's.
   IgnoreWarnings ignore;
   const c10::WarningUtils::WarningHandlerGuard ignoring(&ignore);
   const c10::WarningUtils::WarnAlways not_as_the_first;
-  library.impl(c10::toString(op.operator_name()).c_str(), DispatchKey::CompositeImplicitAutograd, kernel);
+  aten().impl(name, DispatchKey::CompositeImplicitAutograd, kernel);
 }
 
-template <auto kTake, const char* const& kFunction>
-void watch_tracing(torch::Library& library, const char* name) {
-  library.impl(name, DispatchKey::PythonDispatcher,
-               torch::CppFunction::makeFromBoxedFunction<traced<kTake, kFunction>>());
+template <auto kTry, const char* const& kFunction>
+void watch_tracing(const char* name) {
+  aten().impl(name, DispatchKey::PythonDispatcher,
+              torch::CppFunction::makeFromBoxedFunction<traced<kTry, kFunction>>());
+}
+
+// Offers each call of the composite op `name` to `kTry`, and runs torch's `kernel` for those that it leaves.
+template <auto kTry, const char* const& kFunction, class... Arguments>
+void intercept(const char* name, Tensor (*kernel)(Arguments...)) {
+  static const auto torch_kernel = kernel;
+  replace_composite(name, [](Arguments... arguments) {
+    Tensor out = offer(kFunction, kTry, arguments...);
+    return out.defined() ? out : torch_kernel(std::forward<Arguments>(arguments)...);
+  });
+  watch_tracing<kTry, kFunction>(name);
 }
 
 void register_kernels() {
-  static torch::Library library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
-  replace_composite(library, "aten::scaled_dot_product_attention", "", TORCH_FN(attention));
-  replace_composite(library, "aten::conv2d", "", TORCH_FN(convolution));
-  replace_composite(library, "aten::conv2d", "padding", TORCH_FN(named_padding));
-  replace_composite(library, "aten::softmax", "int", TORCH_FN(softmax));
+  intercept<try_attention, kAttention>("aten::scaled_dot_product_attention",
+                                       at::native::scaled_dot_product_attention);
+  intercept<try_convolution, kConvolution>("aten::conv2d", at::native::conv2d_symint);
+  intercept<try_named_padding, kConvolution>("aten::conv2d.padding", at::native::conv2d_padding_symint);
   // This one has a kernel for each device. Every call passes the key BackendSelect on its way there.
-  library.impl("_native_multi_head_attention", DispatchKey::BackendSelect, TORCH_FN(multi_head));
+  aten().impl("_native_multi_head_attention", DispatchKey::BackendSelect, multi_head_kernel(try_multi_head));
+  watch_tracing<try_multi_head, kAttention>("_native_multi_head_attention");
+  watch_tracing<try_encoder_layer, kAttention>("_transformer_encoder_layer_fwd");
+}
 
-  watch_tracing<take_attention, kAttention>(library, "scaled_dot_product_attention");
-  watch_tracing<take_convolution, kConvolution>(library, "conv2d");
-  watch_tracing<take_named_padding, kConvolution>(library, "conv2d.padding");
-  watch_tracing<take_multi_head, kAttention>(library, "_native_multi_head_attention");
-  watch_tracing<take_encoder_layer, kAttention>(library, "_transformer_encoder_layer_fwd");
+// Only a patch's report needs to see softmax, so its kernel waits for the first patch.
+void switch_patch(Routing routing) {
+  static std::once_flag once;
+  if ((routing & kPatched) != 0) {
+    std::call_once(once, [] { replace_composite("aten::softmax.int", TORCH_FN(softmax)); });
+  }
+  switch_routing(routing);
 }
 
 }  // namespace
 
-bool stands_for_plain_tensor(const Tensor& tensor) {
+bool is_tracing_tensor(const Tensor& tensor) {
   if (!tensor.key_set().has(DispatchKey::Python)) return false;
   const py::gil_scoped_acquire gil;
   const std::string_view type = Py_TYPE(py::cast(tensor).ptr())->tp_name;
@@ -217,7 +207,7 @@ void define_patch(py::module_& module) {
   module.attr("AS_FLASH") = kAsFlash;
   module.attr("EMULATING") = kEmulating;
   module.attr("UNCOUNTED") = kUncounted;
-  module.def("switch_routing", &switch_routing);
+  module.def("switch_routing", &switch_patch);
   module.def("exchange_fixed_routing", &exchange_fixed_routing);
   module.def("routing_of_compiled_call", &routing_of_compiled_call);
   module.def("take_call_counts", [] {

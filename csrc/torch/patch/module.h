@@ -4,7 +4,7 @@
 
 namespace hipattn::ops {
 
-// Adds what hipattn/_integrations/patch.py needs to `module`, and puts the patch's kernels into torch's
+// Adds what hipattn/_integrations/patch needs to `module`, and puts the patch's kernels into torch's
 // dispatcher.
 void define_patch(pybind11::module_& module);
 

@@ -24,16 +24,16 @@ namespace {
 
 namespace py = pybind11;
 
-constexpr size_t kMostNotedCalls = size_t{1} << 18;  // 4 MiB for a thread
+constexpr size_t kMaxRecordedCalls = size_t{1} << 18;  // 4 MiB for a thread
 
-struct NotedCall {
+struct RecordedCall {
   uint64_t sequence_number;  // of the next autograd node
   uint32_t checkpoint;       // numbers the non-reentrant ones, from 1
   Routing routing;
 };
 
 struct History {
-  std::deque<NotedCall> calls;
+  std::deque<RecordedCall> calls;
   size_t dropped = 0;
   uint64_t complete_from = 0;  // a sequence number
   bool dropped_a_routed_call = false;
@@ -52,11 +52,11 @@ using Moment = std::tuple<NodeRun, uint64_t, uint32_t, uint64_t, bool>;
 
 struct ThreadRouting {
   std::optional<Routing> fixed;
-  uint64_t switchings = 0;
+  uint64_t switch_count = 0;
   uint32_t checkpoints = 0;
   py::handle last_hook;  // a weak reference
   std::optional<NodeRun> replaying;
-  size_t replayed = 0;  // a place in the history, counting the dropped calls
+  size_t replayed = 0;  // a index in the history, counting the dropped calls
   std::optional<std::pair<Moment, Routing>> last_guard;
 };
 thread_local ThreadRouting this_thread;
@@ -94,11 +94,11 @@ bool is_inside_autograd_function() {
   return !c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled();
 }
 
-void note(const NotedCall& call) {
+void record(const RecordedCall& call) {
   const std::lock_guard lock(histories_mutex);
   History& history = histories[at::RecordFunction::currentThreadId()];
   history.calls.push_back(call);
-  if (history.calls.size() <= kMostNotedCalls) return;
+  if (history.calls.size() <= kMaxRecordedCalls) return;
   history.complete_from = history.calls.front().sequence_number + 1;
   history.dropped_a_routed_call |= history.calls.front().routing != 0;
   history.calls.pop_front();
@@ -106,9 +106,9 @@ void note(const NotedCall& call) {
 }
 
 // A reentrant checkpoint's node is made before its calls. Any other is recomputed for its last node.
-std::optional<size_t> first_call(const std::deque<NotedCall>& calls, uint64_t node, bool is_reentrant) {
+std::optional<size_t> first_call(const std::deque<RecordedCall>& calls, uint64_t node, bool is_reentrant) {
   auto call = std::partition_point(calls.begin(), calls.end(),
-                                   [&](const NotedCall& each) { return each.sequence_number <= node; });
+                                   [&](const RecordedCall& each) { return each.sequence_number <= node; });
   if (!is_reentrant && call != calls.begin() && call[-1].checkpoint != 0) {
     const uint32_t checkpoint = call[-1].checkpoint;
     while (call != calls.begin() && call[-1].checkpoint == checkpoint) --call;
@@ -120,27 +120,27 @@ std::optional<size_t> first_call(const std::deque<NotedCall>& calls, uint64_t no
 std::optional<Routing> replay(const torch::autograd::Node& node, const NodeRun& run, bool is_reentrant) {
   const std::lock_guard lock(histories_mutex);
   const History& history = histories[node.thread_id()];
-  const std::deque<NotedCall>& calls = history.calls;
+  const std::deque<RecordedCall>& calls = history.calls;
   if (node.sequence_nr() < history.complete_from) {
-    TORCH_CHECK(!history.dropped_a_routed_call, "a checkpoint is over ", kMostNotedCalls,
+    TORCH_CHECK(!history.dropped_a_routed_call, "a checkpoint is over ", kMaxRecordedCalls,
                 " calls old, so it is not known which of its calls hipattn.patch took");
     return 0;
   }
-  size_t place = 0;
+  size_t index = 0;
   if (this_thread.replaying == run) {
-    place = std::max(this_thread.replayed, history.dropped) - history.dropped;
-    if (place + 1 < calls.size() &&
-        (is_reentrant || calls[place + 1].checkpoint == calls[place].checkpoint)) {
-      ++place;
+    index = std::max(this_thread.replayed, history.dropped) - history.dropped;
+    if (index + 1 < calls.size() &&
+        (is_reentrant || calls[index + 1].checkpoint == calls[index].checkpoint)) {
+      ++index;
     }
   } else if (const std::optional<size_t> first = first_call(calls, node.sequence_nr(), is_reentrant)) {
-    place = *first;
+    index = *first;
   } else {
     return std::nullopt;
   }
   this_thread.replaying = run;
-  this_thread.replayed = history.dropped + place;
-  return calls[place].routing;
+  this_thread.replayed = history.dropped + index;
+  return calls[index].routing;
 }
 
 Routing with_backends(Routing routing) {
@@ -150,7 +150,7 @@ Routing with_backends(Routing routing) {
          (context.userEnabledMemEfficientSDP() ? 0 : kEfficientOff);
 }
 
-Routing present_routing() {
+Routing current_routing() {
   const Routing routing = switches;
   return routing != 0 && thread_state().emulator ? with_backends(routing | kEmulating)
                                                  : with_backends(routing);
@@ -161,18 +161,18 @@ Routing next_routing(bool for_guard) {
   const Hooks hooks = checkpoint_hooks();
   const bool in_function = is_inside_autograd_function();
   const bool may_be_repeated = in_function || hooks.checkpoint != 0;
-  if (!node && !may_be_repeated) return present_routing();
+  if (!node && !may_be_repeated) return current_routing();
 
   const NodeRun run{torch::autograd::get_current_graph_task_id(), node ? node->sequence_nr() : 0};
   const uint64_t next_node = at::sequence_number::peek();
-  const Moment now{run, in_function ? next_node : 0, hooks.checkpoint, this_thread.switchings,
+  const Moment now{run, in_function ? next_node : 0, hooks.checkpoint, this_thread.switch_count,
                    thread_state().emulator != nullptr};
   auto& last_guard = this_thread.last_guard;
   if (for_guard && last_guard && last_guard->first == now) return last_guard->second;
 
   const Routing routing =
-      (node ? replay(*node, run, !hooks.are_recomputing) : std::nullopt).value_or(present_routing());
-  if (may_be_repeated) note({next_node, hooks.checkpoint, routing});
+      (node ? replay(*node, run, !hooks.are_recomputing) : std::nullopt).value_or(current_routing());
+  if (may_be_repeated) record({next_node, hooks.checkpoint, routing});
   last_guard = for_guard ? std::optional(std::pair(now, routing)) : std::nullopt;
   return routing;
 }
@@ -181,7 +181,7 @@ Routing next_routing(bool for_guard) {
 
 void switch_routing(Routing routing) {
   switches = routing;
-  ++this_thread.switchings;
+  ++this_thread.switch_count;
 }
 
 bool is_patched() { return (switches & kPatched) != 0; }

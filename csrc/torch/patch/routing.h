@@ -1,8 +1,8 @@
 // Where one call of torch's attention or convolution should go.
 //
 // A checkpoint must recompute each call as it first ran: torch and hipattn save different tensors, and draw
-// different dropout masks. So each thread notes the routing of the calls that a checkpoint may repeat, beside
-// autograd's sequence number. In backward, the number of the node that is running finds them again.
+// different dropout masks. So each thread records the routing of the calls that a checkpoint may repeat,
+// beside autograd's sequence number. In backward, the number of the node that is running finds them again.
 #pragma once
 
 #include <cstdint>

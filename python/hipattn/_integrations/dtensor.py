@@ -1,6 +1,7 @@
 """How DTensor may shard the private ops. Each rule is for one dimension of the mesh.
 
 A rule lists the placements of the outputs and then of the inputs. Inputs placed otherwise are redistributed.
+csrc/torch/common/dtensor.cpp imports this module when a DTensor first reaches an op.
 """
 
 import math

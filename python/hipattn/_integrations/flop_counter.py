@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
+from hipattn._compat.flop_counter import register_flop_formula
 from hipattn._compat.internals import is_fake
 from hipattn._ops.attention.inputs import Inputs, split_arguments
 from hipattn._ops.indexer.reference import Inputs as IndexerInputs

@@ -22,7 +22,7 @@ def obey_kernel_path(op: Any) -> None:
     _public_ops.extend((op, op.default))
 
 
-class _WritePath(TorchFunctionMode):
+class PathMode(TorchFunctionMode):
     path: ClassVar[str]
 
     def __torch_function__(
@@ -37,7 +37,7 @@ class _WritePath(TorchFunctionMode):
 
 # A class for each path, because dynamo's guard on the stack of modes compares types.
 _MODES = {
-    path: type(f"_Write{path.title()}", (_WritePath,), {"path": path})
+    path: type(f"_Write{path.title()}", (PathMode,), {"path": path})
     for path in ("auto", "portable", "matrix", "scalar", "rocwmma")
 }
 

@@ -8,11 +8,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 import torch
-from torch._C._dynamo import eval_frame
-from torch._compile import _disable_dynamo
 
 from hipattn import _C
 from hipattn._compat import dynamo
+from hipattn._integrations.patch import tracing
 
 
 @dataclass(frozen=True)
@@ -54,25 +53,31 @@ class Patch:
             {(name, reason): count for (name, reason), count in calls if reason is not None},
         )
 
+    # Dynamo may follow a `with` as part of the function that holds it. Where that function runs eagerly, as
+    # it does if the block has a graph break, tracing these alone would leave the patch half entered.
+    @dynamo.only_inline
     def __enter__(self) -> "Patch":
         self._hold()
         return self
 
+    @dynamo.only_inline
     def __exit__(self, *exception: object) -> None:
         self._release()
 
+    @dynamo.only_inline
     def _hold(self) -> None:
         if torch.compiler.is_dynamo_compiling():
-            dynamo.nest_traced_patch(1)
+            tracing.nest_traced_patch(1)
             return
         with _lock:
             _collect_calls()
             _enabled[self] += 1
             _switch()
 
+    @dynamo.only_inline
     def _release(self) -> None:
         if torch.compiler.is_dynamo_compiling():
-            dynamo.nest_traced_patch(-1)
+            tracing.nest_traced_patch(-1)
             return
         with _lock:
             _collect_calls()
@@ -112,32 +117,25 @@ def _collect_calls() -> None:
             each._calls[name, reason] = each._calls.get((name, reason), 0) + count
 
 
-@_disable_dynamo
+@dynamo.disable
 def _calls_of(patch: Patch) -> dict[tuple[str, str | None], int]:
     with _lock:
         _collect_calls()
         return dict(patch._calls)
 
 
-@_disable_dynamo
+@dynamo.disable
 def _enable(patch: Patch) -> None:
     with _lock:
         if patch not in _enabled:
             patch._hold()
 
 
-@_disable_dynamo
+@dynamo.disable
 def _disable(patch: Patch) -> None:
     with _lock:
         while patch in _enabled:
             patch._release()
-
-
-# Dynamo may follow a `with` as part of the function that holds it. Where that function runs eagerly, as it
-# does if the block has a graph break, dynamo must not trace these alone: the patch would be half entered.
-for _method in (Patch.__enter__, Patch.__exit__, Patch._hold, Patch._release):
-    _skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(_method.__code__, eval_frame._FrameExecStrategy(_skip, _skip))
 
 
 def patch() -> Patch:

@@ -1,0 +1,1 @@
+"""`hipattn.patch`, which sends torch's own attention and convolution to hipattn."""
