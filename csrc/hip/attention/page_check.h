@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hip/attention/sequence.h"
+#include "hip/tile/missing_page.h"
 
 namespace hipattn::kernels {
 
@@ -19,18 +20,9 @@ HIPATTN_DEVICE bool has_bad_page(const AttentionArgs& args, const Sequence& sequ
   if (begin >= end) return false;
 
   const int last = batch.page_size.quotient(sequence.keys.first + end - 1);
-  constexpr int kInFlight = 4;
-  unsigned highest = 0;  // unsigned, so that a negative page is too high
-  HIPATTN_NO_UNROLL
-  for (int first = batch.page_size.quotient(sequence.keys.first + begin); first <= last;
-       first += kInFlight * kWaveSize) {
-    HIPATTN_UNROLL
-    for (int load = 0; load < kInFlight; ++load) {
-      const int entry = min_of(first + load * kWaveSize + lane_index(), last);
-      highest = max_of(highest, static_cast<unsigned>(batch.block_table.at(sequence.keys.batch, entry)));
-    }
-  }
-  return any_lane(highest >= static_cast<unsigned>(batch.key_batches));
+  return names_missing_page(batch.page_size.quotient(sequence.keys.first + begin), last, batch.key_batches,
+                            [&](int entry)
+                                HIPATTN_LAMBDA { return batch.block_table.at(sequence.keys.batch, entry); });
 }
 
 }  // namespace hipattn::kernels

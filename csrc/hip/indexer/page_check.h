@@ -1,35 +1,30 @@
 // Voids the results of each sequence that sees a key with no place in the cache: its page does not exist, or
-// the table does not reach it. This runs after the other kernels, whose blocks each know too few of a row's
-// pages. A block checks one part of a sequence's table.
-//
-//   LDS   the number of threads that found a fault
+// the table is too short for it. This runs after the other kernels, whose workgroups each know too few of a
+// row's pages. Each wavefront checks its own part of a sequence's table, and uses no LDS.
 #pragma once
 
 #include "hip/arch/early_start.h"
 #include "hip/indexer/tiles.h"
-#include "hip/tile/elements.h"
+#include "hip/tile/missing_page.h"
 
 namespace hipattn::kernels {
 
 class PageCheck {
+  static constexpr int kWaves = kPageCheckThreads / kWaveSize;
+  static constexpr int kWaveEntries = kPageCheckEntries / kWaves;
+
  public:
   using Args = IndexerPageCheckArgs;
   static constexpr int kThreads = kPageCheckThreads;
   static constexpr int kWorkgroupsPerCu = 2;
-  static constexpr int kLdsBytes = kChunkBytes;
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* /*lds*/) {
     auto batch = static_cast<int>(block);
-    const int part = args.parts.take_from(batch);
-    int* faults = reinterpret_cast<int*>(lds);
-    if (thread_index() == 0) *faults = 0;
-    workgroup_sync();
+    const int part = args.parts.take_from(batch) * kWaves + wave_index();
     const KeyRange seen = seen_keys(args, batch);
-    if (seen.end > args.reach ? part == 0 : finds_missing_page(args, batch, part, seen))
-      count_atomically(faults);
-    workgroup_sync();
+    const bool is_void = seen.end > args.reach ? part == 0 : finds_missing_page(args, batch, part, seen);
     await_previous_kernel();
-    if (*faults > 0) void_sequence(args, batch);
+    if (is_void) void_sequence(args, batch);
   }
 
  private:
@@ -52,25 +47,18 @@ class PageCheck {
     }
   }
 
-  // Among this thread's share of the part.
   static HIPATTN_DEVICE bool finds_missing_page(const Args& args, int batch, int part, KeyRange seen) {
     const KeyArgs& keys = args.keys;
     const int end = min_of(seen.end, args.scored_keys);
     if (seen.start >= end) return false;
-    const int first = keys.page_size.quotient(seen.start);
-    const int last = keys.page_size.quotient(end - 1);
-    const int own = part * kPageCheckEntries + thread_index();
-    bool is_missing = false;
-    HIPATTN_UNROLL
-    for (int index = 0; index < kPageCheckEntries; index += kThreads) {
-      const int entry = clamp_to(own + index, first, last);
-      const bool exists = keys.has_page(*keys.block_table.address<int32_t>(batch, entry));
-      is_missing |= !exists && entry == own + index;
-    }
-    return is_missing;
+    const int first = max_of(keys.page_size.quotient(seen.start), part * kWaveEntries);
+    const int last = min_of(keys.page_size.quotient(end - 1), (part + 1) * kWaveEntries - 1);
+    return first <= last && names_missing_page(first, last, keys.pages, [&](int entry) HIPATTN_LAMBDA {
+             return *keys.block_table.address<int32_t>(batch, entry);
+           });
   }
 
-  // Several blocks may do this at once, and write the same values.
+  // Several wavefronts may do this at once, and write the same values.
   static HIPATTN_DEVICE void void_sequence(const Args& args, int batch) {
     constexpr int32_t kNanBits = 0x7fc00000;
     HIPATTN_NO_UNROLL
@@ -79,7 +67,7 @@ class PageCheck {
           args.holds_lists ? KeyRange{0, args.out_columns} : args.visibility.of(batch, token);
       int32_t* row = args.out + batch * args.out_batch_stride + token * args.out_token_stride;
       const int end = min_of(range.end, args.out_columns);
-      for (int column = min_of(range.start, end) + thread_index(); column < end; column += kThreads)
+      for (int column = min_of(range.start, end) + lane_index(); column < end; column += kWaveSize)
         row[column] = args.holds_lists ? -1 : kNanBits;
     }
   }

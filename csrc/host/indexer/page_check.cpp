@@ -34,7 +34,7 @@ Launch plan_page_check(const IndexerInputs& inputs) {
   const Launch launch{{"hip/indexer/page_check.h", "IndexerPageCheck", DType::f32, KernelPath::scalar, 0, 0},
                       inputs.q.size[0] * table_parts(inputs),
                       kernels::kPageCheckThreads,
-                      kernels::kChunkBytes,
+                      /*lds_bytes=*/0,
                       /*starts_early=*/true};
   require_count("the number of workgroups", launch.workgroups);
   return launch;
