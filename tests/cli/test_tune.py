@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hipattn
-from hipattn import _C
+from hipattn import _C, _tuning
 from hipattn._cli import machine, main, timing, tune_calls, tuning_file
 from hipattn._cli.autotuner import Candidate
 from hipattn._cli.workloads import Attention, Conv, Indexer
@@ -61,7 +61,7 @@ def row_of(name, out):
 
 
 def saved():
-    return _C.read_tuning(None)[0]
+    return _tuning.read(None)[0]
 
 
 @pytest.mark.parametrize("gpu", ["gpu"], indirect=True)
@@ -73,7 +73,7 @@ def test_runs_on_the_gpu(gpu, tuning_path, capsys):
     repeats = [line for line in capsys.readouterr().out.splitlines() if "the same kernels" in line]
     # Hopper's own indexer takes the calls that the plain loop would.
     assert all(line.startswith("indexer-") and ", alternative is not" in line for line in repeats)
-    assert _C.read_tuning(place_of(gpu))[0] is not None
+    assert _tuning.read(place_of(gpu))[0] is not None
     assert main(["info"]) == 0
     assert f"tuned in {tuning_path}" in capsys.readouterr().out
 
@@ -134,7 +134,7 @@ def test_a_partial_run_over_a_damaged_file_names_what_is_left_to_tune(times, tun
     times[SHORT_CONV] = 50
     assert main(["tune", "conv1x1"]) == 0
     assert "python -m hipattn tune forward dq dkv indexer\n" in capsys.readouterr().out
-    assert _C.read_tuning(None) == ({"conv1x1-f16": "short"}, b"")
+    assert _tuning.read(None) == ({"conv1x1-f16": "short"}, "")
 
 
 @on_emulator

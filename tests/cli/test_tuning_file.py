@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import hipattn
-from hipattn import _C
+from hipattn import _C, _tuning
 from hipattn._cli import saving, tuning_file
 from hipattn.testing import emulate
 from tests.cli.tuning_helpers import compute_units, device_of, kernels_of, place_of, shrink
@@ -197,7 +197,7 @@ def test_every_choice_of_the_first_release_still_holds(tuning_path, target, line
     named = " ".join(f"{choice}={candidate}" for choice, candidate in choices.items())
     tuning_path.write_text(f"hipattn tuning 1\n{target}, {line} | {named}\n")
     with emulate(target):
-        assert _C.read_tuning(None) == (choices, b"")
+        assert _tuning.read(None) == (choices, "")
 
 
 def test_an_empty_file_is_as_a_missing_one(gfx942, tuning_path, warned):
@@ -225,7 +225,7 @@ def test_saves_at_once_keep_each_others_choices(tuning_path):
         thread.join()
     for target in targets:
         with emulate(target):
-            assert _C.read_tuning(None) == (dict.fromkeys(choices, "short"), b"")
+            assert _tuning.read(None) == (dict.fromkeys(choices, "short"), "")
     assert os.listdir(tuning_path.parent) == [tuning_path.name]
 
 
@@ -269,10 +269,10 @@ def test_the_variables_that_place_the_file(monkeypatch):
         monkeypatch.setenv(variable, "/later")
     for variable, path in places.items():
         monkeypatch.setenv(variable, "/place")
-        assert str(tuning_file.location()) == path
+        assert str(_tuning.location()) == path
         monkeypatch.setenv(variable, "")
     with pytest.raises(OSError, match="set HIPATTN_TUNING_FILE"):
-        tuning_file.location()
+        _tuning.location()
 
 
 def test_the_file_is_read_at_the_first_call_alone(gfx942, tuning_path):

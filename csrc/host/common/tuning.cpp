@@ -72,6 +72,10 @@ Candidate tuned_candidate(const Device& device, const Choice& choice) {
   return Candidate::standard;
 }
 
+std::string tuning_key(const Device& device) {
+  return device.target + ", " + std::to_string(device.compute_units) + " units, " + device.model;
+}
+
 Device with_choices(Device device, const NamedChoices& choices) {
   device.tuning = {};
   const std::vector<Choice> known = choices_for(device);

@@ -45,7 +45,10 @@ Candidate tuned_candidate(const Device& device, const Choice& choice);
 // The device with these choices and no others. Throws InvalidArgument for a name that it doesn't have.
 Device with_choices(Device device, const NamedChoices& choices);
 
-// Of each candidate's name and geometry in one sample call, so that timings of other tiles are not trusted.
-std::string digest_of_candidates(const Device& device);
+// Devices with the same key share their saved choices.
+std::string tuning_key(const Device& device);
+
+// Each candidate's plan for one large call, in words. Choices that were timed with other plans are stale.
+std::string candidate_plans(const Device& device);
 
 }  // namespace hipattn::host

@@ -13,7 +13,7 @@
 #include "hipattn/tensor.h"
 #include "hipattn_build_config.h"
 #include "host/common/overlap.h"
-#include "host/common/tuning_file.h"
+#include "host/common/tuning.h"
 #include "torch/common/saved_tuning.h"
 #include "torch/common/thread_state.h"
 #include "torch/patch/module.h"
@@ -108,21 +108,14 @@ py::list tuning_choices(Place place) {
   return choices;
 }
 
-// Paths and the file's text cross as bytes, since they need not be UTF-8.
 void define_tuning(py::module_& module) {
   module.def("tuning_choices", &tuning_choices);
   module.def("set_trial", [](Place place, const std::optional<host::NamedChoices>& choices) {
     thread_state().trial =
         choices ? std::optional(host::with_choices(device_at(place), *choices)) : std::nullopt;
   });
-  module.def("tuning_file_path", [] { return py::bytes(host::tuning_file_path()); });
-  module.def("read_tuning", [](Place place) {
-    const host::SavedTuning saved = host::read_tuning(host::tuning_file_path(), device_at(place));
-    return std::pair(saved.has_entry ? std::optional(saved.choices) : std::nullopt, py::bytes(saved.problem));
-  });
-  module.def("tuning_file_with", [](Place place, const host::NamedChoices& choices) {
-    return py::bytes(host::tuning_file_with(host::tuning_file_path(), device_at(place), choices));
-  });
+  module.def("tuning_key", [](Place place) { return host::tuning_key(device_at(place)); });
+  module.def("candidate_plans", [](Place place) { return host::candidate_plans(device_at(place)); });
   module.def("forget_saved_tuning", &forget_saved_tuning);
 }
 

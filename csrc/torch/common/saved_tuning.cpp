@@ -1,13 +1,14 @@
 #include "torch/common/saved_tuning.h"
 
-#include <c10/util/Exception.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <atomic>
 #include <list>
 #include <mutex>
-#include <set>
+#include <optional>
 
-#include "host/common/tuning_file.h"
+#include "host/common/tuning.h"
 
 namespace hipattn::ops {
 namespace {
@@ -16,7 +17,6 @@ struct Known {
   std::mutex mutex;
   std::list<Device> devices;  // never shrinks: a call in another thread may hold any of them
   std::map<std::string, const Device*> by_key;
-  std::set<std::string> warnings;
 };
 
 Known& known() {
@@ -27,34 +27,35 @@ Known& known() {
 // torch's device indices have 7 bits.
 std::array<std::atomic<const Device*>, 128> gpus{};
 
+host::NamedChoices read_file(std::optional<int> gpu_index) {
+  const pybind11::gil_scoped_acquire gil;
+  return pybind11::module_::import("hipattn._tuning").attr("load")(gpu_index).cast<host::NamedChoices>();
+}
+
+const Device& tuned_device(const Device& device, std::optional<int> gpu_index) {
+  std::unique_lock lock(known().mutex);
+  const std::string key = host::tuning_key(device);
+  if (const auto found = known().by_key.find(key); found != known().by_key.end()) return *found->second;
+  lock.unlock();  // A thread that holds the GIL may be waiting for it.
+  Device tuned = host::with_choices(device, read_file(gpu_index));
+  lock.lock();
+  return *known().by_key.emplace(key, &known().devices.emplace_back(std::move(tuned))).first->second;
+}
+
 }  // namespace
 
-const Device& with_saved_tuning(const Device& device) {
-  std::unique_lock lock(known().mutex);
-  const Device*& slot = known().by_key[host::tuning_key(device)];
-  if (slot != nullptr) return *slot;
-  const host::SavedTuning saved = host::read_tuning(host::tuning_file_path(), device);
-  const Device& tuned = known().devices.emplace_back(host::with_choices(device, saved.choices));
-  slot = &tuned;
-  const bool warns = !saved.problem.empty() && known().warnings.insert(saved.problem).second;
-  lock.unlock();
-  if (warns) {
-    TORCH_WARN(saved.problem);
-  }
-  return tuned;
-}
+const Device& with_saved_tuning(const Device& device) { return tuned_device(device, std::nullopt); }
 
 const Device& with_saved_tuning(const Device& gpu, int index) {
   std::atomic<const Device*>& slot = gpus.at(index);
   const Device* tuned = slot.load();
-  if (tuned == nullptr) slot = tuned = &with_saved_tuning(gpu);
+  if (tuned == nullptr) slot = tuned = &tuned_device(gpu, index);
   return *tuned;
 }
 
 void forget_saved_tuning() {
   const std::lock_guard lock(known().mutex);
   known().by_key.clear();
-  known().warnings.clear();
   for (std::atomic<const Device*>& slot : gpus) slot = nullptr;
 }
 

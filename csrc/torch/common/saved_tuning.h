@@ -5,9 +5,10 @@
 
 namespace hipattn::ops {
 
-// The result lives as long as the process. Warns, once, of a stale or damaged file.
+// For this thread's emulator. The result lives as long as the process. Warns, once, of a stale or damaged
+// file.
 const Device& with_saved_tuning(const Device& device);
-// The same for the GPU `index`, in the time of one load.
+// The same for the current GPU, `index`, in the time of one load.
 const Device& with_saved_tuning(const Device& gpu, int index);
 
 // Has the next calls read the file again.

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from hipattn import _C
+from hipattn import _tuning
 from hipattn._cli import machine, saving, status, supervisor, tasks, text, timing, tune_calls, tuning_file
 from hipattn._cli.autotuner import Candidate, Comparison
 
@@ -25,7 +25,7 @@ def run(kernels: Sequence[str], timeout: float | None) -> int:
         print(f"There is nothing to tune: {gpu['target']} takes the scalar path, which has no candidates.")
         return 0
     tuning_file.require_writable(place)
-    _, problem = _C.read_tuning(place)
+    problem = _tuning.read(place).problem
     print(f"{torch.cuda.get_device_name()} ({gpu['target']}), {machine.describe_versions()}\n", flush=True)
 
     def record(index: int, outcome: Comparison | tasks.TaskFailure) -> None:
@@ -49,7 +49,7 @@ def run(kernels: Sequence[str], timeout: float | None) -> int:
         winners = sum(1 for comparison in comparisons if comparison.winner is not comparison.default)
         print(
             f"{winners} of {len(comparisons)} choices leave the default. "
-            f"Saved in {tuning_file.location()}, after {time.monotonic() - start:.0f} s"
+            f"Saved in {_tuning.location()}, after {time.monotonic() - start:.0f} s"
         )
         # The device has a sound line now, so no later call would warn.
         if problem and (others := [name for name in tune_calls.KERNELS if kernels and name not in kernels]):

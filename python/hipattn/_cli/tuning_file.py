@@ -1,43 +1,37 @@
-"""Writes the file of tuned choices. Its place and format are csrc/host/common/tuning_file.cpp's."""
+"""Writes the file of tuned choices. Its place and format are hipattn._tuning's."""
 
 import os
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hipattn import _C
+from hipattn import _C, _tuning
 from hipattn._cli import saving
 
 
-def location() -> Path:
-    if path := _C.tuning_file_path():
-        return Path(os.fsdecode(path))
-    raise OSError("there is no home folder for the file of tuned choices: set HIPATTN_TUNING_FILE")
-
-
 def describe(place: int | None) -> str:
-    choices, problem = _C.read_tuning(place)
+    choices, problem = _tuning.read(place)
     if problem:
-        return os.fsdecode(problem)
+        return problem
     if choices is None:
         return "not tuned"
     listed = " ".join(f"{choice}={candidate}" for choice, candidate in choices.items())
-    return f"tuned in {location()}: {listed or 'the defaults won'}"
+    return f"tuned in {_tuning.location()}: {listed or 'the defaults won'}"
 
 
 def require_writable(place: int | None) -> None:
     with _writing() as path:
         saving.require_writable(path)
-        _C.tuning_file_with(place, {})
+        _tuning.contents_with(place, {})
 
 
 def save(place: int | None, choices: dict[str, str], replacing: Container[str] | None = None) -> None:
     """The device's saved choices stay unless `replacing` names them. With None, none stays."""
 
     def new_contents() -> bytes:
-        saved = _C.read_tuning(place)[0] or {}
+        saved = _tuning.read(place).choices or {}
         kept = {} if replacing is None else {name: saved[name] for name in saved if name not in replacing}
-        return _C.tuning_file_with(place, kept | choices)
+        return _tuning.contents_with(place, kept | choices)
 
     with _writing() as path:
         saving.replace(path, new_contents)
@@ -46,7 +40,7 @@ def save(place: int | None, choices: dict[str, str], replacing: Container[str] |
 
 @contextmanager
 def _writing() -> Iterator[Path]:
-    path = location()
+    path = _tuning.location()
     if path.exists() and not path.is_file():
         raise OSError(f"{path} is not a file: set HIPATTN_TUNING_FILE to one")
     with suppress(OSError):  # Writing then fails too, and names the file.

@@ -82,17 +82,17 @@ TEST_CASE("tuning: rocWMMA serves the indexer's calls of its type and size, unle
   }
 }
 
-TEST_CASE("tuning: the digest follows the kernels that a build has, and not the choices made") {
-  const std::string digest = host::digest_of_candidates(h100());
-  CHECK(host::digest_of_candidates(host::with_choices(h100(), {{"conv1x1-f16", "short"}})) == digest);
+TEST_CASE("tuning: the candidates' plans follow the kernels that a build has, and not the choices made") {
+  const std::string plans = host::candidate_plans(h100());
+  CHECK(host::candidate_plans(host::with_choices(h100(), {{"conv1x1-f16", "short"}})) == plans);
   for (bool Device::* feature : {&Device::has_rocwmma, &Device::is_specialized}) {
     Device other = h100();
     other.*feature = false;
-    CHECK(host::digest_of_candidates(other) != digest);
+    CHECK(host::candidate_plans(other) != plans);
   }
   // Their kernels have the same names, and other tiles.
-  CHECK(host::digest_of_candidates(describe_device("gfx942", 256)) !=
-        host::digest_of_candidates(describe_device("gfx950", 256)));
+  CHECK(host::candidate_plans(describe_device("gfx942", 256)) !=
+        host::candidate_plans(describe_device("gfx950", 256)));
 }
 
 }  // namespace

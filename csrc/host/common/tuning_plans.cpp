@@ -1,4 +1,4 @@
-// Digests each candidate's plan for a large call, so that no version number need be kept up with the tiles.
+// Plans a large call with each tuning candidate. The tuning file holds a digest of the plans.
 #include "hipattn/attention_backward.h"
 #include "hipattn/conv1x1.h"
 #include "hipattn/indexer.h"
@@ -66,18 +66,15 @@ std::string describe_plan(const Choice& choice, const Device& device) {
 
 }  // namespace
 
-std::string digest_of_candidates(const Device& device) {
-  // 64-bit FNV-1a.
-  uint64_t digest = 0xcbf29ce484222325;
+std::string candidate_plans(const Device& device) {
+  std::string text;
   for (const Choice& choice : choices_for(device)) {
     for (const Candidate candidate : candidates_for(choice, device)) {
       const Device tuned = with_choices(device, {{name_of(choice), name_of(candidate)}});
-      for (const char letter : join(name_of(choice), name_of(candidate), describe_plan(choice, tuned))) {
-        digest = (digest ^ static_cast<unsigned char>(letter)) * 0x100000001b3;
-      }
+      text += join(name_of(choice), "=", name_of(candidate), ": ", describe_plan(choice, tuned), "\n");
     }
   }
-  return join("tiles-", std::hex, digest);
+  return text;
 }
 
 }  // namespace hipattn::host
