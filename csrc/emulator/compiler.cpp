@@ -3,6 +3,8 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <iomanip>
 #include <map>
 #include <mutex>
 
@@ -71,6 +73,35 @@ std::vector<std::string> flags_for(const KernelId& kernel, const std::string& ta
   return flags;
 }
 
+std::vector<std::string> path_flags(const KernelId& kernel, const std::vector<std::string>& roots) {
+  std::vector<std::string> folders, flags;
+  for (const std::string& root : roots) {
+    for (const char* part : {"/emulator/device", "/include", ""}) {
+      const std::string& folder = folders.emplace_back(root + part);
+      // Error messages name files from their root, so that a cached kernel suits any copy of the sources.
+      flags.insert(flags.end(), {"-I", folder, "-fmacro-prefix-map=" + folder + "/="});
+    }
+  }
+  for (const char* header : {kernel.header, "emulator/device/export.h"}) {
+    const auto folder = std::find_if(folders.begin(), folders.end(), [&](const std::string& each) {
+      return access(join(each, "/", header).c_str(), F_OK) == 0;
+    });
+    if (folder == folders.end()) {
+      std::string message = join("the header ", header, " is in none of the emulator's source folders:");
+      for (const std::string& each : folders) message += "\n  " + each;
+      throw DeviceError(roots.empty() ? message + " source_roots is empty" : message);
+    }
+    flags.insert(flags.end(), {"-include", join(*folder, "/", header)});
+  }
+  return flags;
+}
+
+[[noreturn]] void throw_messages(const std::string& compiler, const ProcessResult& result) {
+  constexpr size_t kMaxMessageBytes = 6000;
+  throw DeviceError(join(compiler, " could not compile it:\n", result.output.substr(0, kMaxMessageBytes),
+                         result.output.size() > kMaxMessageBytes ? "\n[more is left out]" : ""));
+}
+
 }  // namespace
 
 std::vector<std::string> words_of(const std::string& text) {
@@ -80,36 +111,40 @@ std::vector<std::string> words_of(const std::string& text) {
   return words;
 }
 
+std::string digest_of(const std::string& text) {
+  return join(std::hex, std::setfill('0'), std::setw(kDigestLength), std::hash<std::string>{}(text));
+}
+
 Compilation::Compilation(const KernelId& kernel, const std::string& target, const EmulatorOptions& options)
-    : sources_(options.source_roots),
-      headers_{sources_.find(kernel.header), sources_.find("emulator/device/export.h")},
-      compiler_(command_of(options.compiler)),
+    : compiler_(command_of(options.compiler)),
+      paths_(path_flags(kernel, options.source_roots)),
       flags_(flags_for(kernel, target)) {
   flags_.insert(flags_.end(), options.extra_flags.begin(), options.extra_flags.end());
 }
 
 std::string Compilation::key() const {
-  Digest digest;
-  digest.add(identity_of(compiler_));
-  for (const std::string& flag : flags_) digest.add(flag);
-  sources_.digest(headers_, digest);
-  return digest.hex();
+  std::string text = identity_of(compiler_);
+  for (const std::string& flag : flags_) text += '\0' + flag;
+  const ProcessResult result = run_process(command({"-E", "-w"}));
+  // The second run gives the messages without the source.
+  if (!result.succeeded) throw_messages(compiler_[0], run_process(command({"-E", "-o", "/dev/null"})));
+  std::istringstream source(result.output);
+  // A line marker keeps its number, which error messages cite, and loses its path.
+  for (std::string line; std::getline(source, line);)
+    text += '\n' + (line.rfind("# ", 0) == 0 ? line.substr(0, line.find('"')) : line);
+  return digest_of(text);
+}
+
+std::vector<std::string> Compilation::command(const std::vector<std::string>& last_arguments) const {
+  std::vector<std::string> words;
+  for (const auto& part : {compiler_, paths_, flags_, {"-x", "c++", "/dev/null"}, last_arguments})
+    words.insert(words.end(), part.begin(), part.end());
+  return words;
 }
 
 void Compilation::run(const std::string& output_path) const {
-  constexpr size_t kMaxMessageBytes = 6000;
-  std::vector<std::string> command = compiler_;
-  for (const std::string& dir : sources_.include_dirs()) {
-    // Error messages name files from their root, so that a cached kernel suits any copy of the sources.
-    command.insert(command.end(), {"-I", dir, "-fmacro-prefix-map=" + dir + "/="});
-  }
-  for (const std::string& header : headers_) command.insert(command.end(), {"-include", header});
-  command.insert(command.end(), flags_.begin(), flags_.end());
-  command.insert(command.end(), {"-o", output_path, "-x", "c++", "/dev/null", "-lm", "-lc", "-lgcc"});
-  const ProcessResult result = run_process(command);
-  if (result.succeeded) return;
-  throw DeviceError(join(compiler_[0], " could not compile it:\n", result.output.substr(0, kMaxMessageBytes),
-                         result.output.size() > kMaxMessageBytes ? "\n[more is left out]" : ""));
+  const ProcessResult result = run_process(command({"-o", output_path, "-lm", "-lc", "-lgcc"}));
+  if (!result.succeeded) throw_messages(compiler_[0], result);
 }
 
 }  // namespace hipattn::emulator

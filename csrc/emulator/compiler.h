@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "emulator/sources.h"
 #include "hipattn/emulator.h"
 
 namespace hipattn::emulator {
@@ -12,22 +11,24 @@ namespace hipattn::emulator {
 // Splits at blanks.
 std::vector<std::string> words_of(const std::string& text);
 
+// In hexadecimal, and always kDigestLength long. It guards against accidents, not against forgery.
+inline constexpr size_t kDigestLength = 2 * sizeof(size_t);
+std::string digest_of(const std::string& text);
+
 class Compilation {
  public:
   // `options` has its defaults filled in. Throws DeviceError if a header is missing.
   Compilation(const KernelId& kernel, const std::string& target, const EmulatorOptions& options);
 
-  // A digest of all that decides the result, and of no path. Reads the sources anew each time.
+  // A digest of the compiler's version, the flags and the preprocessed source, and of no path. This and `run`
+  // throw DeviceError with the compiler's messages.
   std::string key() const;
-
-  // Throws DeviceError with the compiler's messages.
   void run(const std::string& output_path) const;
 
  private:
-  Sources sources_;
-  std::vector<std::string> headers_;
-  std::vector<std::string> compiler_;
-  std::vector<std::string> flags_;
+  std::vector<std::string> command(const std::vector<std::string>& last_arguments) const;
+
+  std::vector<std::string> compiler_, paths_, flags_;
 };
 
 }  // namespace hipattn::emulator

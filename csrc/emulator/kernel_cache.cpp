@@ -9,6 +9,8 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <fstream>
+#include <sstream>
 
 #include "emulator/compiler.h"
 #include "emulator/workgroup_runner.h"
@@ -23,6 +25,13 @@ constexpr const char* kCacheAdvice =
 [[noreturn]] void throw_write_error(const std::string& path) {
   const std::string reason = std::strerror(errno);
   throw DeviceError("can't write " + path + ": " + reason + kCacheAdvice);
+}
+
+// Empty if it can't be read.
+std::string contents_of(const std::string& path) {
+  std::ostringstream bytes;
+  bytes << std::ifstream(path, std::ios::binary).rdbuf();
+  return bytes.str();
 }
 
 void make_folders(const std::string& path) {
@@ -72,12 +81,10 @@ class Draft {
   const std::string& path() const { return path_; }
 
   void publish(const std::string& key) const {
-    const std::string library = read_file(path_).value_or("");
+    const std::string library = contents_of(path_);
     if (library.empty()) throw DeviceError("the compiler wrote no output");
-    FILE* file = std::fopen(path_.c_str(), "abe");
-    if (file == nullptr) throw_write_error(path_);
-    const bool written = std::fputs(Digest().add(key).add(library).hex().c_str(), file) >= 0;
-    if (std::fclose(file) != 0 || !written) throw_write_error(path_);
+    if (!(std::ofstream(path_, std::ios::app) << digest_of(key + library) << std::flush))
+      throw_write_error(path_);
     if (std::rename(path_.c_str(), entry_.c_str()) != 0) throw_write_error(entry_);
   }
 
@@ -88,10 +95,10 @@ class Draft {
 
 // dlopen can crash on a truncated library, so it sees only entries that pass this.
 bool is_intact(const std::string& entry, const std::string& key) {
-  const std::string bytes = read_file(entry).value_or("");
-  if (bytes.size() <= Digest::kHexDigits) return false;
-  const std::string_view library(bytes.data(), bytes.size() - Digest::kHexDigits);
-  return bytes.substr(library.size()) == Digest().add(key).add(library).hex();
+  const std::string bytes = contents_of(entry);
+  if (bytes.size() <= kDigestLength) return false;
+  const size_t library_bytes = bytes.size() - kDigestLength;
+  return bytes.substr(library_bytes) == digest_of(key + bytes.substr(0, library_bytes));
 }
 
 LoadedKernel open_entry(const std::string& entry) {

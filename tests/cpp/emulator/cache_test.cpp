@@ -3,12 +3,12 @@
 
 #include <filesystem>
 #include <fstream>
+#include <iterator>
 
 #include "emulator/grid.h"
 #include "emulator/kernel_cache.h"
 #include "emulator/options.h"
 #include "emulator/probe.h"
-#include "emulator/sources.h"
 
 namespace hipattn::test {
 namespace {
@@ -27,6 +27,11 @@ constexpr const char* kAnswerKernel = R"(
   };
   }
 )";
+
+std::string contents_of(const fs::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
 
 // A kernel's sources, an empty cache, and a compiler that counts its runs, in a folder whose name a shell
 // would mangle.
@@ -63,6 +68,7 @@ class Sandbox {
     options.compiler = folder / ("compiler " + version);
     write(options.compiler,
           "#!/bin/sh\nhere=${0%/*}\n[ \"$1\" = --version ] && exec echo c++ " + version + R"(
+      case " $* " in *" -E "*) exec ${CXX:-g++} "$@";; esac
       echo >> "$here/runs"
       [ -f "$here/hook" ] && . "$here/hook"
       exec ${CXX:-g++} "$@"
@@ -79,7 +85,7 @@ class Sandbox {
     return value;
   }
 
-  size_t compilations() const { return emulator::read_file(folder / "runs").value_or("").size(); }
+  size_t compilations() const { return contents_of(folder / "runs").size(); }
 
   std::vector<fs::path> cached_files() const {
     return {fs::directory_iterator(fs::path(options.cache_dir) / "emulator"), {}};
@@ -116,10 +122,17 @@ TEST_CASE_FIXTURE(Sandbox, "whatever decides the code is part of the key") {
   CHECK(compilations() == 6);
 }
 
+TEST_CASE_FIXTURE(Sandbox, "the key follows an include that a macro names") {
+  write("root/parts/outer.h", "#define PART \"inner.h\"\n#include PART\n");
+  CHECK(answer() == 42);
+  write("root/parts/inner.h", "constexpr int kValue = 43;\n");
+  CHECK(answer() == 43);
+}
+
 TEST_CASE_FIXTURE(Sandbox, "a damaged entry is compiled again") {
   CHECK(answer() == 42);
   const fs::path entry = cached_files().at(0);
-  const std::string intact = emulator::read_file(entry).value_or("");
+  const std::string intact = contents_of(entry);
   std::string flipped = intact;
   flipped.at(intact.size() / 2) ^= 1;
   for (const std::string& damaged : {std::string(), intact.substr(0, intact.size() / 2), flipped}) {
@@ -180,6 +193,7 @@ TEST_CASE_FIXTURE(Sandbox, "a failed compilation shows the compiler's messages, 
   CHECK_DEVICE_ERROR(answer(), "left unfinished");
   write("root/parts/inner.h", "__shared__ int kValue;\n");
   CHECK_DEVICE_ERROR(answer(), "dynamic LDS only");
+  write("root/parts/inner.h", "constexpr int kValue = 42;\n");
   write("hook", "exit 0");
   CHECK_DEVICE_ERROR(answer(), "the compiler wrote no output");
   CHECK(cached_files().empty());
@@ -199,9 +213,9 @@ TEST_CASE_FIXTURE(Sandbox, "a kernel that can't be built says what is missing") 
     options.cache_dir = folder / "root" / "answer.h";
     message = "Set HIPATTN_CACHE_DIR";
   }
-  SUBCASE("an include that the cache can follow") {
-    write("root/parts/outer.h", "#define PART \"inner.h\"\n#include PART\n");
-    message = "outer.h includes `PART`";
+  SUBCASE("a header that it includes") {
+    write("root/parts/outer.h", "#include \"mistyped.h\"\n");
+    message = "mistyped.h";
   }
   EmulatorQueue queue("gfx942", options);
   CHECK_DEVICE_ERROR(queue.launch({kernel, 1, 64, 0}, nullptr), message);
