@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
-AMD_TARGETS ?= gfx90a;gfx942;gfx950;gfx1030;gfx1100;gfx1151;gfx1201
+AMD_TARGETS ?= $(shell $(PYTHON) -m build_support.targets)
 CUDA_TARGETS ?= sm_80+PTX;sm_90
 CLANG_FORMAT ?= clang-format-22
 CLANG_TIDY ?= clang-tidy-22
@@ -67,10 +67,8 @@ cuda-tests: $(CMAKE_TOOLS)
 	cmake --build build/cuda -j $(JOBS) --target hipattn_device_tests
 	cp build/cuda/hipattn_device_tests build/hipattn_cuda_tests
 
-HAS_SETUPTOOLS := $(shell $(PYTHON) -c 'import setuptools.errors; print(1)' 2>/dev/null)
-
-isa-report: $(HIPCC) $(if $(HAS_SETUPTOOLS),,$(VENV)/has-torch)
-	$(if $(HAS_SETUPTOOLS),$(PYTHON),$(VENV_PYTHON)) -m scripts.isa_report --hipcc $(HIPCC) --jobs $(JOBS) \
+isa-report: $(HIPCC)
+	$(PYTHON) -m scripts.isa_report --hipcc $(HIPCC) --jobs $(JOBS) \
 	  --targets $(subst ;, ,$(AMD_TARGETS)) $(ISA_ARGS)
 
 configure-cpu: $(CMAKE_TOOLS)

@@ -1,7 +1,5 @@
-"""What setup.py and pip need to build hipattn. It is not installed."""
-
-from setuptools.errors import SetupError
+"""What pip and CMake need to build hipattn. It is not installed."""
 
 
-class BuildError(SetupError):
-    """The user has to change something. setuptools prints the message without a traceback."""
+class BuildError(Exception):
+    """The user has to change something. The message is shown without a traceback."""

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
+from setuptools.errors import SetupError
 
 from build_support import BuildError
-from build_support.sources import emulator_headers
+from build_support.recipe import emulator_headers
 
 EXTENSION_NAME = "hipattn._C"
 CSRC = Path("csrc")
@@ -18,7 +19,7 @@ class BuildKernels(build_ext):
 
     def run(self) -> None:
         if importlib.util.find_spec("torch") is None:
-            raise BuildError(
+            raise SetupError(
                 "hipattn builds against the installed torch, and there is none. Install it first."
             )
         import torch
@@ -26,7 +27,10 @@ class BuildKernels(build_ext):
         from build_support.extension import prepare_extension
         from build_support.torch_command import torch_build_command
 
-        extension, build_temp = prepare_extension(EXTENSION_NAME, CSRC, Path(self.build_temp))
+        try:
+            extension, build_temp = prepare_extension(EXTENSION_NAME, CSRC, Path(self.build_temp))
+        except BuildError as error:
+            raise SetupError(str(error)) from None  # setuptools prints it without a traceback
         self.distribution.ext_modules = [extension]
         command = torch_build_command(self.distribution)
         command.inplace = self.inplace

@@ -6,17 +6,20 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
 from setuptools import Extension
 
-from build_support import BuildError, offload_jobs, rocwmma, sources
-from build_support.flags import flags_for
+from build_support import BuildError, offload_jobs, recipe
 from build_support.selection import Backend, InstalledTorch, Selection, select
+from build_support.targets import has_matrix_units
 from build_support.toolkits import Toolkit, find_cuda, find_rocm, keep_to_rocm
 
-FLAGS = flags_for(sys.platform)
+# torch turns these off for its own headers' sake. Kernel files include none, and compile as under CMake.
+_HALF_GUARDS = ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS", "BFLOAT16_CONVERSIONS")
 
 
 def installed_torch() -> InstalledTorch:
@@ -39,37 +42,69 @@ def prepare_extension(name: str, csrc: Path, build_temp: Path) -> tuple[Extensio
     generated = build_temp.parent / "generated" / selection.backend
     _require_ninja()
     launcher = _use_ccache(csrc, build_dir)
+    compiler = []
     if toolkit:
         _name_device_compiler(toolkit, launcher)
-
-    flags, rocwmma_targets = _device_options(selection, toolkit, launcher, build_dir)
-    sources.write_if_changed(
-        generated / sources.CONFIG_HEADER, sources.config_header(selection, rocwmma_targets)
+        compiler = [str(toolkit.compiler), *toolkit.flags, f"-I{toolkit.root / 'include'}"]
+    device = recipe.configure(
+        selection,
+        csrc,
+        compiler=[*launcher, *compiler],
+        platform=sys.platform,
+        rocwmma_include=os.environ.get("HIPATTN_ROCWMMA_INCLUDE", ""),
+        header_dir=generated,
+        log_dir=build_dir,
     )
+    print(f"hipattn: {_summary(selection, device.rocwmma_targets)}", flush=True)
+
+    alternatives = device.alternatives if any(map(has_matrix_units, selection.targets)) else []
     source_dirs = [csrc.absolute(), csrc.absolute() / "include"]
-    units = []
-    if toolkit:
-        suffix = ".hip" if selection.backend == "rocm" else ".cu"
-        with_alternatives = sources.has_matrix_target(csrc, selection.targets)
-        kernels = sources.device_sources(csrc, bool(rocwmma_targets), with_alternatives)
-        if selection.backend == "cuda":
-            kernels += sorted([*csrc.glob("hopper/*/*.hip"), *csrc.glob("hopper/*/*.cpp")])
-        for source in kernels:
-            units.append(generated / source.relative_to(csrc).with_suffix(suffix))
-            sources.write_device_unit(source, csrc, [*source_dirs, generated], units[-1])
-    if toolkit and selection.backend == "rocm":
+    command = [*compiler, *device.flags, *(f"-I{folder}" for folder in (*source_dirs, generated))]
+    write_unit = partial(write_device_unit, selection.backend, command, csrc, generated)
+    with ThreadPoolExecutor(offload_jobs.most_jobs(os.environ)) as pool:
+        units = list(pool.map(write_unit, [*alternatives, *device.kernels, *device.runtime]))
+
+    host_flags, device_flags, libraries = extension_flags(selection.backend, sys.platform)
+    device_flags += [*device.flags, *(toolkit.flags if toolkit else ())]
+    if selection.backend == "rocm":
         jobs = offload_jobs.for_each_file(len(selection.targets), len(units), os.environ)
-        flags += offload_jobs.flags([str(toolkit.compiler), *flags], jobs, build_dir)
-    print(f"hipattn: {_summary(selection, rocwmma_targets)}", flush=True)
+        device_flags += offload_jobs.flags(command, jobs, build_dir)
 
     extension = _empty_extension(name, selection.backend, toolkit)
     # Longest first: kernels, then the files that read torch's headers.
-    extension.sources = [str(path) for path in (*units, *sources.host_sources(csrc, sys.platform))]
+    extension.sources = [str(path) for path in (*units, *host_sources(csrc, sys.platform))]
     # ninja runs in build_dir. A relative path keeps ccache's keys the same wherever pip unpacks the source.
     extension.include_dirs[:0] = [*map(str, source_dirs), os.path.relpath(generated, build_dir)]
-    extension.libraries += FLAGS.libraries
-    extension.extra_compile_args = {"cxx": list(FLAGS.host), "nvcc": flags}  # type: ignore[assignment]
+    extension.libraries += libraries
+    extension.extra_compile_args = {"cxx": host_flags, "nvcc": device_flags}  # type: ignore[assignment]
     return extension, build_dir
+
+
+def host_sources(csrc: Path, platform: str) -> list[Path]:
+    ops = sorted(csrc.glob("torch/*/*.cpp"))
+    return [*ops, *recipe.emulator_sources(csrc, platform), *recipe.host_sources(csrc)]
+
+
+def extension_flags(backend: Backend, platform: str) -> tuple[list[str], list[str], list[str]]:
+    """What a Python extension needs beyond the recipe: host flags, device flags and libraries."""
+    device = [f"-U__{'HIP' if backend == 'rocm' else 'CUDA'}_NO_{name}__" for name in _HALF_GUARDS]
+    if platform == "win32":
+        return ["/O2", *recipe.MSVC_FLAGS], device, []
+    device.append("-fvisibility=hidden" if backend == "rocm" else "-Xcompiler=-fvisibility=hidden")
+    # Python's own flags, which come first, hold -g.
+    return ["-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden"], device, ["dl", "pthread"]
+
+
+def write_device_unit(backend: Backend, command: list[str], csrc: Path, folder: Path, source: Path) -> Path:
+    """Write the file that the GPU compiler gets in place of `source`. torch sends nvcc only .cu files."""
+    name = source.relative_to(csrc)
+    text = f'#include "{name.as_posix()}"\n'
+    if backend == "rocm":
+        # torch tracks no headers for hipcc. The digest is code, so that ccache sees it too.
+        text += f'static_assert(true, "{recipe.preprocessed_digest(command, source)}");\n'
+    unit = folder / name.with_name(name.name + (".hip" if backend == "rocm" else ".cu"))
+    recipe.write_if_changed(unit, text)
+    return unit
 
 
 def _find_toolkit(backend: Backend) -> Toolkit | None:
@@ -115,20 +150,6 @@ def _use_ccache(csrc: Path, build_dir: Path) -> list[str]:
         link.symlink_to(ccache)
         os.environ["PATH"] = os.pathsep.join([str(link.parent), os.environ["PATH"]])
     return [ccache]
-
-
-def _device_options(
-    selection: Selection, toolkit: Toolkit | None, launcher: list[str], build_dir: Path
-) -> tuple[list[str], list[str]]:
-    """The GPU compiler's flags, and the targets that get the rocWMMA path."""
-    if toolkit is None:
-        return [], []
-    if selection.backend == "cuda":
-        return [*FLAGS.nvcc, *selection.target_flags], list(selection.targets)
-    flags = [*FLAGS.hipcc, *toolkit.flags, *rocwmma.include_flags(os.environ)]
-    command = [*launcher, str(toolkit.compiler), *flags, f"-I{toolkit.root / 'include'}"]
-    supported = rocwmma.probe_targets(command, selection.targets, build_dir / "rocwmma_probe")
-    return [*flags, *selection.target_flags], supported
 
 
 def _empty_extension(name: str, backend: Backend, toolkit: Toolkit | None) -> Extension:

@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 
-def for_each_file(targets: int, files: int, environ: Mapping[str, str]) -> int:
+def most_jobs(environ: Mapping[str, str]) -> int:
     limit = environ.get("MAX_JOBS", "")
     # Most files end long before the largest, so a core can take two jobs.
-    jobs = int(limit) if limit.isdigit() else 2 * (os.cpu_count() or 1)
-    return max(min(targets, jobs // files), 1)
+    return max(int(limit), 1) if limit.isdigit() else 2 * (os.cpu_count() or 1)
+
+
+def for_each_file(targets: int, files: int, environ: Mapping[str, str]) -> int:
+    return max(min(targets, most_jobs(environ) // files), 1)
 
 
 def flags(compile_command: Sequence[str], jobs: int, folder: Path) -> list[str]:

@@ -8,10 +8,10 @@ from typing import Literal
 from build_support import BuildError
 from build_support.targets import (
     OLDEST_SM,
-    NvidiaTarget,
     amd_variable,
     parse_amd_targets,
     parse_nvidia_targets,
+    split_list,
     without_features,
 )
 
@@ -34,7 +34,6 @@ class InstalledTorch:
 class Selection:
     backend: Backend
     targets: tuple[str, ...] = ()
-    target_flags: tuple[str, ...] = ()
     cpu_reason: str = ""
 
 
@@ -52,6 +51,21 @@ def select(torch: InstalledTorch, environ: Mapping[str, str]) -> Selection:
     if torch.backend == "cuda":
         return _select_cuda(torch, environ.get("TORCH_CUDA_ARCH_LIST", ""))
     return Selection("cpu", cpu_reason=f"it was built against torch {torch.version}, which is CPU-only")
+
+
+def select_exactly(backend: str, listed: str) -> Selection:
+    """From CMake's HIPATTN_BACKEND and HIPATTN_TARGETS."""
+    if backend not in ("cpu", "rocm", "cuda"):
+        raise BuildError(f"HIPATTN_BACKEND must be cpu, rocm or cuda, but is {backend!r}")
+    if backend == "cpu":
+        if split_list(listed):
+            raise BuildError("HIPATTN_TARGETS is set, so HIPATTN_BACKEND must be rocm or cuda, but it is cpu")
+        return Selection("cpu", cpu_reason="HIPATTN_BACKEND was cpu")
+    if not split_list(listed):
+        raise BuildError("Set HIPATTN_TARGETS to the GPUs to build for, such as gfx942;gfx1201 or sm_90")
+    if backend == "rocm":
+        return Selection("rocm", tuple(parse_amd_targets(listed, "HIPATTN_TARGETS")))
+    return Selection("cuda", tuple(parse_nvidia_targets(listed, "HIPATTN_TARGETS")))
 
 
 def _check_version(version: str) -> None:
@@ -77,7 +91,7 @@ def _select_rocm(torch: InstalledTorch, variable: str, listed: str) -> Selection
             f"torch {torch.version} is a ROCm build, but it sees no GPU. Set PYTORCH_ROCM_ARCH to the "
             'targets to build for, such as "gfx942" or "gfx1100;gfx1201".'
         )
-    return Selection("rocm", tuple(targets), tuple(f"--offload-arch={target}" for target in targets))
+    return Selection("rocm", tuple(targets))
 
 
 def _suited_to(present: list[str], listed: list[str]) -> list[str]:
@@ -93,18 +107,17 @@ def _suited_to(present: list[str], listed: list[str]) -> list[str]:
 
 
 def _select_cuda(torch: InstalledTorch, listed: str) -> Selection:
-    targets = parse_nvidia_targets(listed) or _nvidia_gpus(torch)
+    targets = parse_nvidia_targets(listed, "TORCH_CUDA_ARCH_LIST") or _nvidia_gpus(torch)
     if not targets:
         return Selection("cpu", cpu_reason="the build saw no GPU, and TORCH_CUDA_ARCH_LIST named no target")
-    flags = tuple(flag for target in targets for flag in target.flags())
-    return Selection("cuda", tuple(map(str, targets)), flags)
+    return Selection("cuda", tuple(targets))
 
 
-def _nvidia_gpus(torch: InstalledTorch) -> list[NvidiaTarget]:
+def _nvidia_gpus(torch: InstalledTorch) -> list[str]:
     present = sorted({int(gpu.removeprefix("sm_")) for gpu in torch.list_gpus()})
     if present and present[-1] < OLDEST_SM:
         raise BuildError(
             f"The newest GPU here is sm_{present[-1]}, but hipattn needs sm_{OLDEST_SM} or newer. "
             'Set CUDA_VISIBLE_DEVICES="" to build only the CPU ops and the emulator.'
         )
-    return [NvidiaTarget(sm) for sm in present if sm >= OLDEST_SM]
+    return [f"sm_{sm}" for sm in present if sm >= OLDEST_SM]

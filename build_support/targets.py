@@ -1,13 +1,14 @@
-"""Lists of GPU targets, as users write them in PYTORCH_ROCM_ARCH and TORCH_CUDA_ARCH_LIST."""
+"""GPU targets: the table of AMD's, and lists as users write them. Run it to print the emulated ones."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from pathlib import Path
 
 from build_support import BuildError
 
 OLDEST_SM = 80
 
+_TABLE = Path(__file__).parent.parent / "csrc/include/hipattn/targets.h"
 _AMD_TARGET = re.compile(r"gfx\d{1,2}\d[0-9a-f](:(xnack|sramecc)[+-]){0,2}")
 _NVIDIA_TARGET = re.compile(r"(?:(\d+)\.(\d)|sm_(\d+)(\d))[af]?(\+PTX)?")
 _NVIDIA_NAMES = {
@@ -16,6 +17,21 @@ _NVIDIA_NAMES = {
     "Hopper": "9.0+PTX",
     "Blackwell": "10.0 10.3 12.0 12.1+PTX",
 }
+
+
+def table_rows() -> list[tuple[str, str, str]]:
+    """Each target's name, family and emulated compute units."""
+    return re.findall(r"ROW\((\w+), +(\w+), +(\d+)\)", _TABLE.read_text(encoding="utf-8"))
+
+
+def emulated_targets() -> dict[str, str]:
+    """With their families."""
+    return {name: family for name, family, compute_units in table_rows() if compute_units != "0"}
+
+
+def has_matrix_units(target: str) -> bool:
+    names = [name for name, family, _ in table_rows() if not family.startswith("scalar")]
+    return target.startswith("sm_") or without_features(target) in names
 
 
 def split_list(text: str) -> list[str]:
@@ -47,37 +63,35 @@ def parse_amd_targets(text: str, variable: str) -> list[str]:
     return targets
 
 
-@dataclass(frozen=True, order=True)
-class NvidiaTarget:
-    sm: int
-    ptx: bool = False
-
-    def __str__(self) -> str:
-        return f"sm_{self.sm}" + "+PTX" * self.ptx
-
-    def flags(self) -> list[str]:
-        # Only sm_90a has Hopper's own instructions. Its PTX would not run on later GPUs, so PTX stays plain.
-        machine = "90a" if self.sm == 90 else str(self.sm)
-        flags = [f"-gencode=arch=compute_{machine},code=sm_{machine}"]
-        if self.ptx:
-            flags.append(f"-gencode=arch=compute_{self.sm},code=compute_{self.sm}")
-        return flags
-
-
-def parse_nvidia_targets(text: str) -> list[NvidiaTarget]:
-    wants_ptx: dict[int, bool] = {}
+def parse_nvidia_targets(text: str, variable: str) -> list[str]:
+    """As "sm_80+PTX" and "sm_90", oldest first."""
+    suffixes: dict[int, str] = {}
     for entry in split_list(" ".join(_NVIDIA_NAMES.get(word, word) for word in split_list(text))):
         match = _NVIDIA_TARGET.fullmatch(entry)
         if not match:
             raise BuildError(
-                f"TORCH_CUDA_ARCH_LIST holds {entry!r}, which is not a target that hipattn knows. "
-                'It takes a list of 8.0 and newer, such as "8.0;9.0+PTX".'
+                f"{variable} holds {entry!r}, which is not a target that hipattn knows. "
+                'It takes a list of 8.0 and newer, such as "8.0;9.0+PTX" or "sm_80;sm_90+PTX".'
             )
         sm = int(match[1] + match[2]) if match[1] else int(match[3] + match[4])
         if sm < OLDEST_SM:
             raise BuildError(
-                f"TORCH_CUDA_ARCH_LIST holds {entry!r}, but hipattn needs compute capability 8.0 or newer. "
+                f"{variable} holds {entry!r}, but hipattn needs compute capability 8.0 or newer. "
                 "Take it out of the list."
             )
-        wants_ptx[sm] = wants_ptx.get(sm, False) or bool(match[5])
-    return sorted(NvidiaTarget(sm, ptx) for sm, ptx in wants_ptx.items())
+        suffixes[sm] = match[5] or suffixes.get(sm, "")
+    return [f"sm_{sm}{suffix}" for sm, suffix in sorted(suffixes.items())]
+
+
+def target_flags(target: str) -> list[str]:
+    if not target.startswith("sm_"):
+        return [f"--offload-arch={target}"]
+    sm, _, ptx = target.removeprefix("sm_").partition("+")
+    # Only sm_90a has all of that GPU's instructions. Its PTX would not run on later GPUs, so PTX stays sm_90.
+    machine = "90a" if sm == "90" else sm
+    flags = [f"-gencode=arch=compute_{machine},code=sm_{machine}"]
+    return [*flags, f"-gencode=arch=compute_{sm},code=compute_{sm}"] if ptx else flags
+
+
+if __name__ == "__main__":
+    print(";".join(emulated_targets()))

@@ -11,7 +11,10 @@ install(TARGETS hipattn hipattn_host EXPORT hipattn INCLUDES DESTINATION ${CMAKE
 install(EXPORT hipattn NAMESPACE hipattn:: FILE hipattnTargets.cmake DESTINATION ${package_dir})
 install(DIRECTORY ${HIPATTN_CSRC}/include/ TYPE INCLUDE)
 # The emulator compiles kernels from these at run time.
-install(DIRECTORY ${HIPATTN_CSRC}/ DESTINATION ${emulator_dir} FILES_MATCHING PATTERN *.h PATTERN torch EXCLUDE)
+foreach(header IN LISTS HIPATTN_EMULATOR_HEADERS)
+  cmake_path(GET header PARENT_PATH folder)
+  install(FILES ${HIPATTN_CSRC}/${header} DESTINATION ${emulator_dir}/${folder})
+endforeach()
 
 set(device_objects)
 if(HIPATTN_WITH_GPU)

@@ -7,36 +7,24 @@
 #include "emulator/workgroup_runner.h"
 #include "hipattn/emulator.h"
 #include "host/common/checks.h"
+#include "host/common/known_targets.h"
 
 namespace hipattn {
 namespace {
 
 using host::join;
 
-struct EmulatedTarget {
-  const char* name;
-  int compute_units;  // as HIP reports them: on RDNA it counts pairs
-};
-
-constexpr EmulatedTarget kTargets[] = {
-    {"gfx90a", 110},  // one GCD of an MI250X
-    {"gfx942", 304},  // MI300X
-    {"gfx950", 256},  // MI355X
-    {"gfx1030", 40},  // RX 6900 XT
-    {"gfx1100", 48},  // RX 7900 XTX
-    {"gfx1151", 20},  // Radeon 8060S
-    {"gfx1201", 32},  // RX 9070 XT
-};
-
 Device describe_target(std::string_view name, int compute_units) {
   std::string known;
-  for (const EmulatedTarget& target : kTargets) {
+  for (const host::KnownTarget& target : host::kKnownTargets) {
+    if (target.emulated_compute_units == 0) continue;
     if (name == target.name) {
-      Device device = describe_device(name, compute_units > 0 ? compute_units : target.compute_units);
+      Device device =
+          describe_device(name, compute_units > 0 ? compute_units : target.emulated_compute_units);
       device.model = "emulator";
       return device;
     }
-    known += std::string(known.empty() ? "" : ", ") + target.name;
+    known.append(known.empty() ? "" : ", ").append(target.name);
   }
   throw InvalidArgument(join("target must be one of ", known, ", but is \"", name, "\""));
 }
@@ -122,7 +110,9 @@ void EmulatorQueue::launch(const Launch& launch, const void* args) {
 
 std::vector<std::string> emulated_targets() {
   std::vector<std::string> names;
-  for (const EmulatedTarget& target : kTargets) names.emplace_back(target.name);
+  for (const host::KnownTarget& target : host::kKnownTargets) {
+    if (target.emulated_compute_units > 0) names.emplace_back(target.name);
+  }
   return names;
 }
 

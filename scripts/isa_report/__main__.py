@@ -1,14 +1,13 @@
 """Compiles the kernels for AMD targets, prints what each uses, and fails if one is past its budget."""
 
 import argparse
-import hashlib
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from build_support import rocwmma, sources
+from build_support import recipe
 from build_support.selection import Selection
 
 from .budgets import BUDGETED_UNITS, faults_of, missing_kernels
@@ -21,20 +20,16 @@ CSRC = Path(__file__).resolve().parent.parent.parent / "csrc"
 _ROW = "{:<52}{:>10}{:>8}{:>7}{:>6} |{:>7}{:>7}{:>5}{:>7}{:>11} |{:>7}{:>6} |{:>11}"
 
 
-def compile_unit(command: list[str], source: Path, target: str, folder: Path) -> Path:
-    """Does nothing if neither the command nor any file that it reads has changed."""
-    include_dirs = [CSRC, CSRC / "include", folder]
+def compile_unit(command: list[str], source: Path, folder: Path) -> Path:
+    """Does nothing if neither the command nor the text that it reads has changed."""
     code_object = folder / "_".join(source.relative_to(CSRC / "hip").with_suffix(".co").parts)
-    command = [*command, *(f"-I{path}" for path in include_dirs), f"--offload-arch={target}"]
-    command += ["--cuda-device-only", "--no-gpu-bundle-output", "-c", str(source), "-o", str(code_object)]
-    digest = hashlib.sha256(repr(command).encode() + subprocess.check_output([command[0], "--version"]))
-    for file in sources.included_files(source, include_dirs):
-        digest.update(file.read_bytes())
-    stamp = code_object.with_suffix(".digest")
-    if not (code_object.is_file() and stamp.is_file() and stamp.read_text() == digest.hexdigest()):
+    version = subprocess.check_output([command[0], "--version"], text=True)
+    inputs = repr((command, version, recipe.preprocessed_digest(command, source)))
+    stamp = code_object.with_suffix(".inputs")
+    if not (code_object.is_file() and stamp.is_file() and stamp.read_text() == inputs):
         stamp.unlink(missing_ok=True)
-        subprocess.run(command, check=True)
-        stamp.write_text(digest.hexdigest())
+        subprocess.run([*command, "-c", source, "-o", code_object], check=True)
+        stamp.write_text(inputs)
     return code_object
 
 
@@ -51,18 +46,25 @@ def row_of(kernel: Kernel, matrix_use: float | None) -> str:
 def report(target: str, options: argparse.Namespace) -> list[str]:
     """Prints a target's table, and returns its faults."""
     folder = options.out / target
-    command = [options.hipcc, "-std=c++17", "-O3", "-DHIPATTN_ISA_REPORT", *rocwmma.include_flags(os.environ)]
-    with_rocwmma = rocwmma.probe_targets(command, [target], folder / "rocwmma_probe")
-    config = sources.config_header(Selection("rocm", (target,)), with_rocwmma)
-    sources.write_if_changed(folder / sources.CONFIG_HEADER, config)
+    device = recipe.configure(
+        Selection("rocm", (target,)),
+        CSRC,
+        compiler=[options.hipcc],
+        platform=sys.platform,
+        rocwmma_include=os.environ.get("HIPATTN_ROCWMMA_INCLUDE", ""),
+        header_dir=folder,
+        log_dir=folder,
+    )
+    command = [options.hipcc, *device.flags, "--cuda-device-only", "--no-gpu-bundle-output"]
+    command += ["-DHIPATTN_ISA_REPORT", *(f"-I{path}" for path in (CSRC, CSRC / "include", folder))]
     units = [
         source
-        for source in sources.device_sources(CSRC, bool(with_rocwmma))
-        if source.parent.name != "runtime" and any(part in source.as_posix() for part in options.only or [""])
+        for source in (*device.alternatives, *device.kernels)
+        if any(part in source.as_posix() for part in options.only or [""])
     ]
 
     def kernels_in(source: Path) -> list[Kernel]:
-        return read_kernels(compile_unit(command, source, target, folder), target, options.llvm_bin)
+        return read_kernels(compile_unit(command, source, folder), target, options.llvm_bin)
 
     with ThreadPoolExecutor(options.jobs) as pool:
         kernels = [kernel for unit in pool.map(kernels_in, units) for kernel in unit]

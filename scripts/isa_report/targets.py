@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from build_support.targets import emulated_targets
+
 SIMDS = 4
 _KIB = 1024
 
@@ -28,14 +30,15 @@ class Target:
 
 _CDNA = Target(64, 512, 8, 8, 64 * _KIB, 512, ("f16", "bf16", "f32"))
 _RDNA = Target(32, 1536, 24, 16, 128 * _KIB, 1024, ("f16", "bf16"))
-TARGETS = {
-    "gfx90a": _CDNA,
-    "gfx942": replace(_CDNA, matrix_types=(*_CDNA.matrix_types, "e4m3fnuz")),
-    "gfx950": replace(
+# Those of the emulated targets. Some smaller RDNA parts, such as gfx1102, have 1,024 VGPRs.
+_FAMILIES = {
+    "cdna2": _CDNA,
+    "cdna3": replace(_CDNA, matrix_types=(*_CDNA.matrix_types, "e4m3fnuz")),
+    "cdna4": replace(
         _CDNA, matrix_types=(*_CDNA.matrix_types, "e4m3fn"), lds_bytes=160 * _KIB, lds_step=1280
     ),
-    "gfx1030": Target(32, 1024, 16, 16, 128 * _KIB, 1024, ()),
-    "gfx1100": _RDNA,
-    "gfx1151": _RDNA,
-    "gfx1201": replace(_RDNA, matrix_types=(*_RDNA.matrix_types, "e4m3fn")),
+    "rdna3": _RDNA,
+    "rdna4": replace(_RDNA, matrix_types=(*_RDNA.matrix_types, "e4m3fn")),
+    "scalar32": Target(32, 1024, 16, 16, 128 * _KIB, 1024, ()),
 }
+TARGETS = {name: _FAMILIES[family] for name, family in emulated_targets().items()}

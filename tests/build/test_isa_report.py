@@ -1,8 +1,6 @@
 """The machine-code report: what it counts, and that each of its checks can fail."""
 
 import dataclasses
-import os
-import shutil
 import subprocess
 
 import pytest
@@ -59,11 +57,6 @@ struct Faulty {
 const KernelSet<Faulty, DType::bf16, KernelPath::matrix, Ints<96>, Ints<3>> faulty("Faulty");
 }
 """
-
-
-@pytest.fixture
-def hipcc():
-    return shutil.which(os.environ.get("HIPCC", "hipcc")) or pytest.skip("needs hipcc")
 
 
 def test_the_main_loop_is_the_innermost_with_all_its_branches():
@@ -191,7 +184,7 @@ def test_each_half_of_the_waves_replays_its_own_path(monkeypatch, roles, loops, 
 
 def test_a_missed_cycle_budget_fails_the_command(hipcc, tmp_path, monkeypatch, capsys):
     kernel = kernel_with_loops(2, ["s_nop 10"])
-    monkeypatch.setattr(report.rocwmma, "probe_targets", lambda *_: [])
+    monkeypatch.setattr(report.recipe, "probe_rocwmma", lambda *_: [])
     monkeypatch.setattr(report, "compile_unit", lambda *_: None)
     monkeypatch.setattr(report, "read_kernels", lambda *_: [kernel])
     arguments = [
@@ -247,8 +240,8 @@ def test_a_fault_fails_the_command(hipcc, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("files", [[], ["--budgeted"]], ids=["all", "budgeted"])
 def test_a_run_that_compiles_nothing_fails(hipcc, tmp_path, monkeypatch, capsys, files):
-    monkeypatch.setattr(report.rocwmma, "probe_targets", lambda *_: [])
-    monkeypatch.setattr(report.sources, "device_sources", lambda *_: [])
+    monkeypatch.setattr(report.recipe, "probe_rocwmma", lambda *_: [])
+    monkeypatch.setattr(report, "CSRC", tmp_path)
     assert report.main(["--hipcc", hipcc, "--targets", "gfx942", "--out", str(tmp_path), *files]) == 1
     printed = capsys.readouterr().out
     assert "no kernel was compiled" in printed

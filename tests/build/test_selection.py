@@ -4,7 +4,8 @@ import pytest
 
 from build_support import BuildError
 from build_support.backend import torch_requirement
-from build_support.selection import InstalledTorch, select
+from build_support.selection import InstalledTorch, select, select_exactly
+from build_support.targets import target_flags
 
 
 def torch_with(kind, *gpus):
@@ -24,7 +25,6 @@ def torch_with(kind, *gpus):
 def test_rocm_builds_the_listed_targets(listed, targets):
     selection = select(torch_with("rocm", "gfx1030", targets[0]), {"PYTORCH_ROCM_ARCH": listed})
     assert (selection.backend, selection.targets) == ("rocm", targets)
-    assert selection.target_flags == tuple(f"--offload-arch={target}" for target in targets)
 
 
 PRESET = "gfx90a;gfx942;gfx950;gfx1100;gfx1101;gfx1200;gfx1201;gfx1150;gfx1151"
@@ -84,11 +84,11 @@ def test_cuda_builds_the_listed_targets_or_the_supported_gpus(listed, targets):
 
 
 def test_hopper_gets_its_own_instructions_but_portable_ptx():
-    assert select(torch_with("cuda"), {"TORCH_CUDA_ARCH_LIST": "8.0;9.0+PTX"}).target_flags == (
+    assert [flag for target in ("sm_80", "sm_90+PTX") for flag in target_flags(target)] == [
         "-gencode=arch=compute_80,code=sm_80",
         "-gencode=arch=compute_90a,code=sm_90a",
         "-gencode=arch=compute_90,code=compute_90",
-    )
+    ]
 
 
 @pytest.mark.parametrize("entry", ["7.5", "sm_70", "Turing", "90", "gfx942"])
@@ -114,6 +114,26 @@ def test_a_build_with_no_gpu_code_says_why(kind, environ, reason):
     selection = select(torch_with(kind), environ)
     assert (selection.backend, selection.targets) == ("cpu", ())
     assert reason in selection.cpu_reason
+
+
+def test_cmake_builds_exactly_the_listed_targets():
+    assert select_exactly("rocm", "gfx942, gfx90a:xnack-").targets == ("gfx942", "gfx90a:xnack-")
+    assert select_exactly("cuda", "sm_80+PTX;sm_90").targets == ("sm_80+PTX", "sm_90")
+
+
+@pytest.mark.parametrize(
+    ("kind", "listed", "message"),
+    [
+        ("hip", "gfx942", "must be cpu, rocm or cuda, but is 'hip'"),
+        ("cpu", "gfx942", "must be rocm or cuda, but it is cpu"),
+        ("rocm", "", "Set HIPATTN_TARGETS"),
+        ("rocm", "sm_90", "HIPATTN_TARGETS holds 'sm_90'"),
+        ("cuda", "sm_75", "HIPATTN_TARGETS holds 'sm_75'"),
+    ],
+)
+def test_a_mistake_in_cmakes_variables_is_named(kind, listed, message):
+    with pytest.raises(BuildError, match=message):
+        select_exactly(kind, listed)
 
 
 def test_pip_downloads_a_torch_only_when_there_is_none_and_rocm_is_not_wanted():

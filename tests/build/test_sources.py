@@ -4,16 +4,18 @@ import os
 import re
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 import torch
 from setuptools import Distribution, Extension
 from setuptools.command.build_ext import build_ext
 
-from build_support import commands, extension, sources, torch_command
-from build_support.flags import flags_for
+from build_support import BuildError, commands, extension, recipe, targets, torch_command
 from build_support.selection import Selection
 from tests import PROJECT
+
+GFX942 = Selection("rocm", ("gfx942",))
 
 
 def write(root, files):
@@ -32,68 +34,92 @@ def run_setup(*arguments, **environ):
     return subprocess.run(command, cwd=PROJECT, env=os.environ | environ, capture_output=True, text=True)
 
 
+def configure(selection, csrc, folder, compiler="true", platform="linux", rocwmma_include=""):
+    options = {"platform": platform, "rocwmma_include": rocwmma_include}
+    return recipe.configure(
+        selection, csrc, compiler=[compiler], header_dir=folder, log_dir=folder, **options
+    )
+
+
+@cache
+def project_files_read_by(unit):
+    command = ["c++", "-MM", "-MG", "-nostdinc", "-Icsrc", "-Icsrc/include", unit.relative_to(PROJECT)]
+    words = subprocess.check_output(command, cwd=PROJECT, text=True).split()
+    return {word: (PROJECT / word).read_text("utf-8") for word in words if word.startswith("csrc/")}
+
+
 def test_the_header_of_a_rocm_build():
     selection = Selection("rocm", ("gfx90a:xnack-", "gfx90a:xnack+", "gfx1151"))
-    assert macros(sources.config_header(selection, selection.targets[:2])) == {
+    assert macros(recipe.config_header(selection, selection.targets[:2])) == {
         "WITH_GPU": "1",
         "BACKEND": '"rocm"',
         "TARGETS": '"gfx90a:xnack-;gfx90a:xnack+;gfx1151"',
         "CPU_REASON": '""',
-        "WITH_ROCWMMA": "1",
         "ROCWMMA_TARGETS": '"gfx90a:xnack-;gfx90a:xnack+"',
-        "ROCWMMA_gfx90a": "1",
+        "IS_ROCWMMA_TARGET": "(__gfx90a__ || __gfx90a__)",
     }
 
 
 def test_the_header_of_a_cuda_build_has_no_macro_for_each_target():
-    defined = macros(sources.config_header(Selection("cuda", ("sm_80+PTX",)), ["sm_80+PTX"]))
+    defined = macros(recipe.config_header(Selection("cuda", ("sm_80+PTX",)), ["sm_80+PTX"]))
     assert {name: value for name, value in defined.items() if "ROCWMMA" in name} == {
-        "WITH_ROCWMMA": "1",
         "ROCWMMA_TARGETS": '"sm_80+PTX"',
+        "IS_ROCWMMA_TARGET": "(0)",
     }
 
 
 def test_the_header_of_a_cpu_build_quotes_its_reason():
-    defined = macros(sources.config_header(Selection("cpu", cpu_reason='no "GPU"'), []))
-    assert (defined["WITH_GPU"], defined["WITH_ROCWMMA"]) == ("0", "0")
+    defined = macros(recipe.config_header(Selection("cpu", cpu_reason='no "GPU"'), []))
+    assert (defined["WITH_GPU"], defined["ROCWMMA_TARGETS"]) == ("0", '""')
     assert defined["CPU_REASON"] == r'"no \"GPU\""'
 
 
 def test_rocwmma_files_are_compiled_only_with_rocwmma(tmp_path):
     csrc = tmp_path / "rocwmma-checkout"
     write(csrc, {"hip/op/matrix.hip": "", "hip/op/op_rocwmma_f16.hip": ""})
-    assert [path.name for path in sources.device_sources(csrc, with_rocwmma=False)] == ["matrix.hip"]
-    assert len(sources.device_sources(csrc, with_rocwmma=True)) == 2
+    for compiler, names in (("false", ["matrix.hip"]), ("true", ["matrix.hip", "op_rocwmma_f16.hip"])):
+        assert [path.name for path in configure(GFX942, csrc, tmp_path, compiler).kernels] == names
 
 
-def test_a_build_for_scalar_targets_has_no_alternative_tiles():
-    csrc = PROJECT / "csrc"
-    for targets in (["gfx1030"], ["gfx908:xnack-", "gfx1250"], ["gfx110"]):
-        assert not sources.has_matrix_target(csrc, targets)
-    for targets in (["gfx1030", "gfx1151"], ["gfx90a:xnack-"], ["sm_80+PTX"]):
-        assert sources.has_matrix_target(csrc, targets)
-    left_out = set(sources.device_sources(csrc, True)) - set(sources.device_sources(csrc, True, False))
-    assert left_out == set((csrc / "hip/alternatives").iterdir())
+def test_the_rocwmma_variable_must_name_an_include_folder(tmp_path):
+    with pytest.raises(BuildError, match="HIPATTN_ROCWMMA_INCLUDE"):
+        configure(GFX942, tmp_path, tmp_path, rocwmma_include=str(tmp_path))
+    write(tmp_path, {"rocwmma/rocwmma-version.hpp": ""})
+    assert f"-I{tmp_path}" in configure(GFX942, tmp_path, tmp_path, rocwmma_include=str(tmp_path)).flags
 
 
-def test_windows_gets_no_posix_source_flag_or_library():
-    flags = flags_for("win32")
-    assert all(flag.startswith("/") for flag in flags.host)
-    assert not [flag for flag in (*flags.hipcc, *flags.nvcc) if "PIC" in flag or "visibility" in flag]
-    assert not flags.libraries
+def test_every_device_file_is_in_one_list_and_every_target_in_the_flags(tmp_path):
+    device = configure(Selection("rocm", ("gfx90a:xnack-", "gfx1201")), PROJECT / "csrc", tmp_path)
+    listed = [*device.runtime, *device.kernels, *device.alternatives]
+    assert sorted(listed) == sorted(PROJECT.glob("csrc/hip/**/*.hip"))
+    assert device.flags[-2:] == ["--offload-arch=gfx90a:xnack-", "--offload-arch=gfx1201"]
 
-    csrc = PROJECT / "csrc"
+
+def test_only_targets_with_matrix_units_need_the_alternative_tiles():
+    assert not any(map(targets.has_matrix_units, ["gfx1030", "gfx908:xnack-", "gfx1250", "gfx110"]))
+    assert all(map(targets.has_matrix_units, ["gfx1151", "gfx1102", "gfx90a:xnack-", "sm_80+PTX"]))
+
+
+@pytest.mark.parametrize("selection", [GFX942, Selection("cuda", ("sm_90",))], ids=["rocm", "cuda"])
+def test_windows_gets_no_posix_flag_or_library(selection, tmp_path):
+    host, device, libraries = extension.extension_flags(selection.backend, "win32")
+    device += configure(selection, tmp_path, tmp_path, platform="win32").flags
+    assert all(flag.startswith("/") for flag in host)
+    assert not [flag for flag in device if "PIC" in flag or "visibility" in flag]
+    assert not libraries
+
+
+def test_windows_gets_no_posix_source():
     unportable = re.compile(
         r"<(sys/\w+|unistd|dlfcn|pthread)\.h>|__attribute__|__builtin_|__u?int128|ssize_t"
     )
 
-    def offenders(platform):
-        units = sources.host_sources(csrc, platform)
-        files = {file for unit in units for file in sources.included_files(unit, [csrc, csrc / "include"])}
-        return [file.name for file in files if unportable.search(file.read_text(encoding="utf-8"))]
+    def offenders(units):
+        files = (item for unit in units for item in project_files_read_by(unit).items())
+        return {name for name, text in files if unportable.search(text)}
 
-    assert offenders("linux")
-    assert offenders("win32") == []
+    assert offenders(recipe.emulator_sources(PROJECT / "csrc", "linux"))
+    assert not offenders(extension.host_sources(PROJECT / "csrc", "win32"))
 
 
 def test_ninja_runs_where_the_include_paths_start_on_windows_too(tmp_path, monkeypatch):
@@ -126,35 +152,32 @@ def test_ninja_runs_where_the_include_paths_start_on_windows_too(tmp_path, monke
     ],
 )
 def test_host_code_includes_what_only_libstdcxx_would_bring_along(header, names):
-    csrc = PROJECT / "csrc"
-    for unit in sources.host_sources(csrc, "win32"):
-        text = "".join(
-            file.read_text("utf-8") for file in sources.included_files(unit, [csrc, csrc / "include"])
-        )
+    for unit in extension.host_sources(PROJECT / "csrc", "win32"):
+        text = "".join(project_files_read_by(unit).values())
         assert f"<{header}>" in text or not re.search(rf"std::({names})\b", text), unit
 
 
-def test_a_device_unit_changes_with_the_headers_it_may_read_and_no_others(tmp_path):
-    write(
-        tmp_path,
-        {
-            "hip/op.hip": '#include "hip/body.h"\n#include <cstdint>\n',
-            "hip/body.h": '#ifdef __gfx942__\n#  include "mfma.h"\n#endif\n',
-            "hip/mfma.h": '#include "hip/body.h"\n',
-        },
-    )
-    unit = tmp_path / "generated/op.hip"
+def test_a_device_unit_changes_with_the_headers_that_any_target_reads_and_no_others(hipcc, tmp_path):
+    write(tmp_path, {"op.hip": '#ifdef __gfx942__\n#include "mfma.h"\n#endif\n', "mfma.h": ""})
+    command = [hipcc, "--offload-arch=gfx1201", "--offload-arch=gfx942"]
 
     def is_rewritten_after(edits):
         write(tmp_path, edits)
-        sources.write_device_unit(tmp_path / "hip/op.hip", tmp_path, [tmp_path], unit)
+        unit = extension.write_device_unit("rocm", command, tmp_path, tmp_path / "units", tmp_path / "op.hip")
         rewritten = unit.stat().st_mtime != 0
         os.utime(unit, (0, 0))
         return rewritten
 
     assert is_rewritten_after({})
-    assert not is_rewritten_after({"hip/other.h": "int other;"})
-    assert is_rewritten_after({"hip/mfma.h": "int edited;"})
+    assert not is_rewritten_after({"other.h": "int other;"})
+    assert is_rewritten_after({"mfma.h": "int edited;"})
+
+
+def test_cmakes_recipe_needs_only_the_standard_library(tmp_path):
+    command = [sys.executable, "-S", "-m", "build_support.for_cmake", "cpu", "", "linux", "", tmp_path]
+    subprocess.run(command, cwd=PROJECT, check=True)
+    assert "csrc/host/common/device.cpp" in (tmp_path / "recipe.cmake").read_text()
+    assert macros((tmp_path / "generated" / recipe.CONFIG_HEADER).read_text())["WITH_GPU"] == "0"
 
 
 def test_the_package_ships_the_emulators_headers_and_its_type_marker(tmp_path):

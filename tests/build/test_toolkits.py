@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from build_support import BuildError, extension, offload_jobs, rocwmma, toolkits
+from build_support import BuildError, extension, offload_jobs, recipe, toolkits
 
 ROCM_FILES = ("bin/hipcc", "include/hip/hip_runtime.h")
 CUDA_FILES = ("bin/nvcc", "include/cuda_runtime.h")
@@ -148,14 +148,5 @@ def test_no_nvcc_is_an_error():
 def test_rocwmma_is_kept_for_the_targets_that_compile_the_probe(tmp_path):
     compiler = ["sh", "-c", 'case $1 in *gfx1151) echo unsupported; exit 1;; esac; test -f "$3"', "hipcc"]
     targets = ["gfx90a:xnack-", "gfx1151", "gfx1201"]
-    assert rocwmma.probe_targets(compiler, targets, tmp_path) == ["gfx90a:xnack-", "gfx1201"]
+    assert recipe.probe_rocwmma(compiler, targets, tmp_path) == ["gfx90a:xnack-", "gfx1201"]
     assert (tmp_path / "gfx1151.log").read_text() == "unsupported\n"
-
-
-def test_the_rocwmma_variable_must_name_an_include_folder(tmp_path):
-    environ = {"HIPATTN_ROCWMMA_INCLUDE": str(tmp_path)}
-    assert rocwmma.include_flags({}) == []
-    with pytest.raises(BuildError, match="HIPATTN_ROCWMMA_INCLUDE"):
-        rocwmma.include_flags(environ)
-    install(tmp_path, "rocwmma/rocwmma-version.hpp")
-    assert rocwmma.include_flags(environ) == [f"-I{tmp_path}"]

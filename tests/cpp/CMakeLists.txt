@@ -40,6 +40,9 @@ add_test(NAME runtime COMMAND hipattn_runtime_tests)
 if(HIPATTN_WITH_GPU)
   # Only the kernels that the tests launch, so that many targets compile in little time.
   file(GLOB test_kernel_sources CONFIGURE_DEPENDS kernels/*.hip)
+  if(NOT HIPATTN_ROCWMMA_TARGETS)
+    list(FILTER test_kernel_sources EXCLUDE REGEX "rocwmma[^/]*$")
+  endif()
   hipattn_add_device_library(hipattn_test_kernels ${test_kernel_sources}
                              ${CMAKE_CURRENT_SOURCE_DIR}/support/gpu_backend.hip)
   hipattn_add_test_program(hipattn_device_tests kernels hipattn_test_backend hipattn_test_kernels
@@ -60,7 +63,7 @@ hipattn_add_test_program(hipattn_emulator_tests emulator hipattn_test_backend)
 add_test(NAME emulator COMMAND hipattn_emulator_tests)
 
 hipattn_add_test_program(hipattn_kernel_tests kernels hipattn_test_backend)
-foreach(target gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1151 gfx1201)
+foreach(target IN LISTS HIPATTN_EMULATED_TARGETS)
   add_test(NAME kernels.${target} COMMAND hipattn_kernel_tests)
   set_tests_properties(kernels.${target} PROPERTIES ENVIRONMENT HIPATTN_TEST_TARGET=${target})
 endforeach()
@@ -78,7 +81,7 @@ add_test(NAME without_emulator COMMAND hipattn_without_emulator)
 set_tests_properties(without_emulator PROPERTIES PASS_REGULAR_EXPRESSION "no emulator: it needs Linux")
 
 # Some hosts make `char` unsigned. Narrowing through it, or comparing it with -1, must not compile there.
-add_library(hipattn_unsigned_char OBJECT ${host_sources} ${emulator_sources})
+add_library(hipattn_unsigned_char OBJECT ${HIPATTN_HOST_SOURCES} ${HIPATTN_EMULATOR_SOURCES})
 target_link_libraries(hipattn_unsigned_char PRIVATE hipattn_host)
 target_compile_options(hipattn_unsigned_char PRIVATE -O0 -funsigned-char -Werror=narrowing -Werror=type-limits)
 set_target_properties(hipattn_unsigned_char PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)

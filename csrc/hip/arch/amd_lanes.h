@@ -94,7 +94,7 @@ HIPATTN_DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
   return bit_cast<uint32_t>(bit_cast<Vector<_Float16, 2>>(a) * bit_cast<Vector<_Float16, 2>>(b));
 }
 
-#if defined(__gfx950__) && defined(__HIPCC__)
+#if HIPATTN_MFMA == 4 && defined(__HIPCC__)
 HIPATTN_DEVICE uint32_t pack_bfloats(float first, float second) {
   return bit_cast<uint32_t>(__builtin_convertvector(Vector<float, 2>{first, second}, Vector<__bf16, 2>));
 }

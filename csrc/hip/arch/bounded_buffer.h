@@ -40,7 +40,7 @@ struct BoundedBuffer {
   // use from the last barrier until the barrier after await_lds_loads.
   HIPATTN_DEVICE void load_to_lds([[maybe_unused]] uint32_t offset, [[maybe_unused]] void* lds,
                                   [[maybe_unused]] int skipped = 0) const {
-#if defined(__gfx950__) && defined(__HIPCC__)
+#if HIPATTN_MFMA == 4 && defined(__HIPCC__)
     // After the builtin, the compiler would wait for the load at the next read of any LDS. But it sees no
     // hazard in assembly. The two moves give M0 its wait state, and spare the five that the descriptor would
     // need if a vector instruction had just written it.
@@ -54,7 +54,7 @@ struct BoundedBuffer {
         "buffer_load_dwordx4 %0, s[88:91], 0 offen lds" ::"v"(offset),
         "s"(address), "s"(size_and_format), "{m0}"(place)
         : "s88", "s89", "s90", "s91", "memory");
-#elif defined(__gfx950__)
+#elif HIPATTN_MFMA == 4
     const auto buffer =
         __builtin_amdgcn_make_buffer_rsrc(const_cast<void*>(base), 0, bytes, HIPATTN_RAW_BUFFER);
     __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, static_cast<char*>(lds) + skipped, 16, offset, 0, 0, 0);
@@ -67,9 +67,9 @@ struct BoundedBuffer {
 template <int Pending = 0>
 HIPATTN_DEVICE void await_lds_loads() {
   static_assert(Pending < 64);
-#if defined(__gfx950__) && defined(__HIPCC__)
+#if HIPATTN_MFMA == 4 && defined(__HIPCC__)
   asm volatile("s_waitcnt vmcnt(%0)" ::"n"(Pending) : "memory");
-#elif defined(__gfx950__)
+#elif HIPATTN_MFMA == 4
   constexpr int kOtherCounters = 0x0f70;
   __builtin_amdgcn_s_waitcnt(kOtherCounters | Pending % 16 | Pending / 16 << 14);
 #endif

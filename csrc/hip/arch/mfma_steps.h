@@ -73,7 +73,7 @@ HIPATTN_DEVICE void mfma_16x16(MfmaSums<4>& sums, const Chunk<Type>& left, [[may
 }
 
 #endif
-#if defined(__gfx950__)
+#if HIPATTN_MFMA == 4
 
 template <DType Type>
 HIPATTN_DEVICE void mfma_32x32(MfmaSums<16>& sums, const Chunk<Type>& left, const Chunk<Type>& right) {

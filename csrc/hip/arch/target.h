@@ -1,7 +1,7 @@
-// The family of the target being compiled. Families list exact targets: gfx1250, for one, defines __GFX12__
-// but lacks gfx1201's WMMA. host/common/device.cpp holds the same list by name.
+// The family of the target being compiled, from the table in hipattn/targets.h.
 #pragma once
 
+#include "hipattn/targets.h"
 #include "hipattn/types.h"
 
 #if defined(__NVCC__)
@@ -18,22 +18,30 @@
 #define HIPATTN_DEVICE_PASS 0
 #endif
 
+// The preprocessor compares only numbers, and takes an undefined macro, as of another target, for 0.
+#define HIPATTN_ID_cdna2 1
+#define HIPATTN_ID_cdna3 2
+#define HIPATTN_ID_cdna4 3
+#define HIPATTN_ID_rdna3 4
+#define HIPATTN_ID_rdna4 5
+#define HIPATTN_OR_FAMILY_ID(name, family, compute_units) | (__##name##__ * HIPATTN_ID_##family)
+#define HIPATTN_FAMILY_IS(family) ((0 HIPATTN_FOR_EACH_TARGET(HIPATTN_OR_FAMILY_ID)) == HIPATTN_ID_##family)
+
 #if HIPATTN_NVIDIA
 #define HIPATTN_FAMILY nvidia
-#elif defined(__gfx90a__)
+#elif HIPATTN_FAMILY_IS(cdna2)
 #define HIPATTN_FAMILY cdna2
 #define HIPATTN_MFMA 2
-#elif defined(__gfx942__)
+#elif HIPATTN_FAMILY_IS(cdna3)
 #define HIPATTN_FAMILY cdna3
 #define HIPATTN_MFMA 3
-#elif defined(__gfx950__)
+#elif HIPATTN_FAMILY_IS(cdna4)
 #define HIPATTN_FAMILY cdna4
 #define HIPATTN_MFMA 4
-#elif defined(__gfx1100__) || defined(__gfx1101__) || defined(__gfx1102__) || defined(__gfx1103__) || \
-    defined(__gfx1150__) || defined(__gfx1151__) || defined(__gfx1152__) || defined(__gfx1153__)
+#elif HIPATTN_FAMILY_IS(rdna3)
 #define HIPATTN_FAMILY rdna3
 #define HIPATTN_WMMA 3
-#elif defined(__gfx1200__) || defined(__gfx1201__)
+#elif HIPATTN_FAMILY_IS(rdna4)
 #define HIPATTN_FAMILY rdna4
 #define HIPATTN_WMMA 4
 #elif defined(__GFX7__) || defined(__GFX8__) || defined(__GFX9__)

@@ -12,7 +12,7 @@ inline constexpr bool kReadsTransposed = kFamily == Family::cdna4;
 template <DType Type>
 HIPATTN_DEVICE Run<Type, 4> read_transposed(const Element<Type>* lds);
 
-#if defined(__gfx950__)
+#if HIPATTN_MFMA == 4
 template <DType Type>
 HIPATTN_DEVICE Run<Type, 4> read_transposed(const Element<Type>* lds) {
   note_operand_read(lds, 8);

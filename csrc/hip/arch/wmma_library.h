@@ -16,13 +16,7 @@ using LibraryHalf = __half;
 using LibraryBfloat = __nv_bfloat16;
 }  // namespace hipattn::kernels
 
-#elif (__gfx90a__ && HIPATTN_ROCWMMA_gfx90a) || (__gfx942__ && HIPATTN_ROCWMMA_gfx942) ||   \
-    (__gfx950__ && HIPATTN_ROCWMMA_gfx950) || (__gfx1100__ && HIPATTN_ROCWMMA_gfx1100) ||   \
-    (__gfx1101__ && HIPATTN_ROCWMMA_gfx1101) || (__gfx1102__ && HIPATTN_ROCWMMA_gfx1102) || \
-    (__gfx1103__ && HIPATTN_ROCWMMA_gfx1103) || (__gfx1150__ && HIPATTN_ROCWMMA_gfx1150) || \
-    (__gfx1151__ && HIPATTN_ROCWMMA_gfx1151) || (__gfx1152__ && HIPATTN_ROCWMMA_gfx1152) || \
-    (__gfx1153__ && HIPATTN_ROCWMMA_gfx1153) || (__gfx1200__ && HIPATTN_ROCWMMA_gfx1200) || \
-    (__gfx1201__ && HIPATTN_ROCWMMA_gfx1201)
+#elif (defined(HIPATTN_MFMA) || defined(HIPATTN_WMMA)) && HIPATTN_IS_ROCWMMA_TARGET
 
 #include <rocwmma/rocwmma.hpp>
 #define HIPATTN_HAS_WMMA_LIBRARY 1

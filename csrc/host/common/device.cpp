@@ -2,31 +2,18 @@
 
 #include "hipattn/plan.h"
 #include "hipattn/tensor.h"
+#include "host/common/known_targets.h"
 
 namespace hipattn {
 namespace {
 
-struct ListedTarget {
-  std::string_view name;
-  Family family;
-};
-
-// The same list as hip/arch/target.h, which the compiler reads. A test holds the two together.
-constexpr ListedTarget kListedTargets[] = {
-    {"gfx90a", Family::cdna2},  {"gfx942", Family::cdna3},  {"gfx950", Family::cdna4},
-    {"gfx1100", Family::rdna3}, {"gfx1101", Family::rdna3}, {"gfx1102", Family::rdna3},
-    {"gfx1103", Family::rdna3}, {"gfx1150", Family::rdna3}, {"gfx1151", Family::rdna3},
-    {"gfx1152", Family::rdna3}, {"gfx1153", Family::rdna3}, {"gfx1200", Family::rdna4},
-    {"gfx1201", Family::rdna4},
-};
-
 Family family_of(std::string_view target) {
   if (target.substr(0, 3) == "sm_") return Family::nvidia;
-  for (const ListedTarget& listed : kListedTargets) {
-    if (listed.name == target) return listed.family;
+  for (const host::KnownTarget& known : host::kKnownTargets) {
+    if (known.name == target) return known.family;
   }
-  // Waves have 64 lanes up to gfx9, whose names have three digits. The runtime's warpSize may be another size
-  // than code is compiled for: on Windows it follows GPU_ENABLE_WAVE32_MODE.
+  // Wavefronts have 64 lanes up to gfx9, whose names have three digits. The runtime's warpSize may be another
+  // size than code is compiled for: on Windows it follows GPU_ENABLE_WAVE32_MODE.
   return target.size() == std::string_view("gfx908").size() ? Family::scalar64 : Family::scalar32;
 }
 
