@@ -21,8 +21,6 @@ void GpuQueue::prepare(const Launch& /*launch*/) { refuse(); }
 
 void GpuQueue::launch(const Launch& /*launch*/, const void* /*args*/) { refuse(); }
 
-bool GpuQueue::map_boxes(const detail::Boxes& /*boxes*/, void* /*map*/) { refuse(); }
-
 std::vector<std::string> built_targets() { return {}; }
 
 }  // namespace hipattn
