@@ -11,7 +11,7 @@ namespace hipattn::emulator {
 
 constexpr bool has_bank_model(Family family) { return family == Family::cdna3 || family == Family::cdna4; }
 
-// The cycles that one wave's read loses. The lanes of a phase are served together, unless they want
+// The cycles that one wavefront's read loses. The lanes of a phase are served together, unless they want
 // different words of one bank. `offsets` holds each of 64 lanes' place in LDS, in bytes. A transposing
 // read counts as any other of 8 bytes.
 int bank_conflicts(Family family, const uint32_t* offsets, int read_bytes);

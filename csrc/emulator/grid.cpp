@@ -57,11 +57,11 @@ class DefaultFloatMode {
   std::fenv_t saved_{};
 };
 
-// Deals out workgroups in order. Every workgroup before a failed one still runs, so the error does not depend
-// on timing.
-class Dealer {
+// Dispatches workgroups in order. Every workgroup before a failed one still runs, so the error does not
+// depend on timing.
+class Dispatcher {
  public:
-  explicit Dealer(const Grid& grid) : grid_(grid) {}
+  explicit Dispatcher(const Grid& grid) : grid_(grid) {}
 
   // Runs workgroups until none is left, or until `deadline` has passed.
   void work(std::chrono::steady_clock::time_point deadline) noexcept {
@@ -104,20 +104,20 @@ class Dealer {
 void run_grid(const Grid& grid, int max_threads) {
   constexpr auto kNever = std::chrono::steady_clock::time_point::max();
   constexpr auto kWorthThreads = std::chrono::milliseconds(2);
-  Dealer dealer(grid);
-  dealer.work(std::chrono::steady_clock::now() + kWorthThreads);
-  if (const unsigned workgroups_left = dealer.workgroups_left(); workgroups_left > 0) {
+  Dispatcher dispatcher(grid);
+  dispatcher.work(std::chrono::steady_clock::now() + kWorthThreads);
+  if (const unsigned workgroups_left = dispatcher.workgroups_left(); workgroups_left > 0) {
     const unsigned threads = std::min<unsigned>(max_threads, workgroups_left);
     std::vector<std::thread> others;
     others.reserve(threads);
     try {
-      while (others.size() + 1 < threads) others.emplace_back([&] { dealer.work(kNever); });
+      while (others.size() + 1 < threads) others.emplace_back([&] { dispatcher.work(kNever); });
     } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): those that did start do the work
     }
-    dealer.work(kNever);
+    dispatcher.work(kNever);
     for (std::thread& other : others) other.join();
   }
-  dealer.rethrow_error();
+  dispatcher.rethrow_error();
 }
 
 }  // namespace hipattn::emulator

@@ -14,7 +14,7 @@ struct Grid {
   unsigned workgroups = 0;
   int wave_size = 0;
   int lds_bytes = 0;
-  uint64_t seed = 0;  // of the order in which waves and lanes run
+  uint64_t seed = 0;  // of the order in which wavefronts and lanes run
   BankTally* banks = nullptr;
 };
 

@@ -67,16 +67,16 @@ class EntryLock {
 };
 
 // An entry in the making, under a name of its own.
-class Draft {
+class TemporaryEntry {
  public:
-  explicit Draft(const std::string& entry) : entry_(entry), path_(entry + ".XXXXXX") {
+  explicit TemporaryEntry(const std::string& entry) : entry_(entry), path_(entry + ".XXXXXX") {
     const int descriptor = mkostemp(path_.data(), O_CLOEXEC);
     if (descriptor < 0) throw_write_error(entry);
     close(descriptor);
   }
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft() { unlink(path_.c_str()); }
+  TemporaryEntry(const TemporaryEntry&) = delete;
+  TemporaryEntry& operator=(const TemporaryEntry&) = delete;
+  ~TemporaryEntry() { unlink(path_.c_str()); }
 
   const std::string& path() const { return path_; }
 
@@ -117,10 +117,10 @@ LoadedKernel open_entry(const std::string& entry) {
 
 // Returns false, and stores nothing, if the sources were edited meanwhile.
 bool compile_entry(const Compilation& compilation, const std::string& entry, const std::string& key) {
-  const Draft draft(entry);
-  compilation.run(draft.path());
+  const TemporaryEntry temporary(entry);
+  compilation.run(temporary.path());
   if (compilation.key() != key) return false;
-  draft.publish(key);
+  temporary.publish(key);
   return true;
 }
 

@@ -73,7 +73,8 @@ Floats widen(const void* operand, int first, bool flush) {
   }
 }
 
-// The row of D in `element` of a lane in `group`, one of the wave's `groups` of as many lanes as D is wide.
+// The row of D in `element` of a lane in `group`, one of the wavefront's `groups` of as many lanes as D is
+// wide.
 int result_row(RowRun row_run, int groups, int group, int element) {
   const int run = static_cast<int>(row_run);
   return (element & -run) * groups + group * run + (element & (run - 1));

@@ -30,8 +30,8 @@ struct LaneCalls {
   using Lane = WorkgroupRunner::Lane;
   using Stop = WorkgroupRunner::Stop;
 
-  // Passes straight to the wave's next lane. Only the last one wakes the scheduler.
-  static void give_way(WorkgroupRunner& runner, Stop stop, Site site) {
+  // Passes straight to the wavefront's next lane. Only the last one wakes the scheduler.
+  static void yield(WorkgroupRunner& runner, Stop stop, Site site) {
     Lane& lane = *runner.current_;
     lane.stop = stop;
     lane.site = site;
@@ -40,72 +40,64 @@ struct LaneCalls {
     lane.fiber.switch_to(last ? runner.scheduler_ : runner.current_->fiber);
   }
 
-  static void abandon(WorkgroupRunner& runner, Stop stop, Site site) {
+  static void yield_with_error(WorkgroupRunner& runner, Stop stop, Site site) {
     Lane& lane = *runner.current_;
     lane.stop = stop;
     lane.site = site;
-    runner.culprit_ = &lane;
+    runner.failed_lane_ = &lane;
     runner.current_ = nullptr;
     lane.fiber.switch_to(runner.scheduler_);
   }
 
   // Between workgroups the runner may move to another thread, so this must not read a thread_local.
-  [[noreturn]] static void live(void* argument) {
+  [[noreturn]] static void lane_main(void* argument) {
     WorkgroupRunner& runner = *static_cast<WorkgroupRunner*>(argument);
     for (;;) {
       runner.grid_->kernel->run_lane(runner.grid_->args);
       if (runner.current_->loads.count() > 0) {
         runner.problem_ = "it ends before it has waited for a load to LDS";
-        abandon(runner, Stop::failed, runner.current_->last_load);
+        yield_with_error(runner, Stop::failed, runner.current_->last_load);
       }
-      give_way(runner, Stop::finished, {});
+      yield(runner, Stop::finished, {});
     }
   }
 
   static const Position* position() { return &active_runner->current_->position; }
 
-  static void sync_workgroup(Site site) { give_way(*active_runner, Stop::sync_workgroup, site); }
+  static void sync_workgroup(Site site) { yield(*active_runner, Stop::sync_workgroup, site); }
 
-  static void sync_wave(Site site) { give_way(*active_runner, Stop::sync_wave, site); }
+  static void sync_wave(Site site) { yield(*active_runner, Stop::sync_wave, site); }
 
-  static uint32_t exchange(Site site, uint32_t value, unsigned source) {
+  // Offers a value to an operation of the whole wavefront, and returns this lane's result.
+  static uint64_t cross_lane(Stop stop, Site site, uint64_t offered) {
     WorkgroupRunner& runner = *active_runner;
     Lane& lane = *runner.current_;
-    lane.offered = value;
-    lane.source = source;
-    give_way(runner, Stop::exchange, site);
-    return static_cast<uint32_t>(lane.received);
+    lane.offered = offered;
+    yield(runner, stop, site);
+    return lane.received;
   }
 
-  static uint64_t ballot(Site site, bool vote) {
-    WorkgroupRunner& runner = *active_runner;
-    Lane& lane = *runner.current_;
-    lane.offered = vote ? 1 : 0;
-    give_way(runner, Stop::ballot, site);
-    return lane.received;
+  static uint32_t exchange(Site site, uint32_t value, unsigned source) {
+    active_runner->current_->source = source;
+    return static_cast<uint32_t>(cross_lane(Stop::exchange, site, value));
+  }
+
+  static uint64_t ballot(Site site, bool vote) { return cross_lane(Stop::ballot, site, vote ? 1 : 0); }
+
+  static uint64_t transpose(Site site, uint64_t elements) {
+    return cross_lane(Stop::transpose, site, elements);
   }
 
   static void multiply(Site site, const MatrixOperands* operands) {
-    WorkgroupRunner& runner = *active_runner;
-    runner.current_->operands = operands;
-    give_way(runner, Stop::multiply, site);
+    active_runner->current_->operands = operands;
+    yield(*active_runner, Stop::multiply, site);
   }
 
   static void read_operand(Site site, const void* address, int bytes) {
-    WorkgroupRunner& runner = *active_runner;
-    Lane& lane = *runner.current_;
-    lane.offered =
-        static_cast<uint32_t>(static_cast<const char*>(address) - static_cast<char*>(lane.position.lds));
+    Lane& lane = *active_runner->current_;
     lane.read_bytes = bytes;
-    give_way(runner, Stop::read_operand, site);
-  }
-
-  static uint64_t transpose(Site site, uint64_t elements) {
-    WorkgroupRunner& runner = *active_runner;
-    Lane& lane = *runner.current_;
-    lane.offered = elements;
-    give_way(runner, Stop::transpose, site);
-    return lane.received;
+    cross_lane(Stop::read_operand, site,
+               static_cast<const char*>(address) - static_cast<char*>(lane.position.lds));
   }
 
   static void load_to_lds(Site site, void* lds, const void* bytes) {
@@ -115,21 +107,17 @@ struct LaneCalls {
   }
 
   // The lanes meet first, so that none lands its bytes under an earlier read of another's.
-  static void await_loads(Site site, unsigned pending) {
-    WorkgroupRunner& runner = *active_runner;
-    runner.current_->offered = pending;
-    give_way(runner, Stop::await_loads, site);
-  }
+  static void await_loads(Site site, unsigned pending) { cross_lane(Stop::await_loads, site, pending); }
 
   static void fail(Site site, const char* problem) {
     active_runner->problem_ = problem;
-    abandon(*active_runner, Stop::failed, site);
+    yield_with_error(*active_runner, Stop::failed, site);
   }
 
   static void on_fault(const siginfo_t& fault) {
     if (active_runner == nullptr || active_runner->current_ == nullptr) return;
     active_runner->fault_ = fault;
-    abandon(*active_runner, Stop::faulted, {});
+    yield_with_error(*active_runner, Stop::faulted, {});
   }
 };
 
@@ -162,7 +150,7 @@ void WorkgroupRunner::add_lanes(int count) {
     char* stack = stacks_.open(index * kStackStride + kStackGuardBytes, kStackBytes);
     // Stacks whose tops were all equally aligned would fight over a few sets of the CPU's caches.
     const size_t stagger = index % kMaxWaveSize * 17 * 64;
-    lanes_[index].fiber.prepare(stack, kStackBytes - stagger, LaneCalls::live, this);
+    lanes_[index].fiber.prepare(stack, kStackBytes - stagger, LaneCalls::lane_main, this);
   }
 }
 
@@ -203,7 +191,7 @@ void WorkgroupRunner::run(const Grid& grid, unsigned workgroup) {
   active_runner = nullptr;
 }
 
-// Returns when the wave has finished or waits at a barrier.
+// Returns when the wavefront has finished or waits at a barrier.
 void WorkgroupRunner::run_wave(int wave) {
   const int size = grid_->wave_size;
   wave_ = &lanes_[static_cast<size_t>(wave) * size];
@@ -214,10 +202,11 @@ void WorkgroupRunner::run_wave(int wave) {
     current_ = &wave_[turn_mask_];
     scheduler_.switch_to(current_->fiber);
 
-    if (culprit_ != nullptr) {
-      raise(join("thread ", culprit_->position.thread, ": ",
-                 culprit_->stop == Stop::faulted ? describe_fault()
-                                                 : join(problem_, " (", describe(culprit_->site), ")")));
+    if (failed_lane_ != nullptr) {
+      raise(join("thread ", failed_lane_->position.thread, ": ",
+                 failed_lane_->stop == Stop::faulted
+                     ? describe_fault()
+                     : join(problem_, " (", describe(failed_lane_->site), ")")));
     }
     for (int lane = 1; lane < size; ++lane) {
       const bool barrier = wave_[0].stop == Stop::sync_workgroup || wave_[lane].stop == Stop::sync_workgroup;

@@ -1,7 +1,8 @@
 // Runs one workgroup at a time, with a fiber for each lane.
 //
-// A wave's lanes run one after another, each until it needs the others. The wave goes on like that as far as
-// it can, which is to a barrier, before the next wave starts. So a missing barrier gives stale data or NaN.
+// A wavefront's lanes run one after another, each until it needs the others. The wavefront goes on like that
+// as far as it can, which is to a barrier, before the next wavefront starts. So a missing barrier gives stale
+// data or NaN.
 #pragma once
 
 #include <csignal>
@@ -37,7 +38,7 @@ class WorkgroupRunner {
  private:
   friend struct LaneCalls;
 
-  // Why a lane gave way.
+  // Why a lane yielded.
   enum class Stop : uint8_t {
     finished,
     sync_workgroup,
@@ -90,13 +91,13 @@ class WorkgroupRunner {
   unsigned workgroup_ = 0;
   uint64_t phase_ = 0;  // barriers passed
 
-  // The wave that is running. Its lanes take their turns in the order `turn ^ turn_mask_`.
+  // The wavefront that is running. Its lanes take their turns in the order `turn ^ turn_mask_`.
   Lane* wave_ = nullptr;
   Lane* current_ = nullptr;  // null while the scheduler runs
   unsigned turn_ = 0;
   unsigned turn_mask_ = 0;
 
-  const Lane* culprit_ = nullptr;  // a lane that failed or faulted
+  const Lane* failed_lane_ = nullptr;
   const char* problem_ = nullptr;
   siginfo_t fault_{};
 };

@@ -36,7 +36,7 @@ def compile_unit(command: list[str], source: Path, folder: Path) -> Path:
 def row_of(kernel: Kernel, matrix_use: float | None) -> str:
     loop = kernel.loop
     per_score = [f"{kernel.per_score(count):.2f}" if loop.matrix else "" for count in (loop.vector, loop.lds)]
-    resources = kernel.registers, kernel.scratch_bytes, kernel.lds_bytes, f"{kernel.waves_per_simd:g}"
+    resources = kernel.vgprs, kernel.scratch_bytes, kernel.lds_bytes, f"{kernel.waves_per_simd:g}"
     counts = loop.matrix, loop.vector, loop.lds, loop.memory, loop.overlapped
     return _ROW.format(
         kernel.name, *resources, *counts, *per_score, "" if matrix_use is None else f"{matrix_use:.0%}"
@@ -77,7 +77,7 @@ def report(target: str, options: argparse.Namespace) -> list[str]:
     matrix_use = {name: each.matrix_use for one in passes for name, each in one.estimates.items()}
     print(f"\n{target:<84}| main loop{'| for each score':>44}| modelled")
     counts = "matrix", "vector", "LDS", "memory", "overlapped"
-    print(_ROW.format("", "registers", "scratch", "LDS", "waves", *counts, "vector", "LDS", "matrix use"))
+    print(_ROW.format("", "VGPRs", "scratch", "LDS", "waves", *counts, "vector", "LDS", "matrix use"))
     print(*(row_of(kernel, matrix_use.get(kernel.name)) for kernel in kernels), *passes, sep="\n", flush=True)
     if options.stalls:
         for name, estimate in (item for one in passes for item in one.estimates.items()):

@@ -11,7 +11,7 @@ class CompiledKernel:
     symbol: str
     lanes: int
     threads: int
-    registers: int  # vector and accumulator registers together
+    vgprs: int  # with the accumulation VGPRs
     scratch_bytes: int
     lds_bytes: int
     disassembly: str  # with labels for the targets of branches
@@ -42,7 +42,7 @@ def read_code_object(path: Path, llvm_bin: Path) -> list[CompiledKernel]:
             fields["name"],
             lanes=int(fields["wavefront_size"]),
             threads=int(fields["max_flat_workgroup_size"]),
-            registers=int(fields["vgpr_count"]),
+            vgprs=int(fields["vgpr_count"]),
             scratch_bytes=int(fields["private_segment_fixed_size"]),
             lds_bytes=dynamic_lds.get(fields["name"], int(fields["group_segment_fixed_size"])),
             disassembly=disassembly[fields["name"]],

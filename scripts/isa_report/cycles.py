@@ -57,4 +57,4 @@ def _estimate(kernel: Kernel, roles: Roles) -> Estimate:
         raise ValueError(f"{kernel.name} has too few loops with a matrix instruction")
     if roles is Roles.HALF_LOAD:
         paths.append(loop_path(code, paths[0][0].address, has_idle_lanes=True))
-    return estimate(timings, paths, kernel.waves_per_block, kernel.resident_blocks)
+    return estimate(timings, paths, kernel.waves_per_workgroup, kernel.resident_workgroups)

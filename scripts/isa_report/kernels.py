@@ -21,7 +21,7 @@ class Kernel:
     size: int
     variant: int
     threads: int
-    registers: int  # vector and accumulator registers together
+    vgprs: int  # with the accumulation VGPRs
     scratch_bytes: int
     lds_bytes: int
     addresses_lds: bool
@@ -34,16 +34,16 @@ class Kernel:
         return f"{self.body}<{self.dtype}, {self.path}, {self.size}, {self.variant}>"
 
     @property
-    def waves_per_block(self) -> int:
+    def waves_per_workgroup(self) -> int:
         return self.threads // TARGETS[self.target].lanes
 
     @property
-    def resident_blocks(self) -> int:
-        return TARGETS[self.target].resident_blocks(self.threads, self.registers, self.lds_bytes)
+    def resident_workgroups(self) -> int:
+        return TARGETS[self.target].resident_workgroups(self.threads, self.vgprs, self.lds_bytes)
 
     @property
     def waves_per_simd(self) -> float:
-        return self.resident_blocks * self.waves_per_block / SIMDS
+        return self.resident_workgroups * self.waves_per_workgroup / SIMDS
 
     def per_score(self, count: int) -> float:
         """A main loop's `count`, in lanes, for each 512 matrix FLOP: one score at head size 128."""
@@ -71,7 +71,7 @@ def read_kernels(code_object: Path, target: str, llvm_bin: Path) -> list[Kernel]
                 int(size),
                 int(variant),
                 threads=compiled.threads,
-                registers=compiled.registers,
+                vgprs=compiled.vgprs,
                 scratch_bytes=compiled.scratch_bytes,
                 lds_bytes=compiled.lds_bytes,
                 addresses_lds=any(opcode.startswith(("ds_read", "ds_load")) for opcode in opcodes),

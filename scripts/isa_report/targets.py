@@ -1,4 +1,4 @@
-"""The registers and LDS of each target, and the occupancy that they allow."""
+"""The VGPRs and LDS of each target, and the occupancy that they allow."""
 
 from dataclasses import dataclass, replace
 
@@ -10,22 +10,22 @@ _KIB = 1024
 
 @dataclass(frozen=True)
 class Target:
-    """A compute unit, or on RDNA the pair of them that a block runs on."""
+    """A compute unit, or on RDNA the pair of them that a workgroup runs on."""
 
     lanes: int
-    registers: int  # of one lane of a SIMD
-    register_step: int
-    most_waves: int
+    vgprs: int  # of one lane of a SIMD
+    vgpr_step: int
+    max_waves: int
     lds_bytes: int
     lds_step: int
     matrix_types: tuple[str, ...]
 
-    def resident_blocks(self, threads: int, registers: int, lds_bytes: int) -> int:
-        register_steps = max(1, -(-registers // self.register_step))
-        waves_per_simd = min(self.most_waves, self.registers // self.register_step // register_steps)
+    def resident_workgroups(self, threads: int, vgprs: int, lds_bytes: int) -> int:
+        vgpr_steps = max(1, -(-vgprs // self.vgpr_step))
+        waves_per_simd = min(self.max_waves, self.vgprs // self.vgpr_step // vgpr_steps)
         lds_steps = max(1, -(-lds_bytes // self.lds_step))
-        by_registers = SIMDS * waves_per_simd // (threads // self.lanes)
-        return min(by_registers, self.lds_bytes // self.lds_step // lds_steps)
+        by_vgprs = SIMDS * waves_per_simd // (threads // self.lanes)
+        return min(by_vgprs, self.lds_bytes // self.lds_step // lds_steps)
 
 
 _CDNA = Target(64, 512, 8, 8, 64 * _KIB, 512, ("f16", "bf16", "f32"))

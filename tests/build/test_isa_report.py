@@ -112,7 +112,7 @@ def test_a_kernel_at_its_budget_passes():
         ({"loop": dataclasses.replace(AT_BUDGET, vector=193)}, "takes 6.03 vector instructions"),
         ({"loop": dataclasses.replace(AT_BUDGET, lds=41)}, "takes 1.28 LDS instructions"),
         ({"loop": dataclasses.replace(AT_BUDGET, overlapped=96)}, "overlaps 75% of its products"),
-        ({"threads": 256, "registers": 257, "lds_bytes": 100}, "fits 1 waves"),
+        ({"threads": 256, "vgprs": 257, "lds_bytes": 100}, "fits 1 waves"),
         ({"threads": 256}, "fits 1 waves"),
         ({"lds_bytes": 0}, "has no kLdsBytes"),
     ],
@@ -124,10 +124,10 @@ def test_each_fault_is_named(change, fault):
 
 @pytest.mark.parametrize(("target", "most"), [("gfx942", 21504), ("gfx950", 53760), ("gfx1100", 43008)])
 def test_lds_is_taken_in_whole_steps(target, most):
-    three_blocks = dataclasses.replace(FORWARD, target=target, threads=256, registers=32, lds_bytes=most)
+    three_workgroups = dataclasses.replace(FORWARD, target=target, threads=256, vgprs=32, lds_bytes=most)
     assert (
-        dataclasses.replace(three_blocks, lds_bytes=most + 1).waves_per_simd
-        == three_blocks.waves_per_simd * 2 / 3
+        dataclasses.replace(three_workgroups, lds_bytes=most + 1).waves_per_simd
+        == three_workgroups.waves_per_simd * 2 / 3
     )
 
 

@@ -48,8 +48,8 @@ struct Position {
   bool counts_banks;
 };
 
-// A function that takes a Site returns once the whole wave, or for sync_workgroup the whole workgroup, has
-// called it.
+// A function that takes a Site returns once the whole wavefront, or for sync_workgroup the whole workgroup,
+// has called it.
 struct Runtime {
   const Position* (*position)();
   void (*sync_workgroup)(Site site);
@@ -64,7 +64,7 @@ struct Runtime {
   uint64_t (*transpose)(Site site, uint64_t elements);
   // Starts a load of 16 bytes to LDS, which holds NaN there until the load lands.
   void (*load_to_lds)(Site site, void* lds, const void* bytes);
-  // Lands all but the wave's latest `pending` loads to LDS.
+  // Lands all but the wavefront's latest `pending` loads to LDS.
   void (*await_loads)(Site site, unsigned pending);
   // Ends the launch with a DeviceError.
   void (*fail)(Site site, const char* problem);

@@ -5,7 +5,7 @@
 
 #ifdef __gfx950__
 
-// `lds` is the same in the whole wave, whose lanes write one after another from there.
+// `lds` is the same in the whole wavefront, whose lanes write one after another from there.
 inline void __builtin_amdgcn_raw_ptr_buffer_load_lds(hipattn::emulator::RawBuffer buffer, void* lds,
                                                      int bytes, unsigned offset, unsigned uniform_offset,
                                                      int immediate, int /*cache_policy*/, HIPATTN_CALL_SITE) {

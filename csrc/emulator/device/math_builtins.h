@@ -5,7 +5,7 @@
 
 namespace hipattn::emulator {
 
-// The transcendental unit takes and gives no subnormals, whatever the wave's mode.
+// The transcendental unit takes and gives no subnormals, whatever the wavefront's mode.
 inline float flush_subnormal(float value) {
   return __builtin_fabsf(value) < __FLT_MIN__ ? __builtin_copysignf(0, value) : value;
 }

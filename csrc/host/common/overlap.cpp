@@ -29,7 +29,7 @@ class StepSearch {
   }
 
   // Whether they can add up to anything from `low` to `high`.
-  bool reaches(int64_t low, int64_t high) { return reaches(0, low, high, least_, greatest_); }
+  bool can_sum_to(int64_t low, int64_t high) { return can_sum_to(0, low, high, least_, greatest_); }
 
  private:
   struct Steps {
@@ -39,7 +39,7 @@ class StepSearch {
   // The steps from `index` on add up to between `least` and `greatest`. Where strides nest, as those of
   // slices and permutations do, that leaves one or two counts to try for each.
   // NOLINTNEXTLINE(misc-no-recursion): once for each dimension at most
-  bool reaches(size_t index, int64_t low, int64_t high, int64_t least, int64_t greatest) {
+  bool can_sum_to(size_t index, int64_t low, int64_t high, int64_t least, int64_t greatest) {
     if (high < least || low > greatest) return false;
     if (index == count_) return true;
     const auto [bytes, fewest, most] = steps_[index];
@@ -47,7 +47,8 @@ class StepSearch {
     greatest -= bytes * most;
     const int64_t last = std::min(most, (high - least) / bytes);
     for (int64_t count = std::max(fewest, (low - greatest) / bytes); count <= last; ++count) {
-      if (--tries_left_ < 0 || reaches(index + 1, low - count * bytes, high - count * bytes, least, greatest))
+      if (--tries_left_ < 0 ||
+          can_sum_to(index + 1, low - count * bytes, high - count * bytes, least, greatest))
         return true;
     }
     return false;
@@ -67,7 +68,7 @@ bool overlap(const Footprint& first, const Footprint& second) {
     search.allow(second.stride[dim] * second.element_bytes, 1 - second.size[dim], 0);
   }
   const int64_t distance = second.address - first.address;
-  return search.reaches(distance - first.element_bytes + 1, distance + second.element_bytes - 1);
+  return search.can_sum_to(distance - first.element_bytes + 1, distance + second.element_bytes - 1);
 }
 
 bool overlaps_itself(const Footprint& tensor) {
@@ -79,7 +80,7 @@ bool overlaps_itself(const Footprint& tensor) {
     search.allow(tensor.stride[leading], 1, tensor.size[leading] - 1);
     for (int dim = leading + 1; dim < Footprint::kMaxRank; ++dim)
       search.allow(tensor.stride[dim], 1 - tensor.size[dim], tensor.size[dim] - 1);
-    if (search.reaches(0, 0)) return true;
+    if (search.can_sum_to(0, 0)) return true;
   }
   return false;
 }

@@ -12,7 +12,8 @@
 
 namespace hipattn {
 
-// A launch's reads of products' operands from LDS, a wave at a time, and the cycles lost to bank conflicts.
+// A launch's reads of products' operands from LDS, a wavefront at a time, and the cycles lost to bank
+// conflicts.
 struct BankCounts {
   int64_t reads = 0;
   int64_t conflicts = 0;
@@ -33,7 +34,7 @@ struct EmulatorOptions {
   int compute_units = 0;
   // The most CPU threads that a launch uses. 0: $OMP_NUM_THREADS, else one for each CPU, but at most 16.
   int threads = 0;
-  // Decides the order in which waves and lanes run. Unset: $HIPATTN_EMULATOR_SEED, else 0.
+  // Decides the order in which wavefronts and lanes run. Unset: $HIPATTN_EMULATOR_SEED, else 0.
   std::optional<uint64_t> seed;
   // Called after each launch on gfx942 and gfx950, whose banks are modelled. Unset: the counts go to stderr
   // if $HIPATTN_EMULATOR_BANKS is 1, and are otherwise not taken.

@@ -24,9 +24,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("kernel", nargs="?", default="", help="a regular expression in its mangled name")
     parser.add_argument("--hipcc", default="hipcc", help="or any clang, to find LLVM's tools")
     parser.add_argument("--waves", type=int, help="of a workgroup; by default its launch bound")
-    parser.add_argument(
-        "--workgroups", type=int, help="resident ones; by default what registers and LDS allow"
-    )
+    parser.add_argument("--workgroups", type=int, help="resident ones; by default what VGPRs and LDS allow")
     add_addresses("--loop", help="its first address; a second is for the later half of the waves")
     add_addresses("--take", help="addresses of branches that are taken")
     add_addresses("--fall", help="and of those that are not")
@@ -61,8 +59,8 @@ def main(arguments: list[str]) -> None:
         parser.error("no loop that multiplies was found")
 
     waves = options.waves or kernel.threads // kernel.lanes
-    fitting = TARGETS[options.target].resident_blocks(
-        waves * kernel.lanes, kernel.registers, kernel.lds_bytes
+    fitting = TARGETS[options.target].resident_workgroups(
+        waves * kernel.lanes, kernel.vgprs, kernel.lds_bytes
     )
     workgroups = options.workgroups or max(1, fitting)
     print(f"{workgroups} x {waves} waves")

@@ -1,4 +1,4 @@
-"""Issues the instructions of every resident wave, slot by slot, on four SIMDs.
+"""Issues the instructions of every resident wavefront, slot by slot, on four SIMDs.
 
 A wave issues in order, and sleeps until what it needs is ready. Priority, then age, wins a slot.
 """
@@ -93,7 +93,7 @@ class ComputeUnit:
     """On RDNA, the pair of them that a workgroup runs on."""
 
     def __init__(self, timings: Timings, paths: Sequence[LoopPath], workgroups: int, lag: int = 0) -> None:
-        """`paths` has one for each wave of a workgroup. The later half pass `lag` more barriers first."""
+        """`paths` has one for each wavefront of a workgroup. The later half lag by `lag` barriers."""
         self._timings = timings
         self._now = 0
         buses = [Pipe() for _ in range(SIMDS // 2)]
@@ -122,7 +122,7 @@ class ComputeUnit:
         self.matrix_idle_cycles: defaultdict[Stall, float] = defaultdict(float)
 
     def run(self, iterations: int) -> int:
-        """Counts afresh while the first wave goes round so many times, and returns the cycles."""
+        """Counts afresh while the first wavefront goes round so many times, and returns the cycles."""
         self.flop = 0
         self.matrix_idle_cycles.clear()
         for pipes in self.pipes.values():
@@ -236,7 +236,7 @@ class ComputeUnit:
         wave.simd.transfer_at = now + timings.issue_interval
         addresses = 4 * timings.lanes if instruction.is_store else 0
         sent = wave.simd.lds_bus.serve(now, (size + addresses) // timings.lds_bus_rate)
-        if instruction.is_store and timings.is_cdna:  # the wave stays until its registers are sent
+        if instruction.is_store and timings.is_cdna:  # the wavefront stays until its registers are sent
             wave.sleep(max(wave.wakes_at, sent), "LDS store", instruction)
         served = wave.workgroup.lds_banks.serve(now, size // timings.lds_rate)
         wave.requests["ds"].append(max(sent, served) + timings.lds_latency)

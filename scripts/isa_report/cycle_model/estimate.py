@@ -16,7 +16,7 @@ _WARM_UP_ITERATIONS = 3
 @dataclass(frozen=True)
 class Estimate:
     paths: Sequence[LoopPath]
-    cycles: float  # in which every resident wave goes round once
+    cycles: float  # in which every resident wavefront goes round once
     use: dict[str, float]  # the share of those for which each kind of pipe is busy
     stalls: dict[Stall, float]  # and for which the matrix pipes idle
 
@@ -57,7 +57,7 @@ def estimate(
     lag: int = 0,
     iterations: int = 12,
 ) -> Estimate:
-    """`paths` has one path, or one for each half of the waves. The later half lags by `lag` barriers."""
+    """`paths` has one path, or one for each half of the wavefronts. The later half lags by `lag` barriers."""
     timed = [[each for each in path if each.kind is not Kind.HINT] for path in paths]
     of_each_wave = [timed[len(timed) * index // waves] for index in range(waves)]
     unit = ComputeUnit(timings, of_each_wave, workgroups, lag)

@@ -134,8 +134,8 @@ def _registers_in(operands: str) -> tuple[str, ...]:
 def _lane_bytes(opcode: str) -> int:
     in_bits = opcode.replace("dword", "b32").replace("short", "b16").replace("pk_add_", "b32")
     bits = re.search(r"_[biuf](\d+)", in_bits)
-    pieces = re.search(r"(?:dwordx|read|write|_)(\d)(?:$|st64|addr|_b)", opcode)
-    return max(4, int(bits[1]) // 8 if bits else 4) * (int(pieces[1]) if pieces else 1)
+    count = re.search(r"(?:dwordx|read|write|_)(\d)(?:$|st64|addr|_b)", opcode)
+    return max(4, int(bits[1]) // 8 if bits else 4) * (int(count[1]) if count else 1)
 
 
 def _waits_of(opcode: str, operands: str) -> tuple[tuple[str, int], ...]:

@@ -8,12 +8,12 @@ class Timings:
     """Times are in cycles, and rates in bytes a cycle. The defaults are gfx942's."""
 
     lanes: int = 64
-    issue_interval: int = 4  # between two instructions of a wave
+    issue_interval: int = 4  # between two instructions of a wavefront
     matrix_cycles: int = 16  # of a 16 x 16 product of 16-bit elements
     transcendental_cycles: int = 16
     vector_latency: int = 4
     operand_latency: int = 0  # more, when LDS or memory reads a vector result
-    co_issues: bool = False  # two waves' vector instructions, if one is simple and no product runs
+    co_issues: bool = False  # two wavefronts' vector instructions, if one is simple and no product runs
     branch_latency: int = 16
     barrier_latency: int = 16
     lds_rate: int = 128  # of one array of banks
