@@ -8,9 +8,13 @@ gpu             the GPU, and the GPU on the portable path
 "gpu-portable" runs the bodies that AMD GPUs run. It is skipped where "gpu" already does: on all but Hopper.
 
 `@pytest.mark.parametrize("backend", ["gfx90a", "gpu"], indirect=True)` narrows a test to a few.
+
+A test that takes every emulated target is marked `exhaustive` on all but MAIN_TARGETS, unless it is marked
+`core`. `make test` leaves those cases to `make full`. A test that names a few targets always runs on them.
 """
 
 import contextlib
+from collections import defaultdict
 from dataclasses import dataclass
 
 import pytest
@@ -20,6 +24,7 @@ import hipattn
 from tests import accuracy_record
 
 TARGETS = hipattn.testing.emulated_targets()
+MAIN_TARGETS = ("gfx942", "gfx1151")
 GPUS = ("gpu", "gpu-portable")
 
 
@@ -44,19 +49,27 @@ class Backend:
         return torch.randn(size, device=self.device).to(dtype)
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: runs on the GPU")
-    config.addinivalue_line("markers", "emulated: runs on the lane emulator")
-    config.addinivalue_line("markers", "cpu: runs the plain CPU implementation")
+def _backend_of(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    fixtures = ("backend", "kernel_backend", "one_of_each", "gpu")
+    return next((params[fixture] for fixture in fixtures if fixture in params), None)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    backends_of_test = defaultdict(set)
     for item in items:
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        fixtures = ("backend", "kernel_backend", "one_of_each", "gpu")
-        for name in (params[fixture] for fixture in fixtures if fixture in params):
+        backends_of_test[item.function].add(_backend_of(item))
+    for item in items:
+        name = _backend_of(item)
+        if name:
             item.add_marker("emulated" if name in TARGETS else name.removesuffix("-portable"))
+        is_main = name in MAIN_TARGETS or name not in TARGETS
+        if item.get_closest_marker("core"):
+            if is_main:
+                item.add_marker("quick")
+        elif not is_main and backends_of_test[item.function].issuperset(TARGETS):
+            item.add_marker("exhaustive")
 
 
 def _entered(name):
@@ -130,7 +143,11 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture
 def fresh_compiler():
     """For tests of torch.compile. AOTAutograd's disk cache is off: its key does not cover our own code."""
+    from torch._inductor import config as inductor
+
     torch.compiler.reset()
-    with torch._functorch.config.patch(enable_autograd_cache=False):
+    # Scalar code lays tensors out as vector code does, and takes a fraction of the time to compile.
+    scalar_code = inductor.patch({"cpp.vec_isa_ok": False, "cpp.simdlen": 1})
+    with torch._functorch.config.patch(enable_autograd_cache=False), scalar_code:
         yield
     torch.compiler.reset()

@@ -105,6 +105,7 @@ def indexer_calls(empty):
     yield lambda: hipattn.paged_indexer_scores(q, pages, empty(1, 1, 2), table, table[:, 0])
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("calls", [attention_calls, conv1x1_calls, indexer_calls])
 def test_plans_name_only_kernels_that_are_built(kernel_backend, registered, calls):
     def empty(*size, dtype=torch.float32):

@@ -113,6 +113,7 @@ def test_a_padded_batch_trains_through_varlen_in_one_graph(compiler):
             torch.testing.assert_close(*((out, torch.autograd.grad(out.sin().sum(), qkv)) for out in outs))
 
 
+@pytest.mark.core
 @every_op
 def test_fake_results_have_the_real_types_and_strides(one_of_each, op):
     for dtype in (F16, BF16, F32) if op != "packed-indexer" else (torch.float8_e4m3fn,):

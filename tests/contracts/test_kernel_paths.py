@@ -232,6 +232,7 @@ def paths_of(function, *args):
     return {plan.path for plan in plans_of(function, *args)}
 
 
+@pytest.mark.core
 @every_op
 def test_matrix_units_are_used_for_each_type_that_they_take(kernel_backend, op):
     target = (_C.emulated_device() or _C.gpu_device(torch.cuda.current_device()))["target"]

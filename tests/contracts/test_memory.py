@@ -15,6 +15,7 @@ from tests.contracts.properties.samples import ALL, ATTENTION, sample, with_layo
 DIMS = (-1, -2, -3, -4)
 
 
+@pytest.mark.core
 @every_op
 @pytest.mark.parametrize("side", SIDES)
 def test_beside_unmapped_pages_and_across_4_gib(kernel_backend, op, side):
@@ -132,6 +133,7 @@ CALLS = {
 }
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_ten_times_the_lengths_take_at_most_ten_times_the_workspace(kernel_backend, call):
     def new(*size):

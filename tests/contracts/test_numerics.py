@@ -75,6 +75,7 @@ def test_indexer_scores_of_1e9_and_past_float16(one_of_each, op, dtype, spread):
     sample(op, one_of_each, dtype=dtype, spread=spread).check()
 
 
+@pytest.mark.core
 def test_convolution_sums_that_pass_65504_and_return(backend):
     def cancel(tensors):
         """Along the channels, the filters and the images in turn, the second half undoes the first."""

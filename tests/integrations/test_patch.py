@@ -38,6 +38,7 @@ from tests.integrations.patch_helpers import (
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 
 
+@pytest.mark.core
 @on_kernels
 def test_training_matches_torch_and_is_reported(backend):
     block, x = block_and_input(backend)

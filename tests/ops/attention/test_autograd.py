@@ -172,6 +172,7 @@ def test_slopes_that_need_a_gradient_are_refused(one_of_each):
         flash_attn(**call)
 
 
+@pytest.mark.core
 def test_opcheck(one_of_each):
     call = call_with_options(one_of_each, 9, 20, value_size=40)
     call["q"] = permuted(call["q"], 1, 0, 2, 3)

@@ -15,6 +15,7 @@ from tests.ops.attention.helpers import assert_same_bits, flash_attn, int32
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (2, 5), (5, 2), (64, 128), (129, 65), (131, 263)])
 def test_lengths(backend, queries, keys, causal):
@@ -42,6 +43,7 @@ ALL_SIZES = sorted(
 )
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("backend", "dtype", "size", "value_size"),
     [(target, *case) for target, cases in SIZES_OF_TARGET.items() for case in cases]
@@ -135,6 +137,7 @@ def all_options(backend, queries, keys, dtype=F32):
     }
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     "names",
     [
@@ -230,6 +233,7 @@ def test_a_row_with_only_its_sink(one_of_each, keys):
     check_gradients(call, incoming_for(call, with_lse=True))
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("filler", [math.nan, math.inf])
 def test_padding_has_no_effect(backend, filler, masked):
@@ -252,6 +256,7 @@ def test_logits_of_1e9(backend, scale):
     check_gradients({**make_call(backend, 37, 200), "scale": scale})
 
 
+@pytest.mark.core
 def test_scores_past_the_range_of_float16(backend):
     call = make_call(backend)
     check_gradients({**call, "q": call["q"] * 200, "k": call["k"] * 200})

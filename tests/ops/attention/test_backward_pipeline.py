@@ -68,6 +68,7 @@ def test_causal_grouped_heads_in_any_layout(backend, dtype, size, capfd):
     assert_same_bits(differentiate(flash_attn, call | unaligned, incoming), result)
 
 
+@pytest.mark.core
 @a_few_tiles
 def test_odd_head_sizes_and_a_repeated_gradient(backend, dtype, size):
     call = filling_call(backend, 170, 185, size=size - 5, value_size=size - 24, dtype=dtype)

@@ -43,6 +43,7 @@ def kept_weights(backend, p, *leading, queries=70):
     return hipattn.scaled_dot_product_attention(query, identity, identity, dropout_p=p)
 
 
+@pytest.mark.core
 def test_every_back_end_draws_the_same_mask(backend):
     seed = next_dropout_seed(backend.device)
     heads, queries = torch.arange(6, device=seed.device).view(2, 3), torch.arange(70, device=seed.device)

@@ -18,6 +18,7 @@ from hipattn._testing import accuracy
 from tests.ops.attention.helpers import assert_accurate, assert_same_bits, flash_attn, make_qkv
 
 
+@pytest.mark.core
 def test_flash_attn_func_passes_every_option(one_of_each):
     q, k, v = make_qkv(one_of_each)
     slopes, sinks = one_of_each.randn(2).abs(), one_of_each.randn(2)
@@ -227,6 +228,7 @@ SIGNATURES = {
 }
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_the_signature_is_flash_attns(name):
     function = getattr(hipattn, name)

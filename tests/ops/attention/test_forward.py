@@ -19,6 +19,7 @@ from tests.ops.attention.helpers import (
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (2, 5), (5, 2), (64, 128), (129, 65), (131, 263)])
 def test_lengths(backend, queries, keys, causal):
@@ -66,6 +67,7 @@ ALL_SIZES = [
 ]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("backend", "dtype", "size", "value_size"),
     [(target, *case) for target, cases in SIZES_OF_TARGET.items() for case in cases]
@@ -82,6 +84,7 @@ def test_types_and_head_sizes(backend, dtype, size, value_size):
     run_and_check(*make_qkv(backend, 70, 100, size=size, value_size=value_size, dtype=dtype), causal=True)
 
 
+@pytest.mark.core
 def test_rounding_has_no_bias(backend):
     """Truncating the weights or the output to bfloat16 would shrink a positive mean by 0.3%."""
     q, k, v = make_qkv(backend, dtype=BF16)
@@ -113,6 +116,7 @@ def test_grouped_heads(backend, heads, key_heads, queries):
     run_and_check(*make_qkv(backend, queries, heads=heads, key_heads=key_heads), causal=True)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window_left": 2500}], ids=str)
 def test_split_keys(kernel_backend, options):
     q, k, v = make_qkv(kernel_backend, 2, 3001, heads=4, key_heads=1)
@@ -168,6 +172,7 @@ def test_a_large_finite_mask_is_a_bias(backend, dtype):
         assert_accurate(out[:, rows], q[:, rows], k, v, mask[rows])
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("filler", [math.nan, math.inf])
 def test_padding_has_no_effect(backend, filler, causal):
@@ -209,6 +214,7 @@ def test_logits_of_1e9_pick_the_largest(backend, scale):
     assert_same_bits(out, v.gather(1, best.expand_as(out)))
 
 
+@pytest.mark.core
 def test_scores_past_the_range_of_float16(backend):
     q, k, v = make_qkv(backend)
     run_and_check(q * 200, k * 200, v)
@@ -232,12 +238,14 @@ def test_small_probabilities_are_not_flushed(backend, top_key):
     torch.testing.assert_close(out, torch.full_like(out, rest / (1 + rest)))
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("window", [(0, 0), (17, 0), (-1, 9), (70, -1), (3, 80), (2**40, 2**62)], ids=str)
 @pytest.mark.parametrize(("queries", "keys"), [(1, 256), (140, 300), (150, 40)])
 def test_windows(one_of_each, queries, keys, window):
     run_and_check(*make_qkv(one_of_each, queries, keys), window_left=window[0], window_right=window[1])
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("top_left", [False, True])
 @pytest.mark.parametrize(
     "names",

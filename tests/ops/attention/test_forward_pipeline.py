@@ -47,6 +47,7 @@ def large_qkv(backend, queries, keys, *, group=1, batch=1, size=128, dtype=BF16,
     return qkv
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("backend", "dtype", "size", "value_size"),
     [

@@ -41,6 +41,7 @@ def padded_call(backend, mask_dtype, **sizes):
     return call | {"mask": as_mask(visible[:, None, None], mask_dtype)}, ~visible[..., None]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("mask_dtype", [torch.bool, F16, F32], ids=str)
 def test_a_padding_mask(backend, mask_dtype):
     check_hidden(*padded_call(backend, mask_dtype))

@@ -49,6 +49,7 @@ BAD_ARGUMENTS = [
 ]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(("bad", "message"), BAD_ARGUMENTS)
 def test_bad_arguments_are_named(one_of_each, bad, message):
     arguments = {"q": ones(2, 5, 4, 8), "k": ones(2, 7, 2, 8), "v": ones(2, 7, 2, 8), **bad}

@@ -64,6 +64,7 @@ def check_varlen(call):
     return check_gradients(call, incoming_for(call, with_lse=True), function=varlen, reference=by_sequence)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
     ("lengths_q", "lengths_k"),

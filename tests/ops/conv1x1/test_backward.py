@@ -21,6 +21,7 @@ def test_every_layout_of_x(backend, stride):
         check_gradients(inputs, make_image(backend, out_size), stride)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("x_layout", ["contiguous", "channels-last"])
 def test_every_layout_of_the_incoming_gradient(one_of_each, x_layout):
     inputs = make_inputs(one_of_each, (3, 40, 6, 8), 72, x_layout)

@@ -10,6 +10,7 @@ from tests.ops.conv1x1.helpers import LAYOUTS, exact_conv, make_image, make_inpu
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("channels", [72, 35])
 def test_every_layout(backend, channels):
     for layout in LAYOUTS:

@@ -16,6 +16,7 @@ def on_meta(tensor):
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -28,6 +28,7 @@ def test_the_op_takes_its_options_by_position(one_of_each):
     assert_same(op(*inputs, *options.values()), hipattn.indexer_scores(*inputs, **options))
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("change", "message"),
     [

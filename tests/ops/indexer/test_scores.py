@@ -38,6 +38,7 @@ def test_any_head_size(backend, head_size):
     run_and_check(*make_inputs(backend, heads=33, head_size=head_size, dtype=F16))
 
 
+@pytest.mark.core
 @families
 def test_tails(backend):
     for tokens, keys, heads in [(1, 1, 1), (33, 17, 3), (2, 255, 31), (1, 257, 65), (3, 513, 130), (2, 9, 0)]:
@@ -126,6 +127,7 @@ def test_a_nan_reaches_the_scores_that_it_feeds_and_no_others(backend):
     assert scores[0, 1, :31].isnan().all()
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(("q_type", "k_type"), [(FN, FN), (FN, FNUZ), (FNUZ, FN), (FNUZ, FNUZ)], ids=str)
 def test_all_256_bytes_in_each_pair_of_fp8_formats(backend, q_type, k_type):
     """Row b holds the byte b once. Two heads of opposite signs make the score the exact product."""

@@ -29,6 +29,7 @@ def check_topk_of(scores, topk, backend):
     assert_same(hipattn.indexer_topk(q, k, weights, topk, k_scale=scores, scale=0.5), expected)
 
 
+@pytest.mark.core
 def test_topk(backend):
     inputs = make_inputs(backend, 4, 1500, 3)
     check_topk(*inputs, 100, causal=True, pos0=1400, k_start=int32([[0, 1350, 1500, 700]] * 2, backend))

@@ -36,6 +36,7 @@ each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 dense_and_paged = pytest.mark.parametrize("page_size", [None, 16])
 
 
+@pytest.mark.core
 @each_layout
 def test_append_and_attend(backend, layout):
     """The new tokens cross the end of a page."""

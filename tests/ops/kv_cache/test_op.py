@@ -74,6 +74,7 @@ def assert_refused(call, error, message):
         assert_same_bits(call[name], before[name])
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(("bad", "message"), BAD_ARGUMENTS)
 def test_bad_arguments_are_named_and_change_nothing(one_of_each, bad, message):
     bad = map_tensors(lambda x: x.to(one_of_each.device), bad)
