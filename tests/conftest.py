@@ -1,8 +1,8 @@
 """Back ends as fixtures. Choose among them with `-m gpu`, `-m emulated`, `-m cpu` or `-k gfx942`.
 
-backend         plain CPU, each emulated target, the GPU, and the GPU on the portable path
-kernel_backend  the same without plain CPU
-one_of_each     plain CPU, one emulated target, and the GPU: for what does not depend on the target
+backend         the CPU reference, each emulated target, the GPU, and the GPU on the portable path
+kernel_backend  the same without the CPU reference
+one_of_each     the CPU reference, one emulated target, and the GPU: for what does not depend on the target
 gpu             the GPU, and the GPU on the portable path
 
 "gpu-portable" runs the bodies that AMD GPUs run. It is skipped where "gpu" already does: on all but Hopper.

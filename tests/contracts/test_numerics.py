@@ -56,8 +56,8 @@ def test_sharp_softmaxes(one_of_each, op, dtype):
     ("dtype", "spread"), [(BF16, 2**15), (F32, 2**15), (BF16, 2**50), (F16, 2**9)], ids=str
 )
 def test_logits_of_1e9_and_scores_past_float16(one_of_each, op, dtype, spread):
-    """16-bit plain ops can't tell such logits apart, and so would allow any error."""
-    options = {"incoming": ("out",), "rotary_pairs": None, "plain_in_float32": True}
+    """16-bit torch ops can't tell such logits apart, and so would allow any error."""
+    options = {"incoming": ("out",), "rotary_pairs": None, "baseline_in_float32": True}
     sample(op, one_of_each, dtype=dtype, spread=spread, **options).check()
 
 
@@ -121,10 +121,18 @@ def test_small_probabilities_are_not_flushed(backend, op):
         first = (tensors["block_table"][0, 0], 0) if "paged" in op else 0 if op == "varlen" else (0, 0)
         keys[first], values[first] = 11, 0
 
-    sizes = {"batch": 1, "queries": 1, "keys": 8192, "key_heads": 1, "units": 1, "splits": 1, "scale": 1.0}
-    plain = {"mask": None, "padded": "", "slopes": 0, "sinks": None, "margins": (0, 0), "spare_rows": 0}
+    sizes = {
+        "batch": 1,
+        "queries": 1,
+        "keys": 8192,
+        "key_heads": 1,
+        "compute_units": 1,
+        "splits": 1,
+        "scale": 1.0,
+    }
+    no_options = {"mask": None, "padded": "", "slopes": 0, "sinks": None, "margins": (0, 0), "spare_rows": 0}
     whole = {"new": None, "rotary_pairs": None, "lengths": "none", "has_left_padding": False}
-    with_values(sample(op, backend, **sizes, **plain, **whole), one_key_leads).check()
+    with_values(sample(op, backend, **sizes, **no_options, **whole), one_key_leads).check()
 
 
 @pytest.mark.parametrize(("q_type", "k_type"), list(itertools.product((FN, FNUZ), repeat=2)), ids=str)

@@ -96,7 +96,7 @@ def test_transforms_nest_with_each_other_and_with_autograd(form):
 
 
 @pytest.mark.parametrize("backend", ["gfx942", "gpu"], indirect=True)
-def test_samples_of_plain_attention_share_their_launches(backend):
+def test_samples_of_attention_without_options_share_their_launches(backend):
     first = hipattn.explain(vmap(grad(lambda x: sdpa(x, x, x).sum())), backend.randn(5, 2, 9, 8))
     assert [plan.op for plan in (first, *first.later_calls)] == ["flash_attn", "flash_attn_backward"]
 

@@ -66,7 +66,7 @@ class AttentionCase(Case):
     incoming: tuple = ("out",)
     """The outputs that get a gradient."""
     gradient_spread: float = 1.0
-    plain_in_float32: bool = False
+    baseline_in_float32: bool = False
     """PyTorch's error is that of float32, rounded at the end, as it is where the input type overflows."""
 
     @property
@@ -130,14 +130,14 @@ class AttentionCase(Case):
         given = tensors if dtype == self.dtype else widened(tensors, dtype)
         return with_gradients(lambda leaves: self.reference(leaves, dtype), given, self.wanted)
 
-    def exact_and_plain(self, tensors, results, own_rule=("lse",)):
-        exact, plain = (self.expected(tensors, dtype) for dtype in (torch.float64, self.dtype))
-        pairs = ((plain[name], exact[name]) for name in exact if name not in own_rule)
-        if self.plain_in_float32 or not all(torch.equal(x.isfinite(), y.isfinite()) for x, y in pairs):
+    def exact_and_baseline(self, tensors, results, own_rule=("lse",)):
+        exact, baseline = (self.expected(tensors, dtype) for dtype in (torch.float64, self.dtype))
+        pairs = ((baseline[name], exact[name]) for name in exact if name not in own_rule)
+        if self.baseline_in_float32 or not all(torch.equal(x.isfinite(), y.isfinite()) for x, y in pairs):
             with _rounding_score_gradients(self.dtype):
                 wide = self.expected(tensors, torch.float32)
-            plain = {name: x.to(results[name].dtype) for name, x in wide.items()}
-        return exact, plain
+            baseline = {name: x.to(results[name].dtype) for name, x in wide.items()}
+        return exact, baseline
 
     def lse_error(self, lse, exact):
         """In every type, logits are summed in float32. Its rounding grows with their size."""
@@ -146,7 +146,7 @@ class AttentionCase(Case):
         return Error(accuracy.largest_error(lse / unit, exact / unit), _LSE_SHARE)
 
     def errors(self, tensors, results):
-        exact, plain = self.exact_and_plain(tensors, results)
+        exact, baseline = self.exact_and_baseline(tensors, results)
         errors = {"lse": self.lse_error(results["lse"], exact.pop("lse"))} if "lse" in exact else {}
         for name in exact:
             assert results[name].dtype == tensors.get(name[1:], tensors["q"]).dtype, (
@@ -154,10 +154,10 @@ class AttentionCase(Case):
             )
             # A sum past the type's range rounds to infinity, and rightly.
             rounded = exact[name].to(results[name].dtype)
-            for each in (exact, plain):
+            for each in (exact, baseline):
                 each[name] = torch.where(rounded.isinf(), rounded.to(each[name].dtype), each[name])
             slack = 0 if name == "out" else GRADIENT_SLACK * min(self.gradient_spread, 1)
-            errors[name] = beside_torch(results[name], exact[name], plain[name], slack)
+            errors[name] = beside_torch(results[name], exact[name], baseline[name], slack)
         return errors
 
 
@@ -167,7 +167,7 @@ class Attention(AttentionCase):
     top_left: bool = False
     padded: str = ""
     """Which of "q" and "k" have lengths."""
-    wild: bool = False
+    out_of_range: bool = False
     """Some lengths are out of range."""
 
     def fill(self, values):
@@ -177,7 +177,9 @@ class Attention(AttentionCase):
             self.mask.add_to(values, (self.batch, self.heads, self.queries, self.keys))
         for side, count, names in (("q", self.queries, ("q", "grad_out")), ("k", self.keys, ())):
             if side in self.padded:
-                lengths = values.add_int32(f"seqlens_{side}", values.lengths(self.batch, count, self.wild))
+                lengths = values.add_int32(
+                    f"seqlens_{side}", values.lengths(self.batch, count, self.out_of_range)
+                )
                 for name in names:
                     values.mark_unused(name, past(lengths, count))
         hidden = ~self._visible(values.tensors).unflatten(1, (self.key_heads, self.group)).any(2).any(2)
@@ -329,7 +331,7 @@ class Varlen(AttentionCase):
 
 
 def _rounding_score_gradients(dtype):
-    """Only the scores outgrow the input type. Their gradients are still rounded to it, as plain ops do."""
+    """Only the scores outgrow the input type. Their gradients are still rounded to it, as torch ops do."""
     exact_product = attention_reference._grouped_product
 
     def product(left, right):

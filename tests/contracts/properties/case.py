@@ -40,9 +40,9 @@ class Inaccurate(AssertionError):
     """A result is finite, but past its limit."""
 
 
-def beside_torch(actual, exact, plain, slack=0.0):
+def beside_torch(actual, exact, baseline, slack=0.0):
     """The rule of docs/accuracy.md."""
-    return Error(accuracy.largest_error(actual, exact), 2 * accuracy.torch_error(plain, exact) + slack)
+    return Error(accuracy.largest_error(actual, exact), 2 * accuracy.torch_error(baseline, exact) + slack)
 
 
 def assert_same_bits(name, actual, expected, message):
@@ -55,7 +55,7 @@ class Case(Record):
 
     target: str
     """An emulated target, "gpu" or "cpu"."""
-    units: int = 0
+    compute_units: int = 0
     """The emulated compute units, or 0 for the target's own."""
     path: str = "auto"
     dtype: torch.dtype = torch.float16
@@ -108,7 +108,7 @@ class Case(Record):
         with contextlib.ExitStack() as contexts:
             if self.target not in ("gpu", "cpu"):
                 # A backward pass sets the emulator again.
-                with_units = functools.partial(_C.set_emulator, compute_units=self.units)
+                with_units = functools.partial(_C.set_emulator, compute_units=self.compute_units)
                 contexts.enter_context(mock.patch.object(_C, "set_emulator", with_units))
                 contexts.enter_context(hipattn.testing.emulate(self.target))
             if self.path != "auto":

@@ -54,12 +54,12 @@ class Conv1x1(Case):
     def errors(self, tensors, results):
         exact = self.expected(exact_conv, widened(tensors, torch.float64))
         if 0 in (tensors["x"].numel(), self.filters):  # torch refuses these.
-            plain = {name: x.to(self.dtype) for name, x in exact.items()}
+            baseline = {name: x.to(self.dtype) for name, x in exact.items()}
         else:
-            plain = self.expected(torch_conv, tensors)
+            baseline = self.expected(torch_conv, tensors)
         assert all(result.dtype == self.dtype for result in results.values())
         slack = GRADIENT_SLACK * min(self.gradient_spread, 1)
         return {
-            name: beside_torch(results[name], exact[name], plain[name], 0 if name == "out" else slack)
+            name: beside_torch(results[name], exact[name], baseline[name], 0 if name == "out" else slack)
             for name in exact
         }

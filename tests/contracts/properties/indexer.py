@@ -31,7 +31,7 @@ class IndexerCase(Case):
     has_key_scales: bool = False
     round_to_half: bool = False
     use_fast_accum: bool = False
-    wild: bool = False
+    out_of_range: bool = False
     """Some ranges or lengths are out of range."""
     topk: int | None = None
 
@@ -89,7 +89,7 @@ class Indexer(IndexerCase):
         self.add_operands(values, self.batch, self.keys)
         for name in self.bounds:
             most = self.keys if name == "k_end" else self.keys // 2
-            numbers = values.lengths(self.batch * self.tokens, most, self.wild)
+            numbers = values.lengths(self.batch * self.tokens, most, self.out_of_range)
             values.add_int32(name, numbers, (self.batch, self.tokens))
         unseen = ~visible_keys(**self.dense_operands(values.tensors)).any(1)
         values.mark_unused("k", unseen[..., None])
@@ -117,13 +117,15 @@ class PagedIndexer(IndexerCase):
 
     def fill(self, values):
         width = -(-self.keys // self.page_size)
-        pages, reach = self.batch * width + 1, width * self.page_size
+        pages, capacity = self.batch * width + 1, width * self.page_size
         self.add_operands(values, pages, self.page_size, may_expand=self.packing is None)
         table = values.add_int32("block_table", values.indices(pages - 1, pages), (self.batch, width), False)
         size = (self.batch, self.tokens)[: 1 + self.has_token_lengths]
-        values.add_int32("seqlens_k", values.lengths(torch.Size(size).numel(), reach, self.wild), size)
+        values.add_int32(
+            "seqlens_k", values.lengths(torch.Size(size).numel(), capacity, self.out_of_range), size
+        )
 
-        position = torch.arange(reach, device=values.device)
+        position = torch.arange(capacity, device=values.device)
         unseen = (
             (position >= self._ends(values.tensors)[..., None]).all(1).unflatten(1, (width, self.page_size))
         )
@@ -155,14 +157,14 @@ class PagedIndexer(IndexerCase):
         return function(*operands, *topk, k_scale=scales, max_keys=self.max_keys, **self.options())
 
     def void_sequences(self, tensors):
-        reach = tensors["block_table"].size(1) * self.page_size
-        overruns = (self._ends(tensors) > reach).any(1)[:, None, None]
-        return overruns & ((self.max_keys or 0) > reach), overruns
+        capacity = tensors["block_table"].size(1) * self.page_size
+        overruns = (self._ends(tensors) > capacity).any(1)[:, None, None]
+        return overruns & ((self.max_keys or 0) > capacity), overruns
 
     def dense_operands(self, tensors):
         table = tensors["block_table"].long()
-        reach = table.size(1) * self.page_size
-        keys = reach if self.max_keys is None else self.max_keys
+        capacity = table.size(1) * self.page_size
+        keys = capacity if self.max_keys is None else self.max_keys
 
         def gathered(cache):
             rows = bits(cache)[table].view(cache.dtype).double().flatten(1, 2)

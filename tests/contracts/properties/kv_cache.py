@@ -25,7 +25,7 @@ class KvCache(AttentionCase):
     lengths: str = "tensor"
     """Or "number", or without an append "none"."""
     has_left_padding: bool = False
-    wild: bool = False
+    out_of_range: bool = False
     """Some lengths, rows and pages are out of range."""
     rotary_pairs: int | None = None
     rotary_dtype: torch.dtype = torch.float32
@@ -57,14 +57,17 @@ class KvCache(AttentionCase):
         if self.page_size or self.is_indexed:
             name, size = ("block_table", (self.batch, width)) if self.page_size else ("cache_batch_idx", None)
             values.add_int32(
-                name, values.indices(self.batch * width, rows, self.wild), size, self.new is None
+                name, values.indices(self.batch * width, rows, self.out_of_range), size, self.new is None
             )
         if self.lengths == "tensor":
             values.add_int32(
-                "cache_seqlens", values.lengths(self.batch, self.capacity - (self.new or 0), self.wild)
+                "cache_seqlens",
+                values.lengths(self.batch, self.capacity - (self.new or 0), self.out_of_range),
             )
         if self.has_left_padding:
-            values.add_int32("cache_leftpad", values.lengths(self.batch, self.capacity // 3, self.wild))
+            values.add_int32(
+                "cache_leftpad", values.lengths(self.batch, self.capacity // 3, self.out_of_range)
+            )
         if self.rotary_pairs is not None:
             angles = values.normal(max(self.capacity, 1), self.rotary_pairs) * math.pi
             values.add("rotary_cos", angles.cos().to(self.rotary_dtype))
@@ -120,16 +123,16 @@ class KvCache(AttentionCase):
     def errors(self, tensors, results):
         # Rounding the rotated q and k to 16 bits moves the logits, here as in torch's ops.
         own_rule = () if self.rotary_pairs and self.dtype != torch.float32 else ("lse",)
-        exact, plain = self.exact_and_plain(tensors, results, own_rule)
+        exact, baseline = self.exact_and_baseline(tensors, results, own_rule)
         for name in ("out", "lse"):
             is_nan = exact[name].isnan()
             assert results[name][is_nan].isnan().all(), f"{name} has a value that should be NaN"
-            for each in (results, exact, plain):
+            for each in (results, exact, baseline):
                 each[name] = each[name].masked_fill(is_nan, 0)
         errors = {
             name: self.lse_error(results[name], exact[name])
             if name in own_rule
-            else beside_torch(results[name], exact[name], plain[name])
+            else beside_torch(results[name], exact[name], baseline[name])
             for name in exact
         }
         for name in self.written:
@@ -163,7 +166,7 @@ class KvCache(AttentionCase):
         return is_invalid | (tensors["cache_leftpad"] < 0) if self.has_left_padding else is_invalid
 
     def _places(self, tensors):
-        """For each sequence and position, the first two indices into the caches. The first may be wild."""
+        """For each sequence and position, the first two indices into the caches. The first may be invalid."""
         position = torch.arange(self.capacity, device=self.device).expand(self.batch, -1)
         if self.page_size:
             return tensors["block_table"].long().gather(

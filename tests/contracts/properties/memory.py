@@ -61,8 +61,8 @@ class Layout(Record):
             strides[dim] = _round_up(extent + gap, self.alignment if place else 1)
             if dim == far_dim and size > 1:
                 # On the CPU, pages that are not touched cost nothing.
-                reach = max(2**31, 2**32 // tensor.element_size()) if tensor.is_cuda else 2**33
-                strides[dim] = max(strides[dim], min(far_stride, _round_up(reach // (size - 1) + 1, 16)))
+                capacity = max(2**31, 2**32 // tensor.element_size()) if tensor.is_cuda else 2**33
+                strides[dim] = max(strides[dim], min(far_stride, _round_up(capacity // (size - 1) + 1, 16)))
             extent = strides[dim] * max(size, 1)
         return strides
 

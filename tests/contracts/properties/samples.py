@@ -20,7 +20,7 @@ _IMAGES = {
     "has_bias": True,
     "wanted": ("x", "weight", "bias"),
 }
-_FILLS_DEVICE = {"units": 1, "batch": 1, "queries": 125, "keys": 170, "key_heads": 1}
+_FILLS_DEVICE = {"compute_units": 1, "batch": 1, "queries": 125, "keys": 170, "key_heads": 1}
 # A GPU's compute units can't be made fewer, so these calls grow. On Hopper they take its own kernels.
 _ON_GPU = {
     "tall-attention": {"batch": 2, "key_heads": 48},
@@ -41,7 +41,7 @@ ATTENTION = {
 }
 CONV1X1 = {
     "conv1x1": (Conv1x1, {**_IMAGES, "filters": 41}),
-    "large-conv1x1": (Conv1x1, {**_IMAGES, "filters": 136, "units": 1}),
+    "large-conv1x1": (Conv1x1, {**_IMAGES, "filters": 136, "compute_units": 1}),
 }
 INDEXER = {
     "indexer": (Indexer, {**_SCORES, "dtype": torch.bfloat16, "heads": 35, "bounds": ("k_start", "k_end")}),

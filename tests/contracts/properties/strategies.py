@@ -25,7 +25,7 @@ from tests.contracts.properties.memory import SIDES
 FLOATS = (float16, bfloat16, float32)
 FP8 = (float8_e4m3fn, float8_e4m3fnuz)
 _DIMS = (-1, -2, -3, -4)
-# One of each wave size: other targets would compile the same scalar kernels again.
+# One of each wavefront size: other targets would compile the same scalar kernels again.
 _FORCED_TO_SCALAR = ("gfx942", "gfx1151", "gpu")
 
 
@@ -100,7 +100,7 @@ def _common(draw, scope, names, dtypes=FLOATS):
     return {
         "seed": draw(st.integers(0, 2**30)),
         "target": target,
-        "units": 0 if target in ("gpu", "cpu") else draw(_choice(0, 1, 1, 2, 5)),
+        "compute_units": 0 if target in ("gpu", "cpu") else draw(_choice(0, 1, 1, 2, 5)),
         "path": _path(draw, scope, target),
         "dtype": dtypes[0] if scope.few_kernels else draw(_choice(*dtypes)),
         "layouts": {name: draw(_layout(scope)) for name in names if are_laid_out and draw(st.booleans())},
@@ -150,26 +150,26 @@ def _attention_sizes(draw, scope, fills_device, copies):
 def _attention(draw, scope, names, may_be_empty=("batch", "queries", "keys", "size", "value_size"), copies=1):
     """The fields that all attention has, and whether to leave out what only the general kernels do."""
     fills_device = draw(_choice(False, False, True))
-    is_plain = draw(_choice(True, True, True, False) if fills_device else _choice(True, False, False))
+    has_no_options = draw(_choice(True, True, True, False) if fills_device else _choice(True, False, False))
     fields = _common(draw, scope, ("q", "k", "v", *names), (*FLOATS[:2], *FLOATS))
     fields.update(_attention_sizes(draw, scope, fills_device, copies), causal=draw(st.booleans()))
-    if fills_device and fields["units"] == 0 and fields["target"] not in ("gpu", "cpu"):
-        fields["units"] = 1
+    if fills_device and fields["compute_units"] == 0 and fields["target"] not in ("gpu", "cpu"):
+        fields["compute_units"] = 1
     if empty := draw(_mostly(None, *may_be_empty, odds=20)):
         fields[empty] = 0
     # The last gives logits of 1e9, or in float16 past 65,504.
     fields["spread"] = draw(
         _choice(1, 1, 1, 1, 1, 0.1, 2, 4, 4, 256 if fields["dtype"] == float16 else 2**15)
     )
-    fields["scale"] = draw(_mostly(None, 0.05, 0.3, *() if is_plain else (-0.1, 0.0)))
-    return fields, is_plain
+    fields["scale"] = draw(_mostly(None, 0.05, 0.3, *() if has_no_options else (-0.1, 0.0)))
+    return fields, has_no_options
 
 
-def _score_rules(draw, fields, is_plain):
+def _score_rules(draw, fields, has_no_options):
     side = st.just(-1) | _count(fields["keys"] + 2, least=0) | st.just(2**40)
     fields["window"] = (draw(side), draw(side)) if draw(_mostly(False, True, odds=2)) else (-1, -1)
     fields["sinks"] = draw(_mostly(None, *FLOATS))
-    if not is_plain:
+    if not has_no_options:
         fields.update(softcap=draw(_mostly(0.0, 1.5, 30.0)), slopes=draw(_mostly(0, 1, 2)))
 
 
@@ -200,9 +200,9 @@ def _mask(draw, most_dims=4):
 @st.composite
 def attention(draw, scope):
     names = ("mask", "grad_out", "grad_lse", "seqlens_q", "seqlens_k", "alibi_slopes", "sinks")
-    fields, is_plain = _attention(draw, scope, names)
-    _score_rules(draw, fields, is_plain)
-    if not is_plain:
+    fields, has_no_options = _attention(draw, scope, names)
+    _score_rules(draw, fields, has_no_options)
+    if not has_no_options:
         fields.update(mask=draw(_mask()), dropout=draw(_dropout))
     # torch's gradient of logsumexp is wrong where the logits are so large that they absorb log(keys).
     is_lse_lost = fields.get("mask") and fields["mask"].hiding == "min"
@@ -212,15 +212,15 @@ def attention(draw, scope):
         incoming=("out",) if is_lse_lost else draw(_incoming),
         top_left=draw(_mostly(False, True)),
         padded=draw(_mostly("", "k", "q", "qk", odds=1)),
-        wild=draw(_mostly(False, True)),
+        out_of_range=draw(_mostly(False, True)),
     )
 
 
 @st.composite
 def sdpa(draw, scope):
     outer = draw(_choice((), (), (2,), (2,), (3,), (2, 2)))
-    fields, is_plain = _attention(draw, scope, ("mask", "grad_out"), copies=math.prod(outer))
-    if not is_plain:
+    fields, has_no_options = _attention(draw, scope, ("mask", "grad_out"), copies=math.prod(outer))
+    if not has_no_options:
         fields.update(mask=draw(_mask(4 + len(outer))), dropout=draw(_dropout))
     shared = tuple(
         (name, dim)
@@ -234,9 +234,9 @@ def sdpa(draw, scope):
 @st.composite
 def varlen(draw, scope):
     names = ("grad_out", "grad_lse", "cu_seqlens_q", "cu_seqlens_k", "block_table", "alibi_slopes", "sinks")
-    fields, is_plain = _attention(draw, scope, names, ("queries", "keys", "size", "value_size"))
-    _score_rules(draw, fields, is_plain)
-    if not is_plain:
+    fields, has_no_options = _attention(draw, scope, names, ("queries", "keys", "size", "value_size"))
+    _score_rules(draw, fields, has_no_options)
+    if not has_no_options:
         fields.update(page_size=draw(_mostly(0, 1, 5, 16, 64, 256, odds=2)), dropout=draw(_dropout))
     if not fields.get("page_size"):
         fields.update(_gradients(draw, ("q", "k", "v", "sinks")), incoming=draw(_incoming))
@@ -247,9 +247,9 @@ def varlen(draw, scope):
 @st.composite
 def kv_cache(draw, scope):
     tables = ("rotary_cos", "rotary_sin", "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table")
-    fields, is_plain = _attention(draw, scope, ("k_cache", "v_cache", *tables, "alibi_slopes", "sinks"))
-    _score_rules(draw, fields, is_plain)
-    if not is_plain:
+    fields, has_no_options = _attention(draw, scope, ("k_cache", "v_cache", *tables, "alibi_slopes", "sinks"))
+    _score_rules(draw, fields, has_no_options)
+    if not has_no_options:
         fields.update(
             page_size=draw(_choice(0, 0, 16, 48, 256)), splits=draw(_mostly(0, 1, 2, 7, 19, odds=1))
         )
@@ -266,7 +266,7 @@ def kv_cache(draw, scope):
         spare_rows=draw(_choice(0, 2)),
         lengths=draw(_mostly("tensor", "number", *["none"] * (new is None))),
         has_left_padding=draw(_mostly(False, True)),
-        wild=draw(_mostly(False, True)),
+        out_of_range=draw(_mostly(False, True)),
     )
 
 
@@ -323,7 +323,7 @@ def _indexer(draw, scope, names):
     tokens = draw(_count(scores / batch / 128))
     keys = draw(_count(scores / batch / tokens * 2))
     if scope.is_gpu and draw(_mostly(False, True)):
-        # More tiles than the GPU runs at once, so that a block takes several tokens.
+        # More tiles than the GPU runs at once, so that a workgroup takes several tokens.
         tokens = draw(st.integers(300, 1200)) // batch
         keys = draw(_count(2 * scores / batch / tokens))
     sizes = {"batch": batch, "tokens": tokens, "keys": keys, "heads": heads, "size": size}
@@ -337,7 +337,7 @@ def _indexer(draw, scope, names):
         "spread": draw(_mostly(1.0, 30.0, 1.0 if dtype in FP8 else 300.0)),
         "scale": draw(_choice(1.0, 1.0, 0.011, 0.011, -3.0, 0.0)),
         "has_key_scales": draw(st.booleans()),
-        "wild": draw(_mostly(False, True)),
+        "out_of_range": draw(_mostly(False, True)),
         "topk": draw(st.none() | _count(keys + 70, least=0)),
     }
 

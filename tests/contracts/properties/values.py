@@ -37,10 +37,10 @@ class Values:
         tensor = torch.tensor(numbers, dtype=torch.int32, device=self.device)
         return self.add(name, tensor if size is None else tensor.view(size), may_expand)
 
-    def lengths(self, count, most, wild=False):
-        """From 0 to `most`, and often either. `wild` adds some outside that range."""
+    def lengths(self, count, most, out_of_range=False):
+        """From 0 to `most`, and often either. `out_of_range` adds some outside that range."""
         pick = self.integers.randint
-        strays = [-1, -INT32_MAX - 1, most + 1, INT32_MAX] * wild
+        strays = [-1, -INT32_MAX - 1, most + 1, INT32_MAX] * out_of_range
         return [
             self.integers.choice(
                 [0, most, most, pick(0, most), pick(0, most), pick(most // 2, most), *strays]
@@ -48,11 +48,11 @@ class Values:
             for _ in range(count)
         ]
 
-    def indices(self, count, choices, wild=False):
-        """No two are equal. `wild` moves some out of range."""
+    def indices(self, count, choices, out_of_range=False):
+        """No two are equal. `out_of_range` moves some out of range."""
         strays = [-1, choices, INT32_MAX]
         return [
-            self.integers.choice(strays) if wild and self.integers.random() < 0.2 else index
+            self.integers.choice(strays) if out_of_range and self.integers.random() < 0.2 else index
             for index in self.integers.sample(range(choices), count)
         ]
 

@@ -20,11 +20,11 @@ EmulatorQueue queue_for(const char* target, uint64_t seed = 0, int threads = 1) 
   return {target, options};
 }
 
-std::vector<int> play(Queue& queue, Scenario scenario, int parameter = 0, int blocks = 2,
+std::vector<int> play(Queue& queue, Scenario scenario, int parameter = 0, int workgroups = 2,
                       int lds_bytes = 1024) {
-  std::vector<int> results(static_cast<size_t>(blocks) * kThreads);
+  std::vector<int> results(static_cast<size_t>(workgroups) * kThreads);
   const probes::ScenarioArgs args = {scenario, parameter, results.data()};
-  queue.launch({kKernel, blocks, kThreads, lds_bytes}, &args);
+  queue.launch({kKernel, workgroups, kThreads, lds_bytes}, &args);
   return results;
 }
 
@@ -32,13 +32,13 @@ bool all_equal(const std::vector<int>& results, int value) {
   return results == std::vector<int>(results.size(), value);
 }
 
-bool runs_every_thread(Queue& queue, int blocks) {
-  std::vector<int> expected(static_cast<size_t>(blocks) * kThreads);
-  for (int index = 0; index < blocks * kThreads; ++index) expected[index] = blocks * 1000000 + index;
-  return play(queue, Scenario::report_position, 0, blocks) == expected;
+bool runs_every_thread(Queue& queue, int workgroups) {
+  std::vector<int> expected(static_cast<size_t>(workgroups) * kThreads);
+  for (int index = 0; index < workgroups * kThreads; ++index) expected[index] = workgroups * 1000000 + index;
+  return play(queue, Scenario::report_position, 0, workgroups) == expected;
 }
 
-TEST_CASE("every thread of every block runs, on one CPU thread or several") {
+TEST_CASE("every thread of every workgroup runs, on one CPU thread or several") {
   for (const int threads : {1, 3}) {
     EmulatorQueue queue = queue_for("gfx942", 0, threads);
     CHECK(runs_every_thread(queue, 1));
@@ -71,7 +71,7 @@ TEST_CASE("threads share a queue, and one's errors are its own") {
   }
 }
 
-TEST_CASE("a missing barrier shows within two blocks, whichever wave or lane writes") {
+TEST_CASE("a missing barrier shows within two workgroups, whichever wave or lane writes") {
   for (const char* target : {"gfx942", "gfx1201"}) {
     for (const uint64_t seed : {0, 1, 2}) {
       EmulatorQueue queue = queue_for(target, seed);
@@ -96,7 +96,7 @@ TEST_CASE("the order of lanes follows from the seed alone") {
   CHECK(order(5, 1) != order(6, 1));
 }
 
-TEST_CASE("each block's LDS starts as NaN") {
+TEST_CASE("each workgroup's LDS starts as NaN") {
   EmulatorQueue queue = queue_for("gfx942");
   for (const int word : {0, 255}) CHECK(all_equal(play(queue, Scenario::write_lds, word, 5), kUnwritten));
 }
@@ -169,15 +169,15 @@ TEST_CASE("a signal that is no kernel's fault reaches the handler that was there
   CHECK(signals_handled == 2);
 }
 
-TEST_CASE("the error is that of the first block to fail, however many CPU threads run") {
+TEST_CASE("the error is that of the first workgroup to fail, however many CPU threads run") {
   EmulatorQueue queue = queue_for("gfx942", 0, 3);
-  CHECK_DEVICE_ERROR(play(queue, Scenario::fail_from_block, 1500, 2000), "workgroup 1500: thread");
+  CHECK_DEVICE_ERROR(play(queue, Scenario::fail_from_workgroup, 1500, 2000), "workgroup 1500: thread");
 }
 
 TEST_CASE("launch limits") {
   EmulatorQueue queue = queue_for("gfx942"), large = queue_for("gfx950");
-  const auto launch = [&](int64_t blocks, int threads, int lds_bytes) {
-    queue.launch({kKernel, blocks, threads, lds_bytes}, nullptr);
+  const auto launch = [&](int64_t workgroups, int threads, int lds_bytes) {
+    queue.launch({kKernel, workgroups, threads, lds_bytes}, nullptr);
   };
   CHECK_DEVICE_ERROR(launch(1, 64, 0), "has 64 threads, but the kernel is written for 128");
   for (const int threads : {0, 96, 1088})

@@ -26,16 +26,16 @@ class GridEnds : public Queue {
   const Device& device() const override { return device_; }
 
   void launch(const Launch& launch, const void* args) override {
-    constexpr int64_t kEnd = 8;  // a block order may pad each die's share
+    constexpr int64_t kEnd = 8;  // a workgroup order may pad each XCD's share
     if (launch.workgroups == 0) return;
     const emulator::LoadedKernel kernel = emulator::load_kernel(launch.kernel, device_.target, options_);
     const emulator::Grid grid{kernel.get(), args, static_cast<unsigned>(launch.workgroups), lanes_of(*this),
                               launch.lds_bytes};
     emulator::WorkgroupRunner runner;
     const emulator::FaultTrap trap = runner.trap_faults();
-    for (int64_t block = 0; block < launch.workgroups; ++block) {
-      if (block == kEnd) block = std::max(block, launch.workgroups - kEnd);
-      runner.run(grid, static_cast<unsigned>(block));
+    for (int64_t workgroup = 0; workgroup < launch.workgroups; ++workgroup) {
+      if (workgroup == kEnd) workgroup = std::max(workgroup, launch.workgroups - kEnd);
+      runner.run(grid, static_cast<unsigned>(workgroup));
     }
   }
 
@@ -95,7 +95,7 @@ class GridEnds : public Queue {
   }
 
  private:
-  // So many compute units that no block takes a long walk.
+  // So many compute units that no workgroup takes a long walk.
   Device device_ = describe_device(test_queue().device().target, 1 << 24);
   EmulatorOptions options_ = emulator::with_defaults(emulator_options());
   std::list<emulator::Mapping> mappings_;
@@ -121,7 +121,7 @@ TEST_CASE_FIXTURE(GridEnds, "largest sizes: attention's lengths, forward and bac
   CHECK(last_of(*params.grad_v) == Approx(7));
 }
 
-TEST_CASE_FIXTURE(GridEnds, "largest sizes: attention's heads and blocks") {
+TEST_CASE_FIXTURE(GridEnds, "largest sizes: attention's heads and workgroups") {
   attend(attention(1, 1, kMost, 1, 1));
   attend(attention(kMostAttentionBlocks, 1, 1, 1, 1));
   attend(attention(1, 1, kMostAttentionBlocks, 1, kMostAttentionBlocks));

@@ -23,7 +23,7 @@ Coordinates locate(const OperandLayout& layout, int lane, int element) {
 // One builtin on one target.
 class Instruction {
  public:
-  using Bits = std::function<uint64_t(int block, int row, int column)>;
+  using Bits = std::function<uint64_t(int workgroup, int row, int column)>;
 
   Instruction(const std::string& target, const MatrixLayout& layout)
       : layout_(layout), queue_(target, emulator_options()), lanes_(lanes_of(queue_)) {}
@@ -48,11 +48,11 @@ class Instruction {
     return bits;
   }
 
-  std::vector<MatrixLane> deal(int blocks, const Bits& a, const Bits& b, const Bits& c) const {
-    std::vector<MatrixLane> lanes(static_cast<size_t>(blocks) * lanes_);
+  std::vector<MatrixLane> deal(int workgroups, const Bits& a, const Bits& b, const Bits& c) const {
+    std::vector<MatrixLane> lanes(static_cast<size_t>(workgroups) * lanes_);
     const auto fill = [&](const OperandLayout& layout, size_t offset, size_t bytes, const Bits& matrix) {
-      for_each_element(layout, blocks, [&](int block, int lane, int element, Coordinates at) {
-        const uint64_t bits = matrix(block, at[0], at[1]);
+      for_each_element(layout, workgroups, [&](int workgroup, int lane, int element, Coordinates at) {
+        const uint64_t bits = matrix(workgroup, at[0], at[1]);
         std::memcpy(reinterpret_cast<char*>(&lanes[lane]) + offset + element * bytes, &bits, bytes);
       });
     };
@@ -66,18 +66,18 @@ class Instruction {
   bool run(std::vector<MatrixLane>& lanes) {
     bool found = false;
     const probes::MatrixArgs args = {layout_.builtin.c_str(), lanes.data(), &found};
-    const auto blocks = static_cast<int64_t>(lanes.size()) / lanes_;
-    queue_.launch({{"emulator/probes/matrix.h", "MatrixProbe"}, blocks, lanes_, 0}, &args);
+    const auto workgroups = static_cast<int64_t>(lanes.size()) / lanes_;
+    queue_.launch({{"emulator/probes/matrix.h", "MatrixProbe"}, workgroups, lanes_, 0}, &args);
     return found;
   }
 
-  // How many elements of D differ from `expected(block, m, n)`.
+  // How many elements of D differ from `expected(workgroup, m, n)`.
   int count_wrong(std::vector<MatrixLane> lanes, const std::function<double(int, int, int)>& expected) {
     REQUIRE(run(lanes));
     int wrong = 0;
-    const int blocks = static_cast<int>(lanes.size()) / lanes_;
-    for_each_element(layout_.d, blocks, [&](int block, int lane, int element, Coordinates at) {
-      const double actual = lanes[lane].accumulator[element], wanted = expected(block, at[0], at[1]);
+    const int workgroups = static_cast<int>(lanes.size()) / lanes_;
+    for_each_element(layout_.d, workgroups, [&](int workgroup, int lane, int element, Coordinates at) {
+      const double actual = lanes[lane].accumulator[element], wanted = expected(workgroup, at[0], at[1]);
       wrong += actual == wanted || (std::isnan(actual) && std::isnan(wanted)) ? 0 : 1;
     });
     return wrong;
@@ -89,11 +89,12 @@ class Instruction {
   }
 
   template <class Visit>
-  void for_each_element(const OperandLayout& layout, int blocks, const Visit& visit) const {
+  void for_each_element(const OperandLayout& layout, int workgroups, const Visit& visit) const {
     for (int lane = 0; lane < lanes_; ++lane) {
       for (int element = 0; element < 1 << layout.element_bits.size(); ++element) {
         const Coordinates at = locate(layout, lane, element);
-        for (int block = 0; block < blocks; ++block) visit(block, block * lanes_ + lane, element, at);
+        for (int workgroup = 0; workgroup < workgroups; ++workgroup)
+          visit(workgroup, workgroup * lanes_ + lane, element, at);
       }
     }
   }
@@ -114,7 +115,7 @@ const MatrixLayout& layout_of(const std::string& builtin) {
   throw std::out_of_range(builtin);
 }
 
-uint64_t zero(int /*block*/, int /*row*/, int /*column*/) { return 0; }
+uint64_t zero(int /*workgroup*/, int /*row*/, int /*column*/) { return 0; }
 
 TEST_CASE("each matrix builtin follows AMD's layout, and exists only on its targets") {
   // Small integers, so that every sum is exact.
@@ -161,19 +162,19 @@ TEST_CASE("every input value is decoded, and gfx90a alone flushes subnormals") {
     INFO(each.builtin, " on ", each.target);
     const MatrixLayout& layout = layout_of(each.builtin);
     Instruction instruction(each.target, layout);
-    const int blocks = (1 << 8 * instruction.input_bytes()) / layout.tile;
+    const int workgroups = (1 << 8 * instruction.input_bytes()) / layout.tile;
     const uint64_t two = instruction.bits_of(2);
     std::vector<double> doubled;
-    for (int bits = 0; bits < blocks * layout.tile; ++bits) {
+    for (int bits = 0; bits < workgroups * layout.tile; ++bits) {
       const double value = instruction.value_of(bits);
       doubled.push_back(std::abs(value) < each.smallest_kept ? 0 : 2 * static_cast<float>(value));
     }
     // Doubled, so that an input's flush can't be mistaken for the result's.
     const auto lanes = instruction.deal(
-        blocks, [&](int block, int m, int k) { return k == 0 ? block * layout.tile + m : 0; },
+        workgroups, [&](int workgroup, int m, int k) { return k == 0 ? workgroup * layout.tile + m : 0; },
         [&](int, int k, int) { return k == 0 ? two : 0; }, zero);
     CHECK(instruction.count_wrong(
-              lanes, [&](int block, int m, int) { return doubled[block * layout.tile + m]; }) == 0);
+              lanes, [&](int workgroup, int m, int) { return doubled[workgroup * layout.tile + m]; }) == 0);
   }
 }
 

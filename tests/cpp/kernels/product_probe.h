@@ -18,7 +18,7 @@ struct ProductProbe {
   static constexpr int kThreads = 2 * kWaveSize;
   static constexpr int kWorkgroupsPerCu = 1;
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned /*block*/, char* lds) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned /*workgroup*/, char* lds) {
     using Square = LdsTile<Product, kProbeSize, kProbeSize, Sum::over_either>;
     const Square right(lds);
     char* const left_lds = lds + Square::kBytes;

@@ -59,9 +59,9 @@ def check_gradients(call, incoming=None, *, function=flash_attn, reference=accur
         }
         return differentiate(reference, {**call, **wide, **seed, "dtype": dtype}, incoming)
 
-    exact, plain = expected_in(torch.float64), expected_in(q.dtype)
-    if not all(x.isfinite().all() for name, x in plain.items() if name != "lse"):
-        plain = {name: x.to(result[name].dtype) for name, x in expected_in(torch.float32).items()}
+    exact, baseline = expected_in(torch.float64), expected_in(q.dtype)
+    if not all(x.isfinite().all() for name, x in baseline.items() if name != "lse"):
+        baseline = {name: x.to(result[name].dtype) for name, x in expected_in(torch.float32).items()}
     torch.testing.assert_close(result["lse"].double(), exact.pop("lse"), rtol=1e-5, atol=1e-5)
     for name, expected in exact.items():
         assert result[name].dtype == call.get(name, q).dtype
@@ -69,7 +69,7 @@ def check_gradients(call, incoming=None, *, function=flash_attn, reference=accur
             "output" if name == "out" else f"grad of {name}",
             q.dtype,
             accuracy.largest_error(result[name], expected),
-            accuracy.torch_error(plain[name], expected),
+            accuracy.torch_error(baseline[name], expected),
             0.0 if name == "out" else GRADIENT_SLACK,
         )
     return result

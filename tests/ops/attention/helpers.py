@@ -37,14 +37,14 @@ def make_qkv(
 def attention_errors(out, q, k, v, *args, **kwargs):
     """The error of `out`, and PyTorch's own, for a call of the op.
 
-    Where plain ops overflow the input type, PyTorch's error is taken from float32, rounded to that type.
+    Where torch ops overflow the input type, PyTorch's error is taken from float32, rounded to that type.
     """
     expected, _ = accuracy.attention(q, k, v, *args, **kwargs)
-    plain, _ = accuracy.attention(q, k, v, *args, dtype=q.dtype, **kwargs)
-    if not plain.isfinite().all():
-        plain = accuracy.attention(q, k, v, *args, dtype=torch.float32, **kwargs)[0].to(q.dtype)
-    allowed = accuracy.torch_error(plain, expected)
-    assert math.isfinite(allowed), "plain torch ops give no finite result here, so they bound nothing"
+    baseline, _ = accuracy.attention(q, k, v, *args, dtype=q.dtype, **kwargs)
+    if not baseline.isfinite().all():
+        baseline = accuracy.attention(q, k, v, *args, dtype=torch.float32, **kwargs)[0].to(q.dtype)
+    allowed = accuracy.torch_error(baseline, expected)
+    assert math.isfinite(allowed), "torch ops give no finite result here, so they bound nothing"
     return accuracy.largest_error(out, expected), allowed
 
 

@@ -148,10 +148,10 @@ def test_backward_takes_the_forwards_path(backend, compiled):
 def test_backward_runs_where_the_forward_ran(compiled):
     q = torch.randn(1, 5, 2, 64, dtype=F16, requires_grad=True)
     function = maybe_compiled(hipattn.flash_attn_func, compiled)
-    plain = function(q, q, q)
+    on_cpu = function(q, q, q)
     with emulate("gfx942"):
         emulated = function(q, q, q)
-        assert hipattn.explain(torch.autograd.grad, plain, q, q.detach()).target == "cpu"
+        assert hipattn.explain(torch.autograd.grad, on_cpu, q, q.detach()).target == "cpu"
     assert hipattn.explain(torch.autograd.grad, emulated, q, q.detach()).target == "gfx942"
     assert hipattn.explain(flash_attn, q, q, q).target == "cpu"
 

@@ -28,7 +28,7 @@ def test_grouped_heads(backend, heads, key_heads, queries):
     check_gradients({**make_call(backend, queries, heads=heads, key_heads=key_heads), "causal": True})
 
 
-# Each emulated target takes a share of the types and head sizes. Plain CPU and the GPU take them all.
+# Each emulated target takes a share of the types and head sizes. The CPU and the GPU take them all.
 SIZES_OF_TARGET = {
     "gfx90a": [(F16, 384, 384)],
     "gfx942": [(F32, 59, 59), (BF16, 1, 1), (BF16, 8, 16)],
@@ -98,7 +98,7 @@ def test_long_gradients_need_no_loosened_tolerance(backend, dtype):
 def test_small_and_large_float16_gradients(backend, magnitude, biased):
     """gfx90a's matrix units flush subnormals.
 
-    Plain float16 ops underflow or overflow here too, and any slack would let zeros pass. So a gradient is
+    Unfused float16 ops underflow or overflow here too, and any slack would let zeros pass. So a gradient is
     judged by its own size: it may be off by four roundings of its largest element, and half a subnormal step.
     """
     call = make_call(backend, 130, 70, batch=1, heads=4)
@@ -194,7 +194,7 @@ def test_masks_and_sinks_of_16_bits(one_of_each, dtype):
     check_gradients({**make_call(one_of_each), **options})
 
 
-def test_split_keys(kernel_backend):
+def test_split_kv(kernel_backend):
     call = make_call(kernel_backend, 2, 1001, heads=4, key_heads=1)
     call |= {
         "seqlens_k": int32([1001, 5], kernel_backend),

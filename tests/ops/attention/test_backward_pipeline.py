@@ -109,7 +109,7 @@ def test_large_logits_beside_moderate_ones(backend, dtype, size):
     call["k"][..., 0] = 32
     incoming = incoming_for(call)
     result = check_gradients(call, incoming)
-    # That also rounds the large scores in plain ops, which sets it a loose limit.
+    # That also rounds the large scores in torch ops, which sets it a loose limit.
     exact = differentiate(accuracy.attention, {name: x.double() for name, x in call.items()}, incoming)
     assert accuracy.largest_error(result["v"], exact["v"]) <= torch.finfo(dtype).eps * exact["v"].abs().max()
 

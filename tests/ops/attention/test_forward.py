@@ -43,7 +43,7 @@ def test_enough_work_to_fill_the_device(kernel_backend):
         assert not out[2:].any()
 
 
-# Each emulated target takes a share of the types and head sizes. Plain CPU and the GPU take them all.
+# Each emulated target takes a share of the types and head sizes. The CPU and the GPU take them all.
 SIZES_OF_TARGET = {
     "gfx90a": [(BF16, 256, 256)],
     "gfx942": [(F32, 59, 59), (BF16, 1, 1), (BF16, 8, 16)],
@@ -118,7 +118,7 @@ def test_grouped_heads(backend, heads, key_heads, queries):
 
 @pytest.mark.core
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window_left": 2500}], ids=str)
-def test_split_keys(kernel_backend, options):
+def test_split_kv(kernel_backend, options):
     q, k, v = make_qkv(kernel_backend, 2, 3001, heads=4, key_heads=1)
     # The second batch leaves most splits without a key.
     options = {**options, "seqlens_k": int32([3001, 5], kernel_backend), "sinks": kernel_backend.randn(4)}

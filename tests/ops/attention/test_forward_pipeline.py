@@ -1,4 +1,4 @@
-"""The kernel of large plain calls, which on CDNA is a pipeline with a softmax that seldom rescales."""
+"""The forward kernel of large calls without options. On CDNA it is a pipeline that seldom rescales."""
 
 import re
 

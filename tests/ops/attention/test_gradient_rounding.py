@@ -96,7 +96,7 @@ def test_float32_gradients_keep_no_rounding_of_the_weights(kernel_backend, wante
 
 
 @pytest.mark.parametrize(
-    ("dtype", "biases", "wanted", "takes_a_pass"),
+    ("dtype", "biases", "wanted", "has_exact_deltas"),
     [
         (F16, {"mask": F32}, "mask", True),
         (BF16, {"sinks": F16}, "sinks", True),
@@ -111,14 +111,14 @@ def test_float32_gradients_keep_no_rounding_of_the_weights(kernel_backend, wante
     ids=str,
 )
 @pytest.mark.parametrize("backend", ["gfx942", "gpu", "gpu-portable"], indirect=True)
-def test_which_calls_take_another_pass(backend, dtype, biases, wanted, takes_a_pass):
+def test_which_calls_compute_exact_deltas(backend, dtype, biases, wanted, has_exact_deltas):
     call = make_call(backend, 5, 2, heads=2, dtype=dtype)
     call |= {name: backend.randn(2, dtype=each) for name, each in biases.items()}
     leaf = call[wanted].requires_grad_()
     plan = hipattn.explain(lambda: torch.autograd.grad(flash_attn(**call)[0], leaf, call["q"]))
     kernels = [launch.kernel for later in plan.later_calls for launch in later.launches]
     assert any("RowTerms" in kernel for kernel in kernels)
-    assert any("ExactDeltas" in kernel for kernel in kernels) == takes_a_pass
+    assert any("ExactDeltas" in kernel for kernel in kernels) == has_exact_deltas
 
 
 def test_the_sinks_get_their_share(backend):
@@ -161,7 +161,7 @@ def test_the_other_keys_get_theirs(backend, dtype, size, has_mask):
 
 @pytest.mark.parametrize("softcap", [0.0, 100.0])
 @pytest.mark.parametrize("spread", [1e-12, 1.0, 1e12])
-def test_the_leader_gets_the_gradient_of_lse(one_of_each, softcap, spread):
+def test_the_key_at_the_row_max_gets_the_gradient_of_lse(one_of_each, softcap, spread):
     call, (grad_out,) = call_with_a_runner_up(one_of_each, F32, 64)
     grad_lse = one_of_each.randn(1, 1, 512) * spread
     result = check_gradients(call | {"softcap": softcap}, [grad_out * 0, grad_lse])

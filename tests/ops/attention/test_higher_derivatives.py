@@ -118,13 +118,13 @@ def test_a_penalty_in_half_precision_keeps_the_forwards_mask(backend, dtype):
     torch.manual_seed(3)
     kept = sdpa(*tensors[:2], torch.eye(64, dtype=dtype, device=backend.device), dropout_p=0.5) != 0
 
-    def plain(q, k, v):
+    def unfused(q, k, v):
         return ((q @ k.mT / 8).softmax(-1) * kept * 2) @ v
 
     torch.manual_seed(3)
-    ours, torchs = penalty_gradients(sdpa, tensors, dropout_p=0.5), penalty_gradients(plain, tensors)
+    ours, torchs = penalty_gradients(sdpa, tensors, dropout_p=0.5), penalty_gradients(unfused, tensors)
     for own, other, exact in zip(
-        ours, torchs, penalty_gradients(plain, [x.double() for x in tensors]), strict=True
+        ours, torchs, penalty_gradients(unfused, [x.double() for x in tensors]), strict=True
     ):
         assert (own - exact).abs().max() <= 2 * (other - exact).abs().max()
 

@@ -17,7 +17,7 @@ def expect_tall_tiles(plan):
 
 
 def full_call(backend, queries=333, keys=401, *, group=1, size=64, **sizes):
-    """On a GPU, each block that stays then takes several tiles."""
+    """On a GPU, each persistent workgroup then takes several tiles."""
     key_heads = 48 if backend.is_gpu else 4
     call = make_call(backend, queries, keys, heads=group * key_heads, key_heads=key_heads, size=size, **sizes)
     expect_tall_tiles(hipattn.explain(flash_attn, **call))

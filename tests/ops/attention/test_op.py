@@ -71,7 +71,7 @@ def test_kernels_refuse_float64(kernel_backend):
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, F64], ids=str)
 def test_lse_type_is_the_same_real_and_fake(one_of_each, dtype):
     if dtype == F64 and one_of_each.name != "cpu":
-        pytest.skip("only plain CPU takes float64")
+        pytest.skip("only the CPU reference takes float64")
     qkv = make_qkv(one_of_each, size=8 if dtype == BF16 else 64, dtype=dtype)
     real = flash_attn(*qkv)
     with FakeTensorMode() as mode:

@@ -97,7 +97,7 @@ def test_the_kernel_with_taller_tiles(backend):
     check_varlen(call)
 
 
-def test_split_keys(one_of_each):
+def test_split_kv(one_of_each):
     check_varlen(make_packed(one_of_each, [1, 2], [900, 3]))
 
 
@@ -218,8 +218,8 @@ def test_a_paged_cache(backend, page_size):
     call = make_packed(backend, [9, 0, 70, 1, 2], [40, 3, 96, 200, 0])
     call |= {"causal": True, "alibi_slopes": backend.randn(5, 4).abs() / 8}
     out, lse = varlen(**paged(call, page_size, backend))
-    (exact, exact_lse), (plain, _) = (by_sequence(**call, dtype=dtype) for dtype in (torch.float64, F16))
-    assert accuracy.largest_error(out, exact) <= 2 * accuracy.torch_error(plain, exact)
+    (exact, exact_lse), (baseline, _) = (by_sequence(**call, dtype=dtype) for dtype in (torch.float64, F16))
+    assert accuracy.largest_error(out, exact) <= 2 * accuracy.torch_error(baseline, exact)
     torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=1e-5)
 
 

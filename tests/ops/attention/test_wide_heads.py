@@ -1,4 +1,4 @@
-"""The forward's main loop for wide heads, whose waves share their rows."""
+"""The forward's main loop for wide heads, whose wavefronts share their rows."""
 
 import functools
 from unittest import mock
@@ -47,7 +47,7 @@ def test_masks_and_dropout(backend, size):
 
 
 @each_table_row
-def test_paged_decode_with_split_keys(backend, size):
+def test_paged_decode_with_split_kv(backend, size):
     shape = {"size": size, "dtype": BF16, "key_heads": 1, "capacity": 208, "page_size": 16}
     check_cache(make_cache_call(backend, (200, 5), queries=1, new=None, num_splits=2, **shape))
 

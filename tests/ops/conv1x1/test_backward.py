@@ -118,9 +118,9 @@ def test_backward_runs_where_the_forward_ran(backend, fresh_compiler, compiles):
     convolve = torch.compile(hipattn.conv1x1, backend="aot_eager") if compiles else hipattn.conv1x1
     with hipattn.testing.emulate("gfx942"):
         emulated = convolve(x.requires_grad_(), weight)
-    plain = convolve(x, weight)
+    on_cpu = convolve(x, weight)
     with hipattn.testing.emulate("gfx1201"):
-        assert hipattn.explain(plain.sum().backward).target == "cpu"
+        assert hipattn.explain(on_cpu.sum().backward).target == "cpu"
     assert hipattn.explain(emulated.sum().backward).target == "gfx942"
 
 

@@ -1,4 +1,4 @@
-"""Convolutions with more tiles than the device has units, and the edges of Hopper's own kernel."""
+"""Convolutions with more tiles than the device has compute units, and the edges of Hopper's own kernel."""
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ def among_nans(tensor):
     return memory.as_strided(tensor.shape, tensor.stride(), margin + tensor.storage_offset()).copy_(tensor)
 
 
-# Pixels and channels run in pieces of 16 bytes, of 8, and then not at all. No size fills its last tile.
+# Pixels and channels run in vectors of 16 bytes, of 8, and then not at all. No size fills its last tile.
 @pytest.mark.parametrize(
     ("channels", "side", "filters"),
     [(136, 28, 200), (132, 26, 524), (328, 12, 56), (72, 13, 263)],
@@ -46,7 +46,7 @@ def test_every_layout(gpu, layout, channels, side, filters):
     run_and_check(*make_inputs(gpu, size, filters, layout, torch.bfloat16))
 
 
-# A block keeps the weights of few channels, and streams those of many.
+# A workgroup keeps the weights of few channels, and streams those of many.
 @pytest.mark.parametrize(("channels", "more_filters"), [(72, -8), (72, 8), (1096, 0), (1096, 32)])
 @pytest.mark.parametrize("width", [64, 128, 192, 256])
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def _places(call, sequence):
 
 
 def reference(call, dtype):
-    """`out`, `lse` and both caches, by plain ops in `dtype` on the CPU. Wild numbers act as documented."""
+    """`out`, `lse` and both caches, by torch ops in `dtype` on the CPU. Bad indices act as documented."""
     call = map_tensors(torch.Tensor.cpu, call)
     q, keys, values = (call[name].to(dtype, copy=True) for name in ("q", "k_cache", "v_cache"))
     lengths = call["cache_seqlens"].tolist()
@@ -126,17 +126,17 @@ def reference(call, dtype):
 def run_and_check(call):
     """Calls the function, and judges its outputs and all that it left in its arguments against float64."""
     dtype = call["q"].dtype
-    before, expected, plain = copy_of(call), reference(call, torch.float64), reference(call, dtype)
+    before, expected, baseline = copy_of(call), reference(call, torch.float64), reference(call, dtype)
     results = results_of(call)
     out, lse, keys, values = (result.cpu() for result in results)
     assert (out.dtype, lse.dtype) == (dtype, torch.float32)
     assert out.is_contiguous()
     for actual, index in ((out, 0), (lse, 1)):
         assert torch.equal(actual.isnan(), expected[index].isnan())
-        for tensor in (expected[index], plain[index]):
+        for tensor in (expected[index], baseline[index]):
             tensor.masked_fill_(actual.isnan(), 0)
     out, lse = (x.masked_fill(x.isnan(), 0) for x in (out, lse))
-    assert accuracy.largest_error(out, expected[0]) <= 2 * accuracy.torch_error(plain[0], expected[0])
+    assert accuracy.largest_error(out, expected[0]) <= 2 * accuracy.torch_error(baseline[0], expected[0])
 
     assert_same_bits(values.double(), expected[3])
     untouched = expected[2] == before["k_cache"].cpu()
@@ -145,7 +145,7 @@ def run_and_check(call):
         # Rounding the rotated q and k moves the logits, here as in torch's ops.
         for actual, i in ((lse, 1), (keys, 2)):
             assert accuracy.largest_error(actual, expected[i]) <= 2 * accuracy.torch_error(
-                plain[i], expected[i]
+                baseline[i], expected[i]
             )
     else:
         assert_same_bits(keys.double(), expected[2])

@@ -51,7 +51,7 @@ def test_decoding_without_an_append(one_of_each, layout, splits):
 
 @pytest.mark.parametrize("layout", [{"cache_leftpad": [3, 70]}, {"page_size": 16}], ids=["padded", "paged"])
 @pytest.mark.parametrize("splits", [0, 1, 7, 128])
-def test_split_keys_over_many_tiles(backend, layout, splits):
+def test_split_kv_over_many_tiles(backend, layout, splits):
     run_and_check(make_call(backend, (397, 90), capacity=400, key_heads=1, num_splits=splits, **layout))
 
 
@@ -250,7 +250,7 @@ def test_offsets_past_32_bits(one_of_each, page_size):
     run_and_check(call)
 
 
-WILD = {
+OUT_OF_RANGE = {
     "lengths": {"lengths": (INT_MAX, INT_MIN, -1, 93, 94, 96)},
     "lengths, paged": {"lengths": (INT_MAX, INT_MIN, -1, 93, 94, 96), "page_size": 16},
     "left padding": {"lengths": (9, 9, 9, 9), "cache_leftpad": [INT_MAX, INT_MIN, 11, 50]},
@@ -269,10 +269,12 @@ WILD = {
 }
 
 
-@pytest.mark.parametrize("wild", WILD.values(), ids=WILD)
+@pytest.mark.parametrize("out_of_range", OUT_OF_RANGE.values(), ids=OUT_OF_RANGE)
 @pytest.mark.parametrize("side", ["start", "end"])
-def test_wild_numbers_give_nan_and_append_nowhere_else(backend, wild, side):
-    call = make_call(backend, causal=True, rotary_dim=32, num_splits=2 if side == "end" else 1, **wild)
+def test_indices_out_of_range_give_nan_and_append_nowhere_else(backend, out_of_range, side):
+    call = make_call(
+        backend, causal=True, rotary_dim=32, num_splits=2 if side == "end" else 1, **out_of_range
+    )
     run_and_check(call if backend.is_gpu else map_tensors(lambda x: guarded(x, side), call))
 
 

@@ -12,7 +12,7 @@ struct MatrixLane {
 
 struct MatrixArgs {
   const char* builtin;
-  MatrixLane* lanes;  // a wave for each block
+  MatrixLane* lanes;  // a wave for each workgroup
   bool* found;        // set if the target has the builtin
 };
 
@@ -79,7 +79,7 @@ enum class Scenario {
   read_misaligned_vector,
   divide_by_zero,
   overflow_stack,
-  fail_from_block,
+  fail_from_workgroup,
 };
 
 inline constexpr int kScenarioThreads = 128;
@@ -87,7 +87,7 @@ inline constexpr int kScenarioThreads = 128;
 struct ScenarioArgs {
   Scenario scenario;
   int parameter;
-  int* results;  // one for each thread of each block
+  int* results;  // one for each thread of each workgroup
 };
 
 }  // namespace hipattn::probes

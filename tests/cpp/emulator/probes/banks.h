@@ -14,7 +14,7 @@ struct BankProbe {
   static constexpr int kThreads = 2 * kWaveSize;
   static constexpr int kWorkgroupsPerCu = 1;
 
-  static void run(const Args& args, unsigned /*block*/, char* lds) {
+  static void run(const Args& args, unsigned /*workgroup*/, char* lds) {
     note_operand_read(lds + args.offsets[lane_index()], args.bytes);
   }
 };

@@ -60,7 +60,7 @@ struct PermuteProbe {
     }
   }
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned /*block*/, char* /*lds*/) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned /*workgroup*/, char* /*lds*/) {
     __builtin_amdgcn_s_setprio(1);
     __builtin_amdgcn_sched_barrier(0);
     __builtin_amdgcn_sched_group_barrier(8, 1, 0);
@@ -96,7 +96,7 @@ struct MathProbe {
     }
   }
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned /*block*/, char* /*lds*/) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned /*workgroup*/, char* /*lds*/) {
     *args.result = bit_cast<uint32_t>(evaluate(args));
   }
 };

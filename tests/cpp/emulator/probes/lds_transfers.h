@@ -13,7 +13,7 @@ struct LdsLoadProbe {
   static constexpr int kThreads = kWaveSize;
   static constexpr int kWorkgroupsPerCu = 1;
 
-  static void run(const Args& args, unsigned /*block*/, char* lds) {
+  static void run(const Args& args, unsigned /*workgroup*/, char* lds) {
     auto* words = reinterpret_cast<uint32_t*>(lds);
     constexpr int kWords = 2 * kLdsLoadBytes / 4;
     for (int index = lane_index(); index < kWords; index += kWaveSize) words[index] = 1;
@@ -37,7 +37,7 @@ struct TransposeProbe {
   static constexpr int kThreads = kWaveSize;
   static constexpr int kWorkgroupsPerCu = 1;
 
-  static void run(const Args& received, unsigned /*block*/, char* lds) {
+  static void run(const Args& received, unsigned /*workgroup*/, char* lds) {
     auto* elements = reinterpret_cast<uint16_t*>(lds);
     for (int index = lane_index(); index < 8 * kWaveSize; index += kWaveSize) elements[index] = index;
     workgroup_sync();

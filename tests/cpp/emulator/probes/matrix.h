@@ -35,8 +35,8 @@ struct MatrixProbe {
   using Bf16x8 = Vector<__bf16, 8>;
   using I32x2 = Vector<int, 2>;
 
-  static void run(const Args& args, unsigned block, char* /*lds*/) {
-    probes::MatrixLane& lane = args.lanes[block * kThreads + threadIdx.x];
+  static void run(const Args& args, unsigned workgroup, char* /*lds*/) {
+    probes::MatrixLane& lane = args.lanes[workgroup * kThreads + threadIdx.x];
 #define OFFER(name, Operand, sums, ...)                                                            \
   if (__builtin_strcmp(args.builtin, #name) == 0) {                                                \
     call_if_declared<Operand, Vector<float, sums>>(                                                \

@@ -19,12 +19,12 @@ struct ScenarioProbe {
   }
 
   // These mistakes are the emulator's to catch.
-  [[gnu::no_sanitize("address", "undefined")]] static int play(const Args& args, int block, int* lds) {
+  [[gnu::no_sanitize("address", "undefined")]] static int play(const Args& args, int workgroup, int* lds) {
     using probes::Scenario;
     const int thread = thread_index(), parameter = args.parameter;
     switch (args.scenario) {
       case Scenario::report_position:
-        return gridDim.x * 1000000 + block * blockDim.x + thread;
+        return gridDim.x * 1000000 + workgroup * blockDim.x + thread;
       case Scenario::pass_between_waves:
       case Scenario::pass_between_waves_without_barrier:
         if (thread == parameter) *lds = 7;
@@ -74,15 +74,15 @@ struct ScenarioProbe {
         return (thread + 2) / parameter;
       case Scenario::overflow_stack:
         return descend(parameter);
-      case Scenario::fail_from_block:
-        if (block >= parameter) __builtin_trap();
+      case Scenario::fail_from_workgroup:
+        if (workgroup >= parameter) __builtin_trap();
         return 0;
     }
     return 0;
   }
 
-  static void run(const Args& args, unsigned block, char* lds) {
-    args.results[block * kThreads + threadIdx.x] = play(args, block, reinterpret_cast<int*>(lds));
+  static void run(const Args& args, unsigned workgroup, char* lds) {
+    args.results[workgroup * kThreads + threadIdx.x] = play(args, workgroup, reinterpret_cast<int*>(lds));
   }
 };
 
