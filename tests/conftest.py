@@ -9,8 +9,9 @@ gpu             the GPU, and the GPU on the portable path
 
 `@pytest.mark.parametrize("backend", ["gfx90a", "gpu"], indirect=True)` narrows a test to a few.
 
-A test that takes every emulated target is marked `exhaustive` on all but MAIN_TARGETS, unless it is marked
-`core`. `make test` leaves those cases to `make full`. A test that names a few targets always runs on them.
+Unless a test is marked `core`, two kinds of its cases are marked `exhaustive`, and so left to `make full`:
+- If it takes every emulated target, those outside MAIN_TARGETS. A test that names a few runs on them all.
+- If it calls torch.compile on the emulator, that on the CPU reference, which traces the same graph.
 """
 
 import contextlib
@@ -61,14 +62,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         backends_of_test[item.function].add(_backend_of(item))
     for item in items:
-        name = _backend_of(item)
+        name, backends = _backend_of(item), backends_of_test[item.function]
         if name:
             item.add_marker("emulated" if name in TARGETS else name.removesuffix("-portable"))
-        is_main = name in MAIN_TARGETS or name not in TARGETS
+        is_other_target = name in TARGETS and name not in MAIN_TARGETS
+        is_traced_twice = name == "cpu" and "gfx942" in backends and "fresh_compiler" in item.fixturenames
         if item.get_closest_marker("core"):
-            if is_main:
+            if not is_other_target:
                 item.add_marker("quick")
-        elif not is_main and backends_of_test[item.function].issuperset(TARGETS):
+        elif is_traced_twice or (is_other_target and backends.issuperset(TARGETS)):
             item.add_marker("exhaustive")
 
 

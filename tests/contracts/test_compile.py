@@ -94,7 +94,7 @@ def test_compiles_whole(name, dynamic):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
 def test_a_padded_batch_trains_through_varlen_in_one_graph(compiler):
     def attend(qkv, mask):
         tokens, indices, offsets, longest, _ = bert_padding.unpad_input(qkv, mask)
