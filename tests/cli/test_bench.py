@@ -1,8 +1,11 @@
 """`python -m hipattn bench`. Most tests run it on small CPU tensors, with a clock that gives set times."""
 
 import contextlib
+import importlib.util
 import json
 import os
+import re
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 from xml.etree import ElementTree
@@ -34,6 +37,7 @@ SMALL = {
     "train": {"backward": Attention(2, 4, 2, 24, 24, 16, causal=True, backward=True)},
     "others": {"conv": Conv(2, 16, 5, 6, 8, "crop"), "indexer": Indexer(2, 5, 9, causal=True, pos0=2)},
 }
+draws = pytest.mark.skipif(not importlib.util.find_spec("matplotlib"), reason="needs matplotlib")
 
 
 def shrunk(workload):
@@ -154,6 +158,7 @@ def test_the_table_has_a_column_for_flash(times, run_bench):
     assert row[: heading.index("flash") + len("flash")].endswith(" 1.25")
 
 
+@draws
 def test_a_path_reaches_the_ops_the_report_and_the_chart(times, run_bench, tmp_path):
     with hipattn.testing.emulate("gfx942"):
         report = run_bench("conv", "--path", "scalar", "--chart", str(tmp_path / "chart.svg"))
@@ -200,6 +205,7 @@ COMMANDS = [("bench", "conv"), ("check", "zero-head-size", "--target", "gfx1030"
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+@draws
 def test_another_machines_report_and_chart_are_kept(command, times, run_bench, monkeypatch, tmp_path, capsys):
     run_bench("conv", "--chart", str(tmp_path / "chart.svg"))
     monkeypatch.setattr(machine, "current_gpu", lambda: {"target": "gfx1201"})
@@ -209,6 +215,7 @@ def test_another_machines_report_and_chart_are_kept(command, times, run_bench, m
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+@draws
 def test_another_paths_report_and_chart_are_kept(command, times, run_bench, tmp_path, capsys):
     run_bench("conv", "--path", "portable", "--chart", str(tmp_path / "chart.svg"))
     assert "`--path portable`" in refusal_of(capsys, tmp_path, *command, "--json", tmp_path / "report.json")
@@ -242,6 +249,7 @@ def test_two_options_can_not_name_one_file(option, times, run_bench, tmp_path, c
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@draws
 def test_a_run_adds_to_a_report_of_the_first_release(encoding, times, run_bench, tmp_path):
     times += [10.0, 20.0, 40.0]
     run_bench("conv", "causal")
@@ -295,10 +303,11 @@ def test_a_disk_that_fills_up_keeps_the_report_and_the_table(times, run_bench, m
     monkeypatch.setattr(hipattn, "conv1x1", fill_the_disk)
     report = run_bench("conv")
     assert (report.status, list(report.rows), "conv2d 1.0" in report.out) == (1, ["causal"], True)
-    assert os.listdir(tmp_path) == ["report.json"]
+    assert sorted(os.listdir(tmp_path)) == [".report.json.lock", "report.json"]
 
 
 @pytest.mark.parametrize("place", [(hipattn, "conv1x1"), (calls, "_limit")], ids=["kernel", "reference"])
+@draws
 def test_a_lack_of_memory_is_no_failure(place, times, run_bench, monkeypatch, tmp_path):
     def exhaust(*args):
         raise torch.OutOfMemoryError("HIP out of memory")
@@ -328,19 +337,40 @@ def test_a_peer_that_spoils_the_gpu_is_named_and_costs_no_other(times, run_bench
     assert "illegal memory access" in report.rows["conv"]["absent_peers"]["conv2d"]
 
 
+@draws
 def test_chart_shows_each_ratio_and_can_be_drawn_again(times, run_bench, tmp_path):
     times += [10.0, 40.0, 50.0, 10.0, 5.0]
     drawn, again = tmp_path / "drawn.svg", tmp_path / "again.svg"
     run_bench("others", "--chart", str(drawn))
     svg = ElementTree.parse(drawn)
-    assert {"conv", "4.00", "conv2d 40.0", "0.50"} <= {text.text for text in svg.findall("{*}text")}
-    (left, faster), (start, slower) = (
-        (float(r.get("x")), float(r.get("width"))) for r in svg.findall("{*}rect[@x]")
+    assert {"others: conv", "4.00", "10.0, conv2d 40.0", "0.50"} <= set(svg.getroot().itertext())
+    (left, right), (start, end) = (
+        map(float, re.findall(r"[ML] (\S+)", bar.get("d"))[:2])
+        for bar in svg.findall(".//{*}path[@clip-path]")
     )
-    assert (start + slower, faster) == pytest.approx((left, 2 * slower), abs=0.2)
+    assert (start, right - left) == pytest.approx((left, 2 * (start - end)), abs=0.2)
 
     assert main(["bench", "--from", str(tmp_path / "report.json"), "--chart", str(again)]) == 0
     assert again.read_bytes() == drawn.read_bytes()
+
+
+@draws
+def test_a_chart_of_the_first_release_is_drawn_over(times, run_bench, tmp_path):
+    path = tmp_path / "chart.svg"
+    path.write_text(
+        '<svg xmlns="http://www.w3.org/2000/svg">\r\n<text>hipattn on Stand-in (gfx942)</text>\r\n'
+        "<text>The fastest peer&#x27;s time over hipattn&#x27;s. Above 1, hipattn is faster.</text></svg>",
+        "utf-8-sig",
+    )
+    assert run_bench("conv", "--chart", str(path)).status == 0
+    assert "others: conv" in path.read_text("utf-8")
+
+
+def test_a_chart_without_matplotlib_is_refused_before_any_timing(times, monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "pip install matplotlib" in refusal_of(
+        capsys, tmp_path, "bench", "--chart", tmp_path / "chart.svg"
+    )
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"check": {}}'])

@@ -137,7 +137,7 @@ def test_check_survives_a_real_gpu_fault(gpu, plant, tmp_path, capsys):
     check_with_a_fault("gpu", tmp_path, capsys)
 
 
-def test_a_save_that_is_killed_leaves_the_old_file_and_no_lock(tmp_path):
+def test_a_save_that_is_killed_leaves_the_old_file_and_frees_the_lock(tmp_path):
     path = tmp_path / "file"
     path.write_text("old")
     script = f"""

@@ -22,6 +22,11 @@ PLAIN = "AttentionForward<bf16, matrix, 128, 1>"
 on_each = pytest.mark.parametrize("backend", ["gfx942", "gpu"], indirect=True)
 
 
+def files_beside(path):
+    """Other than its lock."""
+    return [name for name in os.listdir(path.parent) if name not in (path.name, f".{path.name}.lock")]
+
+
 def forward_kernel(device="cpu", *, size=128, dtype=torch.bfloat16, length=1024, **options):
     q = torch.empty(1, length, 128, size, dtype=dtype, device=device)
     return hipattn.explain(hipattn.flash_attn_func, q, q, q, **options).kernel
@@ -102,7 +107,7 @@ def test_other_devices_and_builds_keep_their_entries(gfx942, tuning_path, warned
     with emulate("gfx1201"):
         assert forward_kernel() == PLAIN
     assert warned() == []
-    assert os.listdir(tuning_path.parent) == [tuning_path.name]
+    assert files_beside(tuning_path) == []
 
 
 def with_other_digest(saved):
@@ -226,7 +231,7 @@ def test_saves_at_once_keep_each_others_choices(tuning_path):
     for target in targets:
         with emulate(target):
             assert _tuning.read(None) == (dict.fromkeys(choices, "short"), "")
-    assert os.listdir(tuning_path.parent) == [tuning_path.name]
+    assert files_beside(tuning_path) == []
 
 
 def test_a_folder_is_neither_read_nor_replaced(gfx942, tuning_path, warned):
@@ -246,7 +251,7 @@ def test_a_failed_save_leaves_the_old_file(gfx942, tuning_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(OSError, match="No space left"):
         tuning_file.save(None, {})
-    assert (tuning_path.read_bytes(), os.listdir(tuning_path.parent)) == (saved, [tuning_path.name])
+    assert (tuning_path.read_bytes(), files_beside(tuning_path)) == (saved, [])
 
 
 def test_a_link_and_windows_line_ends_are_followed(gfx942, tuning_path, tmp_path):

@@ -67,7 +67,9 @@ def _parser() -> argparse.ArgumentParser:
             default="auto",
             help="run under this kernel_path; portable takes the bodies that AMD GPUs run (default: auto)",
         )
-    timing.add_argument("--chart", type=Path, metavar="FILE", help="draw the results in FILE, as SVG")
+    timing.add_argument(
+        "--chart", type=Path, metavar="FILE", help="draw the results in FILE, as SVG, with matplotlib"
+    )
     timing.add_argument(
         "--from", dest="saved", type=Path, metavar="FILE", help="time nothing, and chart what --json saved"
     )

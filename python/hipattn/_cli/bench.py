@@ -37,7 +37,7 @@ def run(
         saving.require_distinct(json_path, chart_path, "--json and --chart")
     gpu = machine.current_gpu()
     if chart_path:
-        chart.require_replaceable(chart_path, report_file.header(path))
+        chart.require_drawable(chart_path, report_file.header(path))
     selected = workloads.select(wanted)
     names = [name for _, name, _ in selected]
     results: list[report.Result] = []

@@ -1,7 +1,6 @@
 """The JSON file that `check` and `bench` share, so that one file tells all about a machine."""
 
 import json
-import math
 import platform
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -121,10 +120,7 @@ def _device() -> dict[str, object] | None:
     return {"name": torch.cuda.get_device_name(), **gpu}
 
 
-def _without_infinities(value: Any) -> Any:
+def _without_infinities(row: Report) -> Report:
     """JSON has neither them nor NaN."""
-    if isinstance(value, dict):
-        return {key: _without_infinities(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_infinities, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    finite: Report = json.loads(json.dumps(row), parse_constant=lambda name: None)
+    return finite
