@@ -91,13 +91,13 @@ def main() -> None:
     ours = train(hipattn.scaled_dot_product_attention, batches)
     theirs = train(F.scaled_dot_product_attention, batches)
     with sdpa_kernel(SDPBackend.MATH):
-        plain = train(F.scaled_dot_product_attention, batches)
+        unfused = train(F.scaled_dot_product_attention, batches)
 
     print(f"Chance is a loss of {math.log(VOCABULARY):.4f}.\n\nstep  hipattn    torch  torch's math back end")
     for step in sorted({*range(0, options.steps, max(options.steps // 20, 1)), options.steps - 1}):
-        print(f"{step + 1:4} {ours[step]:8.4f} {theirs[step]:8.4f} {plain[step]:8.4f}")
+        print(f"{step + 1:4} {ours[step]:8.4f} {theirs[step]:8.4f} {unfused[step]:8.4f}")
     print(f"\nLargest gap between hipattn and torch: {(ours - theirs).abs().max():.4f}")
-    print(f"Largest gap between torch's two back ends: {(plain - theirs).abs().max():.4f}")
+    print(f"Largest gap between torch's two back ends: {(unfused - theirs).abs().max():.4f}")
 
 
 if __name__ == "__main__":

@@ -57,8 +57,8 @@ def run(
     file = report_file.ReportFile(
         json_path, lambda earlier: report.as_sections(earlier, results, best), names, path
     )
-    place = f"{torch.cuda.get_device_name()} ({gpu['target']}){text.path_suffix(path)}"
-    print(f"{place}, {machine.describe_versions()}\n", flush=True)
+    heading = f"{torch.cuda.get_device_name()} ({gpu['target']}){text.path_suffix(path)}"
+    print(f"{heading}, {machine.describe_versions()}\n", flush=True)
     steps: list[tasks.Task[report.Result | ceilings.Ceilings]] = [
         *(tasks.Task(partial(_measure, *row, path)) for row in selected),
         tasks.Task(_measure_ceilings),

@@ -56,7 +56,7 @@ def _as_svg(report: Mapping[str, Any]) -> bytes:
     rows = report["workloads"]
     ratios = [row["ratios"].get("fastest", 1) for row in rows]
     with style.context(["default", _STYLE]):
-        chart = figure.Figure((9, 1.5 + 0.2 * len(rows)), layout="constrained")
+        chart = figure.Figure((10, 2 + 0.2 * len(rows)), layout="constrained")
         chart.suptitle(_title(report), fontweight="bold")
         axes = chart.subplots()
         axes.set_title(", ".join(f"{name} {version}" for name, version in report["versions"].items()))
@@ -72,7 +72,7 @@ def _as_svg(report: Mapping[str, Any]) -> bytes:
             tick_label=[f"{row['group']}: {row['name']}" for row in rows],
         )
         axes.bar_label(bars, list(map(_verdict, rows)), padding=3)
-        times = axes.secondary_yaxis("right", ylabel="\u00b5s of hipattn, and of the fastest peer")
+        times = axes.secondary_yaxis("right", ylabel="\u00b5s: ours, peer")
         times.set_ticks(range(len(rows)), list(map(_times, rows)))
         svg = io.BytesIO()
         chart.savefig(svg, format="svg", metadata={"Date": None})

@@ -30,30 +30,30 @@ class Case:
     """It uses torch's tracing, which is not safe in two threads at once."""
 
 
-# A small call of each op, whose lengths fill no tile. `place` moves each operand.
-Place = Callable[[Tensor], Tensor]
-MakeCall = Callable[[Trial, torch.dtype, Place], calls.Call]
+# A small call of each op, whose lengths fill no tile. `relocate` may move each operand to other memory.
+Relocate = Callable[[Tensor], Tensor]
+MakeCall = Callable[[Trial, torch.dtype, Relocate], calls.Call]
 
 
 def _unmoved(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _attention(trial: Trial, dtype: torch.dtype, place: Place) -> calls.Call:
-    q, k, v = (place(trial.randn(5, length, 2, 128, dtype=dtype)) for length in (4, 656, 656))
+def _attention(trial: Trial, dtype: torch.dtype, relocate: Relocate) -> calls.Call:
+    q, k, v = (relocate(trial.randn(5, length, 2, 128, dtype=dtype)) for length in (4, 656, 656))
     return calls.attention(q, k, v)
 
 
-def _conv1x1(trial: Trial, dtype: torch.dtype, place: Place) -> calls.Call:
+def _conv1x1(trial: Trial, dtype: torch.dtype, relocate: Relocate) -> calls.Call:
     sizes = ((2, 72, 5, 7), (41, 72, 1, 1), (41,))
-    x, weight, bias = (place(trial.randn(*size, dtype=dtype)) for size in sizes)
+    x, weight, bias = (relocate(trial.randn(*size, dtype=dtype)) for size in sizes)
     return calls.conv1x1(x, weight, bias)
 
 
-def _indexer(trial: Trial, dtype: torch.dtype, place: Place) -> calls.Call:
+def _indexer(trial: Trial, dtype: torch.dtype, relocate: Relocate) -> calls.Call:
     tokens, keys = trial.sized((509, 2051), (5, 131))
-    q, k = (place(trial.randn(1, *size, 128, dtype=dtype)) for size in ((tokens, 64), (keys,)))
-    weights = place(trial.randn(1, tokens, 64, dtype=float32))
+    q, k = (relocate(trial.randn(1, *size, 128, dtype=dtype)) for size in ((tokens, 64), (keys,)))
+    weights = relocate(trial.randn(1, tokens, 64, dtype=float32))
     # The last token sees every key.
     return calls.indexer_scores(q, k, weights, causal=True, pos0=keys - tokens)
 

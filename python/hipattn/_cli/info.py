@@ -83,11 +83,11 @@ class _Report:
         except (RuntimeError, ValueError) as error:
             self.facts.append(("emulator", f"can't be used: {error}"))
 
-    def _add_paths(self, label: str, device: "_Device", place: torch.device) -> None:
-        cells = [" ".join(_path(op, dtype, place) for dtype in text.TYPE_NAMES) for op in _OPS]
-        self.paths.append([label, device["family"], *cells])
+    def _add_paths(self, label: str, properties: "_Device", device: torch.device) -> None:
+        cells = [" ".join(_path(op, dtype, device) for dtype in text.TYPE_NAMES) for op in _OPS]
+        self.paths.append([label, properties["family"], *cells])
 
 
-def _path(op: str, dtype: torch.dtype, place: torch.device) -> str:
-    operands = [torch.empty(size, dtype=dtype, device=place) for size in _OPS[op]]
+def _path(op: str, dtype: torch.dtype, device: torch.device) -> str:
+    operands = [torch.empty(size, dtype=dtype, device=device) for size in _OPS[op]]
     return hipattn.explain(getattr(torch.ops.hipattn, op), *operands).path

@@ -1,4 +1,4 @@
-"""What results are judged against: float64, and the error that plain torch ops make in the input type."""
+"""What results are judged against: float64, and the PyTorch reference's error in the input type."""
 
 import math
 from typing import Any
@@ -21,7 +21,7 @@ def attention(
     dtype: torch.dtype = torch.float64,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """`torch.ops.hipattn.flash_attn` by plain ops in `dtype`, on the tensors' device, in linear memory."""
+    """`torch.ops.hipattn.flash_attn` by the reference in `dtype`, on the tensors' device."""
     if causal:
         options["window_right"] = 0
     batch, length, heads, _ = q.shape
@@ -42,10 +42,10 @@ def largest_error(actual: Tensor, expected: Tensor) -> float:
     return difference.nan_to_num(math.inf, math.inf).max().item()
 
 
-def torch_error(plain: Tensor, expected: Tensor) -> float:
-    """The error of `plain`, a result of torch's ops in the input type.
+def torch_error(low_precision: Tensor, expected: Tensor) -> float:
+    """The error of `low_precision`, a result of torch's ops in the input type.
 
     A few elements can round well by luck, so it counts as at least one rounding of the largest element.
     """
     largest = expected.detach().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0.0
-    return max(largest_error(plain, expected), torch.finfo(plain.dtype).eps / 2 * largest)
+    return max(largest_error(low_precision, expected), torch.finfo(low_precision.dtype).eps / 2 * largest)

@@ -269,7 +269,7 @@ def test_the_batch_dimension_is_optional(one_of_each):
 
 @pytest.mark.parametrize("one_of_each", ["cpu"], indirect=True)
 def test_the_cpu_works_in_blocks(one_of_each, monkeypatch):
-    monkeypatch.setattr("hipattn._ops.indexer.reference._BLOCK_ELEMENTS", 3000)
+    monkeypatch.setattr("hipattn._ops.indexer.reference._CHUNK_ELEMENTS", 3000)
     for tokens in (1, 5):
         inputs = make_inputs(one_of_each, tokens, batch=3)
         k_start = int32(torch.randint(0, 40, (3, tokens)), one_of_each)

@@ -70,7 +70,7 @@ def test_topk_scores_a_window_of_rows_at_a_time(one_of_each, batch, tokens):
 
 @pytest.mark.parametrize("one_of_each", ["cpu"], indirect=True)
 def test_the_cpu_lists_a_block_of_rows_at_a_time(one_of_each, monkeypatch):
-    monkeypatch.setattr("hipattn._ops.indexer.reference._BLOCK_ELEMENTS", 3000)
+    monkeypatch.setattr("hipattn._ops.indexer.reference._CHUNK_ELEMENTS", 3000)
     check_topk(*make_inputs(one_of_each, 5), 80, causal=True, pos0=60)
 
 

@@ -48,8 +48,8 @@ def attend(
     needs_mask = position_bias is not None or indices is not None
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        is_told_by_positions = cu_seq_lens_q is None and (causal or not _has_cross_attention(module))
-        positions = kwargs.get("position_ids") if is_told_by_positions else None
+        uses_positions = cu_seq_lens_q is None and (causal or not _has_cross_attention(module))
+        positions = kwargs.get("position_ids") if uses_positions else None
         pattern = _without_mask(causal, sliding_window, q, k, positions)
         packing = running.packing
         if packing is not None and not packing.is_honoured:
@@ -126,8 +126,8 @@ def _has_cross_attention(module: torch.nn.Module) -> bool:
 
 def _without_mask(causal: bool, window: int | None, q: Tensor, k: Tensor, position_ids: Any) -> Pattern:
     """Layers that are called by hand, as for flash attention, tell their samples by `position_ids` alone."""
-    reach = -1 if window is None else window - 1
-    pattern, (batch, length) = Pattern(causal, reach, reach), q.shape[:2]
+    radius = -1 if window is None else window - 1
+    pattern, (batch, length) = Pattern(causal, radius, radius), q.shape[:2]
     if position_ids is not None and 1 < length == k.size(1) and position_ids.shape[1:] == (length,):
         starts = starts_from_positions(position_ids.to(q.device)).expand(batch, -1)
         if is_tracing(starts) or has_several_samples(starts):

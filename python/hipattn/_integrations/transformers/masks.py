@@ -59,7 +59,7 @@ def _is_metadata(func: Any, args: Any) -> bool:
     if name in ("__get__", "__set__"):
         attribute = getattr(func.__self__, "__name__", "")
         if attribute == "grad":
-            return args[0].stand_in is None
+            return args[0].substitute is None
         return (
             attribute not in _ALIASES if name == "__get__" else attribute == "requires_grad" and not args[1]
         )
@@ -77,11 +77,11 @@ def _stays_as_it_is(x: Tensor, *args: Any, **kwargs: Any) -> bool:
 
 
 class PatternMask(Tensor):
-    """Its first use gives it elements, and makes it a plain tensor."""
+    """Its first use gives it elements, and makes it an ordinary tensor."""
 
     contents: _Contents
-    stand_in: Tensor | None
-    """Holds the elements where the mask can't become plain, as in a graph."""
+    substitute: Tensor | None
+    """Holds the elements where the mask can't become ordinary, as in a graph."""
 
     def is_untouched(self) -> bool:
         return self.contents.values is None
@@ -106,23 +106,25 @@ class PatternMask(Tensor):
         return self.contents.values
 
     def _filled(self) -> Tensor:
-        if self.stand_in is not None:
-            return self.stand_in
+        if self.substitute is not None:
+            return self.substitute
         is_traced = (
             torch.compiler.is_dynamo_compiling() or internals.is_view(self) or type(self) is _FakePatternMask
         )
         if is_traced or self.contents.has_drawn_dropout:
-            self.stand_in = self._values().detach()
-            return self.stand_in
+            self.substitute = self._values().detach()
+            return self.substitute
         with torch.inference_mode(self.is_inference()):
             self.data = self._values()
-        del self.contents, self.stand_in
+        del self.contents, self.substitute
         self.__class__ = Tensor  # type: ignore[assignment]
         return self
 
     def _detached(self) -> "PatternMask":
         contents = (
-            self.contents if self.stand_in is None else replace(self.contents, values=self.stand_in.detach())
+            self.contents
+            if self.substitute is None
+            else replace(self.contents, values=self.substitute.detach())
         )
         return _new_mask(contents, self.shape, self.dtype, self.device)
 
@@ -157,5 +159,5 @@ def _new_mask(contents: _Contents, size: Sequence[int], dtype: torch.dtype, devi
         mask = internals.make_subclass(PatternMask, placeholder)
     else:
         mask = internals.make_wrapper_subclass(_FakePatternMask, size, dtype=dtype, device=placeholder.device)
-    mask.contents, mask.stand_in = contents, None
+    mask.contents, mask.substitute = contents, None
     return mask

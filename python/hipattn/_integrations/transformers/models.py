@@ -67,7 +67,7 @@ def _watched(forward: Callable[..., Any], uses_interface: bool) -> Callable[...,
         if "input_ids" in names or "position_ids" in names:
             # The layers read these again when a checkpoint recomputes them.
             kwargs.update({name: snapshot(kwargs[name]) for name in _OFFSETS if kwargs.get(name) is not None})
-            inputs = {**{names[place]: each for place, each in enumerate(args[: len(names)])}, **kwargs}
+            inputs = {**{names[index]: each for index, each in enumerate(args[: len(names)])}, **kwargs}
             has_own_attention = not (uses_interface or self._supports_attention_backend)
             packing = _read_packing(self, inputs, "position_ids" in names, has_own_attention)
         elif outer is not None:  # a vision or audio tower, which has been handed the text's offsets
@@ -185,9 +185,8 @@ def _check_prepared_mask(model: Any, mask: PatternMask, positions: Any) -> None:
     if positions.size(-1) == queries <= keys:
         is_real = None
         if pattern.visible is not None:
-            is_real = pattern.visible.take_along_dim(pattern.own_keys(queries, keys, mask.device), 3)[
-                :, 0, :, 0
-            ]
+            diagonal = pattern.diagonal_keys(queries, keys, mask.device)
+            is_real = pattern.visible.take_along_dim(diagonal, 3)[:, 0, :, 0]
         is_packed = has_several_samples(starts_from_positions(positions, is_real))
         _refuse(model, is_packed, "its mask was made beforehand, without them")
 

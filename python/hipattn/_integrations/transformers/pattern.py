@@ -37,14 +37,14 @@ class Pattern:
 
     def full_mask(self, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
         """Bool `[B, 1, Sq, Sk]`."""
-        key, own_key = torch.arange(keys, device=device), self.own_keys(queries, keys, device)
+        key, diagonal = torch.arange(keys, device=device), self.diagonal_keys(queries, keys, device)
         mask = torch.ones((batch, 1, queries, keys), dtype=torch.bool, device=device)
         if self.causal:
-            mask = mask & (key <= own_key)
+            mask = mask & (key <= diagonal)
         if self.window_left >= 0:
-            mask = mask & (key >= own_key - self.window_left)
+            mask = mask & (key >= diagonal - self.window_left)
         if self.window_right >= 0:
-            mask = mask & (key <= own_key + self.window_right)
+            mask = mask & (key <= diagonal + self.window_right)
         if self.visible is not None:
             mask = mask & self.visible
         if self.offsets is not None:
@@ -56,7 +56,7 @@ class Pattern:
         is_hidden = ~self.full_mask(size[0], size[2], size[3], device)
         return torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, torch.finfo(dtype).min)
 
-    def own_keys(self, queries: int, keys: int, device: torch.device) -> Tensor:
+    def diagonal_keys(self, queries: int, keys: int, device: torch.device) -> Tensor:
         """The key on each query's diagonal, as `[B or 1, 1, Sq, 1]`."""
         filled = keys if self.seqlens_k is None else self.seqlens_k.view(-1, 1, 1, 1)
         return torch.arange(queries, device=device).view(1, 1, -1, 1) + (filled - queries)
@@ -104,7 +104,7 @@ def find_pattern(packing: Packing | None, **arguments: Any) -> Pattern:
 
 def _read_terms(mask_function: Callable[..., Any], **arguments: Any) -> tuple[Pattern, bool, Any]:
     """The options, whether they are the whole function, and the samples that transformers has found."""
-    if torch.compiler.is_dynamo_compiling() and _is_plain_window(**arguments):
+    if torch.compiler.is_dynamo_compiling() and _is_sliding_window(**arguments):
         return Pattern(causal=True, window_left=arguments["local_size"] - 1), True, None
     pattern, is_known, sample_ids = Pattern(), True, None
     for term in _terms(mask_function):
@@ -134,7 +134,7 @@ def _code_of(function: Any) -> Any:
     return None if torch.compiler.is_dynamo_compiling() else getattr(function, "__code__", None)
 
 
-def _is_plain_window(
+def _is_sliding_window(
     local_size: int | None = None, allow_is_causal_skip: bool = False, config: Any = None, **unused: Any
 ) -> bool:
     """Tells a causal window without its closure. A mask that may be skipped has had nothing added."""
@@ -159,8 +159,8 @@ def _starts_of_chunks(
     """Chunks count from each sample's first token, and see each other no more than samples do."""
     if attention_mask is not None:
         starts = starts | (attention_mask & (attention_mask.cumsum(1) == 1))[:, : starts.size(1)]
-    places = torch.arange(starts.size(1), device=starts.device)
-    return (places - (places * starts).cummax(1).values) % local_size == 0
+    positions = torch.arange(starts.size(1), device=starts.device)
+    return (positions - (positions * starts).cummax(1).values) % local_size == 0
 
 
 def _captured(function: Any) -> Any:

@@ -23,9 +23,9 @@ class Explanation:
 
     op: str
     target: str
-    """Such as "gfx942" or "sm_90", or "cpu" for plain CPU tensors."""
+    """Such as "gfx942" or "sm_90", or "cpu" for the CPU reference."""
     path: str
-    """One of "matrix", "scalar" and "rocwmma", or "aten" for plain CPU tensors.
+    """One of "matrix", "scalar" and "rocwmma", or "aten" for the CPU reference.
 
     It is what was chosen, and so never "auto" or "portable".
     """
@@ -41,7 +41,7 @@ class Explanation:
 
     @property
     def kernel(self) -> str | None:
-        """The first kernel launched, or None for an empty call or plain CPU tensors."""
+        """The first kernel launched, or None for an empty call or the CPU reference."""
         return self.launches[0].kernel if self.launches else None
 
     def __str__(self) -> str:

@@ -1,16 +1,17 @@
-"""The indexer of DeepSeek V3.2 and V4. docs/indexer.md is its manual."""
+"""The indexer of DeepSeek V3.2 and V4."""
 
 from torch import Tensor
 
+from hipattn._compat.internals import argument_names
 from hipattn._ops.indexer.op import dense_indexer, paged_indexer
 
-# Each tensor's place among the arguments of `dense_indexer`, and its dimensions without the batch.
-_UNBATCHED = {
-    "k": (1, ("keys", "head size")),
-    "weights": (2, ("tokens", "heads")),
-    "k_start": (8, ("tokens",)),
-    "k_end": (9, ("tokens",)),
-    "k_scale": (10, ("keys",)),
+_DENSE_ARGUMENTS = argument_names(dense_indexer)
+_UNBATCHED_DIMS = {
+    "k": ("keys", "head size"),
+    "weights": ("tokens", "heads"),
+    "k_start": ("tokens",),
+    "k_end": ("tokens",),
+    "k_scale": ("keys",),
 }
 
 
@@ -38,21 +39,8 @@ def indexer_scores(
     `k_start` and `k_end`, int32 [B, T], narrow that to a range. `round_to_half` lets float32 inputs use the
     matrix units. `use_fast_accum` lets fp8 inputs use Hopper's fp8 units, which keep fewer bits of a sum.
     """
-    return _dense(
-        q,
-        k,
-        weights,
-        None,
-        scale,
-        causal,
-        pos0,
-        ratio,
-        k_start,
-        k_end,
-        k_scale,
-        round_to_half,
-        use_fast_accum,
-    )
+    options = (scale, causal, pos0, ratio, k_start, k_end, k_scale, round_to_half, use_fast_accum)
+    return _dense(q, k, weights, None, *options)
 
 
 def indexer_topk(
@@ -75,21 +63,8 @@ def indexer_topk(
 
     They are in falling order of score, with ties to the lower key, and end in -1 where too few are visible.
     """
-    return _dense(
-        q,
-        k,
-        weights,
-        _count(topk),
-        scale,
-        causal,
-        pos0,
-        ratio,
-        k_start,
-        k_end,
-        k_scale,
-        round_to_half,
-        use_fast_accum,
-    )
+    options = (scale, causal, pos0, ratio, k_start, k_end, k_scale, round_to_half, use_fast_accum)
+    return _dense(q, k, weights, _required(topk), *options)
 
 
 def paged_indexer_scores(
@@ -113,23 +88,12 @@ def paged_indexer_scores(
 
     Key n of sequence b lies in page `block_table[b, n // page size]`. `seqlens_k` is int32: as [B, T], the
     keys that each token sees; as [B], the keys that the last token sees, while each earlier token sees one
-    fewer. `max_keys` defaults to all that the table reaches.
+    fewer. `max_keys` defaults to the table's capacity.
 
     If a sequence sees a key that has no page in the cache, every score that its tokens see is NaN.
     """
-    scores: Tensor = paged_indexer(
-        q,
-        k_cache,
-        weights,
-        block_table,
-        seqlens_k,
-        None,
-        scale,
-        k_scale,
-        max_keys,
-        round_to_half,
-        use_fast_accum,
-    )
+    options = (scale, k_scale, max_keys, round_to_half, use_fast_accum)
+    scores: Tensor = paged_indexer(q, k_cache, weights, block_table, seqlens_k, None, *options)
     return scores
 
 
@@ -151,23 +115,12 @@ def paged_indexer_topk(
 
     If a sequence sees a key that has no page in the cache, its lists are all -1.
     """
-    keys: Tensor = paged_indexer(
-        q,
-        k_cache,
-        weights,
-        block_table,
-        seqlens_k,
-        _count(topk),
-        scale,
-        k_scale,
-        max_keys,
-        round_to_half,
-        use_fast_accum,
-    )
+    options = (scale, k_scale, max_keys, round_to_half, use_fast_accum)
+    keys: Tensor = paged_indexer(q, k_cache, weights, block_table, seqlens_k, _required(topk), *options)
     return keys
 
 
-def _count(topk: int | None) -> int:
+def _required(topk: int | None) -> int:
     if topk is None:
         raise TypeError("topk must be a number of keys, but is None")
     return topk
@@ -178,8 +131,8 @@ def _dense(*arguments: Tensor | float | None) -> Tensor:
     if not isinstance(q, Tensor) or q.dim() != 3:
         result: Tensor = dense_indexer(*arguments)
         return result
-    for name, (place, dims) in _UNBATCHED.items():
-        tensor = arguments[place]
+    for name, dims in _UNBATCHED_DIMS.items():
+        tensor = arguments[_DENSE_ARGUMENTS.index(name)]
         if isinstance(tensor, Tensor) and tensor.dim() != len(dims):
             raise ValueError(
                 f"{name} must be [{', '.join(dims)}], because q has no batch dimension, "

@@ -1,4 +1,4 @@
-"""The indexer by plain torch ops, on any device, in bounded memory."""
+"""The indexer in PyTorch, on any device, a chunk of rows at a time."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_BLOCK_ELEMENTS = 1 << 22
+_CHUNK_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Inputs:
 
     @property
     def stored_keys(self) -> int:
-        """The keys of a row that have a place in k."""
+        """The keys of a row that have a slot in k."""
         if self.block_table is None:
             return self.keys
-        return min(self.keys, self.reach) if self.k.size(0) else 0
+        return min(self.keys, self.capacity) if self.k.size(0) else 0
 
     @property
-    def reach(self) -> int:
+    def capacity(self) -> int:
         """The keys of a sequence that k or the block table has room for."""
         return self.k.size(1) * (1 if self.block_table is None else self.block_table.size(1))
 
@@ -50,26 +50,26 @@ class Inputs:
 def scores(inputs: Inputs, dtype: torch.dtype) -> Tensor:
     """[B, T, N], computed in `dtype`."""
     out = inputs.q.new_empty((*inputs.q.shape[:2], inputs.keys), dtype=dtype)
-    void = _void_sequences(inputs, inputs.keys)
-    for rows, block, hidden in _row_blocks(inputs, dtype):
-        out[rows] = block if void is None else block.masked_fill_(void[rows[0]] & ~hidden, torch.nan)
+    invalid = _invalid_sequences(inputs, inputs.keys)
+    for rows, chunk, masked in _row_chunks(inputs, dtype):
+        out[rows] = chunk if invalid is None else chunk.masked_fill_(invalid[rows[0]] & ~masked, torch.nan)
     return out
 
 
 def top_keys(inputs: Inputs, dtype: torch.dtype, topk: int) -> Tensor:
     out = inputs.q.new_full((*inputs.q.shape[:2], topk), -1, dtype=torch.int32)
-    for rows, block, hidden in _row_blocks(inputs, dtype):
-        order = block.argsort(dim=2, descending=True, stable=True)
-        # A visible key may score -inf too, so the hidden ones are moved behind it.
-        is_hidden, places = hidden.gather(2, order).sort(dim=2, stable=True)
-        listed = order.gather(2, places[..., :topk]).masked_fill(is_hidden[..., :topk], -1)
+    for rows, chunk, masked in _row_chunks(inputs, dtype):
+        order = chunk.argsort(dim=2, descending=True, stable=True)
+        # A visible key may score -inf too, so the masked ones are moved behind it.
+        is_masked, ranks = masked.gather(2, order).sort(dim=2, stable=True)
+        listed = order.gather(2, ranks[..., :topk]).masked_fill(is_masked[..., :topk], -1)
         out[rows][..., : listed.size(2)] = listed
-    void = _void_sequences(inputs, None)
-    return out if void is None else out.masked_fill_(void, -1)
+    invalid = _invalid_sequences(inputs, None)
+    return out if invalid is None else out.masked_fill_(invalid, -1)
 
 
-def _void_sequences(inputs: Inputs, keys_that_matter: int | None) -> Tensor | None:
-    """[B, 1, 1]: whether each sees a key with no place in a paged cache, among that many keys or all."""
+def _invalid_sequences(inputs: Inputs, keys_that_matter: int | None) -> Tensor | None:
+    """[B, 1, 1]: whether each sees a key with no slot in a paged cache, among that many keys or all."""
     if inputs.block_table is None or inputs.q.size(1) == 0:
         return None
     batch, tokens = inputs.q.shape[:2]
@@ -77,24 +77,24 @@ def _void_sequences(inputs: Inputs, keys_that_matter: int | None) -> Tensor | No
     first_keys = torch.arange(inputs.block_table.size(1), device=ends.device) * inputs.k.size(1)
     is_seen = first_keys < ends.clamp(max=inputs.keys)
     is_missing = (inputs.block_table < 0) | (inputs.block_table >= inputs.k.size(0))
-    overruns = (ends if keys_that_matter is None else ends.clamp(max=keys_that_matter)) > inputs.reach
+    overruns = (ends if keys_that_matter is None else ends.clamp(max=keys_that_matter)) > inputs.capacity
     return (overruns | (is_seen & is_missing).any(1, keepdim=True)).unsqueeze(2)
 
 
-def _row_blocks(inputs: Inputs, dtype: torch.dtype) -> Iterator[tuple[tuple[slice, slice], Tensor, Tensor]]:
-    """Some rows at a time: which they are, their scores, and which keys are hidden from them."""
+def _row_chunks(inputs: Inputs, dtype: torch.dtype) -> Iterator[tuple[tuple[slice, slice], Tensor, Tensor]]:
+    """Some rows at a time: which they are, their scores, and which keys are masked from them."""
     batch, tokens, heads, head_size = inputs.q.shape
     if 0 in (batch, tokens, inputs.keys):
         return
-    row_count = max(1, _BLOCK_ELEMENTS // max(inputs.keys, 256 * heads))
+    row_count = max(1, _CHUNK_ELEMENTS // max(inputs.keys, 256 * heads))
     token_step = min(tokens, row_count)
     batch_step = min(batch, row_count // token_step)
-    key_step = max(1, _BLOCK_ELEMENTS // (batch_step * max(token_step * heads, head_size, 1)))
+    key_step = max(1, _CHUNK_ELEMENTS // (batch_step * max(token_step * heads, head_size, 1)))
 
     for b, t in itertools.product(range(0, batch, batch_step), range(0, tokens, token_step)):
         rows = slice(b, min(b + batch_step, batch)), slice(t, min(t + token_step, tokens))
         q, weights = _dense(inputs.q[rows], dtype), _dense(inputs.weights[rows], dtype)
-        block = q.new_empty((*q.shape[:2], inputs.keys))
+        chunk = q.new_empty((*q.shape[:2], inputs.keys))
         for n in range(0, inputs.stored_keys, key_step):
             keys = slice(n, min(n + key_step, inputs.stored_keys))
             k = _keys_of(inputs.k, inputs, rows[0], keys, dtype)
@@ -102,9 +102,9 @@ def _row_blocks(inputs: Inputs, dtype: torch.dtype) -> Iterator[tuple[tuple[slic
             sums = (weights.unsqueeze(2) @ dots.relu_()).squeeze(2)
             if inputs.k_scale is not None:
                 sums *= _keys_of(inputs.k_scale, inputs, rows[0], keys, dtype).unsqueeze(1)
-            block[..., keys] = sums * inputs.scale
-        hidden = _hidden(inputs, rows)
-        yield rows, block.masked_fill_(hidden, -torch.inf), hidden
+            chunk[..., keys] = sums * inputs.scale
+        masked = _masked(inputs, rows)
+        yield rows, chunk.masked_fill_(masked, -torch.inf), masked
 
 
 def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -119,7 +119,7 @@ def _keys_of(tensor: Tensor, inputs: Inputs, batches: slice, keys: slice, dtype:
     page_size = tensor.size(1)
     key = torch.arange(keys.start, keys.stop, device=tensor.device)
     page = inputs.block_table[batches][:, key // page_size]
-    # What stands in for a page that does not exist is hidden, or else its sequence is void.
+    # The keys of a page that does not exist are masked, or else their sequence is invalid.
     page = page.clamp(0, tensor.size(0) - 1)
     # Not every torch can index fp8.
     bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
@@ -127,7 +127,7 @@ def _keys_of(tensor: Tensor, inputs: Inputs, batches: slice, keys: slice, dtype:
 
 
 def _ends(inputs: Inputs, rows: tuple[slice, slice]) -> Tensor:
-    """[batch, token]: the first key that each token does not see, whether or not the keys reach it."""
+    """[batch, token]: the first key that each token does not see, which may lie past the last key."""
     shape, device = inputs.q[rows].shape[:2], inputs.q.device
     ends = torch.full(shape, torch.iinfo(torch.int64).max, device=device)
     if inputs.causal:
@@ -138,7 +138,7 @@ def _ends(inputs: Inputs, rows: tuple[slice, slice]) -> Tensor:
     return ends if inputs.k_end is None else ends.minimum(inputs.k_end[rows])
 
 
-def _hidden(inputs: Inputs, rows: tuple[slice, slice]) -> Tensor:
+def _masked(inputs: Inputs, rows: tuple[slice, slice]) -> Tensor:
     key = torch.arange(inputs.keys, device=inputs.q.device)
-    hidden = key >= _ends(inputs, rows).unsqueeze(-1)
-    return hidden if inputs.k_start is None else hidden | (key < inputs.k_start[rows].unsqueeze(-1))
+    masked = key >= _ends(inputs, rows).unsqueeze(-1)
+    return masked if inputs.k_start is None else masked | (key < inputs.k_start[rows].unsqueeze(-1))
