@@ -87,9 +87,7 @@ def main(others: dict[str, Workload] = OTHERS) -> None:
         parser.error("--others takes no workloads")
     if unknown := [name for name in wanted if name not in workloads.names()]:
         parser.error(f"{unknown[0]!r} is not one of {', '.join(workloads.names())}")
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a GPU.")
-    print(f"{torch.cuda.get_device_name()}, {machine.describe_versions()}\n")
+    machine.announce_gpu()
     rows = [["workload", "change", "us before", "us after", "cost"]]
     shapes = others if args.others else {name: shape for _, name, shape in workloads.select(wanted)}
     costs = []

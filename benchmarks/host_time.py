@@ -52,9 +52,7 @@ def main(device: str = "cuda") -> None:
     parser.add_argument("--rounds", type=int, default=21, help="in which the two take turns")
     parser.add_argument("--calls", type=int, default=100, help="in a turn")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a GPU.")
-    print(f"{torch.cuda.get_device_name()}, {machine.describe_versions()}\n")
+    machine.announce_gpu()
     rows = [["call", "hipattn, us", "torch, us", "ratio"]]
     for name, pair in pairs(torch.device(device)).items():
         rounds = [[microseconds(run, args.calls) for run in pair] for _ in range(args.rounds)]

@@ -60,9 +60,7 @@ def main(device: str = "cuda") -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=4096)
     tokens = parser.parse_args().tokens
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a GPU.")
-    print(f"{torch.cuda.get_device_name()}, {machine.describe_versions()}\n")
+    machine.announce_gpu()
     randn = calls.Random(torch.device(device))
     lengths = tokens, 10 * tokens
     rows = [["call", *(f"MiB at {length}" for length in lengths)]]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hipattn
+from hipattn._cli import machine
 
 HEADS_AND_KEY_HEADS = ((16, 16), (32, 8))
 HEAD_SIZE = 128
@@ -46,9 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=32768)
     tokens = parser.parse_args().tokens
-    if not torch.cuda.is_available():
-        raise SystemExit("This benchmark needs a GPU.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    machine.announce_gpu()
     print(f"{tokens} tokens, bfloat16, head size {HEAD_SIZE}. MiB of inputs, and at the peak beyond them.\n")
     print("heads key heads   inputs  hipattn    flash  ratio")
     for heads, key_heads in HEADS_AND_KEY_HEADS:

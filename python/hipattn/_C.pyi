@@ -32,15 +32,15 @@ _Layout = tuple[str, int, int, tuple[int, ...], tuple[int, ...]]
 def require_own_memory(written: list[_Layout], read: list[_Layout], /) -> None:
     """Takes each tensor's name, address, element size, shape and strides. Raises ValueError on an overlap."""
 
-# `place` is the current GPU's index, or None for this thread's emulator.
-def tuning_choices(place: int | None, /) -> list[tuple[str, str, int, str, list[str]]]:
+# `gpu_index` is the current GPU's index, or None for this thread's emulator.
+def tuning_choices(gpu_index: int | None, /) -> list[tuple[str, str, int, str, list[str]]]:
     """Each one's name, kernel, head size, type and candidates, of which the default comes first."""
 
-def set_trial(place: int | None, choices: dict[str, str] | None, /) -> None:
+def set_trial(gpu_index: int | None, choices: dict[str, str] | None, /) -> None:
     """Until it is given None, this thread plans for that device, with these choices and no saved ones."""
 
-def tuning_key(place: int | None, /) -> str: ...
-def candidate_plans(place: int | None, /) -> str: ...
+def tuning_key(gpu_index: int | None, /) -> str: ...
+def candidate_plans(gpu_index: int | None, /) -> str: ...
 def forget_saved_tuning() -> None: ...
 
 # csrc/torch/patch/routing.h describes a routing, which is a set of these flags.

@@ -1,6 +1,6 @@
 """The file of tuned choices, which docs/command-line.md describes. The ops read it at a device's first call.
 
-A `place` is the current GPU's index, or None for this thread's emulator.
+A `gpu_index` is the current GPU's index, or None for this thread's emulator.
 """
 
 import hashlib
@@ -92,37 +92,37 @@ def location() -> Path:
     raise OSError("there is no home folder for the file of tuned choices: set HIPATTN_TUNING_FILE")
 
 
-def read(place: int | None) -> Saved:
+def read(gpu_index: int | None) -> Saved:
     # Where nothing can be tuned, no run of `tune` would end a warning.
-    if not _C.tuning_choices(place):
+    if not _C.tuning_choices(gpu_index):
         return Saved()
     try:
-        return Saved(_choices_in(_File(location()), place))
+        return Saved(_choices_in(_File(location()), gpu_index))
     except OSError:
         return Saved()
     except ValueError as error:
         return Saved(problem=f"hipattn uses its default kernels, because {error}")
 
 
-def load(place: int | None) -> dict[str, str]:
+def load(gpu_index: int | None) -> dict[str, str]:
     """What csrc/torch/common/saved_tuning.cpp calls."""
-    choices, problem = read(place)
+    choices, problem = read(gpu_index)
     if problem:
         warnings.warn(problem, stacklevel=2)
     return choices or {}
 
 
-def contents_with(place: int | None, choices: dict[str, str]) -> bytes:
+def contents_with(gpu_index: int | None, choices: dict[str, str]) -> bytes:
     """What the file should hold once `choices` are saved. Other devices and builds keep their lines."""
-    if not _are_known(choices, place):
-        raise ValueError(f"{_device(place)} does not have all of the choices {choices}")
+    if not _are_known(choices, gpu_index):
+        raise ValueError(f"{_device(gpu_index)} does not have all of the choices {choices}")
     file = _File(location())
-    own = _Entry(_device(place), _digest(place), choices)
+    own = _Entry(_device(gpu_index), _digest(gpu_index), choices)
     lines, is_written = list(file.lines), False
     for index, entry in file.entries.items():
         if (entry.device, entry.digest) != (own.device, own.digest):
             continue
-        if is_written or not _are_known(entry.choices, place):
+        if is_written or not _are_known(entry.choices, gpu_index):
             lines[index] = f"# {entry}"  # No call has used it.
         else:
             lines[index], is_written = str(own._replace(comment=entry.comment)), True
@@ -135,37 +135,37 @@ def contents_with(place: int | None, choices: dict[str, str]) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def _choices_in(file: _File, place: int | None) -> dict[str, str] | None:
+def _choices_in(file: _File, gpu_index: int | None) -> dict[str, str] | None:
     def outdated(fault: str) -> ValueError:
         return ValueError(f"{file.path} {fault}. Run `python -m hipattn tune` to write this device's line.")
 
-    device = _device(place)
+    device = _device(gpu_index)
     entries = [entry for entry in file.entries.values() if entry.device == device]
     if not entries:
         if file.damaged:  # That line may have been this device's.
             raise outdated(f"is damaged in line {file.damaged[0] + 1}")
         return None
-    digest = _digest(place)
+    digest = _digest(gpu_index)
     for entry in entries:
         if entry.digest == digest:
-            if not _are_known(entry.choices, place):
+            if not _are_known(entry.choices, gpu_index):
                 raise outdated(f"names an unknown choice for {device}")
             return entry.choices
     for entry in reversed(entries):
-        if _FIRST_RELEASE_DIGEST.fullmatch(entry.digest) and _are_known(entry.choices, place):
+        if _FIRST_RELEASE_DIGEST.fullmatch(entry.digest) and _are_known(entry.choices, gpu_index):
             return entry.choices
     raise outdated(f"was tuned for {device} with the kernels of another build")
 
 
-def _device(place: int | None) -> str:
-    return " ".join(_C.tuning_key(place).replace("|", " ").split())
+def _device(gpu_index: int | None) -> str:
+    return " ".join(_C.tuning_key(gpu_index).replace("|", " ").split())
 
 
-def _digest(place: int | None) -> str:
+def _digest(gpu_index: int | None) -> str:
     """It changes with the tiles, so that no version number need be kept up with them."""
-    return "tiles-" + hashlib.sha256(_C.candidate_plans(place).encode()).hexdigest()[:16]
+    return "tiles-" + hashlib.sha256(_C.candidate_plans(gpu_index).encode()).hexdigest()[:16]
 
 
-def _are_known(choices: dict[str, str], place: int | None) -> bool:
-    known = {name: candidates for name, *_, candidates in _C.tuning_choices(place)}
+def _are_known(choices: dict[str, str], gpu_index: int | None) -> bool:
+    known = {name: candidates for name, *_, candidates in _C.tuning_choices(gpu_index)}
     return all(candidate in known.get(name, ()) for name, candidate in choices.items())

@@ -45,11 +45,11 @@ class Candidate:
 
 
 class Comparison:
-    def __init__(self, choice: Choice, place: int | None) -> None:
+    def __init__(self, choice: Choice, gpu_index: int | None) -> None:
         self.choice = choice
         self.skipped = ""
         """Why nothing was timed, through no fault of the kernels."""
-        self._place = place
+        self._gpu_index = gpu_index
         self.default = Candidate(choice.candidates[0])
         self.variants = [Candidate(name, not_applicable=_SAME_KERNELS) for name in choice.candidates[1:]]
 
@@ -109,13 +109,13 @@ class Comparison:
 
     @contextmanager
     def _using(self, candidate: Candidate) -> Iterator[None]:
-        _C.set_trial(self._place, {self.choice.name: candidate.name})
+        _C.set_trial(self._gpu_index, {self.choice.name: candidate.name})
         try:
             # A backward pass would otherwise run in another thread, which has no trial.
             with tasks.in_phase(_running(candidate)), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
-            _C.set_trial(self._place, None)
+            _C.set_trial(self._gpu_index, None)
 
 
 def _running(candidate: Candidate) -> tasks.Phase:

@@ -115,35 +115,41 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Call
     )
 
 
-def attention_gradients(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: bool) -> Call:
-    """`flash_attn` and its backward, judged on the last key head of the last sequence."""
+def attention_gradients(
+    q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: bool, wanted: str = "qkv"
+) -> Call:
+    """`flash_attn` and the `wanted` gradients, judged on the last key head of the last sequence."""
     group = q.size(2) // k.size(2)
     of_queries, of_keys = ((slice(-1, None), slice(None), slice(-heads, None)) for heads in (group, 1))
+    operands = {"q": q, "k": k, "v": v}
+
+    def attend(*leaves: Tensor) -> Tensor:
+        given = operands | dict(zip(wanted, leaves, strict=True))
+        out: Tensor = torch.ops.hipattn.flash_attn(*given.values(), causal=causal)[0]
+        return out
+
+    def expected() -> list[Expected]:
+        found = expected_gradients(q[of_queries], k[of_keys], v[of_keys], grad[of_queries], causal)
+        return [found[name]._replace(part=of_keys if name in "kv" else of_queries) for name in f"o{wanted}"]
+
+    leaves = [operands[name] for name in wanted]
+    return Call(lambda: with_gradients(attend, leaves, grad), expected, dropped_bytes=_lse_bytes(q))
+
+
+def expected_gradients(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: bool) -> dict[str, Expected]:
+    """Attention's output under "o", and the gradients under "q", "k" and "v"."""
 
     def reference(dtype: torch.dtype) -> Outputs:
         return with_gradients(
             lambda q, k, v: accuracy.attention(q, k, v, causal=causal, dtype=dtype)[0],
-            [q[of_queries].to(dtype), k[of_keys].to(dtype), v[of_keys].to(dtype)],
-            grad[of_queries].to(dtype),
+            [operand.to(dtype) for operand in (q, k, v)],
+            grad.to(dtype),
         )
 
-    def expected() -> list[Expected]:
-        parts = (of_queries, of_queries, of_keys, of_keys)
-        slacks = (0, _GRADIENT_SLACK, _GRADIENT_SLACK, _GRADIENT_SLACK)
-        return [
-            Expected(exact, _limit(rounded, exact) + slack, part)
-            for exact, rounded, slack, part in zip(
-                reference(torch.float64), reference(q.dtype), slacks, parts, strict=True
-            )
-        ]
-
-    return Call(
-        lambda: with_gradients(
-            lambda *operands: torch.ops.hipattn.flash_attn(*operands, causal=causal)[0], [q, k, v], grad
-        ),
-        expected,
-        dropped_bytes=_lse_bytes(q),
-    )
+    return {
+        name: Expected(exact, _limit(rounded, exact) + (0 if name == "o" else _GRADIENT_SLACK))
+        for name, exact, rounded in zip("oqkv", reference(torch.float64), reference(q.dtype), strict=True)
+    }
 
 
 def with_gradients(function: Callable[..., Tensor], operands: Sequence[Tensor], grad: Tensor) -> Outputs:
@@ -179,10 +185,6 @@ def indexer_scores(q: Tensor, k: Tensor, weights: Tensor, **options: Any) -> Cal
 
 def _limit(low_precision: Tensor, exact: Tensor) -> float:
     return _ERROR_RATIO * accuracy.torch_error(low_precision, exact)
-
-
-def gradient_limit(low_precision: Tensor, exact: Tensor) -> float:
-    return _limit(low_precision, exact) + _GRADIENT_SLACK
 
 
 def _lse_bytes(q: Tensor) -> int:

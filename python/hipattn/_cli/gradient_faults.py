@@ -8,7 +8,6 @@ from torch import Tensor, bfloat16, float16
 import hipattn
 from hipattn._cli import calls
 from hipattn._cli.trial import Trial, require
-from hipattn._testing import accuracy
 
 
 def _backward_after(trial: Trial, path: str, q: Tensor, k: Tensor, v: Tensor) -> calls.Call:
@@ -17,19 +16,10 @@ def _backward_after(trial: Trial, path: str, q: Tensor, k: Tensor, v: Tensor) ->
     with trial.kernels(), hipattn.kernel_path(path):
         out, _ = torch.ops.hipattn.flash_attn(*leaves)
     grad = trial.randn(*out.shape, dtype=out.dtype)
-
-    def reference(dtype: torch.dtype) -> calls.Outputs:
-        return calls.with_gradients(
-            lambda q, k, v: accuracy.attention(q, k, v, dtype=dtype)[0],
-            [leaf.to(dtype) for leaf in leaves],
-            grad.to(dtype),
-        )[1:]
-
-    def expected() -> list[calls.Expected]:
-        pairs = zip(reference(torch.float64), reference(q.dtype), strict=True)
-        return [calls.Expected(exact, calls.gradient_limit(rounded, exact)) for exact, rounded in pairs]
-
-    return calls.Call(lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True), expected)
+    return calls.Call(
+        lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True),
+        lambda: list(calls.expected_gradients(q, k, v, grad, causal=False).values())[1:],
+    )
 
 
 def loose_gradients(trial: Trial) -> None:

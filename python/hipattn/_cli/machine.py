@@ -56,6 +56,13 @@ def current_gpu() -> "_Device":
         raise NoUsableGpu(str(error)) from error
 
 
+def announce_gpu() -> None:
+    """The first lines of a benchmark, which ends here if there is no GPU."""
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a GPU.")
+    print(f"{torch.cuda.get_device_name()}, {describe_versions()}\n")
+
+
 def find_compiler(command: str) -> str | None:
     """The emulator's. A path may hold blanks, and a command may have options."""
     return shutil.which(command) or shutil.which(command.split()[0])

@@ -15,17 +15,17 @@ from hipattn._cli.autotuner import Candidate, Comparison
 def run(kernels: Sequence[str], timeout: float | None) -> int:
     start = time.monotonic()
     gpu = machine.current_gpu()
-    place = torch.cuda.current_device()
+    gpu_index = torch.cuda.current_device()
     comparisons = [
-        Comparison(choice, place)
-        for choice in tune_calls.choices_for(place)
+        Comparison(choice, gpu_index)
+        for choice in tune_calls.choices_for(gpu_index)
         if not kernels or choice.kernel in kernels
     ]
     if not comparisons:
         print(f"There is nothing to tune: {gpu['target']} takes the scalar path, which has no candidates.")
         return 0
-    tuning_file.require_writable(place)
-    problem = _tuning.read(place).problem
+    tuning_file.require_writable(gpu_index)
+    problem = _tuning.read(gpu_index).problem
     print(f"{torch.cuda.get_device_name()} ({gpu['target']}), {machine.describe_versions()}\n", flush=True)
 
     def record(index: int, outcome: Comparison | tasks.TaskFailure) -> None:
@@ -38,14 +38,16 @@ def run(kernels: Sequence[str], timeout: float | None) -> int:
         comparison = comparisons[index]
         text.progress(index + 1, len(comparisons), f"{comparison.choice.name}: {_verdict(comparison)}")
         with suppress(OSError, saving.Refused):  # If it lasts, the save below raises it, after the table.
-            _save([comparison], place)
+            _save([comparison], gpu_index)
 
-    steps = [tasks.Task(partial(_compare, each.choice, place, gpu["compute_units"])) for each in comparisons]
+    steps = [
+        tasks.Task(partial(_compare, each.choice, gpu_index, gpu["compute_units"])) for each in comparisons
+    ]
     supervisor.run(steps, timeout, record)
     print(_table(comparisons), "", *_remarks(comparisons), sep="\n")
 
     if any(comparison.is_decided for comparison in comparisons):
-        _save(comparisons, place)
+        _save(comparisons, gpu_index)
         winners = sum(1 for comparison in comparisons if comparison.winner is not comparison.default)
         print(
             f"{winners} of {len(comparisons)} choices leave the default. "
@@ -67,18 +69,18 @@ def run(kernels: Sequence[str], timeout: float | None) -> int:
     )
 
 
-def _compare(choice: tune_calls.Choice, place: int, compute_units: int) -> Comparison:
-    comparison = Comparison(choice, place)
+def _compare(choice: tune_calls.Choice, gpu_index: int, compute_units: int) -> Comparison:
+    comparison = Comparison(choice, gpu_index)
     with timing.timing_stream() as flush:
         comparison.run(tune_calls.calls_for(choice, compute_units, torch.device("cuda")), flush)
     return comparison
 
 
-def _save(comparisons: Sequence[Comparison], place: int) -> None:
+def _save(comparisons: Sequence[Comparison], gpu_index: int) -> None:
     """Choices that this run did not decide stay as they were."""
     if decided := [comparison for comparison in comparisons if comparison.is_decided]:
         won = {each.choice.name: each.winner.name for each in decided if each.winner is not each.default}
-        tuning_file.save(place, won, replacing=[comparison.choice.name for comparison in decided])
+        tuning_file.save(gpu_index, won, replacing=[comparison.choice.name for comparison in decided])
 
 
 def _verdict(comparison: Comparison) -> str:

@@ -1,10 +1,10 @@
 """The choices that `tune` makes, and the calls on which it compares their candidates."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from hipattn import _C
 from hipattn._cli import calls
@@ -24,10 +24,10 @@ class Choice(NamedTuple):
     """The default comes first."""
 
 
-def choices_for(place: int | None) -> list[Choice]:
+def choices_for(gpu_index: int | None) -> list[Choice]:
     return [
         Choice(name, kernel, size, _TYPES[dtype], candidates)
-        for name, kernel, size, dtype, candidates in _C.tuning_choices(place)
+        for name, kernel, size, dtype, candidates in _C.tuning_choices(gpu_index)
         if len(candidates) > 1
     ]
 
@@ -56,23 +56,9 @@ def shapes_for(choice: Choice, compute_units: int) -> list[Workload]:
 def calls_for(choice: Choice, compute_units: int, device: torch.device) -> Iterator[calls.Call]:
     for shape in shapes_for(choice, compute_units):
         if isinstance(shape, Attention) and choice.kernel != "forward":
-            yield _one_side_of_backward(shape, choice.kernel == "dq", calls.Random(device))
+            randn = partial(calls.Random(device), shape.batch, dtype=shape.dtype)
+            q, grad = (randn(shape.queries, shape.heads, shape.size) for _ in "qg")
+            k, v = (randn(shape.keys, shape.key_heads, shape.size) for _ in "kv")
+            yield calls.attention_gradients(q, k, v, grad, shape.causal, choice.kernel.removeprefix("d"))
         else:
             yield implementations_for(shape, device).ours
-
-
-def _one_side_of_backward(shape: Attention, of_queries: bool, randn: calls.Random) -> calls.Call:
-    """The forward, and then the gradient of q alone, or those of k and v."""
-    q, grad = (randn(shape.batch, shape.queries, shape.heads, shape.size, dtype=shape.dtype) for _ in "qg")
-    k, v = (randn(shape.batch, shape.keys, shape.key_heads, shape.size, dtype=shape.dtype) for _ in "kv")
-
-    def attend(*leaves: Tensor) -> Tensor:
-        operands = (*leaves, k, v) if of_queries else (q, *leaves)
-        out: Tensor = torch.ops.hipattn.flash_attn(*operands, causal=shape.causal)[0]
-        return out
-
-    def expected() -> list[calls.Expected]:
-        out, grad_q, grad_k, grad_v = calls.attention_gradients(q, k, v, grad, shape.causal).expected
-        return [out, grad_q] if of_queries else [out, grad_k, grad_v]
-
-    return calls.Call(lambda: calls.with_gradients(attend, [q] if of_queries else [k, v], grad), expected)

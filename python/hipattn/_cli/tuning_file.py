@@ -1,4 +1,4 @@
-"""Writes the file of tuned choices. Its place and format are hipattn._tuning's."""
+"""Writes the file of tuned choices. Its location and format are hipattn._tuning's."""
 
 import os
 from collections.abc import Container, Iterator
@@ -9,8 +9,8 @@ from hipattn import _C, _tuning
 from hipattn._cli import saving
 
 
-def describe(place: int | None) -> str:
-    choices, problem = _tuning.read(place)
+def describe(gpu_index: int | None) -> str:
+    choices, problem = _tuning.read(gpu_index)
     if problem:
         return problem
     if choices is None:
@@ -19,19 +19,19 @@ def describe(place: int | None) -> str:
     return f"tuned in {_tuning.location()}: {listed or 'the defaults won'}"
 
 
-def require_writable(place: int | None) -> None:
+def require_writable(gpu_index: int | None) -> None:
     with _writing() as path:
         saving.require_writable(path)
-        _tuning.contents_with(place, {})
+        _tuning.contents_with(gpu_index, {})
 
 
-def save(place: int | None, choices: dict[str, str], replacing: Container[str] | None = None) -> None:
+def save(gpu_index: int | None, choices: dict[str, str], replacing: Container[str] | None = None) -> None:
     """The device's saved choices stay unless `replacing` names them. With None, none stays."""
 
     def new_contents() -> bytes:
-        saved = _tuning.read(place).choices or {}
+        saved = _tuning.read(gpu_index).choices or {}
         kept = {} if replacing is None else {name: saved[name] for name in saved if name not in replacing}
-        return _tuning.contents_with(place, kept | choices)
+        return _tuning.contents_with(gpu_index, kept | choices)
 
     with _writing() as path:
         saving.replace(path, new_contents)
