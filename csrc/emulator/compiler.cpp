@@ -32,7 +32,7 @@ std::string ask_identity(const std::vector<std::string>& compiler) {
   const ProcessResult version = run_process(command);
   if (!version.succeeded) {
     throw DeviceError(
-        join("can't run the compiler \"", compiler[0], "\": ", version.output, "\n", kCompilerAdvice));
+        join("can't run the compiler \"", compiler[0], "\": ", version.output, kCompilerAdvice));
   }
   const std::string first_line = version.output.substr(0, version.output.find('\n'));
   utsname host{};

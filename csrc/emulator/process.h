@@ -1,4 +1,4 @@
-// Runs another program, with no shell in between.
+// Runs another program, and waits for it.
 #pragma once
 
 #include <string>
@@ -11,6 +11,6 @@ struct ProcessResult {
   std::string output;  // stdout and stderr, or why the program did not start or finish
 };
 
-ProcessResult run_process(std::vector<std::string> command);
+ProcessResult run_process(const std::vector<std::string>& command);
 
 }  // namespace hipattn::emulator

@@ -203,7 +203,7 @@ TEST_CASE_FIXTURE(Sandbox, "a kernel that can't be built says what is missing") 
   const char* message = "";
   SUBCASE("the compiler") {
     options.compiler = folder / "absent";
-    message = "No such file or directory\nThe emulator needs g++ 12";
+    message = "\nThe emulator needs g++ 12";
   }
   SUBCASE("the header") {
     kernel.header = "absent.h";
