@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from pathlib import Path
 from build_support import recipe
 from build_support.selection import Selection
 
-from .budgets import BUDGETED_UNITS, faults_of, missing_kernels
+from .budgets import faults_of, missing_kernels
 from .code_object import llvm_bin_of
 from .cycles import model_passes
 from .kernels import Kernel, read_kernels
@@ -22,7 +23,7 @@ _ROW = "{:<52}{:>10}{:>8}{:>7}{:>6} |{:>7}{:>7}{:>5}{:>7}{:>11} |{:>7}{:>6} |{:>
 
 def compile_unit(command: list[str], source: Path, folder: Path) -> Path:
     """Does nothing if neither the command nor the text that it reads has changed."""
-    code_object = folder / "_".join(source.relative_to(CSRC / "hip").with_suffix(".co").parts)
+    code_object = folder / f"{source.parent.name}_{source.stem}.co"
     version = subprocess.check_output([command[0], "--version"], text=True)
     inputs = repr((command, version, recipe.preprocessed_digest(command, source)))
     stamp = code_object.with_suffix(".inputs")
@@ -31,6 +32,23 @@ def compile_unit(command: list[str], source: Path, folder: Path) -> Path:
         subprocess.run([*command, "-c", source, "-o", code_object], check=True)
         stamp.write_text(inputs)
     return code_object
+
+
+def budgeted_units(units: list[Path], target: str, folder: Path) -> list[Path]:
+    """Writes a file for each kernel body, with only the instances that have a budget on the target."""
+    texts = [unit.read_text() for unit in units]
+    sets: dict[str, list[str]] = {}
+    for index, name in enumerate(missing_kernels([], target)):
+        body, dtype, path, size, variant = re.findall(r"\w+", name)
+        arguments = f"{body}, DType::{dtype}, KernelPath::{path}, Ints<{size}>, Ints<{variant}>"
+        sets.setdefault(body, []).append(f'const KernelSet<{arguments}> kernel_{index}("{body}");')
+    written = []
+    for body, lines in sets.items():
+        if includes := re.findall(r"(?m)^#include .*", "".join(text for text in texts if body in text)):
+            written.append(folder / "budgeted" / f"{body}.hip")
+            source = [*dict.fromkeys(includes), "namespace hipattn::kernels {", *lines, "}\n"]
+            recipe.write_if_changed(written[-1], "\n".join(source))
+    return written
 
 
 def row_of(kernel: Kernel, matrix_use: float | None) -> str:
@@ -62,6 +80,8 @@ def report(target: str, options: argparse.Namespace) -> list[str]:
         for source in (*device.alternatives, *device.kernels)
         if any(part in source.as_posix() for part in options.only or [""])
     ]
+    if options.budgeted:
+        units = budgeted_units(units, target, folder)
 
     def kernels_in(source: Path) -> list[Kernel]:
         return read_kernels(compile_unit(command, source, folder), target, options.llvm_bin)
@@ -85,7 +105,7 @@ def report(target: str, options: argparse.Namespace) -> list[str]:
     faults += [f"{target}: {one.fault}" for one in passes if one.fault]
     if not kernels:
         faults.append(f"{target}: no kernel was compiled")
-    if not options.only or options.only is BUDGETED_UNITS:
+    if not options.only:
         faults += [
             f"{target}: {name} has a budget, but was not compiled"
             for name in missing_kernels(kernels, target)
@@ -99,13 +119,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--targets", nargs="+", choices=list(TARGETS), default=list(TARGETS))
     files = parser.add_mutually_exclusive_group()
     files.add_argument("--only", nargs="*", help="parts of the paths of the .hip files to compile")
-    files.add_argument(
-        "--budgeted",
-        dest="only",
-        action="store_const",
-        const=BUDGETED_UNITS,
-        help="only the files whose kernels have budgets",
-    )
+    files.add_argument("--budgeted", action="store_true", help="only the kernels that have budgets")
     parser.add_argument("--stalls", action="store_true", help="say where each modelled loop idles")
     parser.add_argument("--out", type=Path, default=Path("build/isa"))
     parser.add_argument("--jobs", type=int, default=os.cpu_count())

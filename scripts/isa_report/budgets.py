@@ -29,16 +29,6 @@ def _by_family(cdna: Budget, gfx950: Budget, gfx11: Budget, gfx12: Budget) -> di
     }
 
 
-# The .hip files that hold the kernels below.
-BUDGETED_UNITS = [
-    "forward_plain_bf16",
-    "forward_general_bf16",
-    "backward_bf16",
-    "backward_pipeline_bf16",
-    "conv1x1/pipelined_bf16",
-    "scores_pipelined",
-]
-
 BUDGETS = {
     "AttentionForward<bf16, matrix, 128, 1>": _by_family(
         Budget(6, 1.25, 2), Budget(5.2, 1.6, 2, overlapped=0.85), Budget(13, 5, 4), Budget(11, 3, 4)
