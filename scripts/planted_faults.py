@@ -7,7 +7,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -33,7 +34,7 @@ FAULTS = {
         "tile/tile_loader.h",
         "const bool exists = row < source.rows;",
         "const bool exists = true;",
-        "ops/attention/test_layouts.py test_no_read_beside and gfx1201 and 656",
+        "ops/attention/test_layouts.py test_no_read_beside and gfx1151 and 656",
     ),
     "store-predicate": Fault(
         "indexer/scores.h",
@@ -72,7 +73,7 @@ FAULTS = {
         "arch/mfma_f32.h",
         ".read(row(0), column(0))",
         ".read(row(0) ^ 1, column(0))",
-        "ops/conv1x1/test_forward.py test_other_types and float32 and gfx90a",
+        "ops/conv1x1/test_forward.py test_other_types and float32 and gfx942",
     ),
     "gfx11-layout": Fault(
         "arch/wmma.h", "kDuplicatesHalves ? r % 2 * 8 + r / 2 : r", "r", _LENGTHS + "gfx1151"
@@ -135,37 +136,22 @@ def _copy_of_package() -> Iterator[Path]:
         yield Path(folder)
 
 
-def _run_tests(fault: Fault, folder: Path) -> subprocess.CompletedProcess[str]:
-    file, pick = fault.tests.split(" ", 1)
-    return subprocess.run(
-        [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-xq",
-            "--tb=short",
-            "-p",
-            "no:cacheprovider",
-            f"tests/{file}",
-            "-k",
-            pick,
-        ],
-        cwd=PROJECT,
-        env=os.environ | {"PYTHONPATH": str(folder)},
-        capture_output=True,
-        text=True,
-    )
+def _run_tests(faults: Iterable[Fault], folder: Path) -> subprocess.CompletedProcess[str]:
+    """Only tests that CI runs count."""
+    files, picks = zip(*(fault.tests.split(" ", 1) for fault in faults), strict=True)
+    command = [sys.executable, "-m", "pytest", "-xq", "--tb=short", "-p", "no:cacheprovider"]
+    command += ["-m", "not exhaustive", "-k", " or ".join(f"({pick})" for pick in picks)]
+    command += sorted({f"tests/{file}" for file in files})
+    environment = os.environ | {"PYTHONPATH": str(folder), "OMP_NUM_THREADS": "1"}
+    return subprocess.run(command, cwd=PROJECT, env=environment, capture_output=True, text=True)
 
 
-def _verdict(fault: Fault, folder: Path) -> tuple[bool, str]:
-    """Only a test that passes without the fault, and fails with it once it compiles, has caught it."""
-    if (control := _run_tests(fault, folder)).returncode != 0:
-        return False, f"the tests don't pass without it:\n{control.stdout}{control.stderr}"
-    path = folder / "hipattn/_csrc/hip" / fault.file
-    source = path.read_text()
-    path.write_text(source.replace(fault.right, fault.wrong))
-    result = _run_tests(fault, folder)
-    path.write_text(source)
+def _verdict(fault: Fault) -> tuple[bool, str]:
+    """A fault is caught only if it compiles, and then a test fails."""
+    with _copy_of_package() as folder:
+        path = folder / "hipattn/_csrc/hip" / fault.file
+        path.write_text(path.read_text().replace(fault.right, fault.wrong))
+        result = _run_tests([fault], folder)
     if result.returncode == 0:
         return False, "MISSED"
     if result.returncode < 0:
@@ -179,13 +165,19 @@ def _verdict(fault: Fault, folder: Path) -> tuple[bool, str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="FAULT", help=f"by default all of {', '.join(FAULTS)}")
-    names = parser.parse_args().names or list(FAULTS)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    names = options.names or list(FAULTS)
     if unknown := [name for name in names if name not in FAULTS]:
         parser.error(f"there is no fault {unknown[0]}")
-    caught = 0
+    faults = [FAULTS[name] for name in names]
     with _copy_of_package() as folder:
-        for name in names:
-            is_caught, verdict = _verdict(FAULTS[name], folder)
+        control = _run_tests(faults, folder)
+    if control.returncode != 0:
+        sys.exit(f"The tests don't pass even without a fault:\n{control.stdout}{control.stderr}")
+    caught = 0
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for name, (is_caught, verdict) in zip(names, pool.map(_verdict, faults), strict=True):
             caught += is_caught
             print(f"{name:24}{verdict}", flush=True)
     print(f"{caught} of {len(names)} caught")
