@@ -1,8 +1,10 @@
-# Every target does its own set-up, under .venv and build. docs/install.md lists them and the variables.
+# Every target does its own set-up, under .venv and build. CONTRIBUTING.md lists them and the variables.
 
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
 AMD_TARGETS ?= $(shell $(PYTHON) -m build_support.targets)
+# Those that a family lists, and those that none does. No test runs on them.
+OTHER_TARGETS ?= gfx908 gfx1031 gfx1036 gfx1103 gfx1152 gfx1250 gfx90a:xnack-
 CUDA_TARGETS ?= sm_80+PTX;sm_90
 CLANG_FORMAT ?= clang-format-22
 CLANG_TIDY ?= clang-tidy-22
@@ -18,15 +20,17 @@ DOCTEST_INCLUDE ?= $(if $(wildcard /usr/include/doctest/doctest.h),/usr/include,
 FETCHED_ROCM := $(CURDIR)/build/hip-toolchain
 HIPCC ?= $(firstword $(wildcard $(addsuffix /bin/hipcc,$(ROCM_HOME) $(ROCM_PATH))) $(shell command -v hipcc) \
                      $(wildcard /opt/rocm/bin/hipcc) $(FETCHED_ROCM)/bin/hipcc)
+NVCC ?= $(or $(shell command -v nvcc),build/nvcc/nvidia/cu13/bin/nvcc)
 CMAKE_TOOLS := $(DOCTEST_INCLUDE)/doctest/doctest.h \
                $(shell command -v cmake >/dev/null && command -v ninja >/dev/null || echo $(VENV)/has-dev-tools)
 
-# $(call configure,BACKEND,TARGETS,OPTIONS)
+# $(call configure,BACKEND,TARGETS,OPTIONS). In the tests, compiling the host code takes longer than running it.
 configure = cmake -S . -B build/$(1) -G Ninja -DHIPATTN_BACKEND=$(1) '-DHIPATTN_TARGETS=$(2)' \
-            -DHIPATTN_DOCTEST_INCLUDE=$(abspath $(DOCTEST_INCLUDE)) $(3) $(CMAKE_ARGS)
+            -DHIPATTN_DOCTEST_INCLUDE=$(abspath $(DOCTEST_INCLUDE)) -DCMAKE_CXX_FLAGS_RELEASE=-O1 $(3) $(CMAKE_ARGS)
 
-.PHONY: demo install test python-tests cpp-tests device-tests cuda-tests isa-report lint lint-python lint-cpp \
-        lint-kernels sanitizer-tests planted-faults format clean configure-cpu configure-rocm
+.PHONY: demo install dev-install quick test full python-tests cpp-tests sanitizer-tests planted-faults install-tests \
+        rocm-extension device-tests other-targets cuda-tests cuda-syntax isa-report lint lint-python lint-cpp \
+        lint-kernels format clean configure-cpu configure-rocm
 .NOTPARALLEL:
 
 demo: install $(VENV)/has-example-packages
@@ -37,30 +41,63 @@ install: $(VENV)/has-torch
 	rm -rf build/lib.*
 	$(VENV_PYTHON) -m pip install --no-build-isolation --no-deps .
 
+dev-install: install $(VENV)/has-dev-tools
+
+PYTEST = HIPATTN_REQUIRE_PACKAGES=1 OMP_NUM_THREADS=1 $(VENV_PYTHON) -m pytest -n 2 --dist worksteal
+
+# The other folders take longer to import than their quick tests take to run.
+quick: dev-install
+	$(PYTEST) -q -m quick tests/ops tests/contracts tests/integrations/test_patch.py $(PYTEST_ARGS)
+
 test: python-tests cpp-tests
 
-python-tests: install $(VENV)/has-dev-tools
-	HIPATTN_REQUIRE_PACKAGES=1 OMP_NUM_THREADS=1 $(VENV_PYTHON) -m pytest -n 2 $(PYTEST_ARGS)
+# Everything that needs no GPU. .ci/run takes a part of each.
+full:
+	$(MAKE) EXHAUSTIVE=1 test lint sanitizer-tests planted-faults install-tests rocm-extension isa-report \
+	  device-tests other-targets cuda-syntax
 
+python-tests: dev-install
+	$(PYTEST) $(if $(EXHAUSTIVE),,-m 'not exhaustive') $(PYTEST_ARGS)
+
+# The Python tests run each op on the other targets too.
 cpp-tests: configure-cpu
 	cmake --build build/cpu -j $(JOBS)
-	ctest --test-dir build/cpu -j $(JOBS) --output-on-failure --no-tests=error
+	ctest --test-dir build/cpu -j $(JOBS) --output-on-failure --no-tests=error \
+	  $(if $(EXHAUSTIVE),,-R '^([a-z_]+|kernels.gfx942|kernels.gfx1151)$$')
 
-# Each target runs its waves in another order than it does in cpp-tests.
+# Wavefronts run in another order than in cpp-tests, and `char` is unsigned, as it is on ARM.
+# With no SANITIZED_TARGETS, only the host tests run.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED_TARGETS ?= gfx942 gfx1151
+SANITIZED_TESTS = host $(if $(SANITIZED_TARGETS),emulator $(SANITIZED_TARGETS:%=kernels.%))
 sanitizer-tests: $(CMAKE_TOOLS)
-	$(call configure,cpu,,-B build/sanitized -DCMAKE_BUILD_TYPE=None '-DCMAKE_CXX_FLAGS=-Og $(SANITIZE)')
-	cmake --build build/sanitized -j $(JOBS) --target hipattn_host_tests hipattn_emulator_tests hipattn_kernel_tests
+	$(call configure,cpu,,-B build/sanitized -DCMAKE_BUILD_TYPE=None \
+	  '-DCMAKE_CXX_FLAGS=-Og -funsigned-char -Werror=narrowing -Werror=type-limits $(SANITIZE)')
+	cmake --build build/sanitized -j $(JOBS) --target hipattn_host_tests \
+	  $(if $(SANITIZED_TARGETS),hipattn_emulator_tests hipattn_kernel_tests)
 	HIPATTN_EMULATOR_FLAGS='$(SANITIZE)' HIPATTN_EMULATOR_SEED=1 ctest --test-dir build/sanitized -j $(JOBS) \
-	  --output-on-failure --no-tests=error -R '^(host|emulator$(subst $() ,,$(SANITIZED_TARGETS:%=|kernels.%)))$$'
+	  --output-on-failure --no-tests=error -R '^($(subst $() ,|,$(strip $(SANITIZED_TESTS))))$$'
 
-planted-faults: install $(VENV)/has-dev-tools
-	$(VENV_PYTHON) -m scripts.planted_faults
+planted-faults: dev-install
+	$(VENV_PYTHON) -m scripts.planted_faults --jobs $(JOBS) $(FAULTS)
+
+install-tests: $(VENV)/has-dev-tools
+	scripts/check_installs.sh $(VENV_PYTHON) $(INSTALLS)
+
+rocm-extension: $(VENV)/has-torch $(HIPCC)
+	ROCM_HOME=$(abspath $(dir $(realpath $(HIPCC)))..) scripts/check_rocm_build.sh $(VENV_PYTHON) gfx942
 
 device-tests: configure-rocm
 	cmake --build build/rocm -j $(JOBS) --target hipattn_device_tests
 	cp build/rocm/hipattn_device_tests build/hipattn_device_tests
+
+other-targets: $(HIPCC)
+	mkdir -p build/other-targets
+	printf '%s\n' $(OTHER_TARGETS) | xargs -t -P $(JOBS) -I TARGET $(HIPCC) --offload-arch=TARGET -std=c++17 -Icsrc \
+	  -Icsrc/include -funsigned-char -c tests/cpp/any_target.hip -o build/other-targets/TARGET.o
+
+cuda-syntax: $(NVCC)
+	JOBS=$(JOBS) scripts/check_cuda_syntax.sh $(PYTHON) $(NVCC)
 
 cuda-tests: $(CMAKE_TOOLS)
 	$(call configure,cuda,$(CUDA_TARGETS))
@@ -121,3 +158,7 @@ build/doctest/usr/include/doctest/doctest.h:
 
 $(FETCHED_ROCM)/bin/hipcc:
 	scripts/hip_toolchain.sh $(FETCHED_ROCM)
+
+build/nvcc/nvidia/cu13/bin/nvcc: | $(VENV)/has-torch
+	$(VENV_PYTHON) -m pip install --quiet --target build/nvcc \
+	  $(patsubst %,'nvidia-%==13.0.*',cuda-nvcc cuda-runtime cuda-cccl cuda-crt nvvm)

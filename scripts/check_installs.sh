@@ -1,10 +1,11 @@
 #!/bin/bash
 # Installs hipattn in each way that users do, into new environments outside the checkout, and checks it there.
 # The environments borrow PYTHON's torch. With ccache, the extension is compiled once at most.
-# Usage: [UV=...] check_installs.sh PYTHON, from the project's root.
+# Usage: [UV=...] check_installs.sh PYTHON [wheel] [sdist] [git] [uv], from the project's root. By default, all.
 set -euo pipefail
 
-python=${1:?usage: check_installs.sh PYTHON}
+python=${1:?usage: check_installs.sh PYTHON [WAY...]}
+ways=${*:2}
 uv=${UV:-$(dirname "$python")/uv}
 project=$PWD
 work=$(mktemp -d)
@@ -47,32 +48,39 @@ in_repository() { git -C "$project" --git-dir="$work/repository.git" --work-tree
 in_repository add --all
 in_repository -c user.name=check -c user.email=check@localhost commit --quiet --no-gpg-sign --message check
 git clone --quiet repository.git source
-quietly "$python" -c 'import os; os.chdir("source"); from setuptools.build_meta import build_sdist; build_sdist("..")'
-sdist=$(echo "$work"/hipattn-*.tar.gz)
 
-new_venv "$own_site"
-pip wheel ./source
-pip install --ignore-installed hipattn-*.whl
-check "the wheel"
+install_wheel() {
+  new_venv "$own_site"
+  pip wheel ./source
+  pip install --ignore-installed hipattn-*.whl
+  check "the wheel"
+}
 
-new_venv "$own_site"
-pip install --ignore-installed --no-cache-dir "$sdist"
-check "the sdist"
+install_sdist() {
+  quietly env -C source "$python" -c 'from setuptools.build_meta import build_sdist; build_sdist("..")'
+  new_venv "$own_site"
+  pip install --ignore-installed --no-cache-dir "$work"/hipattn-*.tar.gz
+  check "the sdist"
+}
 
-new_venv 'site.getusersitepackages()' --system-site-packages
-pip install --ignore-installed "git+file://$work/repository.git"
-check "a git URL, with torch in the user site"
+install_git() {
+  new_venv 'site.getusersitepackages()' --system-site-packages
+  pip install --ignore-installed "git+file://$work/repository.git"
+  check "a git URL, with torch in the user site"
+}
 
 # uv hides the environment from the build, so the build must say what to run, and that must work.
-new_venv "$own_site"
-export VIRTUAL_ENV=$venv UV_CACHE_DIR=$work/uv PATH=$(dirname "$uv"):$PATH
-cd source
-if uv pip install --no-deps . >../refusal 2>&1; then
-  echo "uv built hipattn without seeing the environment's torch"
-  exit 1
-fi
-cd ..
-grep -o 'uv pip install .*' refusal >advice || { cat refusal; exit 1; }
-# uv can't see the borrowed torch either, and would download one.
-quietly env -C source bash -e <(sed 's/$/ --no-deps/' advice)
-check "uv, as the build advises"
+install_uv() (
+  new_venv "$own_site"
+  export VIRTUAL_ENV=$venv UV_CACHE_DIR=$work/uv PATH=$(dirname "$uv"):$PATH
+  if env -C source uv pip install --no-deps . >refusal 2>&1; then
+    echo "uv built hipattn without seeing the environment's torch"
+    exit 1
+  fi
+  grep -o 'uv pip install .*' refusal >advice || { cat refusal; exit 1; }
+  # uv can't see the borrowed torch either, and would download one.
+  quietly env -C source bash -e <(sed 's/$/ --no-deps/' advice)
+  check "uv, as the build advises"
+)
+
+for way in ${ways:-wheel sdist git uv}; do "install_$way"; done

@@ -1,18 +1,36 @@
 #!/bin/bash
 # Builds the whole extension through torch's ROCm branch on a machine with no rocWMMA, and imports it.
-# Usage: ROCM_HOME=... check_rocm_build.sh PYTHON TARGET, from the project's root.
+# Usage: ROCM_HOME=... [EXHAUSTIVE=1] check_rocm_build.sh PYTHON TARGET, from the project's root.
 set -euo pipefail
 
 python=${1:?usage: check_rocm_build.sh PYTHON TARGET}
 export HIPATTN_ROCM_ARCH=${2:?usage: check_rocm_build.sh PYTHON TARGET}
 work=$PWD/build/rocm-check
-rm -rf "$work"
-# An empty cache keeps the first build's time honest, and makes the second one short.
-export CCACHE_DIR=$work/ccache
+# As deep as the objects of `pip install`, so that ccache serves the files that both builds compile alike.
+objects=$PWD/build/temp.rocm-check
+rm -rf "$work" "$objects"
+mkdir -p "$work/include/rocwmma"
+
+# Our host code reads none of ROCm's macros. Without them it is that of the CPU build, which ccache has.
+if [ -z "${EXHAUSTIVE:-}" ] && command -v ccache >/dev/null; then
+  export CXX=$work/c++
+  cat >"$CXX" <<'EOF'
+#!/bin/bash
+for word in "$@"; do
+  case $word in
+  -DUSE_ROCM* | -D__HIP_PLATFORM_* | -DHIPBLAS_*) follows_macros=1 && continue ;;
+  -fPIC) [ "$follows_macros" ] && continue ;;
+  esac
+  kept+=("$word")
+done
+exec ccache c++ "${kept[@]}"
+EOF
+  chmod +x "$CXX"
+fi
 
 build_and_import() { # WHAT
   local start=$SECONDS
-  if ! "$python" scripts/as_rocm.py build --build-base "$work" --build-lib "$work/lib" >"$work/log" 2>&1; then
+  if ! "$python" scripts/as_rocm.py build --build-temp "$objects" --build-lib "$work/lib" >"$work/log" 2>&1; then
     cat "$work/log"
     return 1
   fi
@@ -28,7 +46,6 @@ EOF
   grep -q "amdgcn-amd-amdhsa--$HIPATTN_ROCM_ARCH" "$work"/lib/hipattn/_C.*.so
 }
 
-mkdir -p "$work/include/rocwmma"
 HIPATTN_ROCWMMA_INCLUDE='' build_and_import "no rocWMMA"
 
 echo '#define ROCWMMA_VERSION_MAJOR 2' >"$work/include/rocwmma/rocwmma-version.hpp"

@@ -79,10 +79,3 @@ target_compile_definitions(hipattn_without_emulator PRIVATE EMULATOR_SOURCES="")
 target_link_libraries(hipattn_without_emulator PRIVATE hipattn_host)
 add_test(NAME without_emulator COMMAND hipattn_without_emulator)
 set_tests_properties(without_emulator PROPERTIES PASS_REGULAR_EXPRESSION "no emulator: it needs Linux")
-
-# Some hosts make `char` unsigned. Narrowing through it, or comparing it with -1, must not compile there.
-add_library(hipattn_unsigned_char OBJECT ${HIPATTN_HOST_SOURCES} ${HIPATTN_EMULATOR_SOURCES})
-target_link_libraries(hipattn_unsigned_char PRIVATE hipattn_host)
-target_compile_options(hipattn_unsigned_char PRIVATE -O0 -funsigned-char -Werror=narrowing -Werror=type-limits)
-set_target_properties(hipattn_unsigned_char PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)
-add_test(NAME unsigned_char COMMAND ${CMAKE_COMMAND} --build ${PROJECT_BINARY_DIR} --target hipattn_unsigned_char)
