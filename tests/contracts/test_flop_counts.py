@@ -27,7 +27,7 @@ def test_the_flops_of_a_second_derivative_are_those_of_its_products():
     q, k, v = (torch.randn(1, *size, requires_grad=True) for size in [(5, 4, 8), (7, 2, 8), (7, 2, 16)])
     (gradient,) = torch.autograd.grad(hipattn.flash_attn_func(q, k, v).sum(), q, create_graph=True)
     arguments = (
-        *Inputs(q, k, v),
+        *Inputs(q=q, k=k, v=v).as_arguments(),
         torch.ones(1, 5, 4, 16),
         None,
         q,

@@ -52,6 +52,7 @@ class AttentionChecks {
     check_head(q);
     const Size sequences = check_sequences();
     check_keys();
+    check_lengths();
     check_limits(offsets_q ? known(sequences) : known_batch(q.shape));
     check_mask();
     check_alibi_slopes(sequences);
@@ -91,14 +92,8 @@ class AttentionChecks {
             ", but at most ", kMaxAttentionHeadSize, " is supported");
   }
 
-  // Checks what says where each sequence lies, and returns their number.
+  // Checks the offsets and the block table, and returns the number of sequences.
   Size check_sequences() const {
-    for (const Operand<Api>* list : {&seqlens_q, &seqlens_k, &cache_index, &left_padding}) {
-      if (!*list) continue;
-      list->require_type(DType::i32);
-      list->require_shape("[batch]", {q.shape[0]});
-      list->require_without(offsets_q);
-    }
     offsets_q.require_with(offsets_k);
     offsets_k.require_with(offsets_q);
     if (offsets_q) {
@@ -117,6 +112,15 @@ class AttentionChecks {
             "block_table must have a row for each of the ", sequences, " sequences, but has shape ",
             block_table.shape);
     return sequences;
+  }
+
+  void check_lengths() const {
+    for (const Operand<Api>* list : {&seqlens_q, &seqlens_k, &cache_index, &left_padding}) {
+      if (!*list) continue;
+      list->require_type(DType::i32);
+      list->require_shape("[batch]", {q.shape[0]});
+      list->require_without(offsets_q);
+    }
   }
 
   void check_keys() const {

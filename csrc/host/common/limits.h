@@ -1,44 +1,9 @@
 // The largest sizes of each op. Plans check them, and so do the torch ops, before they allocate anything.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
-
 #include "host/common/checks.h"
 
 namespace hipattn::host {
-
-struct AttentionSizes {
-  int64_t sequences, queries, heads;
-  int64_t key_batches, keys, key_heads;  // k's first three
-  int64_t pages_of_sequence;             // 1 without a block table
-};
-
-inline void check_attention_sizes(const AttentionSizes& sizes) {
-  const int64_t group = sizes.heads == 0 ? 1 : sizes.heads / std::max<int64_t>(sizes.key_heads, 1);
-  require_count("the query length times the query heads of a key head", product_of({sizes.queries, group}));
-  require_count("the key length", sizes.keys);
-  require_count("the number of keys that block_table reaches",
-                product_of({sizes.keys, sizes.pages_of_sequence}));
-  require_count("the batch size", sizes.sequences);
-  require_count("the batch size times the heads",
-                product_of({std::max<int64_t>(sizes.sequences, 1), sizes.heads}));
-  require_count("the first size of k", sizes.key_batches);
-}
-
-inline void check_backward_rows(int64_t batch, int64_t queries, int64_t heads) {
-  require_count("for a backward pass, the batch size times the query length times the heads",
-                product_of({batch, queries, heads}));
-}
-
-// The kernels take scale / softcap as one float.
-inline void check_softcap(double softcap, float scale) {
-  const auto cap = static_cast<float>(softcap);
-  require(
-      softcap == 0 || (softcap > 0 && std::isnormal(cap) && std::isfinite(scale / cap)),
-      "softcap must be 0 for none, or a positive, normal float32 that leaves scale / softcap finite, but is ",
-      softcap);
-}
 
 inline void check_conv1x1_sizes(const std::array<int64_t, 4>& x, int64_t channels_out) {
   require_count("x's number of channels", x[1]);

@@ -60,6 +60,8 @@ void check_kv_cache_inputs(const Api& api, const Inputs& inputs,
   const auto sin = api.operand("rotary_sin", inputs.rotary_sin);
 
   require(!attention.offsets_q && !attention.seqlens_q, "a cache takes no offsets_q and no seqlens_q");
+  require(!Api::kIsTorch || !(attention.mask || inputs.top_left || inputs.dropout > 0),
+          "the cache's op takes no mask, causal_top_left or dropout_p");
   require(!block_table || k_cache.shape[1] % kPageSizeMultiple == 0, k_cache.name,
           "'s page size must be a multiple of ", kPageSizeMultiple, ", but is ", k_cache.shape[1]);
   check_kv_splits(Api::name("key_splits", "num_splits"), inputs.key_splits);

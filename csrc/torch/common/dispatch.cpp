@@ -22,10 +22,10 @@ class AutocastKernel final : public c10::OperatorKernel {
   AutocastKernel(DispatchKey key, c10::DeviceType device, int count)
       : key_(key), device_(device), count_(count) {}
 
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, torch::jit::Stack* stack) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(key_);
     const at::ScalarType type = at::autocast::get_autocast_dtype(device_);
-    c10::IValue* arguments = &BoxedCall{op, keys, stack}.argument(0);
+    c10::IValue* arguments = &torch::jit::peek(*stack, 0, op.schema().arguments().size());
     for (int i = 0; i < count_; ++i) {
       // fp8 is narrower already, and stays.
       if (arguments[i].isTensor() && arguments[i].toTensor().defined() &&
@@ -71,6 +71,8 @@ torch::CppFunction autograd_kernel(DispatchKey key, void (*differentiate)(const 
       key, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(differentiate)));
 }
 
+// This and its callers read dispatch keys and `_fw_grad`, which are private. Nothing public tells whether a
+// mode, a transform or a tangent is present without making a call.
 bool has_usual_keys(const at::Tensor& tensor, c10::DispatchKeySet of_thread) {
   constexpr c10::DispatchKeySet kUsual = c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                          c10::autocast_dispatch_keyset |
@@ -81,6 +83,13 @@ bool has_usual_keys(const at::Tensor& tensor, c10::DispatchKeySet of_thread) {
 
 }  // namespace
 
+c10::IValue& BoxedCall::named(std::string_view name, const std::vector<c10::Argument>& list) const {
+  const auto found =
+      std::find_if(list.begin(), list.end(), [&](const c10::Argument& each) { return each.name() == name; });
+  return stack->at(stack->size() - (list.end() - found));
+}
+
+// Private, but what torch's own autograd kernels do to reach the ones below them.
 void BoxedCall::run_below_autograd() const {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);

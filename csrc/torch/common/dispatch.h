@@ -13,6 +13,7 @@
 
 #include <initializer_list>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "torch/common/thread_state.h"
@@ -24,6 +25,11 @@ using OptionalPath = std::optional<std::string_view>;
 // What a public op hands to its private op.
 inline std::string_view resolve_path(OptionalPath path) {
   return name_of(path ? path_named(*path) : thread_state().path);
+}
+
+// Defines an op that torch.compile can take, and whose inputs inductor must not lay out afresh.
+inline void define_op(torch::Library& library, const std::string& schema) {
+  library.def(schema.c_str(), {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag});
 }
 
 // A handle for calling the op `name`, such as "hipattn::_flash_attn", through the dispatcher.
@@ -45,12 +51,12 @@ struct BoxedCall {
   c10::ArrayRef<c10::IValue> arguments() const {
     return torch::jit::last(*stack, op.schema().arguments().size());
   }
-  c10::IValue& argument(size_t place) const { return from_end(op.schema().arguments().size() - place); }
-  c10::IValue& result(size_t place) const { return from_end(op.schema().returns().size() - place); }
+  c10::IValue& argument(std::string_view name) const { return named(name, op.schema().arguments()); }
+  c10::IValue& result(std::string_view name) const { return named(name, op.schema().returns()); }
   void run_below_autograd() const;
 
  private:
-  c10::IValue& from_end(size_t count) const { return (*stack)[stack->size() - count]; }
+  c10::IValue& named(std::string_view name, const std::vector<c10::Argument>& list) const;
 };
 
 // Raises Python's NotImplementedError.

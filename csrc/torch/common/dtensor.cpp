@@ -12,7 +12,7 @@ using c10::DispatchKey;
 
 // Only calls with a tensor subclass or a dispatch mode have this key, and it comes before their handlers.
 void load_sharding_rules(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  if (const at::Tensor first = BoxedCall{op, keys, stack}.argument(0).toTensor();
+  if (const at::Tensor first = BoxedCall{op, keys, stack}.arguments().front().toTensor();
       first.key_set().has(DispatchKey::Python)) {
     const py::gil_scoped_acquire gil;
     if (py::hasattr(py::type::of(py::cast(first)), "device_mesh")) {

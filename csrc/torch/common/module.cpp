@@ -14,6 +14,7 @@
 #include "hipattn_build_config.h"
 #include "host/common/overlap.h"
 #include "host/common/tuning.h"
+#include "torch/common/emulator_history.h"
 #include "torch/common/saved_tuning.h"
 #include "torch/common/thread_state.h"
 #include "torch/patch/module.h"
@@ -63,6 +64,7 @@ void set_emulator(const std::optional<std::string>& target, const std::string& s
   options.compute_units = compute_units;
   options.source_roots = {source_root};
   thread_state().emulator = target ? std::make_shared<EmulatorQueue>(*target, std::move(options)) : nullptr;
+  note_emulator(0);
 }
 
 py::list take_explained() {
@@ -135,6 +137,8 @@ PYBIND11_MODULE(_C, module) {
     return std::pair(options.compiler, options.cache_dir);
   });
   module.def("set_emulator", &set_emulator, "target"_a, "source_root"_a, "compute_units"_a = 0);
+  module.def("note_emulator", &note_emulator);
+  module.def("emulated_target_of_forward", &emulated_target_of_forward);
   module.def("exchange_path", [](const std::string& name) {
     return name_of(std::exchange(thread_state().path, path_named(name)));
   });

@@ -1,9 +1,11 @@
 #include "torch/common/saved_values.h"
 
-#include <ATen/SavedTensorHooks.h>
+#include <ATen/SavedTensorHooks.h>  // private: nothing else tells whether hooks are installed
+#include <ATen/ops/from_blob.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -28,7 +30,7 @@ bool has_own_memory(const Tensor& tensor) {
   return tensor.defined() && tensor.has_storage() && !tensor.key_set().has_any(kWrappers);
 }
 
-// A tensor's version at one time. It keeps no memory alive.
+// A tensor's version at one time. It holds the private counter, since the tensor would keep its memory alive.
 class Version {
  public:
   explicit Version(const Tensor& tensor) {
@@ -60,10 +62,10 @@ void delete_versions(void* versions) { delete static_cast<Versions*>(versions); 
 // compiled autograd. No mode or tracer sees it made.
 Tensor stamp_of(at::TensorList tensors) {
   auto versions = std::make_unique<Versions>(tensors.begin(), tensors.end());
-  c10::Storage storage(c10::Storage::use_byte_size_t(), 0,
-                       c10::DataPtr(nullptr, versions.release(), delete_versions, c10::kCPU));
-  return at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<uint8_t>());
+  return at::for_blob(nullptr, {0})
+      .context(versions.release(), delete_versions)
+      .options(at::kByte)
+      .make_tensor();
 }
 
 // Null for a copy of a stamp, or a fake one.
@@ -83,12 +85,10 @@ void require_unchanged(at::TensorList stamps, at::TensorList saved, at::IntArray
   }
 }
 
-// A compiler drops an op whose result is unused, so this one hands on `ran_on`. A GPU has none, and its
-// kernels ignore what they get instead.
-Tensor require_unchanged_in_graph(at::TensorList stamps, at::TensorList saved, at::IntArrayRef places,
-                                  const std::optional<Tensor>& ran_on) {
+// A compiler drops an op whose result is unused, so this one gives a 1 to multiply by.
+Tensor require_unchanged_in_graph(at::TensorList stamps, at::TensorList saved, at::IntArrayRef places) {
   require_unchanged(stamps, saved, places);
-  return ran_on ? ran_on->clone() : saved.at(0).new_empty({}, at::kInt);
+  return saved.at(0).new_ones({}, at::kInt);
 }
 
 // Compiled autograd knows a graph by the hashes of what was saved. A tuple's is weak: the windows (1, 1) and
@@ -127,7 +127,7 @@ void save(AutogradContext* context, Stack values) {
   context->saved_data["values"] = c10::ivalue::Tuple::create(std::move(values));
 }
 
-Stack saved_in(AutogradContext* context, size_t ran_on, Places unread) {
+Stack saved_in(AutogradContext* context, Places unread) {
   Stack values = context->saved_data["values"].toTupleRef().elements().vec();
   const variable_list tensors = context->get_saved_variables();
   const bool is_stamped = tensors.size() > values.size();
@@ -147,7 +147,8 @@ Stack saved_in(AutogradContext* context, size_t ran_on, Places unread) {
     require_unchanged(stamps, read, places);
   } else {
     static const auto op = find_op<decltype(require_unchanged_in_graph)>("hipattn::_require_unchanged");
-    values[ran_on] = op.call(stamps, read, places, values[ran_on].toOptional<Tensor>());
+    IValue& last = *std::find_if(values.rbegin(), values.rend(), std::mem_fn(&IValue::isTensor));
+    last = last.toTensor().mul(op.call(stamps, read, places));
   }
   return values;
 }
@@ -163,8 +164,7 @@ bool output_is_intact(AutogradContext* context) {
 }
 
 TORCH_LIBRARY_FRAGMENT(hipattn, library) {
-  library.def("_require_unchanged(Tensor[] stamps, Tensor[] saved, int[] places, Tensor? ran_on) -> Tensor",
-              {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag});
+  define_op(library, "_require_unchanged(Tensor[] stamps, Tensor[] saved, int[] places) -> Tensor");
   library.impl("_require_unchanged", c10::DispatchKey::CompositeExplicitAutograd,
                TORCH_FN(require_unchanged_in_graph));
 }

@@ -19,9 +19,9 @@ using Places = std::bitset<32>;
 void save(torch::autograd::AutogradContext* context, torch::jit::Stack values);
 
 // Throws if a tensor was changed in place since it was saved, unless this pass leaves its elements `unread`.
-// Compiled autograd traces this with fake tensors, so there the check joins the graph, and the value at
-// `ran_on`, which the backward op must be given, is its result.
-torch::jit::Stack saved_in(torch::autograd::AutogradContext* context, size_t ran_on, Places unread = {});
+// Compiled autograd traces this with fake tensors, so there the check joins the graph, and the last tensor is
+// a copy that depends on it. So save a small tensor last, and pass it to the backward op.
+torch::jit::Stack saved_in(torch::autograd::AutogradContext* context, Places unread = {});
 
 // An alias of `output` to `save`. A change to `output` is then no error, and `output_is_intact` reports it.
 at::Tensor watch_output(torch::autograd::AutogradContext* context, const at::Tensor& output);

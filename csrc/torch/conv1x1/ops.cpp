@@ -3,9 +3,9 @@
 
 #include <tuple>
 
-#include "torch/attention/gradients.h"
 #include "torch/common/call.h"
 #include "torch/common/dispatch.h"
+#include "torch/conv1x1/autograd.h"
 
 namespace hipattn::ops {
 namespace {
@@ -43,22 +43,20 @@ Tensor image_like(const Call& call, const Tensor& x, const std::array<int64_t, 4
   return call.output(size, {row * std::max<int64_t>(size[2], 1), 1, row, pixel}, x.scalar_type());
 }
 
-// The second output says where CPU tensors ran, and Python fills it in.
-std::tuple<Tensor, OptionalTensor> conv1x1_kernel(const Tensor& x, const Tensor& weight,
-                                                  const OptionalTensor& bias, at::IntArrayRef stride,
-                                                  std::optional<bool> channels_last, std::string_view path) {
+Tensor conv1x1_kernel(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                      at::IntArrayRef stride, std::optional<bool> channels_last, std::string_view path) {
   const Call call("conv1x1", "x", x);
   Conv1x1Params params{inputs_of(call, x, weight, stride), call.view<1>("bias", bias), {}};
   Tensor out = image_like(call, x, conv1x1_output_size(params), channels_last);
   params.out = call.view<4>("out", out);
   call.run(params, path_named(path), plan_conv1x1, explain_conv1x1, launch_conv1x1);
-  return {std::move(out), std::nullopt};
+  return out;
 }
 
 // A gradient that is not `needed` comes back with no elements.
 std::tuple<Tensor, Tensor, Tensor> conv1x1_backward_kernel(const Tensor& grad_out, const Tensor& x,
                                                            const Tensor& weight,
-                                                           const OptionalTensor& /*ran_on*/,
+
                                                            at::IntArrayRef stride, std::array<bool, 3> needed,
                                                            std::string_view path) {
   const Call call("conv1x1_backward", "x", x);
@@ -106,7 +104,7 @@ Tensor conv1x1(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
 
   static const auto op = find_op<decltype(conv1x1_kernel)>("hipattn::_conv1x1");
   const Tensor batch = x.dim() == 3 ? x.unsqueeze(0) : x;
-  const Tensor out = std::get<0>(op.call(batch, weight, bias, steps, channels_last, resolve_path(path)));
+  const Tensor out = op.call(batch, weight, bias, steps, channels_last, resolve_path(path));
   return x.dim() == 3 ? out.squeeze(0) : out;
 }
 
@@ -123,13 +121,13 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
 
   library.def(
       "_conv1x1(Tensor x, Tensor weight, Tensor? bias, int[2] stride, bool? channels_last, "
-      "str path) -> (Tensor out, Tensor? ran_on)",
+      "str path) -> Tensor",
       tags);
   library.impl("_conv1x1", c10::DispatchKey::CUDA, TORCH_FN(conv1x1_kernel));
   register_autograd(library, "_conv1x1", differentiate_conv1x1);
 
   library.def(
-      "_conv1x1_backward(Tensor grad_out, Tensor x, Tensor weight, Tensor? ran_on, int[2] stride, "
+      "_conv1x1_backward(Tensor grad_out, Tensor x, Tensor weight, int[2] stride, "
       "bool[3] needed, str path) -> (Tensor grad_x, Tensor grad_weight, Tensor grad_bias)",
       tags);
   library.impl("_conv1x1_backward", c10::DispatchKey::CUDA, TORCH_FN(conv1x1_backward_kernel));

@@ -4,12 +4,12 @@
 
 #include <ATen/ops/full.h>
 
+#include <array>
 #include <string>
 #include <tuple>
 
-#include "torch/common/call.h"
-#include "torch/common/dispatch.h"
-#include "torch/kv_cache/checks.h"
+#include "host/kv_cache/checks.h"
+#include "torch/attention/options.h"
 
 namespace hipattn::ops {
 namespace {
@@ -17,48 +17,60 @@ namespace {
 using at::Tensor;
 using Outputs = std::tuple<Tensor, Tensor>;
 
-Outputs cache_kernel(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const OptionalTensor& k,
-                     const OptionalTensor& v, const OptionalTensor& rotary_cos,
-                     const OptionalTensor& rotary_sin, const OptionalTensor& seqlens,
-                     const OptionalTensor& batch_idx, const OptionalTensor& leftpad,
-                     const OptionalTensor& block_table, const OptionalTensor& alibi_slopes,
-                     const OptionalTensor& sinks, std::optional<double> scale, int64_t window_left,
-                     int64_t window_right, double softcap, bool rotary_interleaved, int64_t num_splits,
-                     std::string_view path) {
-  const Call call("flash_attn_with_kvcache", "q", q);
-  if (k) {
+// Members have the names of hipattn::KvCacheParams, and the schema has flash-attn's. Among the options,
+// seqlens_k is its cache_seqlens.
+struct KvCacheArguments : AttentionArguments {
+  OptionalTensor new_k, new_v, rotary_cos, rotary_sin;
+  bool rotary_interleaved = true;
+  int64_t key_splits = 0;
+
+  template <class Visit>
+  void for_each_field(const Visit& visit) {
+    visit("q", q);
+    visit("k_cache", k);
+    visit("v_cache", v);
+    visit("k", new_k);
+    visit("v", new_v);
+    visit("rotary_cos", rotary_cos);
+    visit("rotary_sin", rotary_sin);
+    visit("cache_batch_idx", cache_index);
+    visit("cache_leftpad", left_padding);
+    visit("block_table", block_table);
+    visit("rotary_interleaved", rotary_interleaved);
+    visit("num_splits", key_splits);
+    AttentionOptions::for_each_field(visit);
+  }
+};
+
+Outputs cache_kernel(const KvCacheArguments& inputs, const std::string& path) {
+  const Call call("flash_attn_with_kvcache", "q", inputs.q);
+  if (inputs.new_k) {
     // A cache that shares its memory until it is written gets its own here.
-    k_cache.mutable_data_ptr();
-    v_cache.mutable_data_ptr();
+    inputs.k.mutable_data_ptr();
+    inputs.v.mutable_data_ptr();
   }
   KvCacheParams params;
-  params.q = call.view<4>("q", q);
-  params.k = call.view<4>("k_cache", k_cache);
-  params.v = call.view<4>("v_cache", v_cache);
+  params.is_cache = true;
+  params.q = call.view<4>("q", inputs.q);
+  params.k = call.view<4>("k_cache", inputs.k);
+  params.v = call.view<4>("v_cache", inputs.v);
   const auto [batch, queries, heads, head_size] = params.q.size;
-  // Without an index, the first sequences of a larger cache are used.
-  if (!batch_idx && !block_table) {
+  // Without an index, the first sequences of a larger cache are used, and the rest may overlap anything.
+  if (!inputs.cache_index && !inputs.block_table) {
     for (TensorView<4>* cache : {&params.k, &params.v}) cache->size[0] = std::min(cache->size[0], batch);
   }
-  params.new_k = call.view<4>("k", k);
-  params.new_v = call.view<4>("v", v);
-  params.rotary_cos = call.view<2>("rotary_cos", rotary_cos);
-  params.rotary_sin = call.view<2>("rotary_sin", rotary_sin);
-  params.rotary_interleaved = rotary_interleaved;
-  params.seqlens_k = call.view<1>("cache_seqlens", seqlens);
-  params.cache_index = call.view<1>("cache_batch_idx", batch_idx);
-  params.left_padding = call.view<1>("cache_leftpad", leftpad);
-  params.block_table = call.view<2>("block_table", block_table);
-  params.sinks = call.view<1>("sinks", sinks);
-  if (alibi_slopes)
-    params.alibi_slopes = call.broadcast_view<2>("alibi_slopes", *alibi_slopes, {batch, heads});
-  if (scale) params.scale = static_cast<float>(*scale);
-  params.window_left = window_left;
-  params.window_right = window_right;
-  params.softcap = static_cast<float>(softcap);
-  params.key_splits = static_cast<int>(num_splits);
+  params.new_k = call.view<4>("k", inputs.new_k);
+  params.new_v = call.view<4>("v", inputs.new_v);
+  params.rotary_cos = call.view<2>("rotary_cos", inputs.rotary_cos);
+  params.rotary_sin = call.view<2>("rotary_sin", inputs.rotary_sin);
+  params.cache_index = call.view<1>("cache_batch_idx", inputs.cache_index);
+  params.left_padding = call.view<1>("cache_leftpad", inputs.left_padding);
+  params.block_table = call.view<2>("block_table", inputs.block_table);
+  params.rotary_interleaved = inputs.rotary_interleaved;
+  params.key_splits = static_cast<int>(inputs.key_splits);
+  inputs.copy_to(params, call);
 
-  Tensor out = call.output({batch, queries, heads, params.v.size[3]}, q.scalar_type());
+  Tensor out = call.output({batch, queries, heads, params.v.size[3]}, inputs.q.scalar_type());
   Tensor lse = call.output({batch, heads, queries}, at::kFloat);
   params.out = call.view<4>("out", out);
   params.lse = call.view<3>("lse", lse);
@@ -66,76 +78,39 @@ Outputs cache_kernel(const Tensor& q, const Tensor& k_cache, const Tensor& v_cac
   return {std::move(out), std::move(lse)};
 }
 
-// A length that the host knows can be refused, where one on the device can only give NaN.
-Tensor same_lengths(const c10::SymInt& length, const c10::SymInt& room, const Tensor& q) {
-  host::require(length >= 0 && length <= room, "cache_seqlens must be from 0 to ", room,
-                ", the cache's length less any new tokens, but is ", length);
-  return at::full_symint({q.sym_size(0)}, length, q.options().dtype(at::kInt));
-}
-
-// So that autograd notices if it had saved the old values.
-void mark_written(const Tensor& cache) {
-  if (!cache.is_inference()) cache.unsafeGetTensorImpl()->bump_version();
-}
-
-Outputs flash_attn_with_kvcache(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
-                                const OptionalTensor& k, const OptionalTensor& v,
-                                const OptionalTensor& rotary_cos, const OptionalTensor& rotary_sin,
-                                const OptionalTensor& seqlens, const OptionalTensor& batch_idx,
-                                const OptionalTensor& leftpad, const OptionalTensor& block_table,
-                                const OptionalTensor& alibi_slopes, const OptionalTensor& sinks,
-                                std::optional<c10::SymInt> length, std::optional<double> scale, bool causal,
-                                int64_t window_left, int64_t window_right, double softcap,
-                                bool rotary_interleaved, int64_t num_splits, OptionalPath path) {
-  check_caches(q, k_cache, v_cache);
-  const c10::SymInt capacity = check_cache_layout(q, k_cache, batch_idx, block_table);
-  require_with("k", k.has_value(), "v", v.has_value());
-  require_with("v", v.has_value(), "k", k.has_value());
-  require_with("k", k.has_value(), "cache_seqlens", seqlens || length);
-  require_with("rotary_cos", rotary_cos.has_value(), "rotary_sin", rotary_sin.has_value());
-  require_with("rotary_sin", rotary_sin.has_value(), "rotary_cos", rotary_cos.has_value());
-  require_with("rotary_cos", rotary_cos.has_value(), "k", k.has_value());
-  if (k && v) {
-    check_appended("k", *k, k_cache, q, *k);
-    check_appended("v", *v, v_cache, q, *k);
+// `length` is cache_seqlens where that is one number.
+Outputs flash_attn_with_kvcache(KvCacheArguments&& inputs, const std::optional<c10::SymInt>& length,
+                                const std::optional<std::string>& path) {
+  host::check_kv_cache_inputs(TorchApi{"q", inputs.q}, inputs, length);
+  if (length) {
+    inputs.seqlens_k = at::full_symint({inputs.q.sym_size(0)}, *length, inputs.q.options().dtype(at::kInt));
   }
-  if (rotary_cos && rotary_sin) check_rotary(*rotary_cos, *rotary_sin, q, capacity);
-  if (seqlens) check_lengths("cache_seqlens", *seqlens, q);
-  if (leftpad) check_lengths("cache_leftpad", *leftpad, q);
-  if (alibi_slopes) check_alibi_slopes(*alibi_slopes, q);
-  if (sinks) check_sinks(*sinks, q);
-  check_attention_numbers(scale, softcap, window_left, window_right);
-  host::require(num_splits >= 0 && num_splits <= kMaxKeySplits, "num_splits must be from 1 to ",
-                kMaxKeySplits, ", or 0 to have it chosen, but is ", num_splits);
-
-  static const auto attend = find_op<decltype(cache_kernel)>("hipattn::_cache_attend");
-  static const auto append_attend = find_op<decltype(cache_kernel)>("hipattn::_cache_append_attend");
-  const OptionalTensor lengths =
-      length ? same_lengths(*length, k ? capacity - k->sym_size(1) : capacity, q) : seqlens;
-  Outputs outputs = (k ? append_attend : attend)
-                        .call(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, lengths, batch_idx, leftpad,
-                              block_table, alibi_slopes, sinks, scale, window_left, causal ? 0 : window_right,
-                              softcap, rotary_interleaved, num_splits, resolve_path(path));
-  if (k && !Call::explaining()) {
-    mark_written(k_cache);
-    mark_written(v_cache);
+  static const c10::OperatorHandle attend = find_op("hipattn::_cache_attend");
+  static const c10::OperatorHandle append_attend = find_op("hipattn::_cache_append_attend");
+  const bool appends = inputs.new_k.has_value();
+  const std::array caches{inputs.k, inputs.v};
+  torch::jit::Stack results =
+      call_op(appends ? append_attend : attend, std::move(inputs), resolve_path(path));
+  for (const Tensor& cache : caches) {
+    // autograd must notice if it had saved the old values, and torch bumps no version for a C++ custom op.
+    if (appends && !Call::explaining() && !cache.is_inference()) cache.unsafeGetTensorImpl()->bump_version();
   }
-  return outputs;
+  return {std::move(results[0]).toTensor(), std::move(results[1]).toTensor()};
 }
 
 // A converted cache would be a copy, and lose what is appended. So q, k and v take the cache's type.
 template <c10::DispatchKey Key>
 void cast_to_cache(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  constexpr int kQ = 0, kKeyCache = 1, kK = 3, kV = 4;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(Key);
   const auto is_castable = [](const c10::IValue& value) {
-    return value.isTensor() && is_float_type(value.toTensor()) &&
-           value.toTensor().scalar_type() != at::kDouble;
+    const at::ScalarType type = value.isTensor() ? value.toTensor().scalar_type() : at::ScalarType::Undefined;
+    return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat;
   };
-  c10::IValue* arguments = stack->data() + stack->size() - op.schema().arguments().size();
-  for (const int index : {kQ, kK, kV}) {
-    if (!is_castable(arguments[kKeyCache]) || !is_castable(arguments[index])) continue;
-    arguments[index] = arguments[index].toTensor().to(arguments[kKeyCache].toTensor().scalar_type());
+  const BoxedCall call{op, {}, stack};
+  const c10::IValue& cache = call.argument("k_cache");
+  for (const char* name : {"q", "k", "v"}) {
+    c10::IValue& value = call.argument(name);
+    if (is_castable(cache) && is_castable(value)) value = value.toTensor().to(cache.toTensor().scalar_type());
   }
   op.callBoxed(stack);
 }
@@ -145,32 +120,22 @@ void register_cast_to_cache(torch::Library& library, const char* name) {
   library.impl(name, torch::dispatch(Key, torch::CppFunction::makeFromBoxedFunction<&cast_to_cache<Key>>()));
 }
 
-void define(torch::Library& library, const char* name, bool writes, const char* last_arguments) {
-  const std::string schema = host::join(
-      name, "(Tensor q, ",
-      writes ? "Tensor(a!) k_cache, Tensor(b!) v_cache" : "Tensor k_cache, Tensor v_cache",
-      ", Tensor? k, Tensor? v, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? seqlens, Tensor? batch_idx, "
-      "Tensor? leftpad, Tensor? block_table, Tensor? alibi_slopes, Tensor? sinks, ",
-      last_arguments, ") -> (Tensor out, Tensor lse)");
-  library.def(schema.c_str(), {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag});
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hipattn, library) {
+  const std::vector<std::string_view> caches{"k_cache", "v_cache"};
   const char* const front = "_flash_attn_with_kvcache";
-  define(library, front, true,
-         "SymInt? length, float? scale, bool causal, int window_left, int window_right, float softcap, "
-         "bool rotary_interleaved, int num_splits, *, str? _path=None");
-  library.impl(front, c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(flash_attn_with_kvcache));
+  define_op(library, host::join(front, "(", schema_of<KvCacheArguments>({"k", "causal_top_left", caches}),
+                                ", SymInt? length=None, str? _path=None) -> (Tensor out, Tensor lse)"));
+  library.impl(front, kernel_for<flash_attn_with_kvcache>(c10::DispatchKey::CompositeImplicitAutograd));
   register_cast_to_cache<c10::DispatchKey::AutocastCPU>(library, front);
   register_cast_to_cache<c10::DispatchKey::AutocastCUDA>(library, front);
 
-  for (const auto& [name, writes] : {std::pair("_cache_attend", false), {"_cache_append_attend", true}}) {
-    define(library, name, writes,
-           "float? scale, int window_left, int window_right, float softcap, bool rotary_interleaved, "
-           "int num_splits, str path");
-    library.impl(name, c10::DispatchKey::CUDA, TORCH_FN(cache_kernel));
+  for (const auto& [name, format] :
+       {std::pair("_cache_attend", SchemaFormat{}), {"_cache_append_attend", {{}, {}, caches}}}) {
+    define_op(library, host::join(name, "(", schema_of<KvCacheArguments>(format),
+                                  ", str path) -> (Tensor out, Tensor lse)"));
+    library.impl(name, kernel_for<cache_kernel>(c10::DispatchKey::CUDA));
     register_autograd_shortcut(library, name);
   }
 }

@@ -18,7 +18,8 @@
 #include <numeric>
 
 #include "hipattn/attention.h"
-#include "torch/attention/passes.h"
+#include "torch/attention/layout.h"
+#include "torch/attention/options.h"
 #include "torch/common/dispatch.h"
 
 // From ATen/autocast_mode.h, which includes all of ATen.
@@ -34,7 +35,7 @@ namespace {
 using at::Tensor;
 using c10::DispatchKey;
 using c10::SymIntArrayRef;
-using Outputs = std::tuple<Tensor, Tensor>;
+
 using Operands = std::initializer_list<const Tensor*>;  // null or undefined if absent
 
 constexpr const char* kUnsupported =
@@ -122,14 +123,13 @@ Outcome within_limits(Function call) {
 // Tensors are [..., H, S, D]. `order` lists the output's dimensions but the last, outermost first.
 Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask, double dropout_p,
               bool is_causal, std::optional<double> scale, at::IntArrayRef order) {
-  using Optional = const OptionalTensor&;
-  static const auto op =
-      find_op<Outputs(const Tensor&, const Tensor&, const Tensor&, Optional, std::optional<double>, bool,
-                      bool, Optional, Optional, int64_t, int64_t, double, Optional, Optional, double, bool,
-                      at::OptionalIntArrayRef, OptionalPath)>("hipattn::flash_attn");
-  const OptionalTensor none;
-  return std::get<0>(op.call(q, k, v, mask, scale, is_causal, is_causal, none, none, -1, -1, 0.0, none, none,
-                             dropout_p, true, order, forced_path()));
+  static const c10::OperatorHandle op = find_op("hipattn::flash_attn");
+  AttentionOptions options;
+  options.mask = mask;
+  options.scale = scale;
+  options.causal = options.top_left = is_causal;
+  options.dropout = dropout_p;
+  return call_op(op, q, k, v, std::move(options), /*heads_first=*/true, order, forced_path())[0].toTensor();
 }
 
 at::DimVector contiguous_order(int64_t rank) {
@@ -256,17 +256,13 @@ Tensor attend_dense(const Tensor& qkv, const Tensor* mask) {
 
 // `qkv` is [tokens, 3, H, D], and `lengths` is on the CPU.
 Tensor attend_packed(const Tensor& qkv, const Tensor& lengths) {
-  using Optional = const OptionalTensor&;
-  static const auto op =
-      find_op<Outputs(const Tensor&, const Tensor&, const Tensor&, const Tensor&, const Tensor&, double,
-                      std::optional<double>, bool, int64_t, int64_t, double, Optional, Optional, Optional,
-                      bool, OptionalPath)>("hipattn::_flash_attn_varlen");
+  static const c10::OperatorHandle op = find_op("hipattn::_flash_attn_varlen");
   const Tensor offsets = at::constant_pad_nd(lengths.cumsum(0, at::kInt), {1, 0})
                              .to(qkv.device(), at::kInt, /*non_blocking=*/true);
-  const OptionalTensor none;
-  const Outputs outputs = op.call(qkv.select(1, 0), qkv.select(1, 1), qkv.select(1, 2), offsets, offsets, 0.0,
-                                  std::nullopt, false, -1, -1, 0.0, none, none, none, false, forced_path());
-  return std::get<0>(outputs).flatten(1);
+  const torch::jit::Stack results =
+      call_op(op, qkv.select(1, 0), qkv.select(1, 1), qkv.select(1, 2), offsets, offsets,
+              /*block_table=*/OptionalTensor(), AttentionOptions(), forced_path());
+  return results[0].toTensor().flatten(1);
 }
 
 // Whether `x` is a dense [B, S, embed_dim], or such sequences of several lengths, end to end.

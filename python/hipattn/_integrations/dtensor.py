@@ -11,7 +11,7 @@ import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from hipattn._ops.attention.inputs import Inputs, split_arguments
+from hipattn._ops.attention.inputs import INPUT_NAMES, split_arguments
 
 _ops = torch.ops.hipattn
 _Rule = tuple[list[Any], list[Any]]
@@ -38,15 +38,15 @@ def _gradient(placement: Placement) -> Placement:
     return Partial() if placement.is_replicate() else placement
 
 
-def _ways_to_shard(inputs: Any) -> list[tuple[Any, Placement]]:
-    """The placements of attention's inputs, and of its tensors that are shaped like lse."""
+def _ways_to_shard(inputs: Any) -> list[tuple[dict[str, Placement], Placement]]:
+    """The placements of attention's inputs by name, and that of its tensors that are shaped like lse."""
     q, k, rank = inputs.q, inputs.k, inputs.q.ndim
-    whole: Any = Inputs(*[Replicate()] * len(inputs))  # type: ignore[arg-type]
-    ways: list[tuple[Any, Placement]] = [(whole, Replicate())]
+    whole: dict[str, Placement] = dict.fromkeys(INPUT_NAMES, Replicate())
+    ways: list[tuple[dict[str, Placement], Placement]] = [(whole, Replicate())]
     if inputs.offsets_q is None:
-        batch = dict.fromkeys(("q", "k", "v", "seqlens_q", "seqlens_k"), Shard(0))
-        batch.update(mask=_along(inputs.mask, -rank), alibi_slopes=_along(inputs.alibi_slopes, -2))  # type: ignore[call-overload]
-        ways.append((whole._replace(**batch), Shard(0)))
+        batch = whole | dict.fromkeys(("q", "k", "v", "seqlens_q", "seqlens_k"), Shard(0))
+        batch.update(mask=_along(inputs.mask, -rank), alibi_slopes=_along(inputs.alibi_slopes, -2))
+        ways.append((batch, Shard(0)))
 
     # Each rank must hold whole groups of query heads, however many mesh dimensions share them out.
     sharers = math.prod(
@@ -57,7 +57,8 @@ def _ways_to_shard(inputs: Any) -> list[tuple[Any, Placement]]:
     key_heads = k.shape[-2]
     if key_heads in (1, q.shape[-2]) or key_heads % sharers == 0:
         keys = _along(k, -2) if q.shape[-2] > 1 else Shard(rank - 2)
-        heads = whole._replace(
+        heads = dict(
+            whole,
             q=Shard(rank - 2),
             k=keys,
             v=keys,
@@ -73,45 +74,48 @@ def _attention(*arguments: Any) -> list[_Rule]:
     inputs, (_, for_backward, _) = split_arguments(arguments)
     q: Any = inputs.q
     has_residual = for_backward and q.tensor_meta.dtype.itemsize == 2
-    outputs = (True, True, has_residual, for_backward, for_backward and q.mesh.device_type == "cpu")
+    outputs = (True, True, has_residual, for_backward)
     return [
-        (_where((way.q, rows, way.q, rows, Replicate()), outputs), [*_present(way, inputs), None, None, None])
+        (
+            _where((way["q"], rows, way["q"], rows), outputs),
+            [*_present(way.values(), arguments[: len(way)]), None, None, None],
+        )
         for way, rows in _ways_to_shard(inputs)
     ]
 
 
 def _attention_backward(*arguments: Any) -> list[_Rule]:
-    inputs, (*saved, _, _, _, wanted, _) = split_arguments(arguments)
+    inputs, (*_, wanted, _) = split_arguments(arguments)
     outputs = (wanted[0], wanted[1], wanted[1], wanted[2], wanted[3])
     rules = []
     for way, rows in _ways_to_shard(inputs):
-        sources = (way.q, way.k, way.v, way.mask, way.sinks)
-        gradients = sources if way.q.is_replicate() else map(_gradient, sources)
-        others = _present((way.q, way.q, rows, Replicate(), way.q, rows), saved)
-        rules.append((_where(gradients, outputs), [*_present(way, inputs), *others, *[None] * 5]))
+        sources = [way[name] for name in ("q", "k", "v", "mask", "sinks")]
+        gradients = sources if way["q"].is_replicate() else map(_gradient, sources)
+        tensors = (*way.values(), way["q"], way["q"], rows, way["q"], rows)
+        rules.append(
+            (_where(gradients, outputs), [*_present(tensors, arguments[: len(tensors)]), *[None] * 5])
+        )
     return rules
 
 
 def _conv1x1(x: Any, weight: Any, bias: Any, *options: Any) -> list[_Rule]:
     return [
         (
-            _where((batch, Replicate()), (True, x.mesh.device_type == "cpu")),
+            [batch],
             [*_present((batch, Replicate(), Replicate()), (x, weight, bias)), *[None] * len(options)],
         )
         for batch in (Replicate(), Shard(0))
     ]
 
 
-def _conv1x1_backward(
-    grad_out: Any, x: Any, weight: Any, ran_on: Any, stride: Any, needed: Any, path: str
-) -> list[_Rule]:
+def _conv1x1_backward(grad_out: Any, x: Any, weight: Any, stride: Any, needed: Any, path: str) -> list[_Rule]:
     return [
         (
             [
                 each if wanted else Replicate()
                 for each, wanted in zip((batch, sums, sums), needed, strict=True)
             ],
-            [batch, batch, Replicate(), *_present([Replicate()], [ran_on]), None, None, None],
+            [batch, batch, Replicate(), None, None, None],
         )
         for batch, sums in ((Replicate(), Replicate()), (Shard(0), Partial()))
     ]

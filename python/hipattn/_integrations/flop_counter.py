@@ -49,20 +49,19 @@ def _attention_double_backward(*arguments: Any, out_val: Any = None) -> int:
 
 
 def _cached_attention(*arguments: Any, out_val: Any = None) -> int:
-    call = CacheCall(*arguments[:-1])
+    call = CacheCall.of(arguments)
     scores = math.prod(call.q.shape[:-1]) * _capacity(call.k_cache, call.block_table)
     return 2 * scores * (call.q.size(-1) + call.v_cache.size(-1))
 
 
-def _conv1x1(x: Tensor, *arguments: Any, out_val: tuple[Tensor, Any]) -> int:
-    return 2 * out_val[0].numel() * x.size(1)
+def _conv1x1(x: Tensor, *arguments: Any, out_val: Tensor) -> int:
+    return 2 * out_val.numel() * x.size(1)
 
 
 def _conv1x1_backward(
     grad_out: Tensor,
     x: Tensor,
     weight: Tensor,
-    ran_on: Any,
     stride: Any,
     needed: list[bool],
     path: str,

@@ -17,17 +17,14 @@ def attention(
     scale: float | None = None,
     causal: bool = False,
     *,
-    causal_top_left: bool = False,
     dtype: torch.dtype = torch.float64,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
     """`torch.ops.hipattn.flash_attn` by the reference in `dtype`, on the tensors' device."""
-    if causal:
-        options["window_right"] = 0
     batch, length, heads, _ = q.shape
     out = q.new_empty((batch, length, heads, v.size(3)), dtype=dtype)
     lse = q.new_empty((batch, heads, length), dtype=dtype)
-    attend(q, k, v, Options(mask=mask, scale=scale, top_left=causal_top_left, **options), dtype, out, lse)
+    attend(q, k, v, Options(mask=mask, scale=scale, causal=causal, **options), dtype, out, lse)
     return out, lse
 
 

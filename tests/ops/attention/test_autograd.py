@@ -1,6 +1,7 @@
 """Attention's backward pass within torch: forced paths, checkpoints, tracing and memory."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -270,3 +271,22 @@ def test_backward_allocates_only_the_gradients_and_row_terms(gpu):
     backward[0](*backward[1:])
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
     assert peak - before == sum(x.nbytes for x in leaves) + workspace
+
+
+def test_a_checkpoint_may_be_repeated_after_emulation_has_ended():
+    """The repeated forward pass runs on the reference, and so saves nothing that the kernels could use."""
+    q = torch.randn(1, 5, 2, 64, dtype=F16, requires_grad=True)
+    with emulate("gfx942"):
+        out = checkpoint(hipattn.flash_attn_func, q, q, q, use_reentrant=False)
+        expected = torch.autograd.grad(hipattn.flash_attn_func(q, q, q), q, q.detach())
+    assert_same_bits(torch.autograd.grad(out, q, q.detach()), expected)
+
+
+def test_backward_in_another_thread_runs_where_the_forward_ran():
+    q = torch.randn(1, 5, 2, 64, dtype=F16, requires_grad=True)
+    with emulate("gfx942"):
+        out = hipattn.flash_attn_func(q, q, q)
+    with ThreadPoolExecutor(1) as other:
+        assert (
+            other.submit(hipattn.explain, torch.autograd.grad, out, q, q.detach()).result().target == "gfx942"
+        )

@@ -95,7 +95,7 @@ def test_opcheck(one_of_each):
     mask, lengths = one_of_each.randn(37, 83), int32([83, 9], one_of_each)
     slopes, sinks = one_of_each.randn(4), one_of_each.randn(4)
     options = {"seqlens_k": lengths, "alibi_slopes": slopes, "sinks": sinks, "window_left": 5}
-    inputs = Inputs(q, k, v, mask, None, lengths, slopes, sinks, 0.1, 5, 0, True, 2.0)
+    inputs = Inputs(q=q, k=k, v=v, mask=mask, scale=0.1, causal=True, softcap=2.0, **options).as_arguments()
     for op, args, kwargs in [
         (flash_attn.default, (q, k, v, mask), options),
         (torch.ops.hipattn._flash_attn.default, (*inputs, [2, 0, 1], False, "auto"), {}),

@@ -328,9 +328,10 @@ def test_opcheck(one_of_each):
     q, k, v, *offsets = make_packed(one_of_each, [3, 0, 9], [5, 2, 9], value_size=40).values()
     sinks, slopes = one_of_each.randn(4).requires_grad_(), one_of_each.randn(3, 4)
     operands = (x.requires_grad_() for x in (q, k, v))
+    options = {"causal": True, "window_left": 5, "softcap": 2.0, "alibi_slopes": slopes, "sinks": sinks}
     op = torch.ops.hipattn._flash_attn_varlen.default
     assert torch.Tag.needs_fixed_stride_order in op.tags
-    torch.library.opcheck(op, (*operands, *offsets, 0.0, None, True, 5, -1, 2.0, slopes, sinks, None))
+    torch.library.opcheck(op, (*operands, *offsets), options)
 
 
 @pytest.mark.usefixtures("fresh_compiler")

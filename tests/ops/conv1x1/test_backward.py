@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import hipattn
-from hipattn._ops.common.place import current_place
 from hipattn._testing.guard_pages import guarded, guarded_empty
 from tests.ops.conv1x1.helpers import LAYOUTS, check_gradients, gradients, make_image, make_inputs
 
@@ -40,9 +39,7 @@ def test_many_pixels_are_summed_in_splits_to_the_same_bits(one_of_each, dtype, l
     assert all(map(torch.equal, first, gradients(hipattn.conv1x1, inputs, grad_out)))
     if one_of_each.name != "cpu":
         backward = torch.ops.hipattn._conv1x1_backward
-        plan = hipattn.explain(
-            backward, grad_out, *inputs[:2], current_place(grad_out), (1, 1), (True, True, True), "auto"
-        )
+        plan = hipattn.explain(backward, grad_out, *inputs[:2], (1, 1), (True, True, True), "auto")
         assert plan.tiles["pixel_splits"] > 8
 
 

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 import hipattn
-from hipattn._ops.common.place import current_place
 from tests.ops.conv1x1.helpers import LAYOUTS, gradients, make_image, make_inputs, run_and_check
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
@@ -70,7 +69,7 @@ def test_opcheck(one_of_each):
         (ops._conv1x1.default, (x, weight, None, [2, 1], None, "auto")),
         (
             ops._conv1x1_backward.default,
-            (grad_out, x, weight, current_place(x), [2, 1], [True, True, False], "auto"),
+            (grad_out, x, weight, [2, 1], [True, True, False], "auto"),
         ),
     ]:
         assert torch.Tag.needs_fixed_stride_order in op.tags

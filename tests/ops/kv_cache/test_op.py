@@ -31,7 +31,7 @@ BAD_ARGUMENTS = [
     ({"q": ones(2, 3, 3, 64)}, "k_cache has 2 heads, but must have a number that divides q's 3"),
     ({"q": ones(3, 3, 4, 64)}, "k_cache must hold at least q's 3 sequences"),
     ({"v_cache": ones(2, 96, 2, 64, dtype=BF16)}, "v_cache must have q's type, float16, but is bfloat16"),
-    ({"v_cache": ones(2, 95, 2, 64)}, "v_cache must have the first three sizes of k_cache"),
+    ({"v_cache": ones(2, 95, 2, 64)}, "v_cache must have the batch, length and heads of k_cache"),
     ({"v_cache": ones(2, 96, 2, 513)}, "v_cache has the head size 513, but at most 512"),
     ({"k": ones(2, 3, 4, 64)}, r"k must have shape .* \[2, 3, 2, 64\], but has \[2, 3, 4, 64\]"),
     ({"v": ones(2, 2, 2, 64)}, r"v must have shape .* \[2, 3, 2, 64\], but has \[2, 2, 2, 64\]"),
@@ -51,7 +51,7 @@ BAD_ARGUMENTS = [
     ({"cache_leftpad": ones(3, dtype=I32)}, r"cache_leftpad must have shape \[batch\] = \[2\]"),
     ({"cache_batch_idx": ones(2, 1, dtype=I32)}, r"cache_batch_idx must have shape \[batch\]"),
     ({"block_table": ones(2, 1, dtype=torch.int64)}, "block_table must be int32, but is int64"),
-    ({"block_table": ones(3, 1, dtype=I32)}, r"block_table must have shape .* but has \[3, 1\]"),
+    ({"block_table": ones(3, 1, dtype=I32)}, r"block_table must have a row for each .* \[3, 1\]"),
     ({"block_table": ones(2, 1, dtype=I32), "cache_batch_idx": ones(2, dtype=I32)}, "at most one may be"),
     (
         {"block_table": ones(2, 1, dtype=I32), "k_cache": ones(2, 24, 2, 64), "v_cache": ones(2, 24, 2, 64)},
@@ -152,13 +152,17 @@ def test_opcheck(one_of_each, fresh_compiler, appends):
     call = make_call(
         one_of_each, page_size=16, value_size=40, **{"rotary_dim": 32} if appends else {"new": None}
     )
-    names = "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens - - block_table - -"
+    names = "q k_cache v_cache k v rotary_cos rotary_sin - - block_table"
     tensors = [call.get(name) for name in names.split()]
     ops = torch.ops.hipattn
     private = ops._cache_append_attend if appends else ops._cache_attend
     assert torch.Tag.needs_fixed_stride_order in private.default.tags
-    torch.library.opcheck(private, (*tensors, None, -1, 0, 0.0, True, 2, "auto"))
-    torch.library.opcheck(ops._flash_attn_with_kvcache, (*tensors, None, None, True, -1, -1, 0.0, True, 2))
+    options = {"causal": True, "seqlens_k": call["cache_seqlens"]}
+    all_options = [
+        options.get(each.name, each.default_value) for each in ops.flash_attn.default._schema.arguments[3:-3]
+    ]
+    torch.library.opcheck(private, (*tensors, True, 2, *all_options, "auto"))
+    torch.library.opcheck(ops._flash_attn_with_kvcache, (*tensors, True, 2), options)
 
 
 @pytest.mark.parametrize("backend", ["gfx942", "gpu"], indirect=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hipattn._compat.autograd import register_derivative
 from hipattn._compat.internals import argument_names
-from hipattn._ops.attention.inputs import Inputs, Part, parts_of, split_arguments
+from hipattn._ops.attention.inputs import INPUT_NAMES, DenseBatch, dense_batches, split_arguments
 from hipattn._ops.attention.reference import Gradients
 from hipattn._ops.attention.reference_double_backward import Incoming, add_second_derivatives
 from hipattn._ops.common.vmap import call_for_each_entry
@@ -26,7 +26,7 @@ def wide_type(q: Tensor) -> torch.dtype:
     return torch.promote_types(q.dtype, torch.float32)
 
 
-def gradients_in(part: Part, whole: Gradients) -> Gradients:
+def gradients_in(part: DenseBatch, whole: Gradients) -> Gradients:
     """Views of what `part` adds to."""
     mask = whole.mask
     if mask is not None:
@@ -55,7 +55,7 @@ def _compute(*arguments: Any) -> tuple[Tensor | None, ...]:
     results = _allocate(*arguments)
     sums = Gradients(*(None if each is None else zeros(each.shape) for each in results[:-2]))
     to_grad_out, to_grad_lse = zeros(grad_out.shape), zeros(grad_lse.shape)
-    for part in parts_of(inputs):
+    for part in dense_batches(inputs):
         add_second_derivatives(
             *part.operands(inputs),
             Incoming(grad_out[part.queries], grad_lse[part.rows]),
@@ -82,7 +82,7 @@ def _saved(ctx: Any) -> list[Any]:
 def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     """What the forward pass kept counts as a function of its inputs, and is computed again."""
     named = dict(zip(_BACKWARD_ARGUMENTS, inputs, strict=True))
-    _save(ctx, [named[name] for name in (*Inputs._fields, *Incoming._fields)])
+    _save(ctx, [named[name] for name in (*INPUT_NAMES, *Incoming._fields)])
 
 
 def _second_derivatives(ctx: Any, *direction: Tensor | None) -> tuple[Tensor | None, ...]:

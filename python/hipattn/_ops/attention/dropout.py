@@ -1,4 +1,4 @@
-"""Dropout's masks in plain torch ops. They are those of the kernels: see csrc/hip/attention/dropout.h."""
+"""Dropout's masks in torch ops. They are those of the kernels: see csrc/hip/attention/dropout.h."""
 
 import ctypes
 import math

@@ -32,21 +32,9 @@ def flash_attn_func(
     `(out, lse, None)`, as the probabilities are never stored. `sinks` `[H]` adds one logit to the denominator
     of each row. Results are deterministic whatever `deterministic` says.
     """
-    _check_options(softmax_scale, softcap, window_size, return_lse, return_attn_probs)
-    out, lse = flash_attn(
-        q,
-        k,
-        v,
-        None,
-        softmax_scale,
-        causal,
-        window_left=window_size[0],
-        window_right=window_size[1],
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout_p=dropout_p,
-    )
+    _check_options(softmax_scale, softcap, return_lse, return_attn_probs)
+    options = keyword_options(window_size, softcap, alibi_slopes, sinks, dropout_p)
+    out, lse = flash_attn(q, k, v, None, softmax_scale, causal, **options)
     return _result(out, lse, return_lse, return_attn_probs)
 
 
@@ -78,9 +66,11 @@ def flash_attn_varlen_func(
     `max_seqlen_q` and `max_seqlen_k` say. With `block_table`, int32 `[sequences, pages of a sequence]`, k and
     v are `[pages, page size, Hk, D or Dv]`, and asking for a gradient raises NotImplementedError.
     """
-    _check_options(softmax_scale, softcap, window_size, return_lse, return_attn_probs)
-    options = (dropout_p, softmax_scale, causal, *window_size, softcap, alibi_slopes, sinks, block_table)
-    out, lse = flash_attn_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, *options)
+    _check_options(softmax_scale, softcap, return_lse, return_attn_probs)
+    options = keyword_options(window_size, softcap, alibi_slopes, sinks, dropout_p)
+    out, lse = flash_attn_varlen(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, None, softmax_scale, causal, **options
+    )
     return _result(out, lse, return_lse, return_attn_probs)
 
 
@@ -178,23 +168,37 @@ def flash_attn_varlen_kvpacked_func(
     )
 
 
-def check_window(window_size: Any) -> None:
+def keyword_options(
+    window_size: Any,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
+    dropout_p: float = 0.0,
+) -> dict[str, Any]:
+    """The ops' keywords for flash-attn's options. Each one costs host time, so defaults are left out."""
     if window_size is None or isinstance(window_size, int) or len(window_size) != 2:
         raise ValueError(f"window_size must be (left, right), with -1 for no limit, but is {window_size}")
+    options: dict[str, Any] = {}
+    if window_size[0] != -1 or window_size[1] != -1:
+        options["window_left"], options["window_right"] = window_size
+    if softcap != 0:
+        options["softcap"] = softcap
+    if alibi_slopes is not None:
+        options["alibi_slopes"] = alibi_slopes
+    if sinks is not None:
+        options["sinks"] = sinks
+    if dropout_p != 0:
+        options["dropout_p"] = dropout_p
+    return options
 
 
 def _check_options(
-    softmax_scale: float | None,
-    softcap: float,
-    window_size: tuple[int, int],
-    return_lse: bool,
-    return_attn_probs: bool,
+    softmax_scale: float | None, softcap: float, return_lse: bool, return_attn_probs: bool
 ) -> None:
     refuse_learned("softmax_scale", softmax_scale)
     refuse_learned("softcap", softcap)
     if return_lse and return_attn_probs:
         raise ValueError("return_lse and return_attn_probs are both set, but at most one may be")
-    check_window(window_size)
 
 
 def _result(out: Tensor, lse: Tensor, return_lse: bool, return_attn_probs: bool) -> _Result:

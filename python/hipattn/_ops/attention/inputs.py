@@ -1,47 +1,45 @@
-"""The arguments of attention's private ops, and how plain torch ops take them a dense batch at a time."""
+"""The arguments of attention's private ops, and how the reference takes them a dense batch at a time."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hipattn._compat.internals import argument_names
 from hipattn._ops.attention.reference import Options, seen_keys
 
 Index = tuple[Any, ...]
 
+INPUT_NAMES = list(
+    itertools.takewhile(
+        lambda name: name != "out_order", argument_names(torch.ops.hipattn._flash_attn.default)
+    )
+)
 
-class Inputs(NamedTuple):
-    """The arguments with which `_flash_attn` and `_flash_attn_backward` begin."""
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs(Options):
+    """The arguments with which `_flash_attn` and its derivatives begin."""
 
     q: Tensor
     k: Tensor
     v: Tensor
-    mask: Tensor | None = None
-    seqlens_q: Tensor | None = None
-    seqlens_k: Tensor | None = None
-    alibi_slopes: Tensor | None = None
-    sinks: Tensor | None = None
-    scale: float | None = None
-    window_left: int = -1
-    window_right: int = -1
-    top_left: bool = False
-    softcap: float = 0.0
-    dropout_p: float = 0.0
-    dropout_seed: Tensor | None = None
     offsets_q: Tensor | None = None
     offsets_k: Tensor | None = None
     block_table: Tensor | None = None
 
-
-def split_arguments(arguments: tuple[Any, ...]) -> tuple[Inputs, tuple[Any, ...]]:
-    count = len(Inputs._fields)
-    return Inputs(*arguments[:count]), arguments[count:]
+    def as_arguments(self) -> list[Any]:
+        return [getattr(self, name) for name in INPUT_NAMES]
 
 
-class Part(NamedTuple):
+def split_arguments(arguments: Sequence[Any]) -> tuple[Inputs, Sequence[Any]]:
+    return Inputs(**dict(zip(INPUT_NAMES, arguments, strict=False))), arguments[len(INPUT_NAMES) :]
+
+
+class DenseBatch(NamedTuple):
     """Where a dense batch with one dimension lies in a call."""
 
     queries: Index
@@ -56,25 +54,22 @@ class Part(NamedTuple):
         return inputs.q[self.queries], inputs.k[self.keys], inputs.v[self.keys], self.options
 
 
-def parts_of(inputs: Inputs) -> Iterator[Part]:
+def dense_batches(inputs: Inputs) -> Iterator[DenseBatch]:
     """Together they cover every query."""
-    options = Options(**{name: value for name, value in inputs._asdict().items() if hasattr(Options, name)})
     if inputs.offsets_q is not None and inputs.offsets_k is not None:
-        yield from _packed_parts(inputs, inputs.offsets_q.tolist(), inputs.offsets_k.tolist(), options)
+        yield from _packed_sequences(inputs, inputs.offsets_q.tolist(), inputs.offsets_k.tolist())
         return
     *batch, queries, heads, _ = inputs.q.shape
     mask = None if inputs.mask is None else inputs.mask.expand(*batch, heads, queries, inputs.k.size(-3))
     for number, outer in enumerate(itertools.product(*map(range, batch[:-1]))):
-        own = replace(options, mask=None if mask is None else mask[outer], first_sequence=number * batch[-1])
-        yield Part(outer, outer, outer, own)
+        own = replace(inputs, mask=None if mask is None else mask[outer], first_sequence=number * batch[-1])
+        yield DenseBatch(outer, outer, outer, own)
 
 
-def _packed_parts(
-    inputs: Inputs, starts_q: list[int], starts_k: list[int], options: Options
-) -> Iterator[Part]:
+def _packed_sequences(inputs: Inputs, starts_q: list[int], starts_k: list[int]) -> Iterator[DenseBatch]:
     sequences = len(starts_q) - 1
-    if _falls(starts_q) or (inputs.block_table is None and _falls(starts_k)):
-        yield Part((...,), (...,), (...,), Options(is_invalid=True))
+    if _decreases(starts_q) or (inputs.block_table is None and _decreases(starts_k)):
+        yield DenseBatch((...,), (...,), (...,), Options(is_invalid=True))
         return
     # Sequences -1 and `sequences` hold the queries before and after all the others, and have no keys.
     for index, (first, end) in enumerate(itertools.pairwise([0, *starts_q, inputs.q.size(1)]), -1):
@@ -83,13 +78,13 @@ def _packed_parts(
             keys, has_keys = _packed_keys(inputs, index, end - first, starts_k[index], starts_k[index + 1])
             slopes = None if inputs.alibi_slopes is None else inputs.alibi_slopes.expand(sequences, -1)[index]
             is_invalid = not has_keys or first < 0 or end > inputs.q.size(1)
-            own = replace(options, alibi_slopes=slopes, first_sequence=index, is_invalid=is_invalid)
+            own = replace(inputs, alibi_slopes=slopes, first_sequence=index, is_invalid=is_invalid)
         else:
             keys, own = (torch.zeros(1, 0, dtype=torch.long),) * 2, Options(sinks=inputs.sinks)
-        yield Part((slice(None), queries), keys, (..., queries), own)
+        yield DenseBatch((slice(None), queries), keys, (..., queries), own)
 
 
-def _falls(offsets: list[int]) -> bool:
+def _decreases(offsets: list[int]) -> bool:
     return any(end < first for first, end in itertools.pairwise(offsets))
 
 

@@ -45,21 +45,7 @@ def attend_packed(
     offsets_q = offsets_k if query.offsets() is key.offsets() else query.offsets().int()
     q, k, v = (tensor.transpose(0, 1) for tensor in packed)
     out, _ = flash_attn_varlen(
-        q,
-        k,
-        v,
-        offsets_q,
-        offsets_k,
-        dropout_p,
-        scale,
-        causal,
-        -1,
-        -1,
-        0.0,
-        None,
-        None,
-        None,
-        causal_top_left=True,
+        q, k, v, offsets_q, offsets_k, scale=scale, causal=causal, causal_top_left=True, dropout_p=dropout_p
     )
     has_heads = max(tensor.dim() for tensor in nested) == 4
     shortest, longest = cached_length_range(query)

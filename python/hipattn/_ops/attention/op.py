@@ -9,15 +9,17 @@ from torch import Tensor
 from hipattn._compat.saved_seeds import save_seeds_when_compiling
 from hipattn._compat.vmap_dropout import obey_randomness
 from hipattn._ops.attention.derivatives import gradients_in, wide_type
-from hipattn._ops.attention.inputs import parts_of, split_arguments
+from hipattn._ops.attention.inputs import dense_batches, split_arguments
 from hipattn._ops.attention.reference import Gradients, add_gradients, attend
+from hipattn._ops.attention.vmap import call_as_one_batch
+from hipattn._ops.common.emulation import on_target_of_forward
 from hipattn._ops.common.kernel_path import obey_kernel_path
-from hipattn._ops.common.place import current_place, running_in
 from hipattn._ops.common.registration import refuse_gradients, register_op
-from hipattn._ops.common.vmap import call_as_one_batch
 
 flash_attn = torch.ops.hipattn.flash_attn.default
 flash_attn_varlen = torch.ops.hipattn._flash_attn_varlen.default
+
+_NO_STATE = torch.finfo(torch.float32).min  # no kernel gives it as the logarithm of a row's sum
 
 
 def refuse_learned(name: str, number: object) -> None:
@@ -26,19 +28,10 @@ def refuse_learned(name: str, number: object) -> None:
         raise TypeError(f"{name} must be a number, but is a tensor that requires grad")
 
 
-class _Outputs(NamedTuple):
-    out: Tensor
-    lse: Tensor
-    out_residual: Tensor | None = None
-    softmax_state: Tensor | None = None
-    ran_on: Tensor | None = None
-
-
 class _BackwardArguments(NamedTuple):
     out: Tensor | None
     out_residual: Tensor | None
-    softmax_state: Tensor | None
-    ran_on: Tensor | None
+    softmax_state: Tensor
     grad_out: Tensor
     grad_lse: Tensor | None
     q_order: Sequence[int]
@@ -59,10 +52,10 @@ def _allocate_outputs(*arguments: Any) -> tuple[Any, ...]:
     out = _empty(q, (*batch, length, heads, inputs.v.size(-1)), out_order)
     lse = q.new_empty((*batch, heads, length), dtype=wide_type(q))
     if not for_backward:
-        return tuple(_Outputs(out, lse))
+        return out, lse, None, None
     residual = _empty(q, out.shape, out_order) if q.dtype.itemsize == 2 else None
     state = q.new_empty((*lse.shape, 2), dtype=torch.float32)
-    return out, lse, residual, state, current_place(q)
+    return out, lse, residual, state
 
 
 def _trace_outputs(*arguments: Any) -> tuple[Any, ...]:
@@ -73,26 +66,24 @@ def _trace_outputs(*arguments: Any) -> tuple[Any, ...]:
 
 def _compute_outputs(*arguments: Any) -> tuple[Any, ...]:
     inputs, _ = split_arguments(arguments)
-    out, lse, *for_kernels = outputs = _allocate_outputs(*arguments)
-    for part in parts_of(inputs):
+    out, lse, residual, state = outputs = _allocate_outputs(*arguments)
+    for part in dense_batches(inputs):
         attend(*part.operands(inputs), lse.dtype, out[part.queries], lse[part.rows])
-    # The plain backward pass computes what it needs again.
-    for unused in for_kernels:
-        if unused is not None:
-            unused.zero_()
+    # The reference's backward pass computes what it needs again.
+    if residual is not None:
+        residual.zero_()
+    if state is not None:
+        state.fill_(_NO_STATE)
     return outputs
 
 
-def _note_place(run: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
-    outputs = _Outputs(*run(*arguments))
-    if outputs.softmax_state is None:
-        return tuple(outputs)
-    return tuple(outputs._replace(ran_on=current_place(outputs.out)))
-
-
-def _run_in_noted_place(run: Callable[..., Any], *arguments: Any) -> Any:
-    with running_in(_BackwardArguments(*split_arguments(arguments)[1][:-1]).ran_on):
-        return run(*arguments)
+def _emulate_backward(run: Callable[..., Any], *arguments: Any) -> Any:
+    """A checkpoint may have repeated the forward pass on the reference, which leaves the kernels no state."""
+    inputs, rest = split_arguments(arguments)
+    given = _BackwardArguments(*rest[:-1])
+    if (given.softmax_state.flatten()[-1:] == _NO_STATE).any():
+        arguments = (*inputs.as_arguments(), *given._replace(out=None), rest[-1])
+    return on_target_of_forward(run, *arguments)
 
 
 def _allocate_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
@@ -118,7 +109,7 @@ def _compute_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
         grad_lse = inputs.q.new_zeros(inputs.q.shape[:-1], dtype=dtype).mT
     results = _allocate_gradients(*arguments)
     sums = Gradients(*(None if each is None else each.new_zeros(each.shape, dtype=dtype) for each in results))
-    for part in parts_of(inputs):
+    for part in dense_batches(inputs):
         incoming = given.grad_out[part.queries], grad_lse[part.rows]
         add_gradients(*part.operands(inputs), *incoming, gradients_in(part, sums))
     return tuple(
@@ -133,14 +124,13 @@ for _name in ("flash_attn", "flash_attn_paged"):
         fake=_trace_outputs,
         cpu=_compute_outputs,
         known_as=lambda *_: "flash_attn",
-        around_cpu=_note_place,
         under_vmap=call_as_one_batch,
     )
 register_op(
     "flash_attn_backward",
     fake=_allocate_gradients,
     cpu=_compute_gradients,
-    around_cpu=_run_in_noted_place,
+    around_cpu=_emulate_backward,
     under_vmap=call_as_one_batch,
 )
 refuse_gradients(

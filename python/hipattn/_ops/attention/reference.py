@@ -1,4 +1,4 @@
-"""Attention in plain torch ops, a chunk at a time. It serves CPU tensors, and in float64 is the reference."""
+"""The reference attention, in torch ops, a chunk at a time. It serves CPU tensors, and judges the kernels."""
 
 import itertools
 import math
@@ -16,21 +16,23 @@ _CPU_CHUNK = 1 << 21
 _GPU_CHUNK = 1 << 26
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
-    """The arguments of `flash_attn` beyond q, k and v. Causal attention is `window_right = 0`."""
+    """The arguments of `flash_attn` after q, k and v. csrc/torch/attention/options.h gives the ops these."""
 
     mask: Tensor | None = None
+    scale: float | None = None
+    causal: bool = False
+    causal_top_left: bool = False
     seqlens_q: Tensor | None = None
     seqlens_k: Tensor | None = None
-    alibi_slopes: Tensor | None = None
-    sinks: Tensor | None = None
-    scale: float | None = None
     window_left: int = -1
     window_right: int = -1
-    top_left: bool = False
     softcap: float = 0.0
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
     dropout_p: float = 0.0
+
     dropout_seed: Tensor | None = None
     first_sequence: int = 0
     """Where the batch starts in a larger one. Dropout's masks depend on it."""
@@ -40,7 +42,12 @@ class Options:
     @property
     def may_hide_keys(self) -> bool:
         """From every query, though they lie within `seqlens_k`."""
-        return self.mask is not None or self.seqlens_q is not None or self.window_left >= 0 or self.top_left
+        return (
+            self.mask is not None
+            or self.seqlens_q is not None
+            or self.window_left >= 0
+            or self.causal_top_left
+        )
 
 
 class Gradients(NamedTuple):
@@ -114,12 +121,12 @@ def add_gradients(
             of_scores = (chunk.batches, chunk.heads, chunk.rows)
             weights = step.weights[..., :keys].to(dtype)
             # A row that sees no key passes nothing on, whatever it is given.
-            blind = (weights == 0).all(3, keepdim=True)
-            incoming = _heads_first(grad_out[of_queries], dtype).masked_fill(blind, 0)
+            empty_rows = (weights == 0).all(3, keepdim=True)
+            incoming = _heads_first(grad_out[of_queries], dtype).masked_fill(empty_rows, 0)
             grad_weights = step.dropped(_grouped_product(incoming, step.values.mT))
             mean, by_lse = (weights * grad_weights).sum(3, keepdim=True), grad_lse[of_scores][..., None]
             # In a sharp softmax the first two cancel exactly, and must not take digits from the third.
-            grads = (weights * (grad_weights - mean + by_lse)).masked_fill(blind, 0)
+            grads = (weights * (grad_weights - mean + by_lse)).masked_fill(empty_rows, 0)
             delta = mean - by_lse
 
             if sums.sinks is not None:
@@ -240,7 +247,7 @@ def _grouped_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _visibility(options: Options, chunk: _Chunk, q_shape: torch.Size, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """The key at which each query stands, and whether it sees each key. Both broadcast to the scores."""
+    """Each query's position among the keys, and whether it sees each key. Both broadcast to the scores."""
     length, count = q_shape[1], keys.size(2)
 
     def lengths(seqlens: Tensor | None, full: int) -> Tensor | int:
@@ -249,13 +256,14 @@ def _visibility(options: Options, chunk: _Chunk, q_shape: torch.Size, keys: Tens
     length_q, length_k = lengths(options.seqlens_q, length), lengths(options.seqlens_k, count)
     row = torch.arange(chunk.rows.start, chunk.rows.stop, device=keys.device)[None, None, :, None]
     key = torch.arange(count, device=keys.device)
-    positions = row if options.top_left else row + length_k - length_q
+    positions = row if options.causal_top_left else row + length_k - length_q
 
     visible = (row < length_q) & (key < length_k)
     if 0 <= options.window_left < length + count:
         visible = visible & (key >= positions - options.window_left)
-    if 0 <= options.window_right < length + count:
-        visible = visible & (key <= positions + options.window_right)
+    window_right = 0 if options.causal else options.window_right
+    if 0 <= window_right < length + count:
+        visible = visible & (key <= positions + window_right)
     if options.mask is not None:
         mask = _mask_of(options.mask, chunk, q_shape, count)
         visible = visible & (mask if mask.dtype == torch.bool else mask != -math.inf)
@@ -291,7 +299,7 @@ def _softmax(logits: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     """Weights and log-sum-exp. A row that sees nothing has weights of 0 and a log-sum-exp of -inf."""
     if sinks is not None:
         logits = torch.cat([logits, sinks[:, None, None].expand(*logits.shape[:3], 1)], 3)
-    blind = (logits == -math.inf).all(3, keepdim=True)
-    logits = logits.masked_fill(blind, 0)
-    weights = logits.softmax(3).masked_fill(blind, 0)
-    return weights, logits.logsumexp(3).masked_fill(blind[..., 0], -math.inf)
+    empty_rows = (logits == -math.inf).all(3, keepdim=True)
+    logits = logits.masked_fill(empty_rows, 0)
+    weights = logits.softmax(3).masked_fill(empty_rows, 0)
+    return weights, logits.logsumexp(3).masked_fill(empty_rows[..., 0], -math.inf)

@@ -1,4 +1,4 @@
-"""The derivative of attention's backward pass in plain torch ops, a chunk at a time, for every device."""
+"""The derivative of attention's backward pass in torch ops, a chunk at a time, for every device."""
 
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ def add_second_derivatives(
     """`direction` has the incoming gradient of each result of `add_gradients`, or None for zeros.
 
     Their inner product is the change of `out . grad_out + lse . grad_lse` as the inputs move in `direction`.
-    This adds the gradients of that change, in the type of the sums. `moved_x` is the change of x.
+    This adds the gradients of that change, in the type of the sums. `tangent_x` is the change of x.
     """
     if options.is_invalid:
         for total in (*sums, *incoming_sums):
@@ -56,33 +56,33 @@ def add_second_derivatives(
             # A weight of 0 would not cancel NaN in padding. A sink is one more column, with no value.
             weights = step.weights.to(dtype)
             hidden = weights == 0
-            blind = hidden[..., :keys].all(3, keepdim=True)
+            empty_rows = hidden[..., :keys].all(3, keepdim=True)
             unseen = _by_key_head(hidden[..., :keys], step.keys).all(2)[..., None]
-            grad_out = _seen_part(incoming.grad_out, of_queries, blind, step.queries)
+            grad_out = _seen_part(incoming.grad_out, of_queries, empty_rows, step.queries)
             grad_lse = incoming.grad_lse[of_scores][..., None].masked_fill(hidden.all(3, keepdim=True), 0)
-            moved_q = _seen_part(direction.q, of_queries, blind, step.queries)
-            moved_k = _seen_part(direction.k, of_keys, unseen, step.keys)
-            moved_v = _seen_part(direction.v, of_keys, unseen, step.values)
+            tangent_q = _seen_part(direction.q, of_queries, empty_rows, step.queries)
+            tangent_k = _seen_part(direction.k, of_keys, unseen, step.keys)
+            tangent_v = _seen_part(direction.v, of_keys, unseen, step.values)
 
             slope = 1 - (step.scores / options.softcap).square() if options.softcap > 0 else 1
-            moved_scores = scale * (
-                _grouped_product(moved_q, step.keys.mT) + _grouped_product(step.queries, moved_k.mT)
+            tangent_scores = scale * (
+                _grouped_product(tangent_q, step.keys.mT) + _grouped_product(step.queries, tangent_k.mT)
             )
-            moved_logits = _with_sink_column(moved_scores * slope, step)
+            tangent_logits = _with_sink_column(tangent_scores * slope, step)
             if direction.mask is not None:
-                moved_logits[..., :keys].add_(direction.mask[_broadcast_index(of_scores, direction.mask)])
+                tangent_logits[..., :keys].add_(direction.mask[_broadcast_index(of_scores, direction.mask)])
             if direction.sinks is not None:
-                moved_logits[..., keys:].add_(direction.sinks[chunk.heads, None, None])
-            moved_logits = moved_logits.masked_fill(hidden, 0)
-            moved_lse = _mean(moved_logits, weights)
-            moved_logits = moved_logits - moved_lse
+                tangent_logits[..., keys:].add_(direction.sinks[chunk.heads, None, None])
+            tangent_logits = tangent_logits.masked_fill(hidden, 0)
+            tangent_lse = _mean(tangent_logits, weights)
+            tangent_logits = tangent_logits - tangent_lse
 
-            grad_weights, moved_grad_weights = (
+            grad_weights, tangent_grad_weights = (
                 _with_sink_column(step.dropped(_grouped_product(grad_out, each.mT)), step)
-                for each in (step.values, moved_v)
+                for each in (step.values, tangent_v)
             )
             centred = grad_weights - _mean(grad_weights, weights) + grad_lse
-            to_weights = moved_logits * centred + moved_grad_weights
+            to_weights = tangent_logits * centred + tangent_grad_weights
             to_logits = weights * (to_weights - _mean(to_weights, weights))
 
             if sums.sinks is not None:
@@ -93,20 +93,20 @@ def add_second_derivatives(
             grad_scores = (weights * centred)[..., :keys] * (slope * scale)
             to_scores = to_logits[..., :keys] * (slope * scale)
             if options.softcap > 0:
-                to_scores = to_scores - grad_scores * moved_scores * step.scores * (2 / options.softcap**2)
-            moved_weights = step.dropped(weights * moved_logits)
+                to_scores = to_scores - grad_scores * tangent_scores * step.scores * (2 / options.softcap**2)
+            tangent_weights = step.dropped(weights * tangent_logits)
 
-            incoming_sums.grad_lse[of_scores].add_(moved_lse[..., 0])
-            incoming_sums.grad_out[of_queries].add_(_sum_over_keys(moved_weights, step.values))
-            incoming_sums.grad_out[of_queries].add_(_sum_over_keys(step.dropped(weights), moved_v))
+            incoming_sums.grad_lse[of_scores].add_(tangent_lse[..., 0])
+            incoming_sums.grad_out[of_queries].add_(_sum_over_keys(tangent_weights, step.values))
+            incoming_sums.grad_out[of_queries].add_(_sum_over_keys(step.dropped(weights), tangent_v))
             if sums.q is not None:
                 sums.q[of_queries].add_(_sum_over_keys(to_scores, step.keys))
-                sums.q[of_queries].add_(_sum_over_keys(grad_scores, moved_k))
+                sums.q[of_queries].add_(_sum_over_keys(grad_scores, tangent_k))
             if sums.k is not None:
                 sums.k[of_keys].add_(_sum_over_rows(to_scores, step.queries, step))
-                sums.k[of_keys].add_(_sum_over_rows(grad_scores, moved_q, step))
+                sums.k[of_keys].add_(_sum_over_rows(grad_scores, tangent_q, step))
             if sums.v is not None:
-                sums.v[of_keys].add_(_sum_over_rows(moved_weights, grad_out, step))
+                sums.v[of_keys].add_(_sum_over_rows(tangent_weights, grad_out, step))
 
 
 def _seen_part(tensor: Tensor | None, index: tuple[slice, ...], hidden: Tensor, like: Tensor) -> Tensor:

@@ -88,7 +88,7 @@ def _attend(
     causal: _Causal,
     scale: float | None,
 ) -> Tensor:
-    # Each keyword adds nearly a microsecond, so defaults are left out.
+    # Each keyword costs host time, so defaults are left out.
     options: dict[str, Any] = {"_heads_first": True}
     if causal == "top left":
         options["causal_top_left"] = True

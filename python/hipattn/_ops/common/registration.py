@@ -33,7 +33,7 @@ def register_op(
     `fake` allocates the outputs, and `cpu` computes them with torch's ops. Both take the private op's
     arguments without the last, `path`. The public op has checked them. `known_as` takes them too, and gives
     the name for messages if that is not `name`. `around_cpu(run, *arguments)` gets each call on CPU tensors
-    first, emulated or not. `under_vmap` is one of hipattn._ops.common.vmap.
+    first, emulated or not. `under_vmap(op, ...)` is its rule for `torch.library.register_vmap`.
     """
     private = getattr(torch.ops.hipattn, f"_{name}").default
 
@@ -90,4 +90,8 @@ torch.library.register_kernel(_REFUSE_GRADIENT, None, _raise)
 torch.library.register_vmap(_REFUSE_GRADIENT, lambda info, dims, *arguments: _raise(*arguments))
 torch.library.register_fake(
     _REFUSE_GRADIENT, lambda grads, size, dtype, _: grads[0].new_empty(size, dtype=dtype)
+)
+# See csrc/torch/common/saved_values.cpp.
+torch.library.register_fake(
+    "hipattn::_require_unchanged", lambda stamps, saved, places: saved[0].new_empty((), dtype=torch.int32)
 )

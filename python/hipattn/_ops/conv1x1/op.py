@@ -1,17 +1,16 @@
 """`conv1x1`, its second derivative, and the fake and CPU implementations of its private ops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hipattn._compat.autograd import register_derivative
-from hipattn._ops.common.place import current_place, running_in
+from hipattn._ops.common.emulation import on_target_of_forward
 from hipattn._ops.common.registration import register_op
 from hipattn._ops.conv1x1 import reference
 
-_Outputs = tuple[Tensor, Tensor | None]
 _Gradients = tuple[Tensor, Tensor, Tensor]
 
 
@@ -39,36 +38,21 @@ def _visited(image: Tensor, stride: Sequence[int]) -> Tensor:
 
 def _allocate(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], channels_last: bool | None
-) -> _Outputs:
+) -> Tensor:
     height, width = ((size - 1) // step + 1 for size, step in zip(x.shape[2:], stride, strict=True))
-    return _image_like(x, (x.size(0), weight.size(0), height, width), channels_last), current_place(x)
+    return _image_like(x, (x.size(0), weight.size(0), height, width), channels_last)
 
 
 def _compute(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], channels_last: bool | None
-) -> _Outputs:
-    out, ran_on = _allocate(x, weight, bias, stride, channels_last)
+) -> Tensor:
+    out = _allocate(x, weight, bias, stride, channels_last)
     reference.mix_channels(_visited(x, stride), weight.flatten(1), bias, out)
-    return out, ran_on
-
-
-def _note_place(run: Callable[..., _Outputs], *arguments: Any) -> _Outputs:
-    out, _ = run(*arguments)
-    return out, current_place(out)
-
-
-def _run_in_noted_place(run: Callable[..., _Gradients], *arguments: Any) -> _Gradients:
-    with running_in(arguments[3]):
-        return run(*arguments)
+    return out
 
 
 def _allocate_gradients(
-    grad_out: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    ran_on: Tensor | None,
-    stride: Sequence[int],
-    needed: Sequence[bool],
+    grad_out: Tensor, x: Tensor, weight: Tensor, stride: Sequence[int], needed: Sequence[bool]
 ) -> _Gradients:
     return (
         _image_like(x, x.shape) if needed[0] else x.new_empty(0),
@@ -78,14 +62,9 @@ def _allocate_gradients(
 
 
 def _compute_gradients(
-    grad_out: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    ran_on: Tensor | None,
-    stride: Sequence[int],
-    needed: Sequence[bool],
+    grad_out: Tensor, x: Tensor, weight: Tensor, stride: Sequence[int], needed: Sequence[bool]
 ) -> _Gradients:
-    grad_x, grad_weight, grad_bias = _allocate_gradients(grad_out, x, weight, ran_on, stride, needed)
+    grad_x, grad_weight, grad_bias = _allocate_gradients(grad_out, x, weight, stride, needed)
     if needed[0]:
         reference.mix_channels(grad_out, weight.flatten(1).t(), None, _visited(grad_x.zero_(), stride))
     if needed[1]:
@@ -103,11 +82,11 @@ def _save_again(ctx: Any, inputs: tuple[Any, ...], output: _Gradients) -> None:
 
 def _differentiate_again(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     """The gradients are linear in each input, so the same op gives their derivatives."""
-    grad_out, x, weight, ran_on = ctx.saved_tensors
+    grad_out, x, weight = ctx.saved_tensors
 
     def gradient(index: int, *tensors: Tensor, stride: Sequence[int] = ctx.stride) -> Tensor:
         needed = [each == index for each in range(3)]
-        result: Tensor = _backward(*tensors, ran_on, stride, needed, ctx.path)[index]
+        result: Tensor = _backward(*tensors, stride, needed, ctx.path)[index]
         return result
 
     def convolve(image: Tensor, weights: Tensor) -> Tensor:
@@ -131,12 +110,12 @@ def _differentiate_again(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None
     if by_bias is not None and ctx.needs_input_grad[0]:
         out_terms.append(by_bias[:, None, None].expand_as(grad_out))
     to_grad_out = sum(out_terms[1:], out_terms[0]) if out_terms else None
-    return to_grad_out, to_x, to_weight, None, None, None, None
+    return to_grad_out, to_x, to_weight, None, None, None
 
 
-register_op("conv1x1", fake=_allocate, cpu=_compute, around_cpu=_note_place)
+register_op("conv1x1", fake=_allocate, cpu=_compute)
 register_op(
-    "conv1x1_backward", fake=_allocate_gradients, cpu=_compute_gradients, around_cpu=_run_in_noted_place
+    "conv1x1_backward", fake=_allocate_gradients, cpu=_compute_gradients, around_cpu=on_target_of_forward
 )
 
 _public = torch.ops.hipattn.conv1x1.default

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hipattn._compat.inductor_offsets import keep_offset_of
-from hipattn._ops.attention.flash_api import check_window
+from hipattn._ops.attention.flash_api import keyword_options
 from hipattn._ops.common.kernel_path import obey_kernel_path
 from hipattn._ops.common.registration import refuse_gradients, register_op
 from hipattn._ops.kv_cache.reference import CacheCall, append_and_attend
@@ -43,32 +43,24 @@ def flash_attn_with_kvcache(
     `(out, lse)` with `return_lse` or `return_softmax_lse`. `sinks` `[H]` adds one logit to the denominator
     of each row. There is no backward pass.
     """
-    check_window(window_size)
-    lengths, length = (cache_seqlens, None) if isinstance(cache_seqlens, Tensor) else (None, cache_seqlens)
+    options = keyword_options(window_size, softcap, alibi_slopes, sinks)
+    options["seqlens_k" if isinstance(cache_seqlens, Tensor) else "length"] = cache_seqlens
+    appended = (k, v, rotary_cos, rotary_sin)
+    layout = (cache_batch_idx, cache_leftpad, block_table)
     out: Tensor
     lse: Tensor
     out, lse = _op(
         q,
         k_cache,
         v_cache,
-        k,
-        v,
-        rotary_cos,
-        rotary_sin,
-        lengths,
-        cache_batch_idx,
-        cache_leftpad,
-        block_table,
-        alibi_slopes,
-        sinks,
-        length,
-        softmax_scale,
-        causal,
-        window_size[0],
-        window_size[1],
-        softcap,
+        *appended,
+        *layout,
         rotary_interleaved,
         num_splits,
+        None,
+        softmax_scale,
+        causal,
+        **options,
     )
     return (out, lse) if return_lse or return_softmax_lse else out
 
@@ -81,7 +73,7 @@ def _allocate(q: Tensor, k_cache: Tensor, v_cache: Tensor, *arguments: Any) -> t
 
 def _compute(*arguments: Any) -> tuple[Tensor, Tensor]:
     out, lse = _allocate(*arguments)
-    append_and_attend(CacheCall(*arguments), out, lse)
+    append_and_attend(CacheCall.of(arguments), out, lse)
     return out, lse
 
 

@@ -1,19 +1,24 @@
-"""`flash_attn_with_kvcache` in plain torch ops, a sequence at a time. It serves CPU tensors."""
+"""The reference `flash_attn_with_kvcache`, in torch ops, a sequence at a time. It serves CPU tensors."""
 
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hipattn import _C
+from hipattn._compat.internals import argument_names
 from hipattn._ops.attention.reference import Options, attend, seen_keys
 
+_ARGUMENT_NAMES = argument_names(torch.ops.hipattn._cache_attend.default)[:-1]  # all but the path
 
-@dataclass(frozen=True)
-class CacheCall:
-    """The arguments of the private ops."""
+
+@dataclass(frozen=True, kw_only=True)
+class CacheCall(Options):
+    """The arguments of the private ops. `seqlens_k` is flash-attn's `cache_seqlens`."""
 
     q: Tensor
     k_cache: Tensor
@@ -22,18 +27,15 @@ class CacheCall:
     v: Tensor | None
     rotary_cos: Tensor | None
     rotary_sin: Tensor | None
-    seqlens: Tensor | None
-    batch_idx: Tensor | None
-    leftpad: Tensor | None
+    cache_batch_idx: Tensor | None
+    cache_leftpad: Tensor | None
     block_table: Tensor | None
-    alibi_slopes: Tensor | None
-    sinks: Tensor | None
-    scale: float | None
-    window_left: int
-    window_right: int
-    softcap: float
     rotary_interleaved: bool
     num_splits: int
+
+    @staticmethod
+    def of(arguments: Sequence[Any]) -> "CacheCall":
+        return CacheCall(**dict(zip(_ARGUMENT_NAMES, arguments, strict=False)))
 
     @property
     def capacity(self) -> int:
@@ -41,15 +43,15 @@ class CacheCall:
         return pages * self.k_cache.size(1) if self.k_cache.size(0) else 0
 
     def length(self, sequence: int) -> int:
-        return self.capacity if self.seqlens is None else int(self.seqlens[sequence])
+        return self.capacity if self.seqlens_k is None else int(self.seqlens_k[sequence])
 
-    def places(self, sequence: int, begin: int, end: int) -> tuple[Tensor, Tensor]:
-        """The first two indices into the caches of those positions that exist. The first may be wild."""
+    def slots(self, sequence: int, begin: int, end: int) -> tuple[Tensor, Tensor]:
+        """The caches' first two indices for those positions that exist. The first may be out of range."""
         positions = torch.arange(*slice(max(begin, 0), max(begin, end, 0)).indices(self.capacity))
         if self.block_table is not None:
             page_size = self.k_cache.size(1)
             return self.block_table[sequence, positions // page_size].long(), positions % page_size
-        row = sequence if self.batch_idx is None else int(self.batch_idx[sequence])
+        row = sequence if self.cache_batch_idx is None else int(self.cache_batch_idx[sequence])
         return torch.full_like(positions, row), positions
 
 
@@ -67,8 +69,9 @@ def append_and_attend(call: CacheCall, out: Tensor, lse: Tensor) -> None:
 
 
 def _require_separate_caches(call: CacheCall) -> None:
-    rows = call.q.size(0) if call.batch_idx is None and call.block_table is None else None
+    rows = call.q.size(0) if call.cache_batch_idx is None and call.block_table is None else None
     tensors = vars(call) | {"k_cache": call.k_cache[:rows], "v_cache": call.v_cache[:rows]}
+    tensors["cache_seqlens"] = tensors.pop("seqlens_k")
     layouts = {
         name: (name, each.data_ptr(), each.element_size(), tuple(each.shape), each.stride())
         for name, each in tensors.items()
@@ -82,44 +85,31 @@ def _append(call: CacheCall, sequence: int, undo: ExitStack) -> None:
     length = call.length(sequence)
     if call.k is None or call.v is None or length < 0:
         return
-    rows, slots = call.places(sequence, length, length + call.k.size(1))
+    rows, slots = call.slots(sequence, length, length + call.k.size(1))
     tokens = ((rows >= 0) & (rows < call.k_cache.size(0))).nonzero()[:, 0]
-    places = rows[tokens], slots[tokens]
+    index = rows[tokens], slots[tokens]
     keys = _rotated(call, call.k[sequence, tokens], length + tokens)
     for cache, new in ((call.k_cache, keys), (call.v_cache, call.v[sequence, tokens])):
-        undo.callback(cache.index_put_, places, cache[places])
-        cache[places] = new
+        undo.callback(cache.index_put_, index, cache[index])
+        cache[index] = new
 
 
 def _attend(call: CacheCall, sequence: int, out: Tensor, lse: Tensor) -> None:
     batch, queries, heads, _ = call.q.shape
     length = call.length(sequence)
-    begin = 0 if call.leftpad is None else int(call.leftpad[sequence])
+    begin = 0 if call.cache_leftpad is None else int(call.cache_leftpad[sequence])
     end = length + (0 if call.k is None else call.k.size(1))
-    rows, slots = call.places(sequence, begin + seen_keys(queries, end - begin, call.window_left).start, end)
+    rows, slots = call.slots(sequence, begin + seen_keys(queries, end - begin, call.window_left).start, end)
     if min(begin, length) < 0 or end > call.capacity or ((rows < 0) | (rows >= call.k_cache.size(0))).any():
         out.fill_(math.nan)
         lse.fill_(math.nan)
         return
-    step = int(call.window_left >= 0 or call.window_right >= 0)
+    step = int(call.causal or call.window_left >= 0 or call.window_right >= 0)
     q = _rotated(call, call.q[sequence], length + step * torch.arange(queries))
-    options = Options(
-        alibi_slopes=None if call.alibi_slopes is None else call.alibi_slopes.expand(batch, heads)[sequence],
-        sinks=call.sinks,
-        scale=call.scale,
-        window_left=call.window_left,
-        window_right=call.window_right,
-        softcap=call.softcap,
-    )
-    attend(
-        q[None],
-        call.k_cache[rows, slots][None],
-        call.v_cache[rows, slots][None],
-        options,
-        lse.dtype,
-        out,
-        lse,
-    )
+    slopes = None if call.alibi_slopes is None else call.alibi_slopes.expand(batch, heads)[sequence]
+    keys, values = call.k_cache[rows, slots], call.v_cache[rows, slots]
+    options = replace(call, seqlens_k=None, alibi_slopes=slopes)
+    attend(q[None], keys[None], values[None], options, lse.dtype, out, lse)
 
 
 def _rotated(call: CacheCall, tokens: Tensor, positions: Tensor) -> Tensor:
