@@ -28,7 +28,7 @@ def emulate(target: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def _running_on(target: str | None) -> Iterator[None]:
-    """With None, CPU tensors run plain torch ops."""
+    """With None, CPU tensors run the PyTorch reference."""
     previous = _C.emulated_device()
     _C.set_emulator(target, _source_root())
     try:

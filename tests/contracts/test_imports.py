@@ -44,7 +44,7 @@ def folder_of(module):
     return ".".join(parts[: 3 if "_ops" in parts else 2])
 
 
-@pytest.mark.parametrize("group", [str], ids=["modules"])
+@pytest.mark.parametrize("group", [str, folder_of], ids=["modules", "folders"])
 def test_imports_form_no_cycle(group):
     graph = graphlib.TopologicalSorter()
     for name, tree in TREES.items():

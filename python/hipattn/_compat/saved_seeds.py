@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from hipattn._ops.attention.inputs import split_arguments
+from hipattn._compat.internals import argument_names
 
 
 @cache
@@ -57,7 +57,7 @@ def _is_body_that_draws(attribute: Node) -> bool:
 
 
 def _draw_of(call: Node) -> Node | None:
-    node: Any = split_arguments(call.args)[0].dropout_seed
+    node: Any = call.args[argument_names(call.target).index("dropout_seed")]
     while node is not None and node.all_input_nodes:  # Under vmap, the seed is a view of the draw.
         node = node.all_input_nodes[0]
     return node if node is not None and node.op == "call_function" else None

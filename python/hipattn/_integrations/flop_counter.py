@@ -1,8 +1,9 @@
-"""Formulas for `FlopCounterMode`. Like torch's own, they count matrix products, and hidden keys too."""
+"""Formulas for `FlopCounterMode`. Like torch's own, they count matrix products, and masked keys too."""
 
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,21 +32,10 @@ def _scores(inputs: Inputs) -> int:
     return q.size(-2) * sum(queries * keys for queries, keys in lengths)
 
 
-def _attention(*arguments: Any, out_val: Any = None) -> int:
+def _attention(by_head_size: int, by_value_size: int, *arguments: Any, out_val: Any = None) -> int:
+    """The two numbers count the products whose third dimension is q's head size, and v's."""
     inputs, _ = split_arguments(arguments)
-    return 2 * _scores(inputs) * (inputs.q.size(-1) + inputs.v.size(-1))
-
-
-def _attention_backward(*arguments: Any, out_val: Any = None) -> int:
-    """Five products: the scores again, and the gradients of the probabilities, q, k and v."""
-    inputs, _ = split_arguments(arguments)
-    return 2 * _scores(inputs) * (3 * inputs.q.size(-1) + 2 * inputs.v.size(-1))
-
-
-def _attention_double_backward(*arguments: Any, out_val: Any = None) -> int:
-    """The twelve products of hipattn._ops.attention.reference_double_backward."""
-    inputs, _ = split_arguments(arguments)
-    return 2 * _scores(inputs) * (7 * inputs.q.size(-1) + 5 * inputs.v.size(-1))
+    return 2 * _scores(inputs) * (by_head_size * inputs.q.size(-1) + by_value_size * inputs.v.size(-1))
 
 
 def _cached_attention(*arguments: Any, out_val: Any = None) -> int:
@@ -58,28 +48,21 @@ def _conv1x1(x: Tensor, *arguments: Any, out_val: Tensor) -> int:
     return 2 * out_val.numel() * x.size(1)
 
 
-def _conv1x1_backward(
-    grad_out: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    stride: Any,
-    needed: list[bool],
-    path: str,
-    out_val: Any = None,
-) -> int:
-    return 2 * grad_out.numel() * x.size(1) * (needed[0] + needed[1])
+def _conv1x1_backward(grad_out: Tensor, x: Tensor, *arguments: Any, out_val: Any = None) -> int:
+    *_, (needs_x, needs_weight, _), _ = arguments
+    return 2 * grad_out.numel() * x.size(1) * int(needs_x + needs_weight)
 
 
 def _indexer(*arguments: Any, out_val: Any = None) -> int:
-    inputs = IndexerInputs(*arguments[:-3])
+    inputs = IndexerInputs(*arguments[:-1])
     return 2 * inputs.q.numel() * inputs.keys
 
 
 _FORMULAS: dict[str, Callable[..., int]] = {
-    "_flash_attn": _attention,
-    "_flash_attn_paged": _attention,
-    "_flash_attn_backward": _attention_backward,
-    "_flash_attn_double_backward": _attention_double_backward,
+    "_flash_attn": partial(_attention, 1, 1),
+    "_flash_attn_paged": partial(_attention, 1, 1),
+    "_flash_attn_backward": partial(_attention, 3, 2),  # S again, dQ and dK; dP and dV
+    "_flash_attn_double_backward": partial(_attention, 7, 5),
     "_cache_attend": _cached_attention,
     "_cache_append_attend": _cached_attention,
     "_conv1x1": _conv1x1,

@@ -132,7 +132,7 @@ def test_second_derivatives_run_where_the_forward_ran(backend):
 
 
 def test_first_and_second_derivatives_in_float64(monkeypatch):
-    monkeypatch.setattr("hipattn._ops.conv1x1.reference._PATCH_ELEMENTS", 20)
+    monkeypatch.setattr("hipattn._ops.conv1x1.reference._CHUNK_ELEMENTS", 20)
     inputs = [
         torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((2, 3, 3, 4), (2, 3), (2,))
     ]

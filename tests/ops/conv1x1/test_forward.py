@@ -156,6 +156,6 @@ def test_float64_in_several_patches(backend, monkeypatch):
     x = make_image(backend, (3, 5, 7, 9), dtype=torch.float64)
     weight, bias = backend.randn(4, 5, dtype=torch.float64), backend.randn(4, dtype=torch.float64)
     for pixels in (1, 4, 20, 130):
-        monkeypatch.setattr("hipattn._ops.conv1x1.reference._PATCH_ELEMENTS", 9 * pixels)
+        monkeypatch.setattr("hipattn._ops.conv1x1.reference._CHUNK_ELEMENTS", 9 * pixels)
         out = hipattn.conv1x1(x, weight, bias)
         torch.testing.assert_close(out, exact_conv(x, weight, bias), rtol=1e-12, atol=1e-12)

@@ -16,7 +16,7 @@ from hipattn._ops.common.vmap import call_for_each_entry
 
 _KERNEL_KEY = torch.DispatchKeySet(torch.DispatchKey.CUDA)
 _REFUSE_GRADIENT = "hipattn::_refuse_gradient"
-_NO_KERNELS = "CPU tensors run plain torch ops, unless inside hipattn.testing.emulate"
+_NO_KERNELS = "CPU tensors run the PyTorch reference, unless inside hipattn.testing.emulate"
 
 
 def register_op(
@@ -30,7 +30,7 @@ def register_op(
 ) -> None:
     """Completes the public op `name` and its private op `_name`.
 
-    `fake` allocates the outputs, and `cpu` computes them with torch's ops. Both take the private op's
+    `fake` allocates the outputs, and `cpu` computes them with the reference. Both take the private op's
     arguments without the last, `path`. The public op has checked them. `known_as` takes them too, and gives
     the name for messages if that is not `name`. `around_cpu(run, *arguments)` gets each call on CPU tensors
     first, emulated or not. `under_vmap(op, ...)` is its rule for `torch.library.register_vmap`.

@@ -30,7 +30,7 @@ def _image_like(x: Tensor, size: Sequence[int], channels_last: bool | None = Non
     return torch.empty_permuted(size, order, dtype=x.dtype, device=x.device)
 
 
-def _visited(image: Tensor, stride: Sequence[int]) -> Tensor:
+def _subsampled(image: Tensor, stride: Sequence[int]) -> Tensor:
     rows, columns = (min(step, max(size, 1)) for step, size in zip(stride, image.shape[2:], strict=True))
     # A slice of everything is an alias, which a batched backward pass can't make.
     return image if rows == columns == 1 else image[:, :, ::rows, ::columns]
@@ -47,7 +47,7 @@ def _compute(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], channels_last: bool | None
 ) -> Tensor:
     out = _allocate(x, weight, bias, stride, channels_last)
-    reference.mix_channels(_visited(x, stride), weight.flatten(1), bias, out)
+    reference.convolve_pixels(_subsampled(x, stride), weight.flatten(1), bias, out)
     return out
 
 
@@ -66,21 +66,21 @@ def _compute_gradients(
 ) -> _Gradients:
     grad_x, grad_weight, grad_bias = _allocate_gradients(grad_out, x, weight, stride, needed)
     if needed[0]:
-        reference.mix_channels(grad_out, weight.flatten(1).t(), None, _visited(grad_x.zero_(), stride))
+        reference.convolve_pixels(grad_out, weight.flatten(1).t(), None, _subsampled(grad_x.zero_(), stride))
     if needed[1]:
-        grad_weight.flatten(1).copy_(reference.weight_gradient(grad_out, _visited(x, stride)))
+        grad_weight.flatten(1).copy_(reference.weight_gradient(grad_out, _subsampled(x, stride)))
     if needed[2]:
         grad_bias.copy_(reference.bias_gradient(grad_out))
     return grad_x, grad_weight, grad_bias
 
 
-def _save_again(ctx: Any, inputs: tuple[Any, ...], output: _Gradients) -> None:
+def _save_for_double_backward(ctx: Any, inputs: tuple[Any, ...], output: _Gradients) -> None:
     *tensors, ctx.stride, ctx.computed, ctx.path = inputs
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
 
 
-def _differentiate_again(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+def _double_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     """The gradients are linear in each input, so the same op gives their derivatives."""
     grad_out, x, weight = ctx.saved_tensors
 
@@ -91,7 +91,7 @@ def _differentiate_again(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None
 
     def convolve(image: Tensor, weights: Tensor) -> Tensor:
         """As the gradient of the transposed convolution, which runs where the forward did."""
-        return gradient(0, _visited(image, ctx.stride), grad_out, weights.transpose(0, 1), stride=(1, 1))
+        return gradient(0, _subsampled(image, ctx.stride), grad_out, weights.transpose(0, 1), stride=(1, 1))
 
     by_x, by_weight, by_bias = (
         grad if computed else None for grad, computed in zip(grads, ctx.computed, strict=True)
@@ -121,4 +121,4 @@ register_op(
 _public = torch.ops.hipattn.conv1x1.default
 _backward = torch.ops.hipattn._conv1x1_backward.default
 
-register_derivative(_backward, _differentiate_again, _save_again)
+register_derivative(_backward, _double_backward, _save_for_double_backward)

@@ -1,4 +1,4 @@
-"""The 1x1 convolution and its gradients in torch's ops, for CPU tensors, one patch at a time."""
+"""The 1x1 convolution and its gradients in PyTorch, for CPU tensors, a chunk of pixels at a time."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-_PATCH_ELEMENTS = 1 << 21
+_CHUNK_ELEMENTS = 1 << 21
 
-_Patch = tuple[slice, slice, slice, slice]
+_Chunk = tuple[slice, slice, slice, slice]
 
 
-def _patches(image: Tensor, channels: int) -> Iterator[_Patch]:
+def _chunks(image: Tensor, channels: int) -> Iterator[_Chunk]:
     """Indices that cover `image`, each of few enough pixels for that many channels."""
-    room = _PATCH_ELEMENTS // max(channels, 1)
+    room = _CHUNK_ELEMENTS // max(channels, 1)
     cuts = []
     for size in (image.size(3), image.size(2), image.size(0)):
         step = max(min(size, room), 1)
@@ -31,15 +31,15 @@ def _pixel_rows(image: Tensor) -> Tensor:
     return _widened(image).movedim(1, -1).flatten(0, 2)
 
 
-def mix_channels(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def convolve_pixels(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     """Writes the product of each pixel of `x` with `weight` `[K, C]`, plus `bias`, to `out`."""
     columns = _widened(weight).t()
     with torch.autocast("cpu", enabled=False):
-        for patch in _patches(x, sum(weight.shape)):
-            sums = _pixel_rows(x[patch]) @ columns
+        for chunk in _chunks(x, sum(weight.shape)):
+            sums = _pixel_rows(x[chunk]) @ columns
             if bias is not None:
                 sums += bias
-            pixels = out[patch].movedim(1, -1)
+            pixels = out[chunk].movedim(1, -1)
             pixels.copy_(sums.view(pixels.shape))
 
 
@@ -47,14 +47,14 @@ def weight_gradient(grad_out: Tensor, x: Tensor) -> Tensor:
     """`[K, C]`, not yet rounded."""
     sums = _widened(x.new_zeros(grad_out.size(1), x.size(1)))
     with torch.autocast("cpu", enabled=False):
-        for patch in _patches(x, sum(sums.shape)):
-            sums += _pixel_rows(grad_out[patch]).t() @ _pixel_rows(x[patch])
+        for chunk in _chunks(x, sum(sums.shape)):
+            sums += _pixel_rows(grad_out[chunk]).t() @ _pixel_rows(x[chunk])
     return sums
 
 
 def bias_gradient(grad_out: Tensor) -> Tensor:
     """`[K]`, not yet rounded."""
     sums = _widened(grad_out.new_zeros(grad_out.size(1)))
-    for patch in _patches(grad_out, grad_out.size(1)):
-        sums += _pixel_rows(grad_out[patch]).sum(0)
+    for chunk in _chunks(grad_out, grad_out.size(1)):
+        sums += _pixel_rows(grad_out[chunk]).sum(0)
     return sums

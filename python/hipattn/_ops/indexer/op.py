@@ -26,28 +26,26 @@ def _unpack(cache: Tensor, head_size: int, dtype: torch.dtype) -> tuple[Tensor, 
 
 
 def _allocate(*arguments: Any) -> Tensor:
-    *operands, _, topk = arguments
-    inputs = Inputs(*operands)
-    if topk is None:
+    inputs = Inputs(*arguments)
+    if inputs.topk is None:
         return inputs.q.new_empty((*inputs.q.shape[:2], inputs.keys), dtype=_score_type(inputs.q))
-    return inputs.q.new_empty((*inputs.q.shape[:2], topk), dtype=torch.int32)
+    return inputs.q.new_empty((*inputs.q.shape[:2], inputs.topk), dtype=torch.int32)
 
 
 def _compute(*arguments: Any) -> Tensor:
-    *operands, packed_dtype, topk = arguments
-    inputs = Inputs(*operands)
+    inputs = Inputs(*arguments)
     if abs(inputs.pos0) > 2**62:  # A compiled graph's is known only now.
         raise ValueError(f"pos0 must lie within 2^62 of 0, but is {inputs.pos0}")
-    if packed_dtype is not None and inputs.k.numel() > 0:
-        k, k_scale = _unpack(inputs.k, inputs.q.size(3), packed_dtype)
+    if inputs.packed_dtype is not None and inputs.k.numel() > 0:
+        k, k_scale = _unpack(inputs.k, inputs.q.size(3), inputs.packed_dtype)
         inputs = replace(inputs, k=k, k_scale=k_scale)
     dtype = _score_type(inputs.q)
     with torch.autocast("cpu", enabled=False):
-        return scores(inputs, dtype) if topk is None else top_keys(inputs, dtype, topk)
+        return scores(inputs, dtype) if inputs.topk is None else top_keys(inputs, dtype, inputs.topk)
 
 
 def _name(*arguments: Any) -> str:
-    return "indexer_scores" if arguments[-1] is None else "indexer_topk"
+    return "indexer_scores" if Inputs(*arguments).topk is None else "indexer_topk"
 
 
 register_op("indexer_scores", fake=_allocate, cpu=_compute, known_as=_name)

@@ -29,6 +29,8 @@ class Inputs:
     block_table: Tensor | None = None
     positions: Tensor | None = None
     paged_keys: int = 0
+    packed_dtype: torch.dtype | None = None
+    topk: int | None = None
 
     @property
     def keys(self) -> int:
