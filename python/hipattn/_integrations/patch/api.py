@@ -36,18 +36,25 @@ class Patch:
         # Not a Counter, which torch 2.7 can't make inside a compiled function.
         self._calls: dict[tuple[str, str | None], int] = {}
 
+    @dynamo.disable
     def enable(self) -> "Patch":
         """Starts sending calls to hipattn, in all threads. Enabling twice is the same as once."""
-        _enable(self)
+        with _lock:
+            self._nest(0 if self in _enabled else 1)
         return self
 
+    @dynamo.disable
     def disable(self) -> None:
         """Undoes `enable`. torch runs every call once no patch is enabled."""
-        _disable(self)
+        with _lock:
+            self._nest(-_enabled[self])
 
+    @dynamo.disable
     def report(self) -> PatchReport:
         """The calls made while this patch was enabled."""
-        calls = sorted(_calls_of(self).items(), key=lambda call: call[0][0])
+        with _lock:
+            _collect_calls()
+            calls = sorted(self._calls.items(), key=lambda call: call[0][0])
         return PatchReport(
             {name: count for (name, reason), count in calls if reason is None},
             {(name, reason): count for (name, reason), count in calls if reason is not None},
@@ -57,31 +64,21 @@ class Patch:
     # it does if the block has a graph break, tracing these alone would leave the patch half entered.
     @dynamo.only_inline
     def __enter__(self) -> "Patch":
-        self._hold()
+        self._nest(1)
         return self
 
     @dynamo.only_inline
     def __exit__(self, *exception: object) -> None:
-        self._release()
+        self._nest(-1)
 
     @dynamo.only_inline
-    def _hold(self) -> None:
+    def _nest(self, step: int) -> None:
         if torch.compiler.is_dynamo_compiling():
-            tracing.nest_traced_patch(1)
+            tracing.nest_traced_patch(step)
             return
         with _lock:
             _collect_calls()
-            _enabled[self] += 1
-            _switch()
-
-    @dynamo.only_inline
-    def _release(self) -> None:
-        if torch.compiler.is_dynamo_compiling():
-            tracing.nest_traced_patch(-1)
-            return
-        with _lock:
-            _collect_calls()
-            _enabled[self] -= 1
+            _enabled[self] += step
             if _enabled[self] <= 0:
                 del _enabled[self]
             _switch()
@@ -115,27 +112,6 @@ def _collect_calls() -> None:
     for name, reason, count in _C.take_call_counts():
         for each in _enabled:
             each._calls[name, reason] = each._calls.get((name, reason), 0) + count
-
-
-@dynamo.disable
-def _calls_of(patch: Patch) -> dict[tuple[str, str | None], int]:
-    with _lock:
-        _collect_calls()
-        return dict(patch._calls)
-
-
-@dynamo.disable
-def _enable(patch: Patch) -> None:
-    with _lock:
-        if patch not in _enabled:
-            patch._hold()
-
-
-@dynamo.disable
-def _disable(patch: Patch) -> None:
-    with _lock:
-        while patch in _enabled:
-            patch._release()
 
 
 def patch() -> Patch:
