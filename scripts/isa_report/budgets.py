@@ -70,6 +70,9 @@ def _most_vector_in_attention(kernel: Kernel) -> int:
         return 160  # it loads each piece of a head, in any layout, inside the loop
     if kernel.target == "gfx90a" and kernel.dtype == "f16":
         return 65 if kernel.size == 32 else 60  # each product looks for subnormals
+    if kernel.body == "AttentionForward":
+        # 512 FLOP are four scores at size 32, and gfx11 takes 6.5 instructions to make each an operand.
+        return 30 if kernel.size == 32 and kernel.target.startswith("gfx11") else 25
     return 45 if kernel.size == 32 else 25  # 512 FLOP are then four scores
 
 

@@ -58,7 +58,7 @@ def _indexer(**least_percent: int) -> CycleBudget:
 CYCLE_BUDGETS = [
     _forward(64, gfx90a=88, gfx942=64, gfx950=54, gfx1100=76, gfx1151=78, gfx1201=70),
     _forward(128, gfx90a=94, gfx942=83, gfx950=77, gfx1100=85, gfx1151=86, gfx1201=82),
-    _forward(256, gfx90a=88, gfx942=72, gfx950=74, gfx1100=77, gfx1151=77, gfx1201=74),
+    _forward(256, gfx90a=88, gfx942=72, gfx950=74, gfx1100=77, gfx1151=77, gfx1201=85),
     _backward(Roles.HALF_LOAD, gfx90a=66, gfx942=59),
     _backward(Roles.SAME, gfx950=53, gfx1201=57),
     _backward(Roles.PAIRED, gfx1100=61, gfx1151=61),

@@ -55,6 +55,16 @@ HIPATTN_DEVICE void await_all_loads() {
 #endif
 }
 
+// For a value that nothing reads. It takes no instruction on AMD, and unlike an unset variable it holds no
+// VGPR before this point.
+HIPATTN_DEVICE float any_value() {
+  float value = 0;
+#if defined(__HIPCC__) && HIPATTN_DEVICE_PASS
+  asm volatile("" : "=v"(value));
+#endif
+  return value;
+}
+
 // Keeps CDNA's compiler from pairing the arithmetic that made `value` into a packed instruction, which
 // can't take a magnitude for free.
 HIPATTN_DEVICE float unpaired(float value) {

@@ -60,7 +60,7 @@ struct AttentionArgs {
   Divisor group;  // query heads for each key head
   int head_size, value_size;
 
-  int64_t window_left, window_right;  // a side without a limit is wider than any sequence
+  int window_left, window_right;  // a side without a limit is wider than any sequence
   bool top_left;
 
   // Scores usually stay unscaled, and the exponent takes the scale. With `scales_first` they become logits

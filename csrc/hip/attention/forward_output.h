@@ -12,19 +12,34 @@ template <DType Type, class Queries, class Softmax, class Out>
 HIPATTN_DEVICE void store_finished(const ForwardArgs& args, const Queries& queries, int first_row,
                                    int first_value, const Softmax& softmax, Out& out) {
   const Tokens& tokens = queries.sequence().queries;
+  RowSums totals[Out::kRowSlots];
   HIPATTN_UNROLL
   for (int r = 0; r < Out::kRowSlots; ++r) {
-    const int row = first_row + Out::row(r);
-    const QueryRow query = queries.at(row);
-    RowSums sums = softmax.total(r);
-    if (row >= queries.real_rows()) sums.sum = 0;
-    const RowResult result = finish_row<Type>(args.inputs, sums, query.head);
+    totals[r] = softmax.total(r);
+    if (first_row + Out::row(r) >= queries.real_rows()) totals[r].sum = 0;
+  }
+
+  // The lanes of a row hold the same totals, so each finishes just one of their row slots.
+  static_assert(Out::kRowSlots <= Out::kLanesPerRow);
+  const int slot = Out::lane_in_row() % Out::kRowSlots;
+  RowSums own = totals[0];
+  HIPATTN_UNROLL
+  for (int r = 1; r < Out::kRowSlots; ++r) {
+    const RowSums other = totals[r];
+    own = {r == slot ? other.max : own.max, r == slot ? other.sum : own.sum};
+  }
+  const int row = first_row + Out::row(slot);
+  const QueryRow query = queries.at(row);
+  const RowResult result = finish_row<Type>(args.inputs, own, query.head);
+  if (row < queries.written_rows() && first_value == 0 && Out::lane_in_row() == slot)
+    store_row_result(args, tokens.batch, tokens.first + query.position, query.head, result);
+
+  HIPATTN_UNROLL
+  for (int r = 0; r < Out::kRowSlots; ++r) {
+    const float factor = Out::kRowSlots == 1 ? result.factor
+                                             : Out::reduce_row(Out::lane_in_row() == r ? result.factor : 0, Plus{});
     HIPATTN_UNROLL
-    for (int c = 0; c < Out::kColumnSlots; ++c)
-      out.at[r][c] = sums.sum == 0 ? 0 : out.at[r][c] * result.factor;
-    if (row < queries.written_rows() && first_value == 0 && Out::leads_row()) {
-      store_row_result(args, tokens.batch, tokens.first + query.position, query.head, result);
-    }
+    for (float& sum : out.at[r]) sum = totals[r].sum == 0 ? 0 : sum * factor;
   }
   // A loop, so that the stores are compiled once.
   HIPATTN_NO_UNROLL

@@ -34,40 +34,40 @@ class ForwardRows {
   }
 
   // For a tile that is not interior.
-  HIPATTN_DEVICE void modify_scores(Scores& scores, int first_key) const {
+  template <class Tile>
+  HIPATTN_DEVICE void modify_scores(Tile& scores, int first_key) const {
     const AttentionArgs& args = reread(args_);
-    const QueriesByKeys<Scores> place(args, queries_, first_row_, first_key);
+    const QueriesByKeys<Tile> place(args, queries_, first_row_, first_key);
     if constexpr (General) {
       scale_and_cap(args, scores);
       add_biases(args, queries_.sequence(), place, scores);
     }
-    if (!queries_.visible_to_all(first_row_, kRows).covers(first_key, Scores::kColumns))
+    if (!queries_.visible_to_all(first_row_, kRows).covers(first_key, Tile::kColumns))
       apply_window_mask(place, scores);
   }
 
   // Turns scores into the weights of the values, and rescales the output so far. `maxima` are the scores,
   // or any values with the same largest in each row.
-  template <bool Interior, class Maxima>
-  HIPATTN_DEVICE void weigh(Scores& scores, const Maxima& maxima, [[maybe_unused]] int first_key,
-                            [[maybe_unused]] char* keep_bits) {
-    const auto factors = softmax_.raise_maxima(maxima);
-    factors.apply_to(out_);
-    softmax_.weigh(scores, factors);
-    if constexpr (!Interior && kRenormalizes) {
-      if (args_.has_fine_bias) rounded_.add(scores, factors);
+  template <bool Interior, class Tile, class Maxima>
+  HIPATTN_DEVICE void weigh(Tile& scores, [[maybe_unused]] const Maxima& maxima,
+                            [[maybe_unused]] int first_key, [[maybe_unused]] char* keep_bits) {
+    constexpr bool kTracksRounding = !Interior && kRenormalizes;
+    const auto rescale = [&](const auto& factors) HIPATTN_LAMBDA {
+      factors.apply_to(out_);
+      if constexpr (kTracksRounding) rounded_.rescale(factors);
+    };
+    if constexpr (Lazy) {
+      if (HIPATTN_RARELY(!softmax_.admits(scores))) rescale(softmax_.raise(scores));
+      softmax_.weigh(scores);
+    } else {
+      const auto factors = softmax_.raise_maxima(maxima);
+      rescale(factors);
+      softmax_.weigh(scores, factors);
+    }
+    if constexpr (kTracksRounding) {
+      if (args_.has_fine_bias) rounded_.add(scores);
     }
     if constexpr (!Interior && General) drop_out(scores, first_key, keep_bits);
-  }
-
-  HIPATTN_DEVICE void weigh_lazily(Scores& scores) {
-    bool admitted = true;
-    HIPATTN_UNROLL
-    for (int r = 0; r < Scores::kRowSlots; ++r) admitted &= softmax_.admits(scores, r);
-    if (HIPATTN_RARELY(any_lane(!admitted))) softmax_.raise(scores).apply_to(out_);
-    scores.for_each([&](float& score, int r, int) HIPATTN_LAMBDA {
-      score = fast_exp2(softmax_.exponent(score, r));
-      softmax_.count(score, r);
-    });
   }
 
   // Calls `visit(sum, row slot)` with each of the lane's sums over keys, for waves that divide the keys.
@@ -82,10 +82,10 @@ class ForwardRows {
 
   HIPATTN_DEVICE void store(const ForwardArgs& args, int first_value, int split) {
     if (first_row_ >= queries_.written_rows()) return;
-    if constexpr (Lazy) softmax_.finish(out_);
     if constexpr (kRenormalizes) {
       if (args.inputs.has_fine_bias) rounded_.renormalize(softmax_, out_);
     }
+    if constexpr (Lazy) softmax_.finish(out_);
     if (General && args.kv_splits.value > 1) {
       store_partial(args, queries_, first_row_, first_value, split, softmax_, out_);
     } else {

@@ -8,7 +8,7 @@
 namespace hipattn::kernels {
 
 // `plain` has taller tiles, and finds the VGPRs for them by leaving out masks, biases, dropout, pages and
-// split-KV. `alternative` is `plain` with other tiles, and runs only where `tune` found it faster.
+// split-KV. `alternative` is `plain` with other tiles, for the calls that those suit and for `tune`.
 enum ForwardVariant : int { kGeneralForward, kPlainForward, kAlternativeForward };
 
 // The size that takes every head, a slice of its columns at a time.
@@ -25,6 +25,10 @@ struct ForwardTiles {
   int occupancy = 1;      // workgroups on a compute unit
   // In the wide loop: the wavefronts that share their rows, and the columns of Q that they keep in VGPRs.
   int peers = 1, held = kAnySize;
+  int stages = 1;  // in LDS: of both K and V in the tiled loop, and of one slice in the wide loop
+  // In the tiled loop. A last tile with no more keys than this, as after a class token, skips the rest.
+  int tail_keys = 0;
+  bool prefetches_unaligned = false;  // see TileLoader
 
   ForwardLoop loop = ForwardLoop::tiled;
   ProductKind kind{};
@@ -35,7 +39,10 @@ struct ForwardTiles {
   // The tiled loop's offsets in LDS, after Q.
   constexpr int key_tile() const { return kind.resident_bytes(rows(), depth); }
   constexpr int value_tile() const { return key_tile() + kind.tile_bytes(keys, depth, Sum::over_columns); }
-  constexpr int scratch() const { return value_tile() + kind.tile_bytes(keys, values, Sum::over_rows); }
+  constexpr int stage_bytes() const {
+    return value_tile() - key_tile() + kind.tile_bytes(keys, values, Sum::over_rows);
+  }
+  constexpr int scratch() const { return key_tile() + stages * stage_bytes(); }
   constexpr int keep_bits() const { return scratch() + kind.scratch_bytes(rows(), keys); }
 
   // The wide loop's.
@@ -44,7 +51,7 @@ struct ForwardTiles {
     return max_of(kind.tile_bytes(keys, depth, Sum::over_columns),
                   kind.tile_bytes(keys, depth, Sum::over_rows));
   }
-  constexpr int wide_weights() const { return wide_stages() + 2 * wide_stage_bytes(); }
+  constexpr int wide_weights() const { return wide_stages() + stages * wide_stage_bytes(); }
   constexpr int wide_row_values() const { return wide_weights() + kind.padded_bytes(rows(), keys); }
   // A slice of Q that is held passes through the stages and what follows them.
   constexpr int wide_keep_bits() const {
@@ -66,8 +73,9 @@ struct ForwardTiles {
 // tiled_forward.h, on matrix units.
 inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
     {.families = kCdna, .types = DType::f32, .tiles = {.keys = 32, .depth = 128, .values = 128, .occupancy = 2}},
-    {.families = kCdna, .up_to_size = 96, .variants = kGeneralForward, .tiles = {.occupancy = 2}},
+    {.families = kCdna, .up_to_size = 96, .variants = kGeneralForward, .tiles = {.occupancy = 2, .prefetches_unaligned = true}},
     {.families = Family::cdna4, .variants = kGeneralForward, .tiles = {.occupancy = 2}},
+    {.families = kCdna, .up_to_size = 128, .variants = kGeneralForward, .tiles = {.keys = 32, .occupancy = 2, .prefetches_unaligned = true}},
     {.families = kCdna, .variants = kGeneralForward, .tiles = {.keys = 32, .occupancy = 2}},
     // Two small workgroups, which work during each other's barriers.
     {.families = Family::cdna4, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .occupancy = 2}},
@@ -79,19 +87,32 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
 
     {.families = kRdna, .up_to_size = 64, .variants = kGeneralForward},
     {.families = kRdna, .variants = kGeneralForward, .tiles = {.keys = 32}},
-    {.families = kRdna, .up_to_size = 128, .variants = kPlainForward, .tiles = {.waves = 8}},
-    {.families = kRdna, .up_to_size = 64, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .keys = 32}},
-    {.families = kRdna, .variants = kAlternativeForward, .tiles = {.waves = 8, .keys = 32}},
+    {.families = Family::rdna3, .up_to_size = 96, .variants = kPlainForward, .tiles = {.waves = 8, .tail_keys = 16, .prefetches_unaligned = true}},
+    {.families = Family::rdna3, .variants = kPlainForward, .tiles = {.waves = 8, .tail_keys = 16}},
+    {.families = Family::rdna4, .up_to_size = 128, .variants = kPlainForward, .tiles = {.waves = 8, .tail_keys = 16, .prefetches_unaligned = true}},
+    // Q and the output take most of a lane's VGPRs.
+    {.families = Family::rdna4, .up_to_size = 192, .variants = kPlainForward, .tiles = {.waves = 8, .keys = 32}},
+    {.families = Family::rdna4, .variants = kPlainForward, .tiles = {.waves = 8, .keys = 16}},
+    {.families = kRdna, .up_to_size = 64, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .keys = 32, .stages = 2}},
+    {.families = kRdna, .variants = kAlternativeForward, .tiles = {.waves = 8, .keys = 32, .prefetches_unaligned = true}},
 
+    {.families = Family::nvidia, .up_to_size = 64, .variants = kGeneralForward, .tiles = {.occupancy = 3, .prefetches_unaligned = true}},
     {.families = Family::nvidia, .up_to_size = 128, .variants = kGeneralForward, .tiles = {.occupancy = 3}},
     {.families = Family::nvidia, .up_to_size = 192, .variants = kGeneralForward, .tiles = {.occupancy = 2}},
     {.families = Family::nvidia, .variants = kGeneralForward, .tiles = {.keys = 32, .occupancy = 2}},
-    {.families = Family::nvidia, .up_to_size = 32, .variants = kPlainForward, .tiles = {.wave_rows = 32, .occupancy = 3}},
-    {.families = Family::nvidia, .up_to_size = 64, .variants = kPlainForward, .tiles = {.wave_rows = 32, .keys = 128, .occupancy = 2}},
-    {.families = Family::nvidia, .up_to_size = 128, .variants = kPlainForward, .tiles = {.wave_rows = 32, .occupancy = 2}},
-    {.families = Family::nvidia, .variants = kPlainForward, .tiles = {.occupancy = 2}},
-    {.families = Family::nvidia, .up_to_size = 64, .variants = kAlternativeForward, .tiles = {.waves = 8, .occupancy = 2}},
-    {.families = Family::nvidia, .variants = kAlternativeForward, .tiles = {.waves = 8}},
+    {.families = Family::nvidia, .up_to_size = 32, .variants = kPlainForward,
+     .tiles = {.wave_rows = 32, .occupancy = 3, .stages = 2, .tail_keys = 16, .prefetches_unaligned = true}},
+    // With 64 keys, three workgroups would spill.
+    {.families = Family::nvidia, .up_to_size = 64, .variants = kPlainForward,
+     .tiles = {.wave_rows = 32, .keys = 48, .occupancy = 3, .stages = 2, .tail_keys = 16, .prefetches_unaligned = true}},
+    {.families = Family::nvidia, .up_to_size = 96, .variants = kPlainForward,
+     .tiles = {.wave_rows = 32, .occupancy = 2, .stages = 2, .tail_keys = 16, .prefetches_unaligned = true}},
+    {.families = Family::nvidia, .up_to_size = 128, .variants = kPlainForward, .tiles = {.wave_rows = 32, .occupancy = 2, .tail_keys = 16}},
+    {.families = Family::nvidia, .variants = kPlainForward, .tiles = {.occupancy = 2, .tail_keys = 16}},
+    {.families = Family::nvidia, .up_to_size = 64, .variants = kAlternativeForward,
+     .tiles = {.occupancy = 4, .stages = 2, .tail_keys = 16, .prefetches_unaligned = true}},
+    {.families = Family::nvidia, .variants = kAlternativeForward,
+     .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2, .stages = 2, .tail_keys = 16, .prefetches_unaligned = true}},
 };
 
 // tiled_forward.h, without them. A wavefront has half as many rows as lanes.
@@ -116,16 +137,16 @@ inline constexpr TileRow<ForwardTiles> kPipelinedForwardRows[] = {
 
 // wide_forward.h. gfx11 holds each element of Q twice.
 inline constexpr TileRow<ForwardTiles> kWideForwardRows[] = {
-    {.families = Family::cdna4, .tiles = {.waves = 8, .depth = 256, .peers = 2}},
-    {.families = kCdna, .tiles = {.waves = 8, .depth = 128, .peers = 2}},
-    {.families = Family::rdna3, .up_to_size = 256, .variants = kPlainForward, .tiles = {.waves = 8, .depth = 64, .peers = 2, .held = 128}},
-    {.families = Family::rdna3, .up_to_size = 192, .tiles = {.waves = 8, .keys = 32, .depth = 96, .peers = 2, .held = 96}},
-    {.families = Family::rdna3, .up_to_size = 256, .tiles = {.waves = 8, .keys = 32, .depth = 128, .peers = 2, .held = 128}},
-    {.families = Family::rdna3, .tiles = {.waves = 8, .depth = 64, .peers = 4, .held = 128}},
-    {.families = Family::rdna4, .up_to_size = 192, .tiles = {.waves = 8, .depth = 96, .peers = 2}},
-    {.families = Family::rdna4, .up_to_size = 256, .tiles = {.waves = 8, .depth = 128, .peers = 2}},
-    {.families = Family::rdna4, .tiles = {.waves = 8, .depth = 128, .peers = 4, .held = 256}},
-    {.families = Family::nvidia, .tiles = {.waves = 8, .keys = 32, .depth = 256, .peers = 2, .held = 256}},
+    {.families = Family::cdna4, .tiles = {.waves = 8, .depth = 256, .peers = 2, .stages = 2}},
+    {.families = kCdna, .tiles = {.waves = 8, .depth = 128, .peers = 2, .stages = 2}},
+    {.families = Family::rdna3, .up_to_size = 256, .variants = kPlainForward, .tiles = {.waves = 8, .depth = 64, .peers = 2, .held = 128, .stages = 2}},
+    {.families = Family::rdna3, .up_to_size = 192, .tiles = {.waves = 8, .keys = 32, .depth = 96, .peers = 2, .held = 96, .stages = 2}},
+    {.families = Family::rdna3, .up_to_size = 256, .tiles = {.waves = 8, .keys = 32, .depth = 128, .peers = 2, .held = 128, .stages = 2}},
+    {.families = Family::rdna3, .tiles = {.waves = 8, .depth = 64, .peers = 4, .held = 128, .stages = 2}},
+    {.families = Family::rdna4, .up_to_size = 192, .tiles = {.waves = 8, .depth = 96, .peers = 2, .stages = 2}},
+    {.families = Family::rdna4, .up_to_size = 256, .tiles = {.waves = 8, .depth = 128, .peers = 2, .stages = 2}},
+    {.families = Family::rdna4, .tiles = {.waves = 8, .depth = 128, .peers = 4, .held = 256, .stages = 2}},
+    {.families = Family::nvidia, .tiles = {.waves = 8, .depth = 128, .peers = 2, .held = 256, .stages = 3}},
 };
 // clang-format on
 static_assert(lists_every_family(kTiledForwardRows) && lists_every_family(kWideForwardRows) &&
@@ -133,8 +154,9 @@ static_assert(lists_every_family(kTiledForwardRows) && lists_every_family(kWideF
 
 constexpr ForwardLoop forward_loop(ProductKind kind, int size, int variant) {
   if (!kind.is_matrix() || kind.dtype == DType::f32) return ForwardLoop::tiled;
-  // RDNA's lanes have half of CDNA's VGPRs.
-  if (size > (is_rdna(kind.family) ? 128 : 256)) return ForwardLoop::wide;
+  // RDNA's lanes have half of CDNA's VGPRs. Only gfx12's plain loop fits a wide head's Q and output in them.
+  const bool is_roomy = !is_rdna(kind.family) || (kind.family == Family::rdna4 && variant == kPlainForward);
+  if (size > (is_roomy ? 256 : 128)) return ForwardLoop::wide;
   // Only the tile product restores gfx90a's subnormals.
   const bool has_pipeline = is_cdna(kind.family) && variant == kPlainForward && !kind.flushes_subnormals();
   return has_pipeline ? ForwardLoop::pipelined : ForwardLoop::tiled;

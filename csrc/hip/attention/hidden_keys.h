@@ -13,7 +13,7 @@ template <int Rows>
 HIPATTN_DEVICE bool may_hold_hidden_keys(const AttentionArgs& args, const QueryTile<Rows>& queries,
                                          int first_key) {
   return args.mask.data != nullptr ||
-         (args.dropout.seed.data != nullptr && first_key < queries.sequence().diagonal - args.window_left);
+         (args.dropout.seed.data != nullptr && args.window_left < queries.sequence().diagonal - first_key);
 }
 
 template <int Rows>

@@ -35,7 +35,8 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
   }
 
   // Starts a tile's row. If it is false in any lane, the tile needs `raise` before it is weighed.
-  HIPATTN_DEVICE bool admits(const Scores& scores, int r) {
+  template <class Tile>
+  HIPATTN_DEVICE bool admits(const Tile& scores, int r) {
     offsets_[r] = unpaired(fused_multiply_add(-rows_[r].max, unit_, kBoost));
     float peak = ceilings_[r];  // starting from a score would take two more instructions, to quiet a NaN
     HIPATTN_UNROLL
@@ -43,8 +44,18 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
     return peak <= ceilings_[r];
   }
 
+  // The same for every row of the whole wave.
+  template <class Tile>
+  HIPATTN_DEVICE bool admits(const Tile& scores) {
+    bool admitted = true;
+    HIPATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) admitted &= admits(scores, r);
+    return !any_lane(!admitted);
+  }
+
   // After `admits` for every row, but for the first tile. The whole wave must call it.
-  HIPATTN_DEVICE Factors raise(Scores& scores) {
+  template <class Tile>
+  HIPATTN_DEVICE Factors raise(Tile& scores) {
     Factors factors;
     bool rose = false;
     HIPATTN_UNROLL
@@ -52,7 +63,7 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
       const float peak = Scores::reduce_row(Base::fold(scores.at[r], Larger{}), Larger{});
       const bool stays = peak <= ceilings_[r];
       const float max = stays ? rows_[r].max : larger(rows_[r].max, peak);
-      rose |= max > rows_[r].max;
+      rose |= max > rows_[r].max && rows_[r].max != kLowest;  // a first tile has nothing to rescale
       factors.of_row[r] = fast_exp2((rows_[r].max - max) * unit_);
       rows_[r] = {max, rows_[r].sum * factors.of_row[r]};
       ceilings_[r] = magnitude(max * unit_) < kLargestFused
@@ -71,6 +82,13 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
     return fused_multiply_add(score, unit_, offsets_[r]);
   }
   HIPATTN_DEVICE void count(float weight, int r) { rows_[r].sum += weight; }
+  template <class Tile>
+  HIPATTN_DEVICE void weigh(Tile& scores) {
+    scores.for_each([&](float& score, int r, int) HIPATTN_LAMBDA {
+      score = fast_exp2(exponent(score, r));
+      count(score, r);
+    });
+  }
   // Keeps the rows' additions where they stand, and out of packed instructions, which wait for the matrix
   // pipe.
   HIPATTN_DEVICE void settle() {

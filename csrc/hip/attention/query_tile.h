@@ -50,7 +50,7 @@ class QueryTile {
     const auto* data = static_cast<const Element<Type>*>(view.data) +
                        view.offset(sequence_.queries.batch, sequence_.queries.first, 0) +
                        first_column * view.column_stride;
-    return tile_source<Type>(
+    return tile_source<Type, false>(
         [this, &view, data](int row) HIPATTN_LAMBDA {
           const QueryRow query = at(row);
           return data + view.offset(0, query.position, query.head);

@@ -14,12 +14,16 @@ class RoundedWeights {
   static constexpr DType kType = Product::kKind.dtype;
 
  public:
-  // `factors` are those by which the softmax shrank its sums for this tile.
+  // Call it whenever the softmax rescales its sums.
   template <class Factors>
-  HIPATTN_DEVICE void add(const Scores& weights, const Factors& factors) {
+  HIPATTN_DEVICE void rescale(const Factors& factors) {
+    HIPATTN_UNROLL
+    for (int r = 0; r < Scores::kRowSlots; ++r) excess_[r] *= factors.of_row[r];
+  }
+
+  HIPATTN_DEVICE void add(const Scores& weights) {
     HIPATTN_UNROLL
     for (int r = 0; r < Scores::kRowSlots; ++r) {
-      excess_[r] *= factors.of_row[r];
       HIPATTN_UNROLL
       for (int c = 0; c < Scores::kColumnSlots; c += 2) {
         const float first = weights.at[r][c], second = weights.at[r][c + 1];

@@ -13,17 +13,18 @@ struct RowResult {
 
 template <DType Type>
 HIPATTN_DEVICE RowResult finish_row(const AttentionArgs& args, RowSums sums, int head) {
-  const float sink = args.sinks.data != nullptr
-                         ? load_float(args.sinks.data, args.sinks.dtype, head * args.sinks.head_stride)
-                         : -kInfinity;
+  const float logit = sums.max * args.logit_unit();
+  float total = sums.sum * kInverseWeightScale<Type>;
+  float sink = -kInfinity, lead = -kInfinity, key_share = 1;
+  if (args.sinks.data != nullptr) {
+    // Count from the larger of the sink and the largest logit.
+    sink = load_float(args.sinks.data, args.sinks.dtype, head * args.sinks.head_stride);
+    lead = sink == -kInfinity ? sink : (sink - logit) * kLog2OfE;
+    key_share = lead > 0 ? fast_exp2(-lead) : 1;
+    total = fused_multiply_add(total, key_share, lead > 0 ? 1 : fast_exp2(lead));
+  }
   if (sums.sum == 0) return {0, sink, {0, kInfinity}};
 
-  // Count from the larger of the sink and the largest logit.
-  const float logit = sums.max * args.logit_unit();
-  const float lead = sink == -kInfinity ? sink : (sink - logit) * kLog2OfE;
-  const float key_share = lead > 0 ? fast_exp2(-lead) : 1;
-  const float total =
-      fused_multiply_add(sums.sum * kInverseWeightScale<Type>, key_share, lead > 0 ? 1 : fast_exp2(lead));
   const float log2_total = precise_log2(total);
   return {key_share * kInverseWeightScale<Type> / total * args.dropout.keep_scale,
           fused_multiply_add(log2_total, kLogOf2, lead > 0 ? sink : logit),

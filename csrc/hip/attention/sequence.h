@@ -86,7 +86,7 @@ HIPATTN_DEVICE Sequence sequence_at(const AttentionArgs& args, int index) {
   }
   if (is_invalid) keys.length = 0;
   if (!args.top_left) return {index, queries, keys, keys.length - queries.length, is_invalid};
-  keys.length = static_cast<int>(min_of<int64_t>(keys.length, queries.length + args.window_right));
+  keys.length = min_of(keys.length - queries.length, args.window_right) + queries.length;
   return {index, queries, keys, 0, is_invalid};
 }
 
@@ -95,7 +95,7 @@ HIPATTN_DEVICE Sequence sequence_at(const AttentionArgs& args, int index) {
 HIPATTN_DEVICE Sequence from_first_seen_key(const AttentionArgs& args, Sequence sequence) {
   if (args.mask.data != nullptr || args.dropout.seed.data != nullptr) return sequence;
   Tokens& keys = sequence.keys;
-  const auto unseen = static_cast<int>(max_of<int64_t>(0, sequence.diagonal - args.window_left));
+  const int unseen = max_of(sequence.diagonal, args.window_left) - args.window_left;
   keys = {keys.batch, keys.first + unseen, keys.span - unseen, keys.length - unseen};
   sequence.diagonal -= unseen;
   return sequence;
@@ -125,19 +125,23 @@ HIPATTN_DEVICE TileOfSequence find_packed_tile(const TableView<int32_t>& offsets
   return {low, min_of(tile - first_tile(low), capacity * rows_per_position / TileRows + 1)};
 }
 
+// The part of [first - before, last + after] that lies in [0, count). No sum here leaves an `int`.
+HIPATTN_DEVICE Range clip_window(int first, int before, int last, int after, int count) {
+  const int begin = min_of(max_of(first, before) - before, count);
+  return {begin, max_of(begin, min_of(last, count - 1 - after) + after + 1)};
+}
+
 // The keys that at least one of the queries from `first` to `last` sees. Swap the two for those that all see.
 HIPATTN_DEVICE Range keys_seen_by(const AttentionArgs& args, const Sequence& sequence, int first, int last) {
-  const int64_t diagonal = sequence.diagonal;
-  return clip(diagonal + first - args.window_left, diagonal + last + args.window_right + 1,
-              sequence.keys.length);
+  return clip_window(sequence.diagonal + first, args.window_left, sequence.diagonal + last, args.window_right,
+                     sequence.keys.length);
 }
 
 // The same from the keys' side.
 HIPATTN_DEVICE Range queries_seeing(const AttentionArgs& args, const Sequence& sequence, int first,
                                     int last) {
-  const int64_t diagonal = sequence.diagonal;
-  return clip(first - diagonal - args.window_right, last - diagonal + args.window_left + 1,
-              sequence.queries.length);
+  return clip_window(first - sequence.diagonal, args.window_right, last - sequence.diagonal, args.window_left,
+                     sequence.queries.length);
 }
 
 }  // namespace hipattn::kernels

@@ -42,8 +42,9 @@ class OnlineSoftmax {
 
     template <class Out>
     HIPATTN_DEVICE void apply_to(Out& out) const {
-      // Around a branch, CDNA's compiler keeps a second copy of the sums. The factors are otherwise 1.
-      if (any_rose || is_cdna(kFamily))
+      // Around a branch, CDNA's compiler keeps a second copy of the sums, and a few sums don't repay one.
+      // The factors are otherwise 1.
+      if (any_rose || is_cdna(kFamily) || sizeof(out) <= 16 * sizeof(float))
         out.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA { sum *= of_row[r]; });
     }
   };

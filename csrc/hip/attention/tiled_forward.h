@@ -1,4 +1,4 @@
-// The forward's main loop with one tile each of K and V in LDS.
+// The forward's main loop with whole tiles of K and V in LDS.
 //
 // A workgroup takes `rows` packed query rows, one split of the keys and `values` columns of V
 // (forward_tiles.h). Each wave owns `wave_rows` of the rows, and keeps their output and softmax in registers.
@@ -9,9 +9,10 @@
 //          P [rows, keys]       on the scalar path only
 //          dropout's keep bits
 //
-// V loads while Q K^T is computed, and the next K while P V is, or along with V (kFetchesBoth). So one copy
-// of each is enough. Tiles that every row sees whole take an inner loop without masks or bounds. In float32
-// and on the scalar path, heads wider than `depth` pass through in pieces.
+// V loads while Q K^T is computed, and the next K while P V is, or along with V (kFetchesBoth). So one stage
+// is enough. With two, the V that loads is the next one as well, and one barrier serves a step. Tiles that
+// every row sees whole take an inner loop without masks or bounds. In float32 and on the scalar path, heads
+// wider than `depth` pass through in pieces.
 #pragma once
 
 #include "hip/attention/forward_rows.h"
@@ -34,11 +35,16 @@ class TiledForward {
   static constexpr int kValues = kTiles.values;
   static constexpr int kKeyTile = kTiles.key_tile();
   static constexpr int kValueTile = kTiles.value_tile();
+  static constexpr int kStageBytes = kTiles.stage_bytes();
   static constexpr int kScratch = kTiles.scratch();
   static constexpr int kKeepBits = kTiles.keep_bits();
   static constexpr bool kGeneral = Variant == kGeneralForward;
-  // CDNA has a pipeline for such calls, and `tune` weighs that against this loop at its plainest.
-  static constexpr bool kLazy = Variant == kPlainForward && !is_cdna(kFamily);
+  // CDNA's plain calls have a pipeline, which `tune` weighs against this loop at its simplest. At the
+  // smallest head size, the softmax is most of any loop's work.
+  static constexpr bool kLazy =
+      Product::kKind.is_matrix() && Type != DType::f32 && (Size == 32 || (!kGeneral && !is_cdna(kFamily)));
+  static constexpr int kTailKeys = kTiles.tail_keys;
+  static constexpr bool kDoubleBuffered = kTiles.stages == 2;
   static constexpr bool kInPieces = kDepth < Size;
   // Decode waits on memory, and CDNA has the registers to keep V and the next K in flight together.
   static constexpr bool kFetchesBoth =
@@ -48,6 +54,8 @@ class TiledForward {
   using Scores = Accumulator<Product, kWaveRows, kKeys>;
   using KeysTile = LdsTile<Product, kKeys, kDepth, Sum::over_columns>;
   using ValuesTile = LdsTile<Product, kKeys, kValues, Sum::over_rows>;
+  template <class Tile>
+  using Loader = UnalignedLoader<Tile, kThreads, kTiles.prefetches_unaligned>;
 
  public:
   HIPATTN_DEVICE TiledForward(const AttentionArgs& args, const Queries& queries, int first_value, char* lds)
@@ -59,8 +67,6 @@ class TiledForward {
         values_(args.batch, args.v, queries.sequence().keys, queries.key_head(), first_value,
                 args.value_size),
         q_(lds),
-        key_tile_(lds + kKeyTile),
-        value_tile_(lds + kValueTile),
         rows_(args, queries, wave_index() * kWaveRows) {}
 
   HIPATTN_DEVICE void invalidate() { rows_.invalidate(); }
@@ -74,27 +80,54 @@ class TiledForward {
       walk.for_each_tile([&](auto interior, int first_key, bool is_last)
                              HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });
     }
+    if constexpr (kTailKeys > 0) {
+      const int first_key = walk.end() - kKeys;
+      if (is_tail(first_key) && rows_.template sees_any<false>(first_key, kKeys)) attend_to_tail(first_key);
+    }
   }
 
  private:
+  HIPATTN_DEVICE int next_stage() const { return kDoubleBuffered ? kStageBytes - stage_ : 0; }
+  HIPATTN_DEVICE KeysTile key_tile(int stage) const { return KeysTile(lds_ + kKeyTile + stage); }
+  HIPATTN_DEVICE ValuesTile value_tile(int stage) const { return ValuesTile(lds_ + kValueTile + stage); }
+
+  HIPATTN_DEVICE bool is_tail(int first_key) const {
+    return kTailKeys > 0 && queries_.sequence().keys.length - first_key <= kTailKeys;
+  }
+
+  // The last step has only loaded them.
+  HIPATTN_DEVICE void attend_to_tail(int first_key) {
+    Accumulator<Product, kWaveRows, kTailKeys> scores{};
+    Product::multiply(scores, q_.operand(), key_tile(stage_).rows_from());
+    rows_.modify_scores(scores, first_key);
+    rows_.template weigh<false>(scores, scores, first_key, nullptr);
+    Product::multiply(rows_.out(), Product::as_operand(scores, nullptr),
+                      value_tile(stage_).template columns_from<kTailKeys>());
+  }
+
   HIPATTN_DEVICE void load_piece(int first_key, int first_column) {
-    TileLoader<KeysTile, kThreads> loader;
-    loader.begin(key_tile_, keys_.source(first_key, first_column));
+    Loader<KeysTile> key_loader;
+    Loader<ValuesTile> value_loader;
+    key_loader.begin(key_tile(0), keys_.source(first_key, first_column));
     q_.begin(queries_.template source<Type>(args_.q, first_column, args_.head_size));
-    loader.finish(key_tile_);
+    if constexpr (kDoubleBuffered) value_loader.begin(value_tile(0), values_.source(first_key));
+    key_loader.finish(key_tile(0));
+    if constexpr (kDoubleBuffered) value_loader.finish(value_tile(0));
     q_.finish();
     workgroup_sync();
   }
 
   template <bool Interior>
   HIPATTN_DEVICE void step(int first_key, bool is_last) {
-    const bool computes = rows_.template sees_any<Interior>(first_key, kKeys);
-    TileLoader<ValuesTile, kThreads> value_loader;
-    TileLoader<KeysTile, kThreads> key_loader;
+    const bool computes =
+        rows_.template sees_any<Interior>(first_key, kKeys) && (Interior || !is_tail(first_key));
+    Loader<ValuesTile> value_loader;
+    Loader<KeysTile> key_loader;
     if constexpr (kFetchesBoth) {
       fetch_both<Interior>(value_loader, key_loader, first_key, is_last);
-    } else {
-      values_.template begin_load<Interior>(value_loader, value_tile_, first_key);
+    } else if (!kDoubleBuffered || !is_last) {
+      values_.template begin_load<Interior>(value_loader, value_tile(next_stage()),
+                                            first_key + (kDoubleBuffered ? kKeys : 0));
     }
     Scores scores{};
     if constexpr (kInPieces) {
@@ -102,17 +135,24 @@ class TiledForward {
       for (int column = 0; column < args_.head_size; column += kDepth) {
         if (column > 0) workgroup_sync();
         load_piece(first_key, column);
-        if (computes) Product::multiply(scores, q_.operand(), key_tile_.rows_from());
+        if (computes) Product::multiply(scores, q_.operand(), key_tile(stage_).rows_from());
       }
     } else if (computes) {
-      Product::multiply(scores, q_.operand(), key_tile_.rows_from());
+      Product::multiply(scores, q_.operand(), key_tile(stage_).rows_from());
+    } else {
+      // Or every wave would zero them, just ahead of a product that starts from zero anyway.
+      scores.for_each([](float& score, int, int) HIPATTN_LAMBDA { score = any_value(); });
     }
-    value_loader.finish(value_tile_);
-    workgroup_sync();
+    if constexpr (kDoubleBuffered) {
+      value_loader.store(value_tile(next_stage()));
+    } else {
+      value_loader.finish(value_tile(next_stage()));
+      workgroup_sync();
+    }
     if constexpr (!Interior && kGeneral) {
       const AttentionArgs& args = reread(args_);
       if (may_hold_hidden_keys(args, queries_, first_key))
-        clear_hidden_keys<kThreads>(args, queries_, value_tile_, first_key);
+        clear_hidden_keys<kThreads>(args, queries_, value_tile(stage_), first_key);
     }
 
     // RDNA can't hold the next K in registers beside a mask's loads.
@@ -122,39 +162,36 @@ class TiledForward {
     }
     const bool prefetches = !kInPieces && !is_last;
     if constexpr (kFetchesBoth) {
-      if (prefetches) key_loader.copy_unfetched(key_tile_, keys_.source(first_key + kKeys));
+      if (prefetches) key_loader.copy_unfetched(key_tile(next_stage()), keys_.source(first_key + kKeys));
     } else if (prefetches) {
-      keys_.template begin_load<Interior>(key_loader, key_tile_, first_key + kKeys);
+      keys_.template begin_load<Interior>(key_loader, key_tile(next_stage()), first_key + kKeys);
     }
     if (computes) {
       if constexpr (!Interior && !kRulesFirst) rows_.modify_scores(scores, first_key);
-      if constexpr (kLazy) {
-        rows_.weigh_lazily(scores);
-      } else {
-        rows_.template weigh<Interior>(scores, scores, first_key, lds_ + kKeepBits);
-      }
+      rows_.template weigh<Interior>(scores, scores, first_key, lds_ + kKeepBits);
       Product::multiply(rows_.out(), Product::as_operand(scores, lds_ + kScratch),
-                        value_tile_.columns_from());
+                        value_tile(stage_).columns_from());
     }
-    if (prefetches) key_loader.finish(key_tile_);
+    if (prefetches) key_loader.finish(key_tile(next_stage()));
     if (!is_last) workgroup_sync();
+    if (!is_last) stage_ = next_stage();
   }
 
   template <bool Interior, class ValueLoader, class KeyLoader>
   HIPATTN_DEVICE void fetch_both(ValueLoader& value_loader, KeyLoader& key_loader, int first_key,
                                  bool is_last) const {
     if constexpr (Interior) {
-      values_.template begin_load<true>(value_loader, value_tile_, first_key);
-      keys_.template begin_load<true>(key_loader, key_tile_, first_key + kKeys);
+      values_.template begin_load<true>(value_loader, value_tile(next_stage()), first_key);
+      keys_.template begin_load<true>(key_loader, key_tile(next_stage()), first_key + kKeys);
     } else {
       const auto values = values_.source(first_key);
       auto keys = keys_.source(first_key + kKeys);
       if (is_last) keys.rows = 0;
       value_loader.locate(values);
       key_loader.locate(keys);
-      value_loader.copy_unfetched(value_tile_, values);
-      value_loader.fetch(value_tile_, values);
-      key_loader.fetch(key_tile_, keys);
+      value_loader.copy_unfetched(value_tile(next_stage()), values);
+      value_loader.fetch(value_tile(next_stage()), values);
+      key_loader.fetch(key_tile(next_stage()), keys);
     }
   }
 
@@ -163,9 +200,8 @@ class TiledForward {
   char* lds_;
   int first_value_;
   TokenRows<Type, kGeneral> keys_, values_;
-  ResidentOperand<Product, kTiles.waves, kWaveRows, kDepth> q_;
-  KeysTile key_tile_;
-  ValuesTile value_tile_;
+  ResidentOperand<Product, kTiles.waves, kWaveRows, kDepth, kTiles.prefetches_unaligned> q_;
+  int stage_ = 0;  // the offset of the stage that a step reads
   ForwardRows<Product, Queries, Scores, Accumulator<Product, kWaveRows, kValues>, kGeneral, kLazy> rows_;
 };
 

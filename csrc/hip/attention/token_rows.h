@@ -23,7 +23,7 @@ class TokenRows {
     const auto row_address = [*this, first, skipped](int row) HIPATTN_LAMBDA {
       return data_ + offset_of(first + row) + skipped * view_.column_stride;
     };
-    return tile_source<Type>(row_address, tokens_.length - first, columns_ - skipped, view_.column_stride,
+    return tile_source<Type, MayBePaged>(row_address, tokens_.length - first, columns_ - skipped, view_.column_stride,
                              view_.access);
   }
 
@@ -33,9 +33,9 @@ class TokenRows {
     if constexpr (Interior) {
       begin_whole(loader, tile, first, 0);
     } else {
-      if constexpr (Loader::kCopiesEvenly) {
-        if (view_.access != Access::chunks && !is_paged() && tokens_.length - first >= Tile::kRows &&
-            loader.begin_even(data_ + offset_of(first), view_.position_stride, view_.column_stride,
+      if constexpr (Loader::kCopiesColumnMajor) {
+        if (view_.access == Access::along_columns && !is_paged() && tokens_.length - first >= Tile::kRows &&
+            loader.begin_column_major(data_ + offset_of(first), view_.position_stride, view_.column_stride,
                               columns_)) {
           return;
         }

@@ -34,6 +34,9 @@ class WideForward {
   static constexpr int kWidth = kTiles.depth;
   static constexpr int kPieces = Size / kWidth;
   static constexpr int kHeldPieces = kTiles.held / kWidth;
+  static constexpr int kStages = kTiles.stages;
+  static constexpr int kAhead = kStages - 1;  // slices that are in flight during a product
+  static_assert(kAhead >= 1 && kAhead <= kPieces);
   static constexpr int kOwnKeys = kKeys / kPeers;
   static constexpr int kOwnColumns = kWidth / kPeers;
   static constexpr int kSlots = kTiles.wide_stages();
@@ -81,7 +84,9 @@ class WideForward {
 
   HIPATTN_DEVICE void attend(const TileRange<kKeys>& walk) {
     load_queries();
-    load_during<false, KeyPiece>(keys_, walk.first(), 0, 0, []() HIPATTN_LAMBDA {});
+    for_each_piece<false, 0, kAhead>([&](int piece) HIPATTN_LAMBDA {
+      load_during<false, KeyPiece>(keys_, walk.first(), piece, piece, []() HIPATTN_LAMBDA {});
+    });
     workgroup_sync();
     walk.for_each_tile([&](auto interior, int first_key, bool is_last)
                            HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });
@@ -102,18 +107,21 @@ class WideForward {
   }
 
   // Edge tiles keep the loop, so that their long loads are compiled once.
-  template <bool Interior, class Visit>
-  static HIPATTN_DEVICE void for_each_piece_but_last(const Visit& visit) {
-    if constexpr (Interior) {
+  template <bool Interior, int First, int End, class Visit>
+  static HIPATTN_DEVICE void for_each_piece(const Visit& visit) {
+    if constexpr (Interior || End - First <= 1) {
       HIPATTN_UNROLL
-      for (int piece = 0; piece < kPieces - 1; ++piece) visit(piece);
+      for (int piece = First; piece < End; ++piece) visit(piece);
     } else {
       HIPATTN_NO_UNROLL
-      for (int piece = 0; piece < kPieces - 1; ++piece) visit(piece);
+      for (int piece = First; piece < End; ++piece) visit(piece);
     }
   }
 
-  HIPATTN_DEVICE char* slot(int turn) const { return lds_ + kSlots + turn % 2 * kSlotBytes; }
+  // The stages take turns. A step has 2 * kPieces turns.
+  HIPATTN_DEVICE char* slot(int turn) const {
+    return lds_ + kSlots + static_cast<unsigned>(first_turn_ + turn) % kStages * kSlotBytes;
+  }
 
   // A piece that is held passes through the slots.
   HIPATTN_DEVICE QueryPiece query_piece(int piece) const {
@@ -148,7 +156,9 @@ class WideForward {
     }
     work();
     end_batch_of_loads();  // or transposing V would move up, and wait for its loads before the product
-    if (exists) loader.finish(tile);
+    if (exists) loader.store(tile);
+    close_copy_group();
+    wait_for_copy_groups<kAhead - 1>();
   }
 
   template <bool Interior>
@@ -160,13 +170,16 @@ class WideForward {
       if (computes)
         with_constant(piece, [&](auto constant) HIPATTN_LAMBDA { multiply_keys(scores, constant); });
     };
-    for_each_piece_but_last<Interior>([&](int piece) HIPATTN_LAMBDA {
-      load_during<Interior, KeyPiece>(keys_, first_key, piece + 1, piece + 1,
+    for_each_piece<Interior, 0, kPieces - kAhead>([&](int piece) HIPATTN_LAMBDA {
+      load_during<Interior, KeyPiece>(keys_, first_key, piece + kAhead, piece + kAhead,
                                       [&]() HIPATTN_LAMBDA { add_scores(piece); });
       workgroup_sync();
     });
-    load_during<Interior, ValuePiece>(values_, first_key, 0, kPieces,
-                                      [&]() HIPATTN_LAMBDA { add_scores(kPieces - 1); });
+    for_each_piece<Interior, kPieces - kAhead, kPieces>([&](int piece) HIPATTN_LAMBDA {
+      load_during<Interior, ValuePiece>(values_, first_key, piece + kAhead - kPieces, piece + kAhead,
+                                        [&]() HIPATTN_LAMBDA { add_scores(piece); });
+      if (piece < kPieces - 1) workgroup_sync();
+    });
     if (computes) {
       if constexpr (!Interior) rows_.modify_scores(scores, own_first_key);
       publish_maxima(scores);
@@ -183,6 +196,7 @@ class WideForward {
       if (computes) weights = all_weights();
     };
     const auto add_values = [&](int piece) HIPATTN_LAMBDA {
+      if (Interior && piece == 0) weigh();
       const ValuePiece tile(slot(kPieces + piece));
       if constexpr (!Interior && kGeneral) {
         const AttentionArgs& args = reread(args_);
@@ -194,17 +208,18 @@ class WideForward {
     };
     // Dropout leaves no registers for a piece on its way.
     if constexpr (!Interior) weigh();
-    for_each_piece_but_last<Interior>([&](int piece) HIPATTN_LAMBDA {
-      load_during<Interior, ValuePiece>(values_, first_key, piece + 1, kPieces + piece + 1,
-                                        [&]() HIPATTN_LAMBDA {
-                                          if (Interior && piece == 0) weigh();
-                                          add_values(piece);
-                                        });
+    for_each_piece<Interior, 0, kPieces - kAhead>([&](int piece) HIPATTN_LAMBDA {
+      load_during<Interior, ValuePiece>(values_, first_key, piece + kAhead, kPieces + piece + kAhead,
+                                        [&]() HIPATTN_LAMBDA { add_values(piece); });
       workgroup_sync();
     });
-    load_during<Interior, KeyPiece>(
-        keys_, first_key + kKeys, 0, 0, [&]() HIPATTN_LAMBDA { add_values(kPieces - 1); }, !is_last);
-    workgroup_sync();
+    for_each_piece<Interior, kPieces - kAhead, kPieces>([&](int piece) HIPATTN_LAMBDA {
+      load_during<Interior, KeyPiece>(
+          keys_, first_key + kKeys, piece + kAhead - kPieces, kPieces + piece + kAhead,
+          [&]() HIPATTN_LAMBDA { add_values(piece); }, !is_last);
+      workgroup_sync();
+    });
+    if constexpr (2 * kPieces % kStages != 0) first_turn_ = (first_turn_ + 2 * kPieces) % kStages;
   }
 
   template <int Piece>
@@ -293,6 +308,7 @@ class WideForward {
   const Queries& queries_;
   char* lds_;
   int peer_;
+  int first_turn_ = 0;  // of the step
   TokenRows<Type, kGeneral> keys_, values_;
   typename Product::template Held<16, kWidth> held_[kHeldPieces]{};
   ForwardRows<Product, Queries, Scores, Accumulator<OwnColumns, 16, Size / kPeers>, kGeneral> rows_;

@@ -10,6 +10,7 @@ template <class Product, int Rows, int Columns>
 struct Accumulator {
   static constexpr int kRows = Rows;
   static constexpr int kColumns = Columns;
+  static constexpr int kLanesPerRow = Product::kLanesPerRow;
   static constexpr int kRowSlots = Rows * Product::kLanesPerRow / kWaveSize;
   static constexpr int kColumnSlots = Columns / Product::kLanesPerRow;
   static_assert(Rows % 16 == 0 && Columns % 16 == 0);
@@ -45,6 +46,8 @@ struct Accumulator {
     return reduce_lanes<Product::kFirstRowPeer, Product::kLanesPerRow>(value, combine);
   }
 
+  // From 0 up to kLanesPerRow.
+  static HIPATTN_DEVICE int lane_in_row() { return lane_index() / Product::kFirstRowPeer % kLanesPerRow; }
   // True in one lane of each row.
   static HIPATTN_DEVICE bool leads_row() { return column(0) == 0; }
 };

@@ -18,9 +18,10 @@ class ElementCopy {
   using Held = Choose<kClamps, uint32_t, Element<kType>>;
 
  public:
-  template <class Source>
+  // Either direction copies any layout. A caller that has another way for contiguous rows needs only one.
+  template <bool MayGoAlongRows = true, class Source>
   static HIPATTN_DEVICE void run(const Tile& tile, const Source& source, unsigned thread) {
-    if (source.access == Access::along_columns) {
+    if (!MayGoAlongRows || source.access == Access::along_columns) {
       // A lane gathers chunks of one row, and stores them to banks that its neighbours' rows don't use.
       constexpr int kDown = min_of(Tile::kRows & -Tile::kRows, Threads);
       copy<kChunkLength<kType>, kDown>(tile, source, thread % kDown, thread / kDown);
@@ -41,7 +42,7 @@ class ElementCopy {
     constexpr int kRowSteps = ceil_div(Tile::kRows, Down);
     constexpr int kColumnSteps = ceil_div(Tile::kColumns, kColumnStep);
     constexpr int kRuns = max_of(1, kInFlight / Length);
-    constexpr int kBatchRows = min_of(kRowSteps & -kRowSteps, kRuns);
+    constexpr int kBatchRows = kRowSteps <= kRuns ? kRowSteps : min_of(kRowSteps & -kRowSteps, kRuns);
     constexpr int kBatchColumns = min_of(kColumnSteps & -kColumnSteps, kRuns / kBatchRows);
     const int rows = min_of(source.rows, Tile::kRows);
     const int columns = min_of(source.columns, Tile::kColumns);

@@ -83,13 +83,14 @@ class LdsTile {
     return LdsOperand<kType, Columns, kPitch, true, kHasGaps>{row_major(first_row, 0)};
   }
 
-  // The columns from `first_column`, a multiple of 16, as an operand whose depth is the rows.
+  // The columns from `first_column`, a multiple of 16, as an operand whose depth is the first rows.
+  template <int Depth = Rows>
   HIPATTN_DEVICE auto columns_from(int first_column = 0) const {
     static_assert(Summed != Sum::over_columns);
     if constexpr (kTransposed) {
-      return LdsOperand<kType, Rows, kTransposedPitch, true, kHasGaps>{transposed(0, first_column)};
+      return LdsOperand<kType, Depth, kTransposedPitch, true, kHasGaps>{transposed(0, first_column)};
     } else {
-      return LdsOperand<kType, Rows, kPitch, false>{row_major(0, first_column)};
+      return LdsOperand<kType, Depth, kPitch, false>{row_major(0, first_column)};
     }
   }
 

@@ -10,7 +10,7 @@
 
 namespace hipattn::kernels {
 
-template <class Product, int Waves, int WaveRows, int Depth>
+template <class Product, int Waves, int WaveRows, int Depth, bool PrefetchesUnaligned = false>
 class ResidentInLds {
   using Tile = LdsTile<Product, Waves * WaveRows, Depth, Sum::over_columns>;
   // A tile that passes through registers goes in strips, a few chunks for each thread at a time.
@@ -44,7 +44,7 @@ class ResidentInLds {
  private:
   Tile tile_;
   int first_row_;
-  TileLoader<Strip, Waves * kWaveSize> loader_;
+  UnalignedLoader<Strip, Waves * kWaveSize, PrefetchesUnaligned> loader_;
 };
 
 template <class Product, int Waves, int WaveRows, int Depth>
@@ -112,9 +112,9 @@ class ResidentInRegisters {
   Registers registers_;
 };
 
-template <class Product, int Waves, int WaveRows, int Depth>
+template <class Product, int Waves, int WaveRows, int Depth, bool PrefetchesUnaligned = false>
 using ResidentOperand =
     Choose<Product::kKind.keeps_resident_in_registers(), ResidentInRegisters<Product, Waves, WaveRows, Depth>,
-           ResidentInLds<Product, Waves, WaveRows, Depth>>;
+           ResidentInLds<Product, Waves, WaveRows, Depth, PrefetchesUnaligned>>;
 
 }  // namespace hipattn::kernels

@@ -19,8 +19,13 @@ HIPATTN_DEVICE void store_rows(const Sums& sums, void* data, int rows, int colum
       if (Sums::row(r) < rows && column < columns) run.store(addresses[r] + column);
     });
   } else {
-    sums.template emit<Type>([&](int r, int column, const auto& run) HIPATTN_LAMBDA {
-      run.store_in_row(addresses[r], column, Sums::row(r) < rows ? columns : 0, false);
+    // Unrounded runs are the shortest, so neighbouring lanes store nearest to each other.
+    sums.template emit<DType::f32>([&](int r, int column, const auto& run) HIPATTN_LAMBDA {
+      HIPATTN_UNROLL
+      for (int e = 0; e < run.kLength; ++e) {
+        if (column + e < (Sums::row(r) < rows ? columns : 0))
+          addresses[r][column + e] = from_float<Type>(bit_cast<float>(run[e]));
+      }
     });
   }
 }

@@ -10,15 +10,19 @@
 #pragma once
 
 #include "hip/arch/async_copy.h"
+#include "hip/arch/hints.h"
 #include "hip/arch/load_or_zeros.h"
 #include "hip/tile/element_copy.h"
-#include "hip/tile/even_copy.h"
+#include "hip/tile/column_major_copy.h"
 #include "hip/tile/lds_tile.h"
 #include "hip/tile/tile_source.h"
+#include "hip/tile/unaligned_chunk.h"
 
 namespace hipattn::kernels {
 
-template <class Tile, int Threads, class Hint = NoCacheHint>
+// With `PrefetchesUnaligned`, contiguous rows of any alignment stay in flight too, in five VGPRs a chunk.
+// Every other layout is copied by elements in `begin`.
+template <class Tile, int Threads, class Hint = NoCacheHint, bool PrefetchesUnaligned = false>
 class TileLoader {
   static constexpr DType kType = Tile::kType;
   static constexpr int kLength = kChunkLength<kType>;
@@ -38,10 +42,11 @@ class TileLoader {
   static constexpr int kRowPasses = Tile::kRows / kPassRows;
   static constexpr int kColumnPasses = ceil_div(Tile::kColumns, kPassColumns);
   static_assert(Tile::kRows % kPassRows == 0 && Threads % kThreadsInStripe == 0);
+  static_assert(!PrefetchesUnaligned || kRowPasses * kColumnPasses * kGroup <= 32);
 
  public:
-  // Without direct copies, EvenCopy's registers would come on top of those in which chunks wait.
-  static constexpr bool kCopiesEvenly = kDirect && EvenCopy<Tile, Threads>::kFits;
+  // Without direct copies, ColumnMajorCopy's registers would come on top of those in which chunks wait.
+  static constexpr bool kCopiesColumnMajor = kDirect && ColumnMajorCopy<Tile, Threads>::kFits;
 
   HIPATTN_DEVICE explicit TileLoader(Hint hint = Hint()) : hint_(hint) {}
 
@@ -49,11 +54,13 @@ class TileLoader {
   HIPATTN_DEVICE void begin(const Tile& tile, const Source& source) {
     thread_ = recomputed(thread_index());
     staged_ = source.has_whole_chunks(Tile::kColumns);
-    if (!staged_) {
-      ElementCopy<Tile, Threads>::run(tile, source, thread_ % Threads);
-      return;
+    if (staged_) {
+      fetch_rows(tile, source);
+    } else if (is_unaligned(source)) {
+      fetch_unaligned(source);
+    } else {
+      copy_unfetched(tile, source);
     }
-    fetch_rows(tile, source);
   }
 
   // `begin` for a source that has whole chunks.
@@ -64,10 +71,10 @@ class TileLoader {
     fetch_rows(tile, source);
   }
 
-  // See EvenCopy. If this returns false, call `begin`.
-  HIPATTN_DEVICE bool begin_even(const Element<kType>* first, int64_t row_stride, int64_t column_stride,
+  // See ColumnMajorCopy. If this returns false, call `begin`.
+  HIPATTN_DEVICE bool begin_column_major(const Element<kType>* first, int64_t row_stride, int64_t column_stride,
                                  int columns) {
-    return even_.begin(first, row_stride, column_stride, columns);
+    return column_major_.begin(first, row_stride, column_stride, columns);
   }
 
   // `begin` in three parts, for chunks that wait in registers. Only the last needs the tile to be free. Loads
@@ -84,6 +91,7 @@ class TileLoader {
   }
   template <class Source>
   HIPATTN_DEVICE void fetch(const Tile& tile, const Source& source) {
+    if (is_unaligned(source)) return fetch_unaligned(source);
     HIPATTN_UNROLL
     for (int index = 0; index < kRowPasses * kGroup; ++index) {
       const bool exists = starts_[index] != nullptr;
@@ -93,7 +101,8 @@ class TileLoader {
   }
   template <class Source>
   HIPATTN_DEVICE void copy_unfetched(const Tile& tile, const Source& source) {
-    if (!staged_) ElementCopy<Tile, Threads>::run(tile, source, thread_ % Threads);
+    if (!staged_ && !is_unaligned(source))
+      ElementCopy<Tile, Threads>::template run<!PrefetchesUnaligned>(tile, source, thread_ % Threads);
   }
 
   // For inner loops: every row exists, access is by chunks, `columns` is a multiple of their length, and
@@ -119,10 +128,16 @@ class TileLoader {
   }
 
   HIPATTN_DEVICE void finish(const Tile& tile) {
-    if constexpr (kDirect) {
-      if constexpr (kCopiesEvenly) even_.finish(tile);
-      wait_for_copies();
-    } else if (staged_) {
+    store(tile);
+    if constexpr (kDirect) wait_for_copies();
+  }
+
+  // `finish` without the wait for direct copies, which a later one then covers.
+  HIPATTN_DEVICE void store(const Tile& tile) {
+    const bool was_unaligned = PrefetchesUnaligned && unaligned_columns_ > 0;
+    if (was_unaligned) realign_chunks();
+    if constexpr (kCopiesColumnMajor) column_major_.finish(tile);
+    if (was_unaligned || (!kDirect && staged_)) {
       HIPATTN_UNROLL
       for (int pass = 0; pass < kRowPasses; ++pass) {
         HIPATTN_UNROLL
@@ -158,10 +173,52 @@ class TileLoader {
       for (int r = 0; r < kGroup; ++r) {
         const int row = first_row() + pass * kPassRows + r;
         const bool exists = row < source.rows;
-        fetch_row(tile, pass, r, exists ? source.row_address(row) + column_in(0) : nullptr,
+        const bool has_address = exists || (kDirect && !Source::kReadsMemory);  // spares a branch
+        fetch_row(tile, pass, r, has_address ? source.row_address(row) + column_in(0) : nullptr,
                   exists ? source.columns : 0);
       }
     }
+  }
+
+  // Whether fetch_unaligned takes the source. `staged_` must be set.
+  template <class Source>
+  HIPATTN_DEVICE bool is_unaligned(const Source& source) const {
+    return PrefetchesUnaligned && !staged_ && source.column_stride == 1 && source.columns >= kLength &&
+           source.rows > 0;
+  }
+
+  // What lies outside the source repeats a load from inside, so that no load stands under a branch.
+  template <class Source>
+  HIPATTN_DEVICE void fetch_unaligned(const Source& source) {
+    unaligned_rows_ = source.rows;
+    unaligned_columns_ = source.columns;
+    odd_rows_ = 0;
+    HIPATTN_UNROLL
+    for (int index = 0; index < kRowPasses * kGroup; ++index) {
+      const Element<kType>* row = source.row_address(min_of(row_at(index), source.rows - 1));
+      HIPATTN_UNROLL
+      for (int c = 0; c < kColumnPasses; ++c) {
+        const int column = min_of(column_in(c), source.columns - kLength);
+        odd_rows_ |= load_unaligned<kType>(row + column, chunks_[index / kGroup][c][index % kGroup],
+                                           last_elements_[index][c])
+                     << (index * kColumnPasses + c);
+      }
+    }
+  }
+
+  HIPATTN_DEVICE void realign_chunks() {
+    HIPATTN_UNROLL
+    for (int index = 0; index < kRowPasses * kGroup; ++index) {
+      HIPATTN_UNROLL
+      for (int c = 0; c < kColumnPasses; ++c) {
+        const int skipped = max_of(0, column_in(c) + kLength - unaligned_columns_);
+        Chunk<kType>& chunk = chunks_[index / kGroup][c][index % kGroup];
+        await_load(last_elements_[index][c]);
+        chunk = realign(chunk, last_elements_[index][c], odd_rows_ >> (index * kColumnPasses + c) & 1,
+                        skipped, row_at(index) < unaligned_rows_);
+      }
+    }
+    unaligned_columns_ = 0;
   }
 
   // `start` is the thread's first chunk in the row.
@@ -195,10 +252,17 @@ class TileLoader {
   // Left unset on some path, these would hold their registers all round the caller's loop.
   Chunk<kType> chunks_[kRowPasses][kColumnPasses][kGroup] = {};
   const Element<kType>* starts_[kRowPasses * kGroup] = {};
-  Choose<kCopiesEvenly, EvenCopy<Tile, Threads>, Unused> even_;
+  Choose<kCopiesColumnMajor, ColumnMajorCopy<Tile, Threads>, Unused> column_major_;
+  // For unaligned rows: see unaligned_chunk.h.
+  uint32_t last_elements_[kRowPasses * kGroup][kColumnPasses] = {};
+  uint32_t odd_rows_ = 0;  // a bit for each chunk
+  int unaligned_rows_ = 0, unaligned_columns_ = 0;
   unsigned thread_ = 0;
   bool staged_ = false;
   Hint hint_;
 };
+
+template <class Tile, int Threads, bool PrefetchesUnaligned = true>
+using UnalignedLoader = TileLoader<Tile, Threads, NoCacheHint, PrefetchesUnaligned>;
 
 }  // namespace hipattn::kernels

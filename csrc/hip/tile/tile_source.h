@@ -6,9 +6,12 @@
 
 namespace hipattn::kernels {
 
-// `RowAddress` maps a row to the address of its first column. It is asked only about rows that exist.
-template <DType Type, class RowAddress>
+// `RowAddress` maps a row to the address of its first column. If it `ReadsMemory`, as for a page, it is
+// asked only about rows that exist.
+template <DType Type, class RowAddress, bool ReadsMemory>
 struct TileSource {
+  static constexpr bool kReadsMemory = ReadsMemory;
+
   RowAddress row_address;
   int rows;  // these two may be more than the tile holds, or less than 1
   int columns;
@@ -17,7 +20,7 @@ struct TileSource {
 
   HIPATTN_DEVICE auto rows_from(int first) const {
     const auto address = [*this, first](int row) HIPATTN_LAMBDA { return row_address(first + row); };
-    return TileSource<Type, decltype(address)>{address, rows - first, columns, column_stride, access};
+    return TileSource<Type, decltype(address), ReadsMemory>{address, rows - first, columns, column_stride, access};
   }
 
   // Whether the first `width` columns can be read in whole chunks.
@@ -41,8 +44,8 @@ struct TileSource {
   }
 };
 
-template <DType Type, class RowAddress>
-HIPATTN_DEVICE TileSource<Type, RowAddress> tile_source(const RowAddress& row_address, int rows, int columns,
+template <DType Type, bool ReadsMemory = true, class RowAddress>
+HIPATTN_DEVICE TileSource<Type, RowAddress, ReadsMemory> tile_source(const RowAddress& row_address, int rows, int columns,
                                                         int64_t column_stride, Access access) {
   return {row_address, rows, columns, column_stride, access};
 }

@@ -60,6 +60,24 @@ Grid grid_for(const AttentionParams& params, const Device& device, const KernelI
   return {tiles, row_tiles, value_tiles, params.q.size[0] * params.k.size[2] * row_tiles * value_tiles};
 }
 
+// Compares tiles of one main loop by the rows, padding included, that the busiest compute unit takes. The
+// factors were measured on an H100.
+double relative_time(const AttentionParams& params, const Device& device, const ForwardTiles& tiles) {
+  constexpr int64_t kChunkLength = kernels::kChunkBytes / 2;
+  const bool is_unaligned = params.k.size[3] % kChunkLength != 0 || params.v.size[3] % kChunkLength != 0;
+  const int64_t workgroups = host::workgroup_count(params, packed_rows(params), tiles.rows());
+  return static_cast<double>(ceil_div<int64_t>(workgroups, device.compute_units) * tiles.rows()) *
+         (is_unaligned && !tiles.prefetches_unaligned ? 1.75 : 1);
+}
+
+// The alternative tiles are about a tenth slower on a long call, but may pad less or load unaligned rows
+// sooner.
+bool suits_alternative(const AttentionParams& params, const Device& device, const ForwardTiles& plain,
+                       const ForwardTiles& alternative) {
+  return plain.loop == alternative.loop &&
+         1.1 * relative_time(params, device, alternative) < relative_time(params, device, plain);
+}
+
 KernelId choose_kernel(const AttentionParams& params, const Device& device, KernelPath path) {
   const DType dtype = params.q.dtype;
   const bool has_all_kernels = path == KernelPath::matrix && dtype != DType::f32;
@@ -89,10 +107,13 @@ KernelId choose_kernel(const AttentionParams& params, const Device& device, Kern
   const Candidate tuned =
       is_large ? host::tuned_candidate(device, {host::Tunable::forward, size, dtype}) : Candidate::standard;
   if (tuned == Candidate::short_tiles) return with_variant(kernels::kGeneralForward);
-  if (tuned == Candidate::alternative && keeps_busy(kernels::kAlternativeForward)) {
-    return with_variant(kernels::kAlternativeForward);
-  }
+  const KernelId alternative = with_variant(kernels::kAlternativeForward);
+  const bool has_alternative = (size == 64 || size == 128) && keeps_busy(kernels::kAlternativeForward);
+  if (tuned == Candidate::alternative && has_alternative) return alternative;
   if (specialized && tuned != Candidate::portable) return *specialized;
+  if (has_alternative &&
+      suits_alternative(params, device, tiles_of(device, kernel), tiles_of(device, alternative)))
+    return alternative;
   return is_large ? kernel : with_variant(kernels::kGeneralForward);
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <cstdlib>
 
 #include "hip/attention/forward_tiles.h"
@@ -58,9 +59,9 @@ bool is_triangular(const AttentionInputs& inputs) {
   return (inputs.window_left >= 0) != (inputs.window_right >= 0);
 }
 
-int64_t window_side(int64_t side) {
-  constexpr int64_t kUnlimited = int64_t{1} << 33;
-  return side < 0 ? kUnlimited : std::min(side, kUnlimited);
+int window_side(int64_t side) {
+  constexpr int64_t kUnlimited = std::numeric_limits<int>::max();
+  return static_cast<int>(side < 0 ? kUnlimited : std::min(side, kUnlimited));
 }
 
 }  // namespace

@@ -21,8 +21,9 @@ const BothPaths<DType::f16, 64> f16;
 const BothPaths<DType::f32, 64> f32;
 const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<32, 128, 256>, Ints<kPlainForward>>
     plain("AttentionForward");
-const KernelSet<AttentionForward, DType::f16, KernelPath::matrix, Ints<64>, Ints<kPlainForward>> plain_f16(
-    "AttentionForward");
+const KernelSet<AttentionForward, DType::f16, KernelPath::matrix, Ints<64>,
+                Ints<kPlainForward, kAlternativeForward>>
+    plain_f16("AttentionForward");
 const KernelSet<AttentionMerge, DType::bf16, KernelPath::scalar, Ints<0>> merge("AttentionMerge");
 const KernelSet<AttentionOffsetCheck, DType::f32, KernelPath::scalar, Ints<0>> offset_check(
     "AttentionOffsetCheck");

@@ -215,6 +215,14 @@ TEST_CASE("attention: CDNA's pipeline in each shape of block, with ragged keys a
   check(shaped(DType::bf16, 1, 1, 1, 81, 130, 256, 200), 0.5, false);
 }
 
+TEST_CASE("attention: tall tiles with unaligned rows and a short last tile of keys") {
+  for (const AttentionCase& shape :
+       {shaped(DType::f16, 1, 3, 3, 100, 197, 59, 37), shaped(DType::bf16, 1, 1, 1, 120, 40, 256, 200)}) {
+    const AttentionPlan plan = AttentionRun(shape).check_forward();
+    CHECK(plan.forward.kernel.variant == (plan.path == KernelPath::matrix ? 1 : 0));
+  }
+}
+
 TEST_CASE("attention: a single query with split keys and a padded batch") {
   AttentionCase shape = shaped(DType::bf16, 2, 8, 2, 1, 200, 128, 128);
   shape.key_lengths = {200, 3};

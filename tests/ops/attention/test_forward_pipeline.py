@@ -133,6 +133,17 @@ def test_logits_that_rise_at_every_pace(backend, dtype, size):
 
 
 @on_both_pipelines
+@pytest.mark.parametrize("scale", [1e6, 1e15])
+def test_lse_at_huge_scales_is_as_exact_as_a_score(backend, scale):
+    """A score whose terms cancel keeps an error that is relative to those terms, and so does lse."""
+    q, k, v = large_qkv(backend, 384, 2, size=64, dtype=F16)
+    _, lse = flash_attn(q, k, v, scale=scale)
+    q, k = (x.double().transpose(1, 2) for x in (q, k))
+    error = lse - (q @ k.mT * scale).logsumexp(-1)
+    assert (error.abs() <= 2**-21 * scale * (q.abs() @ k.abs().mT).amax(-1)).all()
+
+
+@on_both_pipelines
 @pytest.mark.parametrize("spread", [6, 1e5])
 def test_gradients_of_peaked_and_saturated_rows(backend, spread):
     q, k, v = large_qkv(backend, 170, 130)
