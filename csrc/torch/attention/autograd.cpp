@@ -103,34 +103,23 @@ struct FlashAttn : torch::autograd::Function<FlashAttn> {
     swap({&results.at(0), &results.at(1), &results.at(2)});
     return results;
   }
-
-  static variable_list run(const AttentionArguments& inputs, const BoxedCall& call, bool heads_first) {
-    if (inputs.alibi_slopes && inputs.alibi_slopes->requires_grad()) {
-      refuse_derivative(
-          "alibi_slopes requires grad, but slopes have no gradient. Detach them, or learn an additive mask.");
-    }
-    if (inputs.dropout_seed) refuse_second_draw();
-    OneLevel level(call);
-    return apply(inputs.q, inputs.k, inputs.v, inputs.mask, inputs.sinks, inputs, call, &level, heads_first);
-  }
 };
 
 }  // namespace
 
-void differentiate_attention(const BoxedCall& call) {
+std::tuple<Tensor, Tensor> differentiate_attention(const BoxedCall& call, at::TensorList heads_first) {
   AttentionArguments inputs;
   read_arguments(call.arguments().begin(), inputs);
-  variable_list results = FlashAttn::run(inputs, call, false);
-  call.result("out") = std::move(results[0]);
-  call.result("lse") = std::move(results[1]);
-}
-
-std::tuple<Tensor, Tensor> differentiate_heads_first(const Tensor& query, const Tensor& key,
-                                                     const Tensor& value, const BoxedCall& call) {
-  AttentionArguments inputs;
-  read_arguments(call.arguments().begin(), inputs);
-  std::tie(inputs.q, inputs.k, inputs.v) = std::tie(query, key, value);
-  variable_list results = FlashAttn::run(inputs, call, true);
+  if (!heads_first.empty())
+    std::tie(inputs.q, inputs.k, inputs.v) = std::tie(heads_first[0], heads_first[1], heads_first[2]);
+  if (inputs.alibi_slopes && inputs.alibi_slopes->requires_grad()) {
+    refuse_derivative(
+        "alibi_slopes requires grad, but slopes have no gradient. Detach them, or learn an additive mask.");
+  }
+  if (inputs.dropout_seed) refuse_second_draw();
+  OneLevel level(call);
+  variable_list results = FlashAttn::apply(inputs.q, inputs.k, inputs.v, inputs.mask, inputs.sinks, inputs,
+                                           call, &level, !heads_first.empty());
   return {std::move(results[0]), std::move(results[1])};
 }
 

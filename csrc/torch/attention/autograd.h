@@ -8,11 +8,10 @@
 
 namespace hipattn::ops {
 
-void differentiate_attention(const BoxedCall& call);
-
-// Makes a call of `_flash_attn` whose q, k and v are the swapped views of these three [..., H, S, D] tensors.
-// Gives `out` as [..., H, S, D] too, and `lse`, with one node of autograd's between them all.
-std::tuple<at::Tensor, at::Tensor> differentiate_heads_first(const at::Tensor& query, const at::Tensor& key,
-                                                             const at::Tensor& value, const BoxedCall& call);
+// Makes the call, and gives its `out` and `lse`. `heads_first` may hold three [..., H, S, D] tensors, of
+// which the call's q, k and v are swapped views. `out` is then [..., H, S, D] too, and one node lies between
+// them all.
+std::tuple<at::Tensor, at::Tensor> differentiate_attention(const BoxedCall& call,
+                                                           at::TensorList heads_first = {});
 
 }  // namespace hipattn::ops

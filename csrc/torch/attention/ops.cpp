@@ -16,16 +16,6 @@ namespace {
 using at::Tensor;
 using Outputs = std::tuple<Tensor, Tensor>;
 
-const c10::OperatorHandle& forward_op() {
-  static const c10::OperatorHandle op = find_op("hipattn::_flash_attn");
-  return op;
-}
-
-const c10::OperatorHandle& paged_op() {
-  static const c10::OperatorHandle op = find_op("hipattn::_flash_attn_paged");
-  return op;
-}
-
 bool needs_gradient(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
   return c10::GradMode::is_enabled() && (q.requires_grad() || k.requires_grad() || v.requires_grad() ||
                                          (options.mask && options.mask->requires_grad()) ||
@@ -63,6 +53,7 @@ at::DimVector order_like(const Tensor& query, const std::optional<at::DimVector>
 Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, AttentionOptions&& options,
                    bool heads_first, const std::optional<at::DimVector>& out_order,
                    const std::optional<std::string>& path) {
+  static const c10::OperatorHandle forward = find_op("hipattn::_flash_attn");
   require_strided("q", query);
   require_strided("k", key);
   require_strided("v", value);
@@ -79,9 +70,8 @@ Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, 
   const int rank = heads_first ? std::max(static_cast<int>(query.dim()), 4) : 4;
   const at::DimVector order = heads_first ? order_like(query, out_order) : at::DimVector{0, 1, 2};
   torch::jit::Stack stack = forward_arguments(std::move(inputs), rank, order, for_backward, path);
-  if (differentiates_as_given)
-    return differentiate_heads_first(query, key, value, {forward_op(), {}, &stack});
-  forward_op().callBoxed(stack);
+  if (differentiates_as_given) return differentiate_attention({forward, {}, &stack}, {query, key, value});
+  forward.callBoxed(stack);
   return {swapped(stack[0].toTensor()), std::move(stack[1]).toTensor()};
 }
 
@@ -93,6 +83,8 @@ Tensor as_batch_of_one(const char* name, const Tensor& packed) {
 Outputs flash_attn_varlen(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& cu_seqlens_q,
                           const Tensor& cu_seqlens_k, const OptionalTensor& block_table,
                           AttentionOptions&& options, const std::optional<std::string>& path) {
+  static const c10::OperatorHandle forward = find_op("hipattn::_flash_attn"),
+                                   paged = find_op("hipattn::_flash_attn_paged");
   AttentionArguments inputs{std::move(options), as_batch_of_one("q", q),
                             block_table ? k : as_batch_of_one("k", k),
                             block_table ? v : as_batch_of_one("v", v)};
@@ -101,7 +93,7 @@ Outputs flash_attn_varlen(const Tensor& q, const Tensor& k, const Tensor& v, con
   inputs.block_table = block_table;
   const bool for_backward = !block_table && needs_gradient(q, k, v, inputs);
   torch::jit::Stack stack = forward_arguments(std::move(inputs), 4, {0, 1, 2}, for_backward, path);
-  (block_table ? paged_op() : forward_op()).callBoxed(stack);
+  (block_table ? paged : forward).callBoxed(stack);
   return {stack[0].toTensor().squeeze(0), stack[1].toTensor().squeeze(0)};
 }
 
@@ -113,7 +105,7 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
       library,
       "flash_attn(Tensor q, Tensor k, Tensor v, " + schema_of<AttentionOptions>({"mask", "causal_top_left"}) +
           ", bool _heads_first=False, int[]? _out_order=None, str? _path=None) -> (Tensor out, Tensor lse)");
-  library.impl("flash_attn", kernel_for<flash_attn>(kComposite));
+  register_kernel(library, "flash_attn", kComposite, flash_attn);
   register_autocast(library, "flash_attn", 4);
 
   define_op(library,
@@ -121,7 +113,7 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
             "Tensor? block_table=None, " +
                 schema_of<AttentionOptions>({"mask", "causal_top_left"}) +
                 ", str? _path=None) -> (Tensor out, Tensor lse)");
-  library.impl("_flash_attn_varlen", kernel_for<flash_attn_varlen>(kComposite));
+  register_kernel(library, "_flash_attn_varlen", kComposite, flash_attn_varlen);
   register_autocast(library, "_flash_attn_varlen", 3);
 }
 

@@ -180,9 +180,13 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
     define_op(library, name + inputs +
                            "int[] out_order, bool for_backward, str path) -> (Tensor out, Tensor lse, "
                            "Tensor? out_residual, Tensor? softmax_state)");
-    library.impl(name, kernel_for<attention_forward>(c10::DispatchKey::CUDA));
+    register_kernel(library, name, c10::DispatchKey::CUDA, attention_forward);
   }
-  register_autograd(library, "_flash_attn", differentiate_attention);
+  register_autograd(library, "_flash_attn", [](const BoxedCall& call) {
+    auto [out, lse] = differentiate_attention(call);
+    call.result("out") = std::move(out);
+    call.result("lse") = std::move(lse);
+  });
   register_autograd_shortcut(library, "_flash_attn_paged");
 
   define_op(library, "_flash_attn_backward" + inputs +
@@ -190,7 +194,7 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
                          "Tensor? grad_lse, int[] q_order, int[] k_order, int[] v_order, bool[4] wanted, "
                          "str path) -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_mask, "
                          "Tensor grad_sinks)");
-  library.impl("_flash_attn_backward", kernel_for<attention_backward>(c10::DispatchKey::CUDA));
+  register_kernel(library, "_flash_attn_backward", c10::DispatchKey::CUDA, attention_backward);
   register_autograd_shortcut(library, "_flash_attn_backward");
 
   // hipattn/_ops/attention/derivatives.py implements it. `by_x` is the incoming gradient of x's gradient.

@@ -50,7 +50,7 @@ void for_each_argument(Value& value, const Visit& visit) {
   }
 }
 
-// Fills `values` in turn from `next`, a pointer to IValues or a move_iterator of one.
+// Fills `values` in turn from the IValues at `next`, which may be a move_iterator.
 template <class Iterator, class... Values>
 void read_arguments(Iterator next, Values&... values) {
   const auto read = [&](auto& value) { value = (*next++).template to<std::decay_t<decltype(value)>>(); };
@@ -74,27 +74,19 @@ torch::jit::Stack call_op(const c10::OperatorHandle& op, Values&&... values) {
   return stack;
 }
 
-template <class Results, class... Parameters>
-void run_on_stack(Results (*kernel)(Parameters...), const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-  const size_t first = stack.size() - op.schema().arguments().size();
-  std::tuple<std::decay_t<Parameters>...> arguments;
-  std::apply([&](auto&... each) { read_arguments(std::make_move_iterator(&stack[first]), each...); },
-             arguments);
-  stack.resize(first);
-  std::apply([&](auto&&... results) { (stack.emplace_back(std::forward<decltype(results)>(results)), ...); },
-             std::apply(kernel, std::move(arguments)));
-}
-
-template <auto Kernel>
-void boxed_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  run_on_stack(Kernel, op, *stack);
-}
-
-// In place of TORCH_FN, for a kernel with structs among its parameters. They own their values, and it returns
-// a tuple.
-template <auto Kernel>
-torch::CppFunction kernel_for(c10::DispatchKey key) {
-  return torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<&boxed_kernel<Kernel>>());
+// In place of `library.impl`, for a kernel with structs among its parameters. They must own their values.
+template <class... Results, class... Parameters>
+void register_kernel(torch::Library& library, const char* op, c10::DispatchKey key,
+                     std::tuple<Results...> (*kernel)(Parameters...)) {
+  register_boxed(library, op, key, [=](const BoxedCall& call) {
+    torch::jit::Stack& stack = *call.stack;
+    const auto first = stack.end() - static_cast<ptrdiff_t>(call.arguments().size());
+    std::tuple<std::decay_t<Parameters>...> arguments;
+    std::apply([&](auto&... each) { read_arguments(std::make_move_iterator(first), each...); }, arguments);
+    stack.erase(first, stack.end());
+    std::apply([&](Results&&... results) { torch::jit::push(stack, std::move(results)...); },
+               std::apply(kernel, std::move(arguments)));
+  });
 }
 
 }  // namespace hipattn::ops

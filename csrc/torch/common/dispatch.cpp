@@ -17,29 +17,17 @@ namespace {
 
 using c10::DispatchKey;
 
-class AutocastKernel final : public c10::OperatorKernel {
+// torch takes a boxed kernel that has state only as a class.
+class BoxedKernel final : public c10::OperatorKernel {
  public:
-  AutocastKernel(DispatchKey key, c10::DeviceType device, int count)
-      : key_(key), device_(device), count_(count) {}
+  explicit BoxedKernel(BoxedFunction function) : function_(std::move(function)) {}
 
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, torch::jit::Stack* stack) {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(key_);
-    const at::ScalarType type = at::autocast::get_autocast_dtype(device_);
-    c10::IValue* arguments = &torch::jit::peek(*stack, 0, op.schema().arguments().size());
-    for (int i = 0; i < count_; ++i) {
-      // fp8 is narrower already, and stays.
-      if (arguments[i].isTensor() && arguments[i].toTensor().defined() &&
-          arguments[i].toTensor().element_size() > 1) {
-        arguments[i] = at::autocast::cached_cast(type, arguments[i].toTensor(), device_);
-      }
-    }
-    op.callBoxed(stack);
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    function_({op, keys, stack});
   }
 
  private:
-  DispatchKey key_;
-  c10::DeviceType device_;
-  int count_;
+  BoxedFunction function_;
 };
 
 bool needs_gradient(const BoxedCall& call) {
@@ -53,22 +41,9 @@ bool needs_gradient(const BoxedCall& call) {
   return requires_grad && c10::GradMode::is_enabled();
 }
 
-class AutogradKernel final : public c10::OperatorKernel {
- public:
-  explicit AutogradKernel(void (*differentiate)(const BoxedCall&)) : differentiate_(differentiate) {}
-
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    const BoxedCall call{op, keys, stack};
-    needs_gradient(call) ? differentiate_(call) : call.run_below_autograd();
-  }
-
- private:
-  void (*differentiate_)(const BoxedCall&);
-};
-
-torch::CppFunction autograd_kernel(DispatchKey key, void (*differentiate)(const BoxedCall&)) {
-  return torch::dispatch(
-      key, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(differentiate)));
+BoxedFunction autograd_kernel(void (*differentiate)(const BoxedCall&)) {
+  return
+      [=](const BoxedCall& call) { needs_gradient(call) ? differentiate(call) : call.run_below_autograd(); };
 }
 
 // This and its callers read dispatch keys and `_fw_grad`, which are private. Nothing public tells whether a
@@ -115,18 +90,35 @@ bool goes_straight_to_autograd(std::initializer_list<std::optional<at::Tensor>> 
          });
 }
 
-void register_autocast(torch::Library& library, const char* public_op, int count) {
-  for (const auto& [key, device] :
-       {std::pair(DispatchKey::AutocastCPU, c10::kCPU), std::pair(DispatchKey::AutocastCUDA, c10::kCUDA)}) {
-    auto kernel = std::make_unique<AutocastKernel>(key, device, count);
-    library.impl(public_op,
-                 torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+void register_boxed(torch::Library& library, const char* op, DispatchKey key, BoxedFunction function) {
+  auto kernel = std::make_unique<BoxedKernel>(std::move(function));
+  library.impl(op, torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
+}
+
+void register_autocast(torch::Library& library, const char* public_op, const AutocastRule& cast) {
+  for (const DispatchKey key : {DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA}) {
+    register_boxed(library, public_op, key, [=](const BoxedCall& call) {
+      const c10::impl::ExcludeDispatchKeyGuard no_autocast(key);
+      cast(call, key == DispatchKey::AutocastCPU ? c10::kCPU : c10::kCUDA);
+      call.op.callBoxed(call.stack);
+    });
   }
+}
+
+void register_autocast(torch::Library& library, const char* public_op, int count) {
+  register_autocast(library, public_op, [=](const BoxedCall& call, c10::DeviceType device) {
+    for (int index = 0; index < count; ++index) {
+      c10::IValue& value = torch::jit::peek(*call.stack, index, call.arguments().size());
+      // fp8 is narrower already, and stays.
+      if (!value.isTensor() || !value.toTensor().defined() || value.toTensor().element_size() == 1) continue;
+      value = at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), value.toTensor(), device);
+    }
+  });
 }
 
 void register_autograd(torch::Library& library, const char* private_op,
                        void (*differentiate)(const BoxedCall&)) {
-  library.impl(private_op, autograd_kernel(DispatchKey::Autograd, differentiate));
+  register_boxed(library, private_op, DispatchKey::Autograd, autograd_kernel(differentiate));
 }
 
 void register_autograd_shortcut(torch::Library& library, const char* private_op) {
@@ -134,7 +126,7 @@ void register_autograd_shortcut(torch::Library& library, const char* private_op)
     call.op.callBoxedForDispatchKey(DispatchKey::Autograd, *call.stack);
   };
   for (const DispatchKey key : {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA}) {
-    library.impl(private_op, autograd_kernel(key, in_python));
+    register_boxed(library, private_op, key, autograd_kernel(in_python));
   }
 }
 

@@ -11,6 +11,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <functional>
 #include <initializer_list>
 #include <optional>
 #include <string>
@@ -69,6 +70,13 @@ bool is_plain(const at::Tensor& tensor);
 // Whether the dispatcher would hand these to an autograd function as they are. Modes and tracers don't count:
 // a checkpoint's two passes may run under different ones, and must save the same tensors.
 bool goes_straight_to_autograd(std::initializer_list<std::optional<at::Tensor>> tensors);
+
+using BoxedFunction = std::function<void(const BoxedCall&)>;
+void register_boxed(torch::Library& library, const char* op, c10::DispatchKey key, BoxedFunction function);
+
+// Under autocast, `cast` converts the public op's arguments in place.
+using AutocastRule = std::function<void(const BoxedCall&, c10::DeviceType)>;
+void register_autocast(torch::Library& library, const char* public_op, const AutocastRule& cast);
 
 // Under autocast, the public op's first `count` arguments become the lower-precision type, as for torch's
 // matrix products.

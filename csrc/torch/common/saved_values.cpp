@@ -93,7 +93,7 @@ Tensor require_unchanged_in_graph(at::TensorList stamps, at::TensorList saved, a
 
 // Compiled autograd knows a graph by the hashes of what was saved. A tuple's is weak: the windows (1, 1) and
 // (2, 64) share one, as do None and 0. A string's is not.
-std::string spelt_out(const Stack& values) {
+std::string cache_key_of(const Stack& values) {
   std::string text;
   for (const IValue& value : values) {
     if (value.isString()) {
@@ -123,7 +123,7 @@ void save(AutogradContext* context, Stack values) {
     context->saved_data["stamp"] = tensors.back();
   }
   context->save_for_backward(std::move(tensors));
-  context->saved_data["spelling"] = spelt_out(values);
+  context->saved_data["cache_key"] = cache_key_of(values);
   context->saved_data["values"] = c10::ivalue::Tuple::create(std::move(values));
 }
 

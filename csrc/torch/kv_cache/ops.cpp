@@ -99,25 +99,16 @@ Outputs flash_attn_with_kvcache(KvCacheArguments&& inputs, const std::optional<c
 }
 
 // A converted cache would be a copy, and lose what is appended. So q, k and v take the cache's type.
-template <c10::DispatchKey Key>
-void cast_to_cache(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(Key);
+void cast_to_cache(const BoxedCall& call, c10::DeviceType /*device*/) {
   const auto is_castable = [](const c10::IValue& value) {
     const at::ScalarType type = value.isTensor() ? value.toTensor().scalar_type() : at::ScalarType::Undefined;
     return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat;
   };
-  const BoxedCall call{op, {}, stack};
   const c10::IValue& cache = call.argument("k_cache");
   for (const char* name : {"q", "k", "v"}) {
     c10::IValue& value = call.argument(name);
     if (is_castable(cache) && is_castable(value)) value = value.toTensor().to(cache.toTensor().scalar_type());
   }
-  op.callBoxed(stack);
-}
-
-template <c10::DispatchKey Key>
-void register_cast_to_cache(torch::Library& library, const char* name) {
-  library.impl(name, torch::dispatch(Key, torch::CppFunction::makeFromBoxedFunction<&cast_to_cache<Key>>()));
 }
 
 }  // namespace
@@ -127,15 +118,14 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   const char* const front = "_flash_attn_with_kvcache";
   define_op(library, host::join(front, "(", schema_of<KvCacheArguments>({"k", "causal_top_left", caches}),
                                 ", SymInt? length=None, str? _path=None) -> (Tensor out, Tensor lse)"));
-  library.impl(front, kernel_for<flash_attn_with_kvcache>(c10::DispatchKey::CompositeImplicitAutograd));
-  register_cast_to_cache<c10::DispatchKey::AutocastCPU>(library, front);
-  register_cast_to_cache<c10::DispatchKey::AutocastCUDA>(library, front);
+  register_kernel(library, front, c10::DispatchKey::CompositeImplicitAutograd, flash_attn_with_kvcache);
+  register_autocast(library, front, cast_to_cache);
 
   for (const auto& [name, format] :
        {std::pair("_cache_attend", SchemaFormat{}), {"_cache_append_attend", {{}, {}, caches}}}) {
     define_op(library, host::join(name, "(", schema_of<KvCacheArguments>(format),
                                   ", str path) -> (Tensor out, Tensor lse)"));
-    library.impl(name, kernel_for<cache_kernel>(c10::DispatchKey::CUDA));
+    register_kernel(library, name, c10::DispatchKey::CUDA, cache_kernel);
     register_autograd_shortcut(library, name);
   }
 }

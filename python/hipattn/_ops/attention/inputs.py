@@ -73,6 +73,7 @@ def _packed_sequences(inputs: Inputs, starts_q: list[int], starts_k: list[int]) 
         yield DenseBatch((...,), (...,), (...,), Options(is_invalid=True))
         return
     # Sequences -1 and `sequences` hold the queries before and after all the others, and have no keys.
+    own: Options
     for index, (first, end) in enumerate(itertools.pairwise([0, *starts_q, inputs.q.size(1)]), -1):
         queries = _tokens(first, end)
         if 0 <= index < sequences:

@@ -10,6 +10,7 @@ from hipattn._ops.attention.jagged import attend_packed, packed_values
 from hipattn._ops.attention.op import flash_attn, refuse_learned
 
 _Causal = Literal["top left", "bottom right"] | None
+_Options = tuple[float, _Causal, float | None]  # dropout_p, where the causal mask is aligned, and scale
 
 
 def scaled_dot_product_attention(
@@ -37,6 +38,7 @@ def scaled_dot_product_attention(
     causal: _Causal = "top left" if is_causal else None
     if attn_mask is not None and is_causal_bias(attn_mask):
         causal, attn_mask = _corner_of(attn_mask, query, key, is_causal), None
+    options = (dropout_p, causal, scale)
     q_size, k_size, v_size = query.shape, key.shape, value.shape
     if (
         len(q_size) == len(k_size) == len(v_size) == 4
@@ -44,7 +46,7 @@ def scaled_dot_product_attention(
         and k_size[1] == v_size[1]
         and (enable_gqa or k_size[1] == q_size[1])
     ):
-        return _attend(query, key, value, attn_mask, dropout_p, causal, scale)
+        return _attend(query, key, value, attn_mask, options)
 
     rank = max(len(q_size), len(k_size), len(v_size))
     if attn_mask is not None and attn_mask.dim() > rank:
@@ -53,9 +55,9 @@ def scaled_dot_product_attention(
         )
     query, key, value = _broadcast(query, key, value, max(rank, 4), enable_gqa)
     if key.size(-3) == value.size(-3):
-        out = _attend(query, key, value, attn_mask, dropout_p, causal, scale)
+        out = _attend(query, key, value, attn_mask, options)
     else:
-        out = _attend_unequal_groups(query, key, value, attn_mask, dropout_p, causal, scale)
+        out = _attend_unequal_groups(query, key, value, attn_mask, options)
     for _ in range(4 - rank):
         out = out.squeeze(0)
     return out
@@ -79,22 +81,17 @@ def _corner_of(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> _Causa
     return "bottom right"
 
 
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    causal: _Causal,
-    scale: float | None,
-) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: _Options) -> Tensor:
+    dropout_p, causal, scale = options
     # Each keyword costs host time, so defaults are left out.
-    options: dict[str, Any] = {"_heads_first": True}
+    keywords: dict[str, Any] = {"_heads_first": True}
     if causal == "top left":
-        options["causal_top_left"] = True
+        keywords["causal_top_left"] = True
     if dropout_p != 0:
-        options["dropout_p"] = dropout_p
-    outputs: tuple[Tensor, Tensor] = flash_attn(query, key, value, mask, scale, causal is not None, **options)
+        keywords["dropout_p"] = dropout_p
+    outputs: tuple[Tensor, Tensor] = flash_attn(
+        query, key, value, mask, scale, causal is not None, **keywords
+    )
     return outputs[0]
 
 
@@ -138,13 +135,7 @@ def _shape_error(rule: str, tensors: Sequence[Tensor]) -> ValueError:
 
 
 def _attend_unequal_groups(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    causal: _Causal,
-    scale: float | None,
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: _Options
 ) -> Tensor:
     """Key and value differ in heads. Each run of query heads that shares both is a call of its own."""
     heads = query.size(-3)
@@ -156,15 +147,13 @@ def _attend_unequal_groups(
             raise ValueError(f"attn_mask must broadcast to {heads} heads, but has shape {list(mask.shape)}")
     # A call with no keys gives zeros of the right type and layout.
     no_keys, no_values = (tensor.detach()[..., :1, :0, :] for tensor in (key, value))
-    out = _attend(query.detach(), no_keys, no_values, None, 0.0, None, scale)
+    out = _attend(query.detach(), no_keys, no_values, None, (0.0, None, None))
     for head in range(0, heads, step):
         out[..., head : head + step, :, :] = _attend(
             query.narrow(-3, head, step),
             key.narrow(-3, head // key_group, 1),
             value.narrow(-3, head // value_group, 1),
             mask if mask is None or mask.size(-3) == 1 else mask.narrow(-3, head, step),
-            dropout_p,
-            causal,
-            scale,
+            options,
         )
     return out
