@@ -46,7 +46,7 @@ EOF
   grep -q "amdgcn-amd-amdhsa--$HIPATTN_ROCM_ARCH" "$work"/lib/hipattn/_C.*.so
 }
 
-HIPATTN_ROCWMMA_INCLUDE='' build_and_import "no rocWMMA"
+if [ -n "${EXHAUSTIVE:-}" ]; then HIPATTN_ROCWMMA_INCLUDE='' build_and_import "no rocWMMA"; fi
 
 echo '#define ROCWMMA_VERSION_MAJOR 2' >"$work/include/rocwmma/rocwmma-version.hpp"
 HIPATTN_ROCWMMA_INCLUDE=$work/include build_and_import "only rocWMMA's version header"

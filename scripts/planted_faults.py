@@ -34,7 +34,7 @@ FAULTS = {
         "tile/tile_loader.h",
         "const bool exists = row < source.rows;",
         "const bool exists = true;",
-        "ops/attention/test_layouts.py test_no_read_beside and gfx1151 and 656",
+        "contracts/test_memory.py test_beside_unmapped_pages and gfx1151 and end-attention",
     ),
     "store-predicate": Fault(
         "indexer/scores.h",

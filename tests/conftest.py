@@ -9,9 +9,10 @@ gpu             the GPU, and the GPU on the portable path
 
 `@pytest.mark.parametrize("backend", ["gfx90a", "gpu"], indirect=True)` narrows a test to a few.
 
-Unless a test is marked `core`, two kinds of its cases are marked `exhaustive`, and so left to `make full`:
-- If it takes every emulated target, those outside MAIN_TARGETS. A test that names a few runs on them all.
-- If it calls torch.compile on the emulator, that on the CPU reference, which traces the same graph.
+Some cases are marked `exhaustive` here, and so left to `make full`:
+- A test that takes every emulated target keeps only gfx942, or if it is marked `core`, one of each family.
+  A test that names a few targets keeps them all.
+- A test that calls torch.compile on the emulator loses its case on the CPU, which traces the same graph.
 """
 
 import contextlib
@@ -25,7 +26,8 @@ import hipattn
 from tests import accuracy_record
 
 TARGETS = hipattn.testing.emulated_targets()
-MAIN_TARGETS = ("gfx942", "gfx1151")
+QUICK_TARGETS = ("gfx942", "gfx1151")
+CORE_TARGETS = tuple(target for target in TARGETS if target != "gfx1100")  # gfx1151 is of its family
 GPUS = ("gpu", "gpu-portable")
 
 
@@ -65,13 +67,15 @@ def pytest_collection_modifyitems(items):
         name, backends = _backend_of(item), backends_of_test[item.function]
         if name:
             item.add_marker("emulated" if name in TARGETS else name.removesuffix("-portable"))
-        is_other_target = name in TARGETS and name not in MAIN_TARGETS
-        is_traced_twice = name == "cpu" and "gfx942" in backends and "fresh_compiler" in item.fixturenames
-        if item.get_closest_marker("core"):
-            if not is_other_target:
-                item.add_marker("quick")
-        elif is_traced_twice or (is_other_target and backends.issuperset(TARGETS)):
+        is_core = item.get_closest_marker("core") is not None
+        if name in TARGETS and backends.issuperset(TARGETS):
+            is_kept = name in CORE_TARGETS if is_core else name == "gfx942"
+        else:
+            is_kept = not (name == "cpu" and "gfx942" in backends and "fresh_compiler" in item.fixturenames)
+        if not is_kept:
             item.add_marker("exhaustive")
+        elif is_core and (name in QUICK_TARGETS or name not in TARGETS):
+            item.add_marker("quick")
 
 
 def _entered(name):

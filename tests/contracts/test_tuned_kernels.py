@@ -15,9 +15,9 @@ from tests.ops.conv1x1.helpers import make_inputs, run_and_check
 pytestmark = pytest.mark.parametrize(
     ("backend", "dtype"),
     [
-        ("gfx90a", torch.float16),
+        pytest.param("gfx90a", torch.float16, marks=pytest.mark.exhaustive),
         ("gfx950", torch.bfloat16),
-        ("gfx1151", torch.bfloat16),
+        pytest.param("gfx1151", torch.bfloat16, marks=pytest.mark.exhaustive),
         ("gfx1201", torch.float16),
         ("gpu", torch.float16),
         ("gpu", torch.bfloat16),
