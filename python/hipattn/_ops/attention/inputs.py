@@ -67,7 +67,6 @@ def dense_batches(inputs: Inputs) -> Iterator[DenseBatch]:
 
 
 def _packed_sequences(inputs: Inputs, starts_q: list[int], starts_k: list[int]) -> Iterator[DenseBatch]:
-    own: Options
     sequences = len(starts_q) - 1
     if _decreases(starts_q) or (inputs.block_table is None and _decreases(starts_k)):
         yield DenseBatch((...,), (...,), (...,), Options(is_invalid=True))
