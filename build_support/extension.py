@@ -114,7 +114,7 @@ def _find_toolkit(backend: Backend) -> Toolkit | None:
         toolkit = find_rocm(os.environ, str(torch.version.hip))
         keep_to_rocm(toolkit.root, os.environ)
     else:
-        toolkit = find_cuda(os.environ)
+        toolkit = find_cuda(os.environ, torch.version.cuda)
         os.environ["CUDA_HOME"] = str(toolkit.root)
     return toolkit
 

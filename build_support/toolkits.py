@@ -109,7 +109,9 @@ def _of_release(roots: list[Path], torch_hip: str) -> Path:
     return best
 
 
-def find_cuda(environ: Mapping[str, str]) -> Toolkit:
+def find_cuda(environ: Mapping[str, str], torch_cuda: str | None = None) -> Toolkit:
+    if torch_cuda and int(torch_cuda.split(".")[0]) < 12:
+        raise BuildError(f"torch was built with CUDA {torch_cuda}, but hipattn needs CUDA 12 or newer.")
     named = _named_root(environ, "CUDA_HOME", "CUDA_PATH")
     roots = named or [*_root_on_path("nvcc", environ), SYSTEM_CUDA]
     # The nvcc on PATH may be a wrapper that lies outside its toolkit, so a root with the headers comes first.

@@ -140,6 +140,11 @@ def test_a_wrapper_for_nvcc_does_not_hide_the_toolkit(tmp_path):
     assert toolkits.find_cuda(environ).root == system
 
 
+def test_a_torch_for_cuda_11_is_refused():
+    with pytest.raises(BuildError, match=r"CUDA 11\.8, but hipattn needs CUDA 12"):
+        toolkits.find_cuda({}, "11.8")
+
+
 def test_no_nvcc_is_an_error():
     with pytest.raises(BuildError, match=r"bin/nvcc is not in.*CUDA_HOME"):
         toolkits.find_cuda({})

@@ -49,7 +49,7 @@ struct Explanation {
   int64_t workspace_bytes = 0;
   std::vector<std::pair<KernelPath, std::string>> passed_over;  // each other path, with the reason
   std::vector<std::pair<std::string, std::string>>
-      unsupported{};  // other kernels, with a feature that each lacks
+      unsupported;  // other kernels, with a feature that each lacks
 };
 
 namespace detail {
