@@ -66,9 +66,11 @@ BUDGETS = {
 
 def _most_vector_in_attention(kernel: Kernel) -> int:
     """For each 512 FLOP of a 16-bit main loop. It is 25, but for the loops that fall short of that."""
-    if kernel.body == "AttentionBackward" and kernel.size == 512:
-        return 160  # it loads each piece of a head, in any layout, inside the loop
-    if kernel.target == "gfx90a" and kernel.dtype == "f16":
+    finds_subnormals = kernel.target == "gfx90a" and kernel.dtype == "f16"
+    is_rdna = kernel.target.startswith(("gfx11", "gfx12"))
+    if kernel.body == "AttentionBackward" and kernel.size == 512 and (is_rdna or finds_subnormals):
+        return 160  # with no VGPRs for a second loop, one loop holds the loads of every layout
+    if finds_subnormals:
         return 65 if kernel.size == 32 else 60  # each product looks for subnormals
     if kernel.body == "AttentionForward":
         # 512 FLOP are four scores at size 32, and gfx11 takes 6.5 instructions to make each an operand.

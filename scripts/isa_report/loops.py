@@ -10,6 +10,7 @@ _MATRIX = re.compile(r"v_(?:mfma|wmma)_\w+?_(\d+)x(\d+)x(\d+)")
 _MULTIPLY_ADD = re.compile(r"v_(pk_|dual_)?(fma|dot2)")
 _MEMORY = ("global_load", "global_store", "global_atomic", "buffer_load", "buffer_store", "flat_", "scratch_")
 _WIDE_LOAD = re.compile(r"(global|buffer)_load_(dwordx4|b128)")
+_ELEMENT_LOAD = re.compile(r"global_load_(ushort|u16|d16)")
 # gfx12's combined wait holds the count of loads in its second byte.
 _WAIT_FOR_ALL_LOADS = re.compile(r"\s+s_(waitcnt vmcnt\(0\)|wait_loadcnt 0x0\b|wait_loadcnt_dscnt 0x\w\w?\b)")
 _RESTORES_SUBNORMALS = "v_pk_min_u16"  # only csrc/hip/tile/subnormal_products.h has it
@@ -73,6 +74,7 @@ class Code:
     def main_loop(self) -> Counts:
         """The innermost loop that multiplies most, with every branch inside it. All 0 if there is no loop.
 
+        Of two that multiply alike, one that loads single elements is the fallback for unaligned tensors.
         The loops that restore subnormals on gfx90a are left out, since tensors without any skip them.
         So are the branches that the compiler lays out after the loop's end, as it does for HIPATTN_RARELY.
         """
@@ -88,9 +90,12 @@ class Code:
         skipped = set[int]().union(*_innermost(restoring))
         loops = [loop - skipped for loop in loops if loop - skipped]
         loops = [loop for loop in loops if any(multiplies[index] for index in loop)] or loops
-        main = max(
-            _innermost(loops), key=lambda loop: sum(multiplies[index] for index in loop), default=set[int]()
-        )
+
+        def rank(loop: set[int]) -> tuple[int, bool]:
+            gathers = any(_ELEMENT_LOAD.match(opcode) for index in loop for opcode in self._blocks[index])
+            return sum(multiplies[index] for index in loop), not gathers
+
+        main = max(_innermost(loops), key=rank, default=set[int]())
         usual = self._up_to_end(main, [index for index in main if multiplies[index]])
         counts = Counts.of([opcode for index in usual for opcode in self._blocks[index]])
         return replace(counts, overlapped=self._count_overlapped(main))

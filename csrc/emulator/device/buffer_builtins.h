@@ -16,7 +16,11 @@ Words load_from(RawBuffer buffer, unsigned offset, unsigned uniform_offset, Site
   if (offset >= buffer.bytes) return Words{};
   const uint64_t start = uint64_t{offset} + uniform_offset;
   if (start + sizeof(Words) > buffer.bytes) runtime->fail(site, "a buffer load is only partly out of range");
-  return *reinterpret_cast<const Words*>(buffer.base + start);
+  if ((reinterpret_cast<uintptr_t>(buffer.base) + start) % 4 != 0)
+    runtime->fail(site, "a buffer load is unaligned");
+  Words words;
+  __builtin_memcpy(&words, buffer.base + start, sizeof(words));
+  return words;
 }
 
 }  // namespace hipattn::emulator

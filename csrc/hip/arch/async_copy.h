@@ -50,6 +50,13 @@ HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, NoCa
   }
 }
 
+// Copies the first `bytes` of 16 aligned ones, and writes zeros for the rest.
+HIPATTN_DEVICE void copy_first_bytes_async(void* lds, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(lds_address(lds)), "l"(global),
+               "r"(bytes)
+               : "memory");
+}
+
 template <int Bytes, class Hint>
 HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, Hint hint) {
   // ptxas before 13.4 encodes an illegal instruction if it folds a uniform register into a hinted copy's LDS
@@ -85,6 +92,8 @@ inline constexpr bool kCopiesDirectly = false;
 
 template <int Bytes, class Hint = NoCacheHint>
 HIPATTN_DEVICE void copy_async(void* lds, const void* global, bool present, Hint hint = Hint()) = delete;
+template <class Lds>
+HIPATTN_DEVICE void copy_first_bytes_async(Lds* lds, const void* global, int bytes) = delete;
 HIPATTN_DEVICE void wait_for_copies() {}
 HIPATTN_DEVICE void close_copy_group() {}
 template <int Pending>

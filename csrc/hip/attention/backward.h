@@ -20,9 +20,17 @@
 
 namespace hipattn::kernels {
 
+// Beside dK and dV, RDNA has VGPRs for one fragment less on its way from LDS.
+template <DType Type>
+struct KeySideAtom : MatrixAtom<Type> {
+  static constexpr int kReadsAhead = MatrixAtom<Type>::kReadsAhead - 1;
+};
+
 template <DType Type, KernelPath Path, int Size, int Variant>
 class AttentionBackward {
-  using Product = TileProduct<Type, Path>;
+  using Product = Choose<is_rdna(kFamily) && ProductKind{kFamily, Path, Type}.is_matrix() &&
+                             Variant == kKeySide && Size >= 64,
+                         MatrixProduct<Type, KeySideAtom<Type>>, TileProduct<Type, Path>>;
   struct Layout {
     static constexpr BackwardTiles kTiles = backward_tiles({kFamily, Path, Type}, Size, Variant);
   };
@@ -38,6 +46,9 @@ class AttentionBackward {
   // AMD runs too few of these waves to hide a load behind one 16-bit product.
   static constexpr bool kFetchesBoth = Product::kKind.is_matrix() && Type != DType::f32 &&
                                        (is_cdna(kFamily) || (is_rdna(kFamily) && kOwnsKeys && kWidth > 64));
+  // RDNA has no VGPRs for a piece in flight, nor has gfx90a beside its search for subnormals.
+  static constexpr bool kHasWholePieces =
+      is_cdna(kFamily) && Product::kKind.is_matrix() && Type != DType::f32 && !Gradients::kLifted;
   using FirstLoader = TileLoader<typename Gradients::FirstTile, Gradients::kThreads>;
   using SecondLoader = TileLoader<typename Gradients::SecondTile, Gradients::kThreads>;
   using Sums = Accumulator<Product, Gradients::kWaveRows, kWidth>;
@@ -179,10 +190,49 @@ class AttentionBackward {
     add_to_first(tile, grads);
   }
 
+  // As Gradients::multiply_in_pieces, for a whole tile where all four tensors have whole chunks. Each piece
+  // loads while the one before is multiplied.
+  HIPATTN_DEVICE void multiply_whole_pieces(Gradients& tile, int first, Scores& scores, Scores& grads) {
+    const int widest = max_of(args_.inputs.head_size, args_.inputs.value_size);
+    typename Gradients::Operands loaded(lds_);
+    FirstLoader first_loader;
+    SecondLoader second_loader;
+    const auto fetch = [&](int next) HIPATTN_LAMBDA {
+      const int column = next < widest ? next : column_;
+      tile.first_rows.begin_whole(first_loader, tile.first_tile, first, column);
+      tile.second_rows.begin_whole(second_loader, tile.second_tile, first, column);
+      loaded.template load<true>(args_, owned_, next);
+    };
+    const auto land = [&]() HIPATTN_LAMBDA {
+      workgroup_sync();
+      first_loader.finish(tile.first_tile);
+      second_loader.finish(tile.second_tile);
+    };
+    tile.side.begin_terms(first);
+    fetch(0);
+    land();
+    tile.side.finish_terms();
+    workgroup_sync();
+    HIPATTN_NO_UNROLL
+    for (int next = kWidth; next < widest + kWidth; next += kWidth) {
+      const auto operands = loaded;
+      fetch(next);
+      Product::multiply(scores, operands.first.operand(), tile.first_tile.rows_from());
+      Product::multiply(grads, operands.second.operand(), tile.second_tile.rows_from());
+      land();
+      workgroup_sync();
+    }
+  }
+
   HIPATTN_DEVICE void step_in_pieces(Gradients& tile, int first) {
     Scores scores{};
     Scores grads{};
-    tile.multiply_in_pieces(operands_, first, column_, scores, grads);
+    const int length = Gradients::Side::streamed_tokens(owned_.sequence()).length;
+    if (kHasWholePieces && args_.has_whole_chunks && first + kStreamed <= length) {
+      multiply_whole_pieces(tile, first, scores, grads);
+    } else {
+      tile.multiply_in_pieces(operands_, first, column_, scores, grads);
+    }
     // Where one copy serves both products, other waves may still be reading it for their scores.
     if constexpr (!kOwnsKeys && !Gradients::FirstTile::kTransposed) workgroup_sync();
     tile.clear_hidden(first);

@@ -32,6 +32,7 @@ struct BackwardArgs {
   const SoftmaxState* softmax_state;
   int64_t state_batch_stride;
   int rows;                    // of `softmax_state` and `row_terms`, in the order [batch, head, position]
+  float log2_unit;             // the logit unit times log2(e), which a kernel would compute into a VGPR
   RowTerms* row_terms;         // in the workspace
   HeadsView operand_grad_out;  // what the products read: `grad_out`, or its lifted copy
 
@@ -40,7 +41,9 @@ struct BackwardArgs {
   // A block's head, in `order`, has these digits, fastest first. What is left is the sequence.
   TileScheduler order;
   Divisor pieces, key_heads;
-  bool has_interior_tiles;
+  bool has_whole_chunks;    // in both streamed tensors: see StreamSource
+  bool has_interior_tiles;  // that, and nothing but the window changes a score
+  bool changes_scores;      // a mask, a bias, softcap or dropout does
 
   // For the mask's gradient, which takes query heads one by one, with `inputs.group` at 1.
   Divisor heads_in_group;

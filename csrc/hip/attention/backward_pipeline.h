@@ -1,5 +1,6 @@
-// Flash attention, backward, as a pipeline. It takes 16-bit calls whose scores nothing but a window changes,
-// and backward.h takes the rest. `Size` bounds the head sizes, and `Variant` is a BackwardSide.
+// Flash attention, backward, as a pipeline. It takes 16-bit calls, but leaves masks, biases, softcap and
+// dropout to backward.h up to a head size of 128. `Size` bounds the head sizes, and `Variant` is a
+// BackwardSide.
 //
 // A block keeps `rows` queries or keys in registers, and streams the other side past them, as in backward.h.
 // backward_sides.h names the operands, and backward_pipeline_tiles.h has the sizes.
@@ -51,10 +52,16 @@ class BackwardWave {
   static constexpr int kWidth = kTiles.width;
   static constexpr int kBuffers = kTiles.buffers();
   static constexpr int kOwnedAtOnce = kTiles.owned_at_once();
+  static constexpr int kOwnedTiles = kTiles.owned_tiles();
   static constexpr int kReadsAhead = kTiles.reads_ahead();
   static constexpr int kSecondStreamed = kTiles.second_streamed();
   static constexpr int kSharedWeights = kTiles.shared_weights();
   static constexpr int kRowTerms = kTiles.row_terms();
+  static constexpr int kKeepBits = kTiles.keep_bits();
+  static constexpr bool kTakesScoreMods = kTiles.takes_score_mods();
+  static constexpr bool kHasOneBarrier = kTiles.has_one_barrier();
+  static constexpr int kTurns = max_of(2, kBuffers);
+  static constexpr int kWeightsBytes = kTiles.weights_bytes();
   static constexpr bool kOwnsKeys = Variant == kKeySide;
   static constexpr bool kHasWeights = Role != BackwardRole::gradients;
   static constexpr bool kHasGradients = Role != BackwardRole::weights;
@@ -74,19 +81,23 @@ class BackwardWave {
                         TransposingStream<Product, kStreamed, Size, kWidth, SumsOverRows, kBuffers, kStagers,
                                           kOlderHalfStages ? kThreads / 2 : kStagers>,
                         Choose<kLoadsToLds, SwizzledStream<Type, kStreamed, Size, kWidth, kStagers>,
-                               PaddedStream<Product, kStreamed, Size, kWidth, kThreads>>>;
+                               PaddedStream<Product, kStreamed, Size, kWidth, kBuffers, kThreads>>>;
 
   // The fullest waves have no registers for the next terms beside S.
-  static constexpr bool kLoadsTermsLate = Role == BackwardRole::weights && kWaveRows * Size > 96 * kWaveSize;
+  static constexpr bool kLoadsTermsLate =
+      !kHasOneBarrier && Role == BackwardRole::weights && kWaveRows * Size > 96 * kWaveSize;
+  static constexpr bool kReadsOffsetsLate = is_rdna(kFamily) && Size > 128;
   // gfx950's products are over sooner than a few reads of P, and it has no registers in staged tiles.
   static constexpr bool kReadsWeightsEarly = kLoadsToLds && Size <= 256;
 
   using Scores = Accumulator<Product, kWaveRows, kStreamed>;
   using Sums = Accumulator<SumsProduct, kWaveRows, kWidth>;
   using Side = Choose<kOwnsKeys, KeySide<Scores, kRows, kThreads>, QuerySide<Scores, kRows>>;
-  using Terms = Choose<kOwnsKeys, StreamedTerms<Type, Scores>, OwnedTerms<Type, Scores>>;
+  using Terms = Choose<kOwnsKeys, StreamedTerms<Type, Scores, kTurns>, OwnedTerms<Type, Scores>>;
   using Step = StepGradients<Product, Scores>;
   using Operand = typename Product::template Held<kWaveRows, Size>;
+  using OwnedTile = LdsTile<Product, kRows, Size, Sum::over_columns>;
+  static constexpr bool kOwnedStayInLds = !Product::kKind.keeps_resident_in_registers() && kOwnedTiles > 0;
 
  public:
   using Owned = typename Side::Owned;
@@ -97,13 +108,18 @@ class BackwardWave {
     const TileRange<kStreamed> walk(
         owned.visible_to_any(0, kRows), owned.visible_to_all(0, kRows), args.has_interior_tiles,
         Side::streamed_tokens(owned.sequence()).length - (kLoadsTwoAhead ? kStreamed : 0));
-    wave.load_owned();
+    if (!kOwnedStayInLds || !walk.is_empty()) wave.load_owned();
     await_all_loads();
     const int heads = kOwnsKeys ? args.inputs.group.value : 1;
-    HIPATTN_NO_UNROLL
-    for (int member = 0; member < heads && !walk.is_empty(); ++member)
-      wave.stream_head(owned.key_head() * heads + member, column, walk);
-    wave.sums_.template store<kHasGradients, kHasWeights>(reread(args), owned, wave.first_row_, column);
+    if (!walk.is_empty()) {
+      int member = 0;
+      HIPATTN_NO_UNROLL
+      do {
+        wave.stream_head(owned.key_head() * heads + member, column, walk);
+      } while (++member < heads);
+    }
+    wave.sums_.template store<kHasGradients, kHasWeights>(reread(args), owned, recomputed(wave.first_row_),
+                                                          column);
   }
 
  private:
@@ -114,13 +130,9 @@ class BackwardWave {
     Stream<true> first;
     Stream<kOwnsKeys> second;
     int end;
-    int buffer = 0;
+    int buffer = kTurns - 1;
+    int weights_offset = 0;
 
-    HIPATTN_DEVICE void start(int position) {
-      if constexpr (kLoadsFirst) first.start(position);
-      if constexpr (kLoadsSecond) second.start(position);
-      if constexpr (kHasWeights) terms.start(position);
-    }
     template <bool Interior>
     HIPATTN_DEVICE void begin_step(int position) {
       const int next = position + kStreamed;
@@ -135,7 +147,8 @@ class BackwardWave {
       if constexpr (kHasWeights) terms.land();
     }
     HIPATTN_DEVICE void end_step() {
-      buffer ^= 1;
+      buffer = buffer_after<kTurns>(buffer);
+      if constexpr (kHasOneBarrier) weights_offset = kWeightsBytes - weights_offset;
       first.end_step(buffer);
       second.end_step(buffer);
       terms.end_step(buffer);
@@ -147,7 +160,7 @@ class BackwardWave {
         owned_(owned),
         lds_(lds),
         first_row_(wave_index() % kRowGroups * kWaveRows),
-        unit_(args.inputs.scale * kLog2OfE),
+        unit_(args.log2_unit),
         inner_(owned.visible_to_all(first_row_, kWaveRows)) {
     inner_.end = max_of(inner_.begin, inner_.end - kStreamed + 1);
   }
@@ -170,44 +183,60 @@ class BackwardWave {
       if constexpr (kHasWeights) firsts_ = load(false);
       if constexpr (kHasGradients) seconds_ = load(true);
     } else {
-      using Tile = LdsTile<Product, kRows, Size, Sum::over_columns>;
-      const Tile first(lds_), second(lds_ + (kOwnedAtOnce - 1) * Tile::kBytes);
-      TileLoader<Tile, kThreads> first_loader, second_loader;
-      first_loader.begin(first, source(false));
-      if constexpr (kOwnedAtOnce == 2) second_loader.begin(second, source(true));
-      first_loader.finish(first);
-      lds_sync();
-      if constexpr (kHasWeights) firsts_ = Product::template hold<kWaveRows>(first.rows_from(first_row_));
-      if constexpr (kOwnedAtOnce == 1) {
+      const auto load = [&](bool second) HIPATTN_LAMBDA {
+        TileLoader<OwnedTile, kThreads>().begin(owned_tile(second), source(second));
+      };
+      const auto take = [&](bool first, bool second) HIPATTN_LAMBDA {
+        wait_for_copies();
         lds_sync();
-        second_loader.begin(second, source(true));
-      }
-      second_loader.finish(second);
-      lds_sync();
-      if constexpr (kHasGradients) seconds_ = Product::template hold<kWaveRows>(second.rows_from(first_row_));
-      lds_sync();
+        hold_owned(first, second);
+        lds_sync();
+      };
+      load(false);
+      if constexpr (kOwnedAtOnce == 1) take(true, false);
+      load(true);
+      if constexpr (!kOwnedStayInLds) take(kOwnedAtOnce == 2, true);
     }
+  }
+
+  HIPATTN_DEVICE OwnedTile owned_tile(bool second) const {
+    return OwnedTile(lds_ + kOwnedTiles + (second ? kOwnedAtOnce - 1 : 0) * OwnedTile::kBytes);
+  }
+  HIPATTN_DEVICE void hold_owned(bool first, bool second) {
+    if (first && kHasWeights)
+      firsts_ = Product::template hold<kWaveRows>(owned_tile(false).rows_from(first_row_));
+    if (second && kHasGradients)
+      seconds_ = Product::template hold<kWaveRows>(owned_tile(true).rows_from(first_row_));
   }
 
   HIPATTN_DEVICE void stream_head(int index, int column, const TileRange<kStreamed>& walk) {
     const Tokens& tokens = Side::streamed_tokens(owned_.sequence());
     const auto source = [&](bool second) HIPATTN_LAMBDA {
-      return StreamSource{args_.inputs.batch,
-                          Side::streamed_view(args_, second),
-                          tokens,
-                          index,
-                          head_size(second),
-                          column,
-                          args_.has_interior_tiles};
+      return StreamSource{
+          args_.inputs.batch,    Side::streamed_view(args_, second), tokens, index, head_size(second), column,
+          args_.has_whole_chunks};
     };
+    // All of the prologue's loads start before it waits for any.
+    Stream<true> first_stream(source(false), lds_);
+    Stream<kOwnsKeys> second_stream(source(true), lds_ + kSecondStreamed);
+    if constexpr (kLoadsFirst) first_stream.start(walk.first());
+    if constexpr (kLoadsSecond) second_stream.start(walk.first());
     const Side side(args_, owned_, first_row_, index, nullptr);
-    Head head{side,
-              {side, args_, tokens, index, lds_ + kRowTerms},
-              {source(false), lds_},
-              {source(true), lds_ + kSecondStreamed},
-              walk.end()};
-    head.start(walk.first());
+    Head head{side, {side, args_, tokens, index, lds_ + kRowTerms}, first_stream, second_stream, walk.end()};
+    if constexpr (kHasWeights) head.terms.start(walk.first());
+    head.template land<false>();
+    head.end_step();
     lds_sync();
+    if (Size <= 128 && first_row_ >= owned_.real_rows()) {
+      walk.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA { idle_step(head, first); });
+    } else {
+      main_loop(head, walk);
+    }
+    if constexpr (kHasOneBarrier) lds_sync();
+  }
+
+  HIPATTN_DEVICE void main_loop(Head& head, const TileRange<kStreamed>& walk) {
+    if constexpr (kOwnedStayInLds) hold_owned(true, true);
     walk.for_each_tile([&](auto interior, int first, bool /*is_last*/) HIPATTN_LAMBDA {
       constexpr bool kInterior = decltype(interior)::kValue;
       if constexpr (Role == BackwardRole::both) whole_step<kInterior>(head, first);
@@ -217,21 +246,40 @@ class BackwardWave {
     });
   }
 
+  // A wavefront without rows still loads its share of the tiles.
+  HIPATTN_DEVICE void idle_step(Head& head, int first) {
+    head.template begin_step<false>(first);
+    if constexpr (kHasWeights && kLoadsTermsLate) head.terms.begin_step(first + kStreamed);
+    if constexpr (Role == BackwardRole::both ? kBuffers == 1 : !kHasOneBarrier) lds_sync();
+    head.template land<false>();
+    lds_sync();
+    head.end_step();
+  }
+
   template <bool Interior>
   HIPATTN_DEVICE void whole_step(Head& head, int first) {
-    Scores weights{};
+    Scores weights{}, factors{};
     const auto offsets = multiply_scores<Interior, 3>(head, first, weights);
     auto grads_product = begin_product<Product, Scores>(head.second.rows());
-    Step::weigh(weights, offsets, unit_, [](int, int) HIPATTN_LAMBDA {});
+    if (has_score_mods<Interior>()) {
+      factors = weigh_with_mods(head, first, weights);
+    } else {
+      Step::weigh(weights, offsets, unit_, [](int, int) HIPATTN_LAMBDA {});
+    }
 
-    Scores grads = Step::start_of_grads(head.terms);
+    Scores grads = Step::start_of_grads(head.terms, has_score_mods<Interior>());
     const bool has_saturated_row = head.terms.has_saturated_row();
     multiply<2>(grads_product, grads, seconds_, []() HIPATTN_LAMBDA {
       if constexpr (kBuffers == 1) barrier();
     });
 
-    Step::differentiate(grads, head.terms, OwnWeights<Scores>{weights}, is_edge<Interior>(first),
-                        has_saturated_row);
+    if (has_score_mods<Interior>()) {
+      clear_hidden_keys<Interior>(head);
+      Step::apply_factors(grads, head.terms, OwnWeights<Scores>{factors}, reread(args_.inputs));
+    } else {
+      Step::differentiate(grads, head.terms, OwnWeights<Scores>{weights}, is_edge<Interior>(first),
+                          has_saturated_row);
+    }
     if constexpr (!kLandsLast) head.template land<Interior>();
     add_to_second<1>(head, weights);
     add_to_first_and_end<Interior>(head, grads);
@@ -241,15 +289,22 @@ class BackwardWave {
   HIPATTN_DEVICE void weights_step(Head& head, int first) {
     Scores weights{};
     const auto offsets = multiply_scores<Interior, 2>(head, first, weights);
-    Step::weigh(weights, offsets, unit_, [&](int r, int c) HIPATTN_LAMBDA {
-      shared_weights().run(r, c) = OwnWeights<Scores>{weights}.run(r, c);
-      end_slot();
-    });
+    if (has_score_mods<Interior>()) {
+      shared_weights(head).write_all(weigh_with_mods(head, first, weights));
+    } else {
+      Step::weigh(weights, offsets, unit_, [&](int r, int c) HIPATTN_LAMBDA {
+        shared_weights(head).run(r, c) = OwnWeights<Scores>{weights}.run(r, c);
+        end_slot();
+      });
+    }
+    if constexpr (kHasOneBarrier) head.template land<Interior>();
     lds_sync();
     end_slot();
+    clear_hidden_keys<Interior>(head);
 
     if constexpr (kLoadsTermsLate) head.terms.begin_step(first + kStreamed);
     add_to_second<2>(head, weights);
+    if constexpr (kHasOneBarrier) return;
     head.template land<Interior>();
     lds_sync();
   }
@@ -258,20 +313,25 @@ class BackwardWave {
   HIPATTN_DEVICE void gradients_step(Head& head, int first) {
     head.template begin_step<Interior>(first);
     auto grads_product = begin_product<Product, Scores>(head.second.rows());
-    Scores grads = Step::start_of_grads(head.terms);
+    Scores grads = Step::start_of_grads(head.terms, has_score_mods<Interior>());
     const bool has_saturated_row = head.terms.has_saturated_row();
     Scores weights{};
     multiply<1>(grads_product, grads, seconds_, [&]() HIPATTN_LAMBDA {
+      if constexpr (kHasOneBarrier) head.template land<Interior>();
       barrier();
-      if constexpr (kReadsWeightsEarly) weights = shared_weights().read_all();
+      if constexpr (kReadsWeightsEarly) weights = shared_weights(head).read_all();
     });
 
+    clear_hidden_keys<Interior>(head);
     if constexpr (!kLandsLast) head.template land<Interior>();
-    if constexpr (kReadsWeightsEarly) {
+    if (has_score_mods<Interior>()) {
+      Step::apply_factors(grads, head.terms, shared_weights(head), reread(args_.inputs));
+    } else if constexpr (kReadsWeightsEarly) {
       Step::differentiate(grads, head.terms, OwnWeights<Scores>{weights}, is_edge<Interior>(first),
                           has_saturated_row);
     } else {
-      Step::differentiate(grads, head.terms, shared_weights(), is_edge<Interior>(first), has_saturated_row);
+      Step::differentiate(grads, head.terms, shared_weights(head), is_edge<Interior>(first),
+                          has_saturated_row);
     }
     add_to_first_and_end<Interior>(head, grads);
   }
@@ -285,11 +345,47 @@ class BackwardWave {
     if constexpr (!is_cdna(kFamily)) head.template begin_step<Interior>(first);
     typename Terms::Offsets offsets{};
     const bool has_subtrahend = head.terms.has_subtrahend();
-    multiply<Priority>(product, scores, firsts_, [&]() HIPATTN_LAMBDA { offsets = head.terms.offsets(); });
+    multiply<Priority>(product, scores, firsts_, [&]() HIPATTN_LAMBDA {
+      if constexpr (!kReadsOffsetsLate) offsets = head.terms.offsets();
+    });
     if constexpr (is_cdna(kFamily)) head.template begin_step<Interior>(first);
+    if (has_score_mods<Interior>()) return offsets;
     if (HIPATTN_RARELY(has_subtrahend)) Step::subtract(scores, head.terms);
     if (HIPATTN_RARELY(is_edge<Interior>(first))) apply_window_mask(head.side.place(first), scores);
-    return offsets;
+    return kReadsOffsetsLate ? head.terms.offsets() : offsets;
+  }
+
+  // From S to P under a mask, a bias, softcap or dropout. Gives the factors of Step::make_factors.
+  HIPATTN_DEVICE Scores weigh_with_mods(const Head& head, int first, Scores& scores) const {
+    const AttentionArgs& inputs = reread(args_.inputs);
+    Scores factors;
+    factors.for_each([](float& factor, int, int) HIPATTN_LAMBDA { factor = 1; });
+    cap_scores(inputs, scores, factors, true);
+    // A pair's registers are full, so the slopes wait in LDS while the mask loads.
+    if constexpr (Role == BackwardRole::weights) shared_weights(head).write_all(factors);
+    bias_scores<Type>(inputs, owned_.sequence(), head.side.place(first), scores);
+    end_batch_of_loads();
+    if (is_edge<false>(first)) apply_window_mask(head.side.place(first), scores);
+    Step::subtract(scores, head.terms);
+    end_batch_of_loads();
+    Step::weigh(scores, head.terms.offsets(), unit_, [](int, int) HIPATTN_LAMBDA {});
+    end_batch_of_loads();
+    if constexpr (Role == BackwardRole::weights)
+      factors = shared_weights(head).read_all(recomputed(lane_index()));
+    Step::make_factors(factors, scores, head.terms, head.side, inputs, lds_ + kKeepBits, first);
+    return factors;
+  }
+
+  // Before dS K, where a weight of 0 would not cancel a hidden key's NaN or infinity. At a key that is seen,
+  // they have by now reached dS. All wavefronts call it, after the barrier in the middle of a step.
+  template <bool Interior>
+  HIPATTN_DEVICE void clear_hidden_keys([[maybe_unused]] const Head& head) const {
+    if constexpr (!kOwnsKeys) {
+      if (!has_score_mods<Interior>() || !may_hold_hidden_keys(reread(args_.inputs), owned_, 0)) return;
+      if constexpr (Role == BackwardRole::both && kBuffers == 2) lds_sync();
+      clear_non_finite<Type, kThreads>(head.first.columns_bytes());
+      lds_sync();
+    }
   }
 
   // dV.
@@ -310,6 +406,7 @@ class BackwardWave {
     auto product = begin_product<SumsProduct, Sums>(head.first.columns());
     sums_.first_lifts.apply(grads, sums_.first);
     multiply<1>(product, sums_.first, Product::as_operand(grads, nullptr), [&]() HIPATTN_LAMBDA {
+      if constexpr (kHasOneBarrier) return;
       if constexpr (kOlderHalfStages) set_priority<0>();
       if constexpr (kLandsLast) head.template land<Interior>();
       barrier();
@@ -336,10 +433,16 @@ class BackwardWave {
   }
 
   template <bool Interior>
+  HIPATTN_DEVICE bool has_score_mods() const {
+    return kTakesScoreMods && !Interior && HIPATTN_RARELY(args_.changes_scores);
+  }
+  template <bool Interior>
   HIPATTN_DEVICE bool is_edge(int first) const {
     return !Interior && !inner_.contains(first);
   }
-  HIPATTN_DEVICE SharedWeights<Scores> shared_weights() const { return {lds_ + kSharedWeights, first_row_}; }
+  HIPATTN_DEVICE SharedWeights<Scores> shared_weights(const Head& head) const {
+    return {lds_ + kSharedWeights + head.weights_offset, first_row_};
+  }
 
   const BackwardArgs& args_;
   const Owned& owned_;
@@ -395,6 +498,6 @@ class BackwardPipeline {
 template <DType Type, KernelPath Path, int Size, int Variant>
 struct AttentionBackwardPipeline
     : Choose<has_backward_pipeline({kFamily, Path, Type}, Size), BackwardPipeline<Type, Size, Variant>,
-             AttentionBackward<Type, Path, 64, Variant>> {};
+             AttentionBackward<Type, Path, 32, Variant>> {};
 
 }  // namespace hipattn::kernels

@@ -30,8 +30,10 @@ struct BackwardPipelineTiles {
   // Fragments on their way from LDS while one is multiplied. Wide heads leave RDNA few registers for them.
   constexpr int reads_ahead() const {
     if (kind.family == Family::rdna3 && kind.dtype == DType::f16 && depth > 128 && side == kKeySide) return 0;
+    if (kind.family == Family::cdna4 && kind.dtype == DType::f16 && depth > 256 && side == kQuerySide)
+      return 0;
     if (is_rdna(kind.family)) return (kind.family == Family::rdna4 ? 3 : 2) - depth / 256;
-    return kind.family == Family::nvidia ? 0 : 1;
+    return kind.family != Family::nvidia ? 1 : has_one_barrier() ? 2 : 0;
   }
 
   // Of one buffer of a streamed tile. Only the key side sums over the rows of its second, dO.
@@ -42,9 +44,14 @@ struct BackwardPipelineTiles {
     return upright + (has_narrow_copies(kind.family) ? kind.unpadded_bytes(width, streamed)
                                                      : kind.padded_bytes(width, streamed));
   }
+  constexpr int weights_bytes() const { return is_paired ? rows() * streamed * int{sizeof(float)} : 0; }
+  // With a third buffer, and a second for P, pairs need just one barrier in a step.
+  constexpr bool has_one_barrier() const {
+    return is_paired && kind.family == Family::nvidia && depth == 128;
+  }
   // A second buffer saves the barrier in the middle of a step, which paired waves need anyway.
   constexpr int buffers() const {
-    if (streams_directly(kind.family)) return 2;
+    if (streams_directly(kind.family)) return has_one_barrier() ? 3 : 2;
     const int bytes = 2 * (buffer_bytes(true) + buffer_bytes(side == kKeySide) + terms_bytes());
     return !is_paired && bytes * blocks_per_unit <= lds_limit(kind.family) ? 2 : 1;
   }
@@ -54,16 +61,24 @@ struct BackwardPipelineTiles {
   constexpr int shared_weights() const {
     return second_streamed() + buffers() * buffer_bytes(side == kKeySide);
   }
-  constexpr int row_terms() const {
-    return shared_weights() + (is_paired ? rows() * streamed * int{sizeof(float)} : 0);
-  }
+  constexpr int row_terms() const { return shared_weights() + (has_one_barrier() ? 2 : 1) * weights_bytes(); }
   constexpr int terms_bytes() const { return side == kKeySide ? streamed * kStreamedTermsBytes : 0; }
+  // Narrower heads leave masks, biases, softcap and dropout to backward.h, whose tiles cover them whole.
+  constexpr bool takes_score_mods() const { return depth > 128; }
+  constexpr int keep_bits() const { return row_terms() + max_of(2, buffers()) * terms_bytes(); }
+  constexpr int main_loop_bytes() const { return keep_bits() + keep_bits_bytes(); }
+  constexpr int keep_bits_bytes() const { return takes_score_mods() ? rows() * streamed / 8 : 0; }
   // Where the owned tiles reach their registers through LDS, they do so first, and together if both fit.
   constexpr int owned_at_once() const {
     return 2 * kind.resident_bytes(rows(), depth) <= lds_limit(kind.family) ? 2 : 1;
   }
+  // If there is room, they get LDS of their own, and load beside the first streamed tiles.
+  constexpr int owned_tiles() const {
+    const bool fit = main_loop_bytes() + 2 * kind.resident_bytes(rows(), depth) <= lds_limit(kind.family);
+    return fit ? main_loop_bytes() : 0;
+  }
   constexpr int lds_bytes() const {
-    return max_of(row_terms() + 2 * terms_bytes(), owned_at_once() * kind.resident_bytes(rows(), depth));
+    return max_of(main_loop_bytes(), owned_tiles() + owned_at_once() * kind.resident_bytes(rows(), depth));
   }
 };
 
@@ -83,7 +98,7 @@ constexpr BackwardPipelineTiles backward_pipeline_tiles(ProductKind kind, int si
   };
   const bool owns_keys = side == kKeySide;
   if (kind.family == Family::nvidia) {
-    if (size == 64) return owns_keys ? paired(4, 32, 32, size, 3) : whole(4, 32, 32, size, 2);
+    if (size == 64) return owns_keys ? whole(4, 16, 32, size, 3) : whole(4, 16, 32, size, 4);
     if (size == 128) return owns_keys ? paired(8, 32, 32, size, 1) : whole(4, 16, 64, size, 2);
     return size == 256 ? paired(8, 16, 32, size, 1) : paired(8, 16, 16, 128, 1);
   }

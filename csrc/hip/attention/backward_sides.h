@@ -131,7 +131,11 @@ class KeySide {
     const KeepBits<Scores::kColumns, Scores::kRows> bits(
         args_.inputs, lds, owned_.sequence().index, owned_.key_at(first_row_),
         [&](int column) HIPATTN_LAMBDA { return QueryRow{first + column, head_}; });
-    return [bits](int r, int c) HIPATTN_LAMBDA { return bits.keeps(Scores::column(c), Scores::row(r)); };
+    // Computed before the main loop, the bits' addresses would spill.
+    return [bits, row = recomputed(Scores::row(0)), column = recomputed(Scores::column(0))](
+               int r, int c) HIPATTN_LAMBDA {
+      return bits.keeps(column + Scores::past_first_column(c), row + Scores::row(r) - Scores::row(0));
+    };
   }
 
  private:

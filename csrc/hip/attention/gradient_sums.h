@@ -20,14 +20,17 @@ struct GradientSums {
   template <bool First = true, bool Second = true, class Owned, class Use>
   HIPATTN_DEVICE void for_each_result(const BackwardArgs& args, const Owned& owned, int first_row,
                                       const Use& use) {
-    const auto finish = [&](Sums& sums, const auto& lifts, float factor, const HeadsView& view,
-                            int columns) HIPATTN_LAMBDA {
-      sums.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA {
-        const bool is_real = first_row + Sums::row(r) < owned.real_rows();
-        sum = is_real ? sum * (lifts.undo(r) * kInverseWeightScale<Type> * factor) : 0;
-      });
-      use(sums, view, columns);
-    };
+    const auto finish = [&](Sums& sums, const auto& lifts, float factor, const HeadsView& view, int columns)
+                            HIPATTN_LAMBDA {
+                              HIPATTN_UNROLL
+                              for (int r = 0; r < Sums::kRowSlots; ++r) {
+                                const bool is_real = first_row + Sums::row(r) < owned.real_rows();
+                                const float row_factor = lifts.undo(r) * kInverseWeightScale<Type> * factor;
+                                HIPATTN_UNROLL
+                                for (float& sum : sums.at[r]) sum = is_real ? sum * row_factor : 0;
+                              }
+                              use(sums, view, columns);
+                            };
     const AttentionArgs& inputs = args.inputs;
     if constexpr (First)
       finish(first, first_lifts, inputs.scale, OwnsKeys ? args.grad_k : args.grad_q, inputs.head_size);

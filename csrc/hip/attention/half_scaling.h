@@ -2,6 +2,7 @@
 // as subnormals, or be flushed on gfx90a, and large ones would overflow. A power of two changes no other bit.
 #pragma once
 
+#include "hip/arch/hints.h"
 #include "hip/tile/elements.h"
 
 namespace hipattn::kernels {
@@ -34,20 +35,24 @@ class RowScales {
   template <class Sums>
   HIPATTN_DEVICE void apply(Operand& operand, Sums& sums) {
     if constexpr (Enabled) {
-      int drops[Operand::kRowSlots];
-      bool any_drops = false;
+      float sizes[Operand::kRowSlots] = {};
+      operand.for_each([&](float value, int r, int)
+                           HIPATTN_LAMBDA { sizes[r] = larger(sizes[r], magnitude(value)); });
+      bool overflows = false;
       HIPATTN_UNROLL
-      for (int r = 0; r < Operand::kRowSlots; ++r) {
-        float size = 0;
+      for (int r = 0; r < Operand::kRowSlots; ++r) overflows |= sizes[r] * lifts_[r].up() >= kLimit;
+      if (HIPATTN_RARELY(any_lane(overflows))) {
         HIPATTN_UNROLL
-        for (const float value : operand.at[r]) size = larger(size, magnitude(value));
-        drops[r] = max_of(
-            0, lifts_[r].exponent - PowerOfTwo::for_size(Operand::reduce_row(size, Larger{})).exponent);
-        lifts_[r].exponent -= drops[r];
-        any_drops |= drops[r] > 0;
+        for (int r = 0; r < Operand::kRowSlots; ++r) {
+          const float size = Operand::reduce_row(sizes[r], Larger{});
+          const PowerOfTwo lift =
+              size * lifts_[r].up() >= kLimit ? PowerOfTwo::for_size(size * kHeadroom) : lifts_[r];
+          const float factor = PowerOfTwo{lifts_[r].exponent - lift.exponent}.down();
+          HIPATTN_UNROLL
+          for (float& sum : sums.at[r]) sum *= factor;
+          lifts_[r] = lift;
+        }
       }
-      if (any_lane(any_drops))
-        sums.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA { sum *= PowerOfTwo{drops[r]}.down(); });
       operand.for_each([&](float& value, int r, int) HIPATTN_LAMBDA { value *= lifts_[r].up(); });
     }
   }
@@ -55,6 +60,9 @@ class RowScales {
   HIPATTN_DEVICE float undo(int r) const { return lifts_[r].down(); }
 
  private:
+  static constexpr float kLimit = 0x1p15F;
+  static constexpr float kHeadroom = 4;  // for later values, so that the sums are seldom rescaled
+
   PowerOfTwo lifts_[Operand::kRowSlots];
 };
 

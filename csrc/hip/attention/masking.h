@@ -41,8 +41,10 @@ HIPATTN_DEVICE float hyperbolic_tangent(float x) {
   const float square = x * x;
   const bool is_small = size < 0.7F;
   const float numerator = is_small ? size * square * fused_multiply_add(square, 14, 315) : 2;
-  const float denominator = is_small ? fused_multiply_add(fused_multiply_add(square, 15, 420), square, 945)
-                                     : fast_exp2(size * (2 * kLog2OfE)) + 1;
+  // Both are computed first, since AMD's compiler would otherwise branch.
+  const float polynomial = fused_multiply_add(fused_multiply_add(square, 15, 420), square, 945);
+  const float exponential = fast_exp2(size * (2 * kLog2OfE)) + 1;
+  const float denominator = is_small ? polynomial : exponential;
   const float result = fused_multiply_add(-numerator, fast_reciprocal(denominator), is_small ? size : 1);
   return x < 0 ? -result : result;
 }
@@ -51,8 +53,11 @@ template <class Scores>
 HIPATTN_DEVICE void scale_and_cap(const AttentionArgs& args, Scores& scores) {
   if (args.softcap > 0) {
     const float inner = args.scale / args.softcap;
-    scores.for_each([&](float& s, int, int)
-                        HIPATTN_LAMBDA { s = args.softcap * hyperbolic_tangent(s * inner); });
+    scores.for_each([&](float& s, int, int c) HIPATTN_LAMBDA {
+      s = args.softcap * hyperbolic_tangent(s * inner);
+      // Interleaved, all of them would take more VGPRs than there are beside a wide head.
+      if (c % 2 == 1) end_batch_of_loads();
+    });
   } else if (args.scales_first) {
     scores.for_each([&](float& s, int, int) HIPATTN_LAMBDA { s *= args.scale; });
   }

@@ -25,12 +25,12 @@ struct AttentionRowTerms {
                     row / positions % args.inputs.heads};
     const SoftmaxState state = args.softmax_state[place.batch * args.state_batch_stride +
                                                   args.inputs.row_index(0, place.position, place.head)];
-    // A row that saw no key has no score gradients, so its dO and dLSE are not read: padding may hold NaN.
+    // A row that saw no key has no score gradients, so its dO and dLSE don't count: padding may hold NaN.
     const bool is_live = state.log2_sum != kInfinity;
 
     float delta = 0;
     float largest = 0;
-    for (int column = first_column(); is_live && column < args.inputs.value_size; column += kStep) {
+    for (int column = first_column(); column < args.inputs.value_size; column += kStep) {
       const Chunk<Type> grad = read(args, args.grad_out, place, column);
       const Chunk<Type> out = read(args, args.out, place, column);
       const Chunk<Type> residual =
@@ -42,7 +42,7 @@ struct AttentionRowTerms {
         largest = larger(largest, magnitude(value));
       }
     }
-    delta = reduce_lanes<1, kLanesInRowTerm>(delta, Plus{});
+    delta = reduce_lanes<1, kLanesInRowTerm>(is_live ? delta : 0, Plus{});
     const float grad_lse = is_live && args.grad_lse.data != nullptr
                                ? static_cast<const float*>(args.grad_lse.data)[place.in(args.grad_lse)]
                                : 0;
@@ -51,7 +51,7 @@ struct AttentionRowTerms {
     const float log2_sum = state.log2_sum != 0 ? state.log2_sum : grad_lse < 0 ? -carried : carried;
     PowerOfTwo lift{};
     if constexpr (Variant == 1)
-      lift = PowerOfTwo::for_size(reduce_lanes<1, kLanesInRowTerm>(largest, Larger{}));
+      lift = PowerOfTwo::for_size(reduce_lanes<1, kLanesInRowTerm>(is_live ? largest : 0, Larger{}));
     if (wanted != row) return;
     if (first_column() == 0) {
       // Through log2_sum and delta, a NaN in a sink, a mask or dLSE reaches the products' operands.

@@ -34,6 +34,27 @@ HIPATTN_DEVICE void settle_leaders(const Side& side, const Scores& probabilities
   });
 }
 
+// With `through_cap`, `grads` take the softcap's slope.
+template <class Scores>
+HIPATTN_DEVICE void cap_scores(const AttentionArgs& inputs, Scores& scores, Scores& grads, bool through_cap) {
+  scale_and_cap(inputs, scores);
+  if (through_cap && inputs.softcap > 0) {
+    const float inverse = 1 / inputs.softcap;
+    grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
+      const float tangent = scores.at[r][c] * inverse;
+      grad *= fused_multiply_add(-tangent, tangent, 1);
+    });
+  }
+}
+
+template <DType Type, class Place, class Scores>
+HIPATTN_DEVICE void bias_scores(const AttentionArgs& inputs, const Sequence& sequence, const Place& place,
+                                Scores& scores) {
+  add_biases(inputs, sequence, place, scores);
+  if (Type == DType::bf16 && inputs.has_fine_bias)
+    scores.for_each([](float& score, int, int) HIPATTN_LAMBDA { score = with_packable_nan(score); });
+}
+
 template <class Product, class Layout>
 struct ScoreGradients {
   static constexpr BackwardTiles kTiles = Layout::kTiles;
@@ -65,11 +86,19 @@ struct ScoreGradients {
 
     HIPATTN_DEVICE explicit Operands(char* lds) : first(lds), second(lds + kSecondOwned) {}
 
-    // Needs a barrier after it.
+    // Needs a barrier after it. `WholeChunks` promises those, which drops the code for other layouts.
+    template <bool WholeChunks = false>
     HIPATTN_DEVICE void load(const BackwardArgs& args, const Owned& owned, int column) {
-      first.begin(owned.template source<kType>(Side::owned_view(args, false), column, args.inputs.head_size));
-      second.begin(
-          owned.template source<kType>(Side::owned_view(args, true), column, args.inputs.value_size));
+      const auto source = [&](bool is_second, int columns) HIPATTN_LAMBDA {
+        auto rows = owned.template source<kType>(Side::owned_view(args, is_second), column, columns);
+        if constexpr (WholeChunks) {
+          rows.access = Access::chunks;
+          rows.columns &= -kChunkLength<kType>;
+        }
+        return rows;
+      };
+      first.begin(source(false, args.inputs.head_size));
+      second.begin(source(true, args.inputs.value_size));
       first.finish();
       second.finish();
     }
@@ -161,7 +190,14 @@ struct ScoreGradients {
       const RowTerms terms = side.terms(r, c);
       grad = kLifted ? fused_multiply_add(grad, terms.unlift, -terms.delta) : grad - terms.delta;
     });
-    if constexpr (!Interior) modify_scores(scores, grads, first, through_cap);
+    if constexpr (!Interior) {
+      const AttentionArgs& options = reread(inputs);
+      cap_scores(options, scores, grads, through_cap);
+      const auto place = side.place(first);
+      bias_scores<kType>(options, owned.sequence(), place, scores);
+      if (!owned.visible_to_all(first_row, kWaveRows).covers(first, kStreamed))
+        apply_window_mask(place, scores);
+    }
 
     const float unit = hot.logit_unit() * kLog2OfE;
     scores.for_each([&](float& score, int r, int c) HIPATTN_LAMBDA {
@@ -179,24 +215,6 @@ struct ScoreGradients {
  private:
   static_assert(Scores::kRowSlots * Scores::kColumnSlots <= 32);
   static HIPATTN_DEVICE uint32_t bit_of(int r, int c) { return 1U << (r * Scores::kColumnSlots + c); }
-
-  HIPATTN_DEVICE void modify_scores(Scores& scores, Scores& grads, int first, bool through_cap) const {
-    const AttentionArgs& inputs = reread(args.inputs);
-    scale_and_cap(inputs, scores);
-    if (through_cap && inputs.softcap > 0) {
-      const float inverse = 1 / inputs.softcap;
-      grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
-        const float tangent = scores.at[r][c] * inverse;
-        grad *= fused_multiply_add(-tangent, tangent, 1);
-      });
-    }
-    const auto place = side.place(first);
-    add_biases(inputs, owned.sequence(), place, scores);
-    if (kType == DType::bf16 && inputs.has_fine_bias)
-      scores.for_each([](float& score, int, int) HIPATTN_LAMBDA { score = with_packable_nan(score); });
-    if (!owned.visible_to_all(first_row, kWaveRows).covers(first, kStreamed))
-      apply_window_mask(place, scores);
-  }
 };
 
 }  // namespace hipattn::kernels

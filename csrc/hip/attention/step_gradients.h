@@ -35,10 +35,15 @@ class SharedWeights {
     return runs_[(r * Scores::kColumnSlots + c) / WeightRun::kLength * kWaveSize + lane];
   }
 
-  HIPATTN_DEVICE Scores read_all() const {
+  HIPATTN_DEVICE void write_all(Scores weights) const {
+    weights.for_each([&](float, int r, int c) HIPATTN_LAMBDA {
+      if (c % WeightRun::kLength == 0) run(r, c) = OwnWeights<Scores>{weights}.run(r, c);
+    });
+  }
+  HIPATTN_DEVICE Scores read_all(int lane = lane_index()) const {
     Scores weights;
     weights.for_each([&](float& weight, int r, int c) HIPATTN_LAMBDA {
-      weight = run(r, c - c % WeightRun::kLength).at[c % WeightRun::kLength];
+      weight = run(r, c - c % WeightRun::kLength, lane).at[c % WeightRun::kLength];
     });
     return weights;
   }
@@ -69,10 +74,10 @@ struct StepGradients {
 
   // What the product adds dP to: -delta, unless a lifted dP must be scaled first.
   template <class Terms>
-  static HIPATTN_DEVICE Scores start_of_grads(const Terms& rows) {
+  static HIPATTN_DEVICE Scores start_of_grads(const Terms& rows, bool from_zero) {
     Scores grads;
     grads.for_each([&](float& grad, int r, int c)
-                       HIPATTN_LAMBDA { grad = kLifted ? 0 : -rows.terms(r, c).delta; });
+                       HIPATTN_LAMBDA { grad = kLifted || from_zero ? 0 : -rows.terms(r, c).delta; });
     return grads;
   }
 
@@ -101,6 +106,41 @@ struct StepGradients {
     for_each_weight(weights, grads, lane_index(), [](float& grad, float weight, int, int) HIPATTN_LAMBDA {
       grad = unpaired(grad * weight);
     });
+  }
+
+  // The next two serve calls with masks, biases, softcap or dropout. This one turns the softcap's slopes into
+  // the `factors` that dS needs: P times the slope, negated where dropout struck. There, P becomes 0.
+  template <class Terms, class Side>
+  static HIPATTN_DEVICE void make_factors(Scores& factors, Scores& weights, const Terms& rows,
+                                          const Side& side, const AttentionArgs& inputs, char* keep_bits,
+                                          int first) {
+    factors.for_each([&](float& factor, int r, int c) HIPATTN_LAMBDA {
+      const float weight = weights.at[r][c];
+      const RowTerms terms = rows.terms(r, c);
+      const bool is_settled = inputs.softcap > 0 && terms.log2_sum == 0 && leads<kType>(terms, weight);
+      factor = weight == 0 || is_settled ? 0 : magnitude(factor * weight);
+    });
+    if (inputs.dropout.seed.data == nullptr) return;
+    const auto keeps = side.draw_dropout(keep_bits, first);
+    factors.for_each([&](float& factor, int r, int c) HIPATTN_LAMBDA {
+      factor = keeps(r, c) ? factor : -factor;
+      weights.at[r][c] = keeps(r, c) ? weights.at[r][c] : 0;
+    });
+  }
+
+  // From dP, without -delta, to dS. Under a softcap, leaders are as in settle_leaders.
+  template <class Terms, class Factors>
+  static HIPATTN_DEVICE void apply_factors(Scores& grads, const Terms& rows, const Factors& factors,
+                                           const AttentionArgs& inputs) {
+    for_each_weight(factors, grads, recomputed(lane_index()),
+                    [&](float& grad, float factor, int r, int c) HIPATTN_LAMBDA {
+                      const RowTerms terms = rows.terms(r, c);
+                      const float kept = factor > 0 ? grad * inputs.dropout.keep_scale : 0;
+                      grad = fused_multiply_add(kept, kLifted ? terms.unlift : 1, -terms.delta);
+                      if (inputs.softcap == 0 && leads<kType>(terms, magnitude(factor)))
+                        grad = terms.leader_gradient();
+                      grad = factor == 0 ? 0 : grad * magnitude(factor);
+                    });
   }
 
   // Before P meets a lifted dO.

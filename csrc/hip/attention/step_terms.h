@@ -3,8 +3,8 @@
 
 #include "hip/arch/load_or_zeros.h"
 #include "hip/attention/backward_pipeline_tiles.h"
-#include "hip/attention/sequence.h"
 #include "hip/attention/softmax.h"
+#include "hip/attention/stream_source.h"
 
 namespace hipattn::kernels {
 
@@ -39,7 +39,7 @@ class OwnedTerms {
     HIPATTN_UNROLL
     for (int r = 0; r < Scores::kRowSlots; ++r) {
       terms_[r] = side.terms(r, 0);
-      const Exponent exponent = Exponent::of<Type>(terms_[r], args.inputs.scale * kLog2OfE);
+      const Exponent exponent = Exponent::of<Type>(terms_[r], args.log2_unit);
       subtrahends_[r] = exponent.subtrahend;
       offsets_.of_row[r] = exponent.offset;
       subtracts |= exponent.subtrahend != 0;
@@ -67,9 +67,9 @@ class OwnedTerms {
   bool has_saturated_row_, has_subtrahend_ = false;
 };
 
-// The key side's alternate between two buffers in LDS. The block's first `Scores::kColumns` threads load
+// The key side's take turns in two or three buffers in LDS. The block's first `Scores::kColumns` threads load
 // them, and a query that is not there has terms of 0.
-template <DType Type, class Scores>
+template <DType Type, class Scores, int Buffers>
 class StreamedTerms {
   static constexpr int kQueries = Scores::kColumns;
 
@@ -90,20 +90,16 @@ class StreamedTerms {
                                int head, char* lds)
       : source_(args.row_terms + args.inputs.row_index(queries.batch, queries.first, head)),
         length_(queries.length),
-        unit_(args.inputs.scale * kLog2OfE),
+        unit_(args.log2_unit),
         buffers_(reinterpret_cast<Fields*>(lds)) {}
 
-  HIPATTN_DEVICE void start(int first) {
-    begin_step(first);
-    write(buffers_[0]);
-  }
+  HIPATTN_DEVICE void start(int first) { begin_step(first, recomputed(thread_index())); }
 
-  HIPATTN_DEVICE void begin_step(int next) {
-    const bool exists = thread_index() < min_of(kQueries, length_ - next);
-    staged_ =
-        load_or_zeros<RowTerms>(source_ + next, 0, exists ? thread_index() * sizeof(RowTerms) : kAbsent);
+  HIPATTN_DEVICE void begin_step(int next, int thread = own_thread()) {
+    const bool exists = thread < min_of(kQueries, length_ - next);
+    staged_ = load_or_zeros<RowTerms>(source_ + next, 0, exists ? thread * sizeof(RowTerms) : kAbsent);
   }
-  HIPATTN_DEVICE void land() { write(buffers_[current_ ^ 1]); }
+  HIPATTN_DEVICE void land() { write(buffers_[buffer_after<Buffers>(current_)]); }
   HIPATTN_DEVICE void end_step(int buffer) { current_ = buffer; }
 
   // But for the maximum.
@@ -118,19 +114,32 @@ class StreamedTerms {
     return offsets;
   }
 
-  HIPATTN_DEVICE bool has_subtrahend() const { return any_lane(fields().subtrahend[lanes_query()] != 0); }
+  HIPATTN_DEVICE bool has_subtrahend() const {
+    return any_query([&](int query) HIPATTN_LAMBDA { return fields().subtrahend[query] != 0; });
+  }
   HIPATTN_DEVICE bool has_saturated_row() const {
-    return any_lane(RowTerms{0, fields().log2_sum[lanes_query()], 0, 0}.is_saturated());
+    return any_query(
+        [&](int query) HIPATTN_LAMBDA { return RowTerms{0, fields().log2_sum[query], 0, 0}.is_saturated(); });
   }
 
  private:
-  static_assert(kQueries <= kWaveSize);
-  static HIPATTN_DEVICE int lanes_query() { return lane_index() % kQueries; }
+  // With wide heads, which stream 16 queries, RDNA has no VGPRs for the addresses that follow from it.
+  static HIPATTN_DEVICE unsigned own_thread() {
+    return is_rdna(kFamily) && kQueries == 16 ? recomputed(thread_index()) : thread_index();
+  }
+  template <class Holds>
+  static HIPATTN_DEVICE bool any_query(const Holds& holds) {
+    const unsigned lane = own_thread() % kWaveSize;
+    bool found = false;
+    HIPATTN_UNROLL
+    for (int first = 0; first < kQueries; first += kWaveSize) found |= holds((first + lane) % kQueries);
+    return any_lane(found);
+  }
   static HIPATTN_DEVICE int query(int c) { return Scores::column(0) + Scores::past_first_column(c); }
   HIPATTN_DEVICE const Fields& fields() const { return buffers_[current_]; }
 
   HIPATTN_DEVICE void write(Fields& fields) const {
-    const int own = thread_index();
+    const int own = own_thread();
     if (own >= kQueries) return;
     const Exponent exponent = Exponent::of<Type>(staged_, unit_);
     fields.subtrahend[own] = exponent.subtrahend;
@@ -144,7 +153,7 @@ class StreamedTerms {
   int length_;
   float unit_;
   Fields* buffers_;
-  int current_ = 0;
+  int current_ = Buffers - 1;
   RowTerms staged_{};
 };
 

@@ -2,6 +2,8 @@
 // columns, and may then sum over its rows. The next tile loads all the while:
 //
 //   stream.start(first);
+//   stream.land<false>();
+//   stream.end_step(0);
 //   barrier
 //   stream.begin_step<Interior>(next, whether it exists);
 //   ... stream.rows() ...
@@ -9,15 +11,46 @@
 //   ... stream.columns() ...
 //   stream.land<Interior>();
 //   barrier
-//   stream.end_step(the next step's buffer: 1, 0, 1...);
+//   stream.end_step(the next step's buffer, from 0);
 //
 // `Interior` promises whole chunks, and that the tile which starts to load is whole.
 // Every wave may read, and calls end_step. transposing_stream.h and direct_streams.h have the streams.
 #pragma once
 
+#include "hip/attention/hidden_keys.h"
 #include "hip/attention/token_rows.h"
 
 namespace hipattn::kernels {
+
+// The word that starts `bytes` % 4 bytes into `first`.
+HIPATTN_DEVICE uint32_t shifted_word(uint32_t first, uint32_t second, unsigned bytes) {
+  return static_cast<uint32_t>((uint64_t{second} << 32 | first) >> (bytes * 8 & 31));
+}
+
+template <int Buffers>
+HIPATTN_DEVICE int buffer_after(int buffer) {
+  return Buffers == 2 ? buffer ^ 1 : buffer == Buffers - 1 ? 0 : buffer + 1;
+}
+
+// Where the copy of a tile lies that `columns()` reads.
+struct LdsBytes {
+  char* data;
+  int size;
+};
+
+// Sets its NaNs and infinities to 0, with all of a workgroup's threads.
+template <DType Type, int Threads>
+HIPATTN_DEVICE void clear_non_finite(const LdsBytes& tile) {
+  HIPATTN_NO_UNROLL
+  for (int byte = recomputed(thread_index()) * kChunkBytes; byte < tile.size; byte += Threads * kChunkBytes) {
+    auto* elements = reinterpret_cast<Element<Type>*>(tile.data + byte);
+    if (!HIPATTN_RARELY(holds_non_finite<Type>(Chunk<Type>::load(elements)))) continue;
+    HIPATTN_NO_UNROLL
+    for (int e = 0; e < kChunkLength<Type>; ++e) {
+      if (!(magnitude(to_float<Type>(elements[e])) < kInfinity)) elements[e] = 0;
+    }
+  }
+}
 
 // One head of one sequence.
 struct StreamSource {
@@ -27,6 +60,12 @@ struct StreamSource {
   int head, columns;
   int first_column;       // of those that `columns()` gives
   bool has_whole_chunks;  // see TileLoader::begin_whole. Rows then don't overlap either.
+
+  // They may start at any element, as those of an odd head size do. A stream then prefetches the aligned
+  // words that cover them, and shifts those into place.
+  HIPATTN_DEVICE bool has_contiguous_rows() const {
+    return view.column_stride == 1 && view.position_stride <= kMaxWholeRowStride && columns > 0;
+  }
 
   template <DType Type>
   HIPATTN_DEVICE TokenRows<Type> rows() const {

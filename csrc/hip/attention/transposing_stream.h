@@ -30,6 +30,8 @@ class TransposingStream {
   static constexpr int kThreadsInRow = min_of(kLoaders * kGroup / Rows, SumsOverRows ? 4 : 16);
   static constexpr int kThreadsInStripe = Rows / kGroup * kThreadsInRow;
   static constexpr int kPassColumns = Columns / kPasses;
+  // Wider heads have no VGPRs for a fifth word beside each chunk.
+  static constexpr bool kPrefetchesUnaligned = Columns == 64;
   static_assert(kLoaders % kWaveSize == 0 && kLoaders % kThreadsInStripe == 0);
 
  public:
@@ -38,23 +40,31 @@ class TransposingStream {
         lds_(lds),
         data_(reinterpret_cast<const char*>(tokens_.source(0).row_address(0))),
         row_bytes_(static_cast<uint32_t>(source.view.position_stride) * kElementBytes),
-        whole_rows_(source.has_whole_chunks ? source.tokens.length : 0),
+        is_unaligned_(kPrefetchesUnaligned && !source.has_whole_chunks && source.has_contiguous_rows() &&
+                      row_bytes_ >= 2 * kChunkBytes),
+        // An unaligned row's last words reach towards the next row, so the last row has to be gathered.
+        whole_rows_(source.has_whole_chunks ? source.tokens.length
+                    : is_unaligned_         ? source.tokens.length - 1
+                                            : 0),
         first_column_(source.first_column) {}
 
   HIPATTN_DEVICE void start(int first) {
     const auto source = tokens_.source(first);
+    const int thread = recomputed(thread_index());
+    const uint32_t skew = is_unaligned_ ? reinterpret_cast<uintptr_t>(data_) % 4 : 0;
+    data_ -= skew;
     HIPATTN_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int column = recomputed(own_column(0)) + pass * kPassColumns;
+      const int column = own_column(pass, thread);
       HIPATTN_UNROLL
       for (int r = 0; r < kGroup; ++r) {
         offsets_[pass][r] = takes_part() && column < source.columns
-                                ? (recomputed(own_row()) + r) * row_bytes_ + column * kElementBytes
+                                ? (own_row(thread) + r) * row_bytes_ + column * kElementBytes + skew
                                 : kAbsent;
       }
     }
     fetch<false>(first);
-    write<false>(0, first);
+    next_ = first;
   }
 
   template <bool Interior>
@@ -74,6 +84,9 @@ class TransposingStream {
 
   HIPATTN_DEVICE auto rows() const { return row_major(offset_).rows_from(); }
   HIPATTN_DEVICE auto columns() const { return transposed(offset_).columns_from(); }
+  HIPATTN_DEVICE LdsBytes columns_bytes() const {
+    return {lds_ + offset_ + Upright::kBytes, Transposed::kBytes};
+  }
 
  private:
   static constexpr uint32_t kElementBytes = element_bytes(kType);
@@ -90,12 +103,12 @@ class TransposingStream {
     return kLoaders == Threads ||
            !HIPATTN_RARELY(static_cast<unsigned>(thread_index()) % Threads >= kLoaders);
   }
-  static HIPATTN_DEVICE unsigned thread() { return static_cast<unsigned>(thread_index()) % kLoaders; }
-  static HIPATTN_DEVICE int own_row() {
-    return static_cast<int>(thread() % kThreadsInStripe / kThreadsInRow) * kGroup;
+  // Outside the main loop, `thread` is `recomputed`, so that the results hold no VGPRs through it.
+  static HIPATTN_DEVICE int own_row(unsigned thread = thread_index()) {
+    return static_cast<int>(thread % kThreadsInStripe / kThreadsInRow) * kGroup;
   }
-  static HIPATTN_DEVICE int own_column(int pass) {
-    const unsigned chunk = thread() / kThreadsInStripe * kThreadsInRow + thread() % kThreadsInRow;
+  static HIPATTN_DEVICE int own_column(int pass, unsigned thread = thread_index()) {
+    const unsigned chunk = thread % kLoaders / kThreadsInStripe * kThreadsInRow + thread % kThreadsInRow;
     return static_cast<int>(chunk) * Piece::kLength + pass * kPassColumns;
   }
 
@@ -104,7 +117,7 @@ class TransposingStream {
   HIPATTN_DEVICE void fetch(int first) {
     const char* start = data_ + uint64_t{row_bytes_} * static_cast<unsigned>(first);
     if (!Interior && HIPATTN_RARELY(first > whole_rows_ - Rows)) {
-      const int rows = whole_rows_ - first - recomputed(own_row());
+      const int rows = whole_rows_ - first - own_row(recomputed(thread_index()));
       HIPATTN_UNROLL
       for (int index = 0; index < kPasses * kGroup; ++index) {
         if (index % kGroup >= rows) offsets_[index / kGroup][index % kGroup] = kAbsent;
@@ -113,15 +126,24 @@ class TransposingStream {
     HIPATTN_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       HIPATTN_UNROLL
-      for (int r = 0; r < kGroup; ++r)
-        chunks_[pass][r] = load_or_zeros<WordsInFlight>(start, 0, offsets_[pass][r]);
+      for (int r = 0; r < kGroup; ++r) {
+        constexpr bool kMayBeUnaligned = !Interior && kPrefetchesUnaligned;
+        const uint32_t offset = kMayBeUnaligned ? offsets_[pass][r] & ~3U : offsets_[pass][r];
+        chunks_[pass][r] = load_or_zeros<WordsInFlight>(start, 0, offset);
+        if constexpr (kMayBeUnaligned)
+          fifth_words_[pass][r] = load_or_zeros<Piece>(start, 4, is_unaligned_ ? offset : kAbsent).word[3];
+      }
     }
   }
 
   template <bool Interior>
   HIPATTN_DEVICE void write(int offset, int first) {
     if (takes_part()) {
-      if (!Interior && HIPATTN_RARELY(whole_rows_ == 0)) gather(tokens_.source(first));
+      if (!Interior && is_unaligned_ && first <= whole_rows_ - Rows) {
+        shift_into_place();
+      } else if (!Interior && HIPATTN_RARELY(whole_rows_ == 0 || is_unaligned_)) {
+        gather(tokens_.source(first));
+      }
       HIPATTN_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) store(row_major(offset), own_column(pass), pass);
       if constexpr (Buffers == 2) write_transposed(offset);
@@ -147,6 +169,23 @@ class TransposingStream {
     tile.store(own_row(), column, group);
   }
 
+  HIPATTN_DEVICE void shift_into_place() {
+    HIPATTN_UNROLL
+    for (int index = 0; index < kPasses * kGroup; ++index) {
+      const int pass = index / kGroup;
+      const int r = index % kGroup;
+      const int length = tokens_.source(0).columns - own_column(pass);
+      auto chunk = bit_cast<Piece>(chunks_[pass][r]);
+      HIPATTN_UNROLL
+      for (int w = 0; w < Piece::kWords; ++w) {
+        const uint32_t kept = length > 2 * w + 1 ? ~0U : length > 2 * w ? 0xffffU : 0;
+        const uint32_t after = w + 1 < Piece::kWords ? chunk.word[w + 1] : fifth_words_[pass][r];
+        chunk.word[w] = shifted_word(chunk.word[w], after, offsets_[pass][r]) & kept;
+      }
+      chunks_[pass][r] = bit_cast<WordsInFlight>(chunk);
+    }
+  }
+
   // Registers can't be indexed, so each chunk enters at the end and moves down to its place.
   template <class Source>
   HIPATTN_DEVICE void gather(const Source& source) {
@@ -154,8 +193,9 @@ class TransposingStream {
     const auto chunk = [&](int index) HIPATTN_LAMBDA -> WordsInFlight& {
       return chunks_[index / kGroup][index % kGroup];
     };
-    const int row = recomputed(own_row());
-    const int column = recomputed(own_column(0));
+    const int thread = recomputed(thread_index());
+    const int row = own_row(thread);
+    const int column = own_column(0, thread);
     HIPATTN_NO_UNROLL
     for (int index = 0; index <= kLast; ++index) {
       HIPATTN_UNROLL
@@ -169,12 +209,14 @@ class TransposingStream {
   char* lds_;
   const char* data_;
   uint32_t row_bytes_;
-  int whole_rows_;  // that can be read in chunks: all, or none
+  bool is_unaligned_;
+  int whole_rows_;  // the first rows, which load in chunks
   int first_column_;
   int next_ = 0;  // the first row of the next step's tile
-  int offset_ = 0;
+  int offset_ = kLastOffset;
   uint32_t offsets_[kPasses][kGroup] = {};
   WordsInFlight chunks_[kPasses][kGroup] = {};
+  uint32_t fifth_words_[kPasses][kGroup] = {};
 };
 
 }  // namespace hipattn::kernels

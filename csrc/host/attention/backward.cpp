@@ -91,14 +91,11 @@ SideGrid side_grid(const Params& params, const Device& device, const KernelId& k
 // Up to a head size of 128, the other body's shorter tiles serve a small problem better.
 bool suits_pipeline(const Params& params, const Device& device, kernels::ProductKind kind, int size,
                     int side) {
-  if (!kernels::has_backward_pipeline(kind, size) || host::needs_general_kernel(params)) return false;
-  if (size > 128) return true;
+  if (!kernels::has_backward_pipeline(kind, size)) return false;
   const kernels::BackwardPipelineTiles tiles = kernels::backward_pipeline_tiles(kind, size, side);
+  if (host::needs_general_kernel(params) && !tiles.takes_score_mods()) return false;
+  if (size > 128) return true;
   const int64_t rows = owned_rows(params, side);
-  // Pairs that have no rows still multiply, and take that time from the unit's other blocks.
-  if (tiles.is_paired && tiles.blocks_per_unit > 1 &&
-      8 * rows < 7 * host::tiles_for(params, rows, tiles.rows()) * tiles.rows())
-    return false;
   return host::fills_tiles(params, rows, tiles.rows(), device.compute_units / 2);
 }
 
@@ -178,6 +175,7 @@ kernels::BackwardArgs shared_args(const Params& params, const TensorView<4>& ope
   args.softmax_state = static_cast<const kernels::SoftmaxState*>(params.softmax_state.data);
   args.state_batch_stride = params.softmax_state.stride[0] / 2;
   args.rows = static_cast<int>(query_rows(params));
+  args.log2_unit = args.inputs.logit_unit() * kernels::kLog2OfE;
   args.row_terms = static_cast<kernels::RowTerms*>(workspace);
   args.operand_grad_out = host::heads_view(operand_grad_out);
   const auto gradient_view = [](const char* name, const std::optional<TensorView<4>>& grad) {
@@ -205,11 +203,15 @@ void launch_side(const Params& params, const Launch& launch, const Device& devic
   args.order = grid.order;
   args.pieces = Divisor::of(grid.pieces);
   args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
-  args.has_interior_tiles = host::has_interior_tiles(params, *streamed[0], *streamed[1]);
-  for (const TensorView<4>* view : streamed) {
+  args.has_whole_chunks = std::all_of(streamed.begin(), streamed.end(), [&](const TensorView<4>* view) {
     // The end of a buffer hides the rows past a sequence's last only if rows don't overlap.
-    if (is_pipeline(launch.kernel) && view->stride[1] < view->size[3]) args.has_interior_tiles = false;
-  }
+    return host::has_whole_chunks(*view) && (!is_pipeline(launch.kernel) || view->stride[1] >= view->size[3]);
+  });
+  // Heads in pieces load their owned tiles in the main loop too.
+  if (!is_pipeline(launch.kernel) && launch.kernel.size == kernels::kAnyHeadSize)
+    args.has_whole_chunks &= host::has_whole_chunks(*owned[0]) && host::has_whole_chunks(*owned[1]);
+  args.changes_scores = host::needs_general_kernel(params);
+  args.has_interior_tiles = args.has_whole_chunks && !args.changes_scores;
   if (const auto* hook = hook_for<AttentionHook>(launch.kernel))
     return hook->enqueue_backward(launch, args, owned, streamed, queue);
   queue.launch(launch, &args);

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <cstdlib>
+#include <limits>
 
 #include "hip/attention/forward_tiles.h"
 #include "host/attention/features.h"
@@ -19,11 +19,6 @@ bool scales_first(const AttentionInputs& inputs) {
   const float scale = scale_of(inputs);
   return (inputs.mask && inputs.mask->dtype != DType::boolean) || inputs.softcap > 0 || inputs.alibi_slopes ||
          scale < 1 / kModerate || scale > kModerate;
-}
-
-bool has_whole_chunks(const TensorView<4>& view) {
-  return has_aligned_runs(view, 3) && view.size[3] * element_bytes(view.dtype) % kernels::kChunkBytes == 0 &&
-         view.stride[1] >= 0 && view.stride[1] <= kernels::kMaxWholeRowStride;
 }
 
 kernels::BatchArgs batch_args(const AttentionInputs& inputs) {
@@ -148,6 +143,11 @@ int64_t workgroup_count(const AttentionInputs& inputs, int64_t rows, int tile_ro
 bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int64_t fewest_workgroups) {
   return workgroup_count(inputs, rows, tile_rows) >= fewest_workgroups &&
          8 * rows >= 5 * tiles_for(inputs, rows, tile_rows) * tile_rows;
+}
+
+bool has_whole_chunks(const TensorView<4>& view) {
+  return has_aligned_runs(view, 3) && view.size[3] * element_bytes(view.dtype) % kernels::kChunkBytes == 0 &&
+         view.stride[1] >= 0 && view.stride[1] <= kernels::kMaxWholeRowStride;
 }
 
 bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& first,

@@ -39,6 +39,9 @@ bool is_cache(const AttentionInputs& inputs);
 // key head.
 bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int64_t fewest_workgroups);
 
+// Whether TileLoader::begin_whole can read it.
+bool has_whole_chunks(const TensorView<4>& view);
+
 // Whether a kernel that streams these two tensors can run its main loop without masks or bounds checks.
 bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& first,
                         const TensorView<4>& second);

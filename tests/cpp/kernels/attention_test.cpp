@@ -264,7 +264,7 @@ TEST_CASE("attention: Hopper's narrowest and widest heads, whose stages differ f
   CHECK(name_of(wide.check_forward().forward.kernel) == "HopperAttentionForward<bf16, matrix, 256, 2>");
 }
 
-// The odd head size is gathered. The others take inner tiles and edges.
+// The odd head size has unaligned rows. The others take inner tiles and edges.
 TEST_CASE("attention: backward's pipeline") {
   AttentionCase shape;
   SUBCASE("at 64") {
@@ -273,12 +273,24 @@ TEST_CASE("attention: backward's pipeline") {
   }
   SUBCASE("at 128") { shape = shaped(DType::bf16, 1, 2, 1, 81, 125, 128, 120); }
   SUBCASE("at 256") { shape = shaped(DType::bf16, 1, 1, 1, 66, 70, 256, 200); }
+  SUBCASE("at 256 with options") {
+    shape = shaped(DType::bf16, 1, 1, 1, 20, 40, 256, 200);
+    shape.softcap = 1.5;
+    shape.bias = random_values(DType::f32, int64_t{20} * 40, 6);
+    shape.dropout = 0.25;
+  }
   AttentionRun run(shape);
   run.check_forward();
   const AttentionBackwardPlan plan = run.check_backward();
   if (plan.path != KernelPath::matrix) return;
   for (const Launch& side : {plan.queries, plan.keys})
     CHECK(std::string(side.kernel.body) == "AttentionBackwardPipeline");
+}
+
+TEST_CASE("attention: backward of the widest heads") {
+  AttentionRun run(shaped(DType::bf16, 1, 1, 1, 35, 37, 264, 136));
+  run.check_forward();
+  run.check_backward();
 }
 
 TEST_CASE("attention: every option at once") {

@@ -43,9 +43,10 @@ def _small_device(backend, monkeypatch):
     shrink(backend, monkeypatch)
 
 
-def filling_call(backend, queries, keys, batch=1, group=1, **sizes):
+def filling_call(backend, queries, keys, batch=1, group=1, options=None, **sizes):
     heads = -(-compute_units(backend) // (2 * batch))
     call = make_call(backend, queries, keys, batch=batch, heads=group * heads, key_heads=heads, **sizes)
+    call |= options or {}
     kernels = kernels_of(differentiate, flash_attn, call, incoming_for(call))
     if hipattn.explain(flash_attn, **call).path != "matrix":
         pytest.skip("needs matrix units")
@@ -69,6 +70,46 @@ def test_causal_grouped_heads_in_any_layout(backend, dtype, size, capfd):
 
 
 @pytest.mark.core
+@on(("gfx942", BF16, 64), ("gfx1151", F16, 64), ("gfx1201", BF16, 64))
+@pytest.mark.parametrize("skipped", [0, 1])
+def test_unaligned_rows_among_nans(backend, dtype, size, skipped):
+    call = filling_call(backend, 200, 185, size=size - 5, value_size=size - 27, dtype=dtype)
+    incoming = incoming_for(call)
+    result = check_gradients(call, incoming)
+
+    def among_nans(x):
+        wider = torch.nn.functional.pad(x, (skipped, 3), value=math.nan)
+        return wider[..., skipped:-3]
+
+    moved = {name: among_nans(x) for name, x in call.items()}
+    assert_same_bits(differentiate(flash_attn, moved, [among_nans(incoming[0])]), result)
+
+
+wide_tiles = on(("gfx942", BF16, 256), ("gfx950", BF16, 256), ("gfx1151", BF16, 256), ("gfx1201", F16, 256))
+
+
+@wide_tiles
+def test_wide_heads_with_every_score_option(backend, dtype, size):
+    if size <= 128:
+        pytest.skip("narrower heads take the other kernel")
+    options = {"mask": backend.randn(70, 83).to(dtype), "softcap": 2.0, "dropout_p": 0.25, "window_left": 50}
+    check_gradients(filling_call(backend, 70, 83, group=2, size=size, dtype=dtype, options=options))
+
+
+@wide_tiles
+def test_wide_heads_ignore_masked_keys(backend, dtype, size):
+    if size <= 128:
+        pytest.skip("narrower heads take the other kernel")
+    mask = backend.randn(70, 83) > -1
+    mask[:, 5::7] = mask[9] = False
+    call = filling_call(backend, 70, 83, size=size - 3, dtype=dtype, options={"mask": mask})
+    incoming = incoming_for(call)
+    clean = check_gradients(call, incoming)
+    call["k"][:, 5::14] = call["v"][:, 5::7] = math.nan
+    call["k"][:, 12::14] = math.inf
+    assert_same_bits(differentiate(flash_attn, call, incoming), clean)
+
+
 @a_few_tiles
 def test_odd_head_sizes_and_a_repeated_gradient(backend, dtype, size):
     call = filling_call(backend, 170, 185, size=size - 5, value_size=size - 24, dtype=dtype)

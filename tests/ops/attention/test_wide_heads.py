@@ -1,4 +1,4 @@
-"""The forward's main loop for wide heads, whose wavefronts share their rows."""
+"""The main loops for wide heads."""
 
 import functools
 from unittest import mock
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hipattn
-from tests.ops.attention.gradient_helpers import check_gradients, make_call
+from tests.ops.attention.gradient_helpers import check_gradients, differentiate, incoming_for, make_call
 from tests.ops.attention.helpers import assert_same_bits, flash_attn, make_qkv, run_and_check
 from tests.ops.kv_cache.helpers import make_call as make_cache_call
 from tests.ops.kv_cache.helpers import run_and_check as check_cache
@@ -44,6 +44,16 @@ def test_masks_and_dropout(backend, size):
     call = make_call(backend, 20, 83, batch=1, key_heads=1, size=size, dtype=BF16)
     call |= {"mask": backend.randn(20, 83), "dropout_p": 0.25, "sinks": backend.randn(2), "window_left": 40}
     check_gradients(call)
+
+
+@pytest.mark.parametrize("backend", ["gfx942", "gpu"], indirect=True)
+def test_gradients_have_the_same_bits_in_any_layout(backend):
+    call = make_call(backend, 70, 75, batch=1, key_heads=1, size=328, value_size=136, dtype=BF16)
+    call["causal"] = True
+    incoming = incoming_for(call)
+    result = check_gradients(call, incoming)
+    call["k"] = torch.nn.functional.pad(call["k"], (1, 0))[..., 1:]
+    assert_same_bits(differentiate(flash_attn, call, incoming), result)
 
 
 @each_table_row
