@@ -51,21 +51,22 @@ class ForwardRows {
   template <bool Interior, class Tile, class Maxima>
   HIPATTN_DEVICE void weigh(Tile& scores, [[maybe_unused]] const Maxima& maxima,
                             [[maybe_unused]] int first_key, [[maybe_unused]] char* keep_bits) {
-    constexpr bool kTracksRounding = !Interior && kRenormalizes;
-    const auto rescale = [&](const auto& factors) HIPATTN_LAMBDA {
-      factors.apply_to(out_);
-      if constexpr (kTracksRounding) rounded_.rescale(factors);
-    };
+    const bool tracks_rounding = !Interior && kRenormalizes && args_.has_fine_bias;
     if constexpr (Lazy) {
-      if (HIPATTN_RARELY(!softmax_.admits(scores))) rescale(softmax_.raise(scores));
+      if (HIPATTN_RARELY(!softmax_.admits(scores))) {
+        const auto factors = softmax_.raise(scores);
+        factors.apply_to(out_);
+        if (tracks_rounding) rounded_.rescale(factors);
+      }
       softmax_.weigh(scores);
     } else {
       const auto factors = softmax_.raise_maxima(maxima);
-      rescale(factors);
+      factors.apply_to(out_);
       softmax_.weigh(scores, factors);
+      if (tracks_rounding) rounded_.rescale(factors);
     }
-    if constexpr (kTracksRounding) {
-      if (args_.has_fine_bias) rounded_.add(scores);
+    if constexpr (kRenormalizes) {
+      if (tracks_rounding) rounded_.add(scores);
     }
     if constexpr (!Interior && General) drop_out(scores, first_key, keep_bits);
   }

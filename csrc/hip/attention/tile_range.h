@@ -38,15 +38,17 @@ class TileRange {
   HIPATTN_DEVICE int end() const { return tiles_.end * Size; }
 
   // Calls `step(Flag<is interior>, first position, is last)` in order. Each form is compiled once.
-  template <class Step>
+  template <bool HasInteriorLoop = true, class Step>
   HIPATTN_DEVICE void for_each_tile(const Step& step) const {
-    const int interior_end = min_of(interior_.end, tiles_.end - 1);
+    [[maybe_unused]] const int interior_end = min_of(interior_.end, tiles_.end - 1);
     HIPATTN_NO_UNROLL
     for (int tile = tiles_.begin; tile < tiles_.end; ++tile) {
-      if (tile >= interior_.begin) {
-        await_all_loads();
-        HIPATTN_NO_UNROLL
-        for (; tile < interior_end; ++tile) step(Flag<true>{}, tile * Size, false);
+      if constexpr (HasInteriorLoop) {
+        if (tile >= interior_.begin) {
+          await_all_loads();
+          HIPATTN_NO_UNROLL
+          for (; tile < interior_end; ++tile) step(Flag<true>{}, tile * Size, false);
+        }
       }
       step(Flag<false>{}, tile * Size, tile + 1 == tiles_.end);
     }

@@ -46,6 +46,10 @@ class TiledForward {
   static constexpr int kTailKeys = kTiles.tail_keys;
   static constexpr bool kDoubleBuffered = kTiles.stages == 2;
   static constexpr bool kInPieces = kDepth < Size;
+  // A second form of the step would only slow the build, where it loads as the first does or no plan picks
+  // it.
+  static constexpr bool kHasInteriorLoop =
+      !kInPieces && (Path == KernelPath::matrix || !has_matrix_product(kFamily, Type));
   // Decode waits on memory, and CDNA has the registers to keep V and the next K in flight together.
   static constexpr bool kFetchesBoth =
       is_cdna(kFamily) && Product::kKind.is_matrix() && kGeneral && !kInPieces;
@@ -74,12 +78,9 @@ class TiledForward {
 
   HIPATTN_DEVICE void attend(const TileRange<kKeys>& walk) {
     if constexpr (!kInPieces) load_piece(walk.first(), 0);
-    if constexpr (kTiles.kind.lacks_matrix_units()) {
-      walk.for_each_tile_as_edge([&](int first_key) HIPATTN_LAMBDA { step<false>(first_key, false); });
-    } else {
-      walk.for_each_tile([&](auto interior, int first_key, bool is_last)
-                             HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });
-    }
+    walk.template for_each_tile<kHasInteriorLoop>(
+        [&](auto interior, int first_key, bool is_last)
+            HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });
     if constexpr (kTailKeys > 0) {
       const int first_key = walk.end() - kKeys;
       if (is_tail(first_key) && rows_.template sees_any<false>(first_key, kKeys)) attend_to_tail(first_key);
