@@ -5,13 +5,6 @@
 
 namespace hipattn::host {
 
-inline void check_conv1x1_sizes(const std::array<int64_t, 4>& x, int64_t channels_out) {
-  require_count("x's number of channels", x[1]);
-  require_count("weight's number of output channels", channels_out);
-  for (const int dim : {0, 2, 3}) require_count("a size of x", x[dim]);
-  require_count("x's number of pixels", product_of({x[0], x[2], x[3]}));
-}
-
 inline void check_indexer_sizes(int64_t batch, int64_t tokens, int64_t heads, int64_t keys) {
   require_count("the batch size", batch);
   require_count("the number of tokens", tokens);

@@ -22,9 +22,7 @@ host::Gemm forward_gemm(const Conv1x1Params& params) {
 }  // namespace
 
 Conv1x1Plan plan_conv1x1(const Conv1x1Params& params, const Device& device, KernelPath path) {
-  const std::array<int64_t, 4> size = conv1x1_output_size(params);
-  if (params.bias) host::require_tensor("bias", *params.bias, params.x.dtype, {size[1]});
-  host::require_tensor("out", params.out, params.x.dtype, size);
+  host::require_tensor("out", params.out, params.x.dtype, host::checked_output_size(params, params.bias));
 
   Conv1x1Plan plan;
   const Device& planned = host::record_device(plan.basis, device, path);

@@ -3,26 +3,26 @@
 #include <algorithm>
 #include <iterator>
 
-#include "host/common/limits.h"
+#include "host/conv1x1/checks.h"
 #include "host/conv1x1/gemm.h"
 
 namespace hipattn {
 
 std::array<int64_t, 4> conv1x1_output_size(const Conv1x1Inputs& inputs) {
-  using namespace host;
-  const TensorView<4>& x = inputs.x;
-  require(is_float(x.dtype), "x must be f16, bf16 or f32, but is ", x.dtype);
-  require(*std::min_element(x.size.begin(), x.size.end()) >= 0, "x has a negative size: ", x.size);
-  require(inputs.weight.size[0] >= 0, "weight has a negative size: ", inputs.weight.size);
-  require_tensor("weight", inputs.weight, x.dtype, {inputs.weight.size[0], x.size[1]});
-  require(inputs.stride[0] > 0 && inputs.stride[1] > 0, "stride must be positive, but is ", inputs.stride);
-  check_conv1x1_sizes(x.size, inputs.weight.size[0]);
-  std::array<int64_t, 4> size = visited_pixels(x, inputs.stride).size;
-  size[1] = inputs.weight.size[0];
-  return size;
+  return host::checked_output_size(inputs, std::nullopt);
 }
 
 namespace host {
+
+std::array<int64_t, 4> checked_output_size(const Conv1x1Inputs& inputs,
+                                           const std::optional<TensorView<1>>& bias) {
+  check_conv1x1_tensors(CppApi::operand("x", inputs.x), CppApi::operand("weight", inputs.weight),
+                        CppApi::operand("bias", bias));
+  std::array<int64_t, 4> size =
+      visited_pixels(inputs.x, checked_conv1x1_stride({inputs.stride[0], inputs.stride[1]})).size;
+  size[1] = inputs.weight.size[0];
+  return size;
+}
 
 TensorView<4> visited_pixels(TensorView<4> image, const std::array<int64_t, 2>& stride) {
   for (const int dim : {2, 3}) {

@@ -19,6 +19,10 @@ void list_conv1x1_inputs(const Conv1x1Inputs& inputs, Visitor& visitor) {
   visitor.option("stride[1]", inputs.stride[1]);
 }
 
+// Checks the inputs, and returns the shape of `out`.
+std::array<int64_t, 4> checked_output_size(const Conv1x1Inputs& inputs,
+                                           const std::optional<TensorView<1>>& bias);
+
 // The pixels of `image` that the stride visits.
 TensorView<4> visited_pixels(TensorView<4> image, const std::array<int64_t, 2>& stride);
 

@@ -16,7 +16,6 @@
 
 namespace hipattn::ops {
 
-inline bool is_float_type(const at::Tensor& tensor) { return is_float(TypeName(tensor.scalar_type())); }
 using host::known;
 
 // It may be freed right after the launch: torch's allocator reuses memory in the order of the stream.

@@ -3,6 +3,7 @@
 
 #include <tuple>
 
+#include "host/conv1x1/checks.h"
 #include "torch/common/call.h"
 #include "torch/common/dispatch.h"
 #include "torch/conv1x1/autograd.h"
@@ -11,27 +12,17 @@ namespace hipattn::ops {
 namespace {
 
 using at::Tensor;
-using host::require;
-
-std::array<int64_t, 2> checked_stride(at::IntArrayRef stride) {
-  require((stride.size() == 1 || stride.size() == 2) && stride.front() > 0 && stride.back() > 0,
-          "stride must be one or two positive integers, but is ", stride);
-  return {stride.front(), stride.back()};
-}
-
-bool is_pointwise(const Tensor& weight) {
-  return weight.dim() == 2 || (weight.dim() == 4 && weight.sym_size(2) == 1 && weight.sym_size(3) == 1);
-}
 
 TensorView<2> weight_view(const Call& call, const char* name, const Tensor& weight) {
-  require(is_pointwise(weight), name, " must be [K, C, 1, 1] or [K, C], but has shape ", weight.sizes());
+  host::check_conv1x1_weight(TorchApi{name, weight}.operand(name, weight));
   if (weight.dim() == 2) return call.view<2>(name, weight);
   const TensorView<4> view = call.view<4>(name, weight);
   return {view.data, view.dtype, {view.size[0], view.size[1]}, {view.stride[0], view.stride[1]}};
 }
 
 Conv1x1Inputs inputs_of(const Call& call, const Tensor& x, const Tensor& weight, at::IntArrayRef stride) {
-  return {call.view<4>("x", x), weight_view(call, "weight", weight), checked_stride(stride)};
+  return {call.view<4>("x", x), weight_view(call, "weight", weight),
+          host::checked_conv1x1_stride({stride.data(), stride.size()})};
 }
 
 // Channels-last or contiguous: as x's channels are, unless `channels_last` says.
@@ -74,33 +65,13 @@ std::tuple<Tensor, Tensor, Tensor> conv1x1_backward_kernel(const Tensor& grad_ou
   return {std::move(grad_x), std::move(grad_weight), std::move(grad_bias)};
 }
 
-void require_like_x(const char* name, const Tensor& tensor, const Tensor& x) {
-  require_same_device(name, tensor, "x", x);
-  require(tensor.scalar_type() == x.scalar_type(), name, " must have x's type, ", TypeName{x.scalar_type()},
-          ", but is ", TypeName{tensor.scalar_type()});
-}
-
-// The checks read symbolic sizes, so that they serve every device and tracing. `channels_last` serves
-// hipattn.patch, whose callers may rely on the layout that F.conv2d gives its output.
+// `channels_last` serves hipattn.patch, whose callers may rely on the layout that F.conv2d gives its output.
 Tensor conv1x1(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, at::IntArrayRef stride,
                std::optional<bool> channels_last, OptionalPath path) {
-  require_strided("x", x);
-  require(is_float_type(x), "x must be float16, bfloat16, float32 or (on the CPU) float64, but is ",
-          TypeName{x.scalar_type()});
-  require(x.dim() == 4 || x.dim() == 3, "x must be [N, C, H, W] or [C, H, W], but has shape ", x.sym_sizes());
-  require_like_x("weight", weight, x);
-  require(is_pointwise(weight), "weight must be [K, C, 1, 1] or [K, C], but has shape ", weight.sym_sizes());
-  require(weight.sym_size(1) == x.sym_size(-3), "weight must have x's ", x.sym_size(-3),
-          " input channels, but has shape ", weight.sym_sizes());
-  if (bias) {
-    require_like_x("bias", *bias, x);
-    require(bias->sym_sizes() == weight.sym_sizes().slice(0, 1), "bias must have shape [K] = [",
-            weight.sym_size(0), "], but has ", bias->sym_sizes());
-  }
-  const std::array<int64_t, 2> steps = checked_stride(stride);
-  host::check_conv1x1_sizes({x.dim() == 3 ? 1 : known(x.sym_size(0)), known(x.sym_size(-3)),
-                             known(x.sym_size(-2)), known(x.sym_size(-1))},
-                            known(weight.sym_size(0)));
+  const TorchApi api{"x", x};
+  const host::Operand<TorchApi> image = api.operand("x", x);
+  host::check_conv1x1_tensors(image, api.operand("weight", weight), api.operand("bias", bias));
+  const std::array<int64_t, 2> steps = host::checked_conv1x1_stride({stride.data(), stride.size()});
 
   static const auto op = find_op<decltype(conv1x1_kernel)>("hipattn::_conv1x1");
   const Tensor batch = x.dim() == 3 ? x.unsqueeze(0) : x;

@@ -207,9 +207,11 @@ TEST_CASE("conv1x1 plan: bad parameters are named") {
     CHECK_THROWS_WITH_AS(plan_conv1x1(params, kMi300), Contains(message), InvalidArgument);
   };
   check_refused([](auto& p) { p.x.dtype = DType::i32; }, "x must be f16, bf16 or f32");
-  check_refused([](auto& p) { p.weight.size[1] = 7; }, "weight must have shape [6, 8]");
-  check_refused([](auto& p) { p.bias = dense_view<1>(nullptr, DType::f32, {6}); }, "bias must be bf16");
-  check_refused([](auto& p) { p.stride = {1, 0}; }, "stride must be positive");
+  check_refused([](auto& p) { p.x.size[2] = -1; }, "a size of x must not be negative");
+  check_refused([](auto& p) { p.weight.size[1] = 7; }, "weight must have x's 8 input channels");
+  check_refused([](auto& p) { p.bias = dense_view<1>(nullptr, DType::f32, {6}); },
+                "bias must have x's type, bf16");
+  check_refused([](auto& p) { p.stride = {1, 0}; }, "stride must be one or two positive integers");
   check_refused([](auto& p) { p.stride = {2, 3}; }, "out must have shape [2, 6, 2, 2]");
   check_refused([](auto& p) { p.x.size[0] = int64_t{1} << 27; }, "x's number of pixels");
 }
