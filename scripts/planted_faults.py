@@ -62,9 +62,12 @@ FAULTS = {
     ),
     "conv1x1-stage": Fault(
         "conv1x1/pipelined_gemm.h",
-        "const int stage = step & 1;",
-        "const int stage = 0;",
+        "char* stage = lds + stage_offset;",
+        "char* stage = lds;",
         "ops/conv1x1/test_forward.py test_both_main_loops and gfx942",
+    ),
+    "conv1x1-epilogue-barrier": Fault(
+        "conv1x1/output.h", "lds_sync();", "", "ops/conv1x1/test_forward.py test_persistent and gfx942"
     ),
     "mfma-layout": Fault(
         "arch/mfma.h", "lane % 16 / 4 * 8 + lane % 4", "lane % 4 * 8 + lane % 16 / 4", _LENGTHS + "gfx942"
@@ -103,9 +106,9 @@ FAULTS = {
         "ops/attention/test_layouts.py test_offsets_past and gfx942",
     ),
     "ignored-stride": Fault(
-        "conv1x1/gemm_block.h",
-        "[channel * args.bias_stride]",
-        "[channel]",
+        "conv1x1/output.h",
+        "[filter * args_.bias_stride]",
+        "[filter]",
         "ops/conv1x1/test_forward.py test_strided_weight_and_bias and gfx",
     ),
     "truncated-bf16": Fault(

@@ -51,10 +51,10 @@ BUDGETS = {
         Budget(4.2, 1.2, 2, 0), Budget(3.4, 1.6, 2, 0), Budget(8, 5.6, 4, 0), Budget(5.1, 3.3, 8, 0)
     ),
     "PipelinedConv1x1<bf16, matrix, 128, 0>": _by_family(
-        Budget(1.5, 1.7, 2), Budget(1.5, 1.7, 3), Budget(3.7, 3.9, 6), Budget(2.3, 2.2, 6)
+        Budget(1.5, 1.7, 2), Budget(1.5, 1.7, 3), Budget(4.4, 3.9, 6), Budget(2.3, 2.2, 6)
     ),
     "PipelinedConv1x1<bf16, matrix, 128, 1>": _by_family(
-        Budget(3, 2, 2), Budget(3, 2, 3), Budget(6.3, 4.1, 6), Budget(3.8, 2.5, 6)
+        Budget(3, 2, 2), Budget(3, 2, 3), Budget(6.6, 4.1, 6), Budget(3.8, 2.5, 6)
     ),
     "PipelinedIndexerScores<bf16, matrix, 128, 0>": _by_family(
         Budget(6.3, 1.3, 2), Budget(6.3, 1.3, 3), Budget(6, 2.7, 6), Budget(5.6, 1.6, 8)

@@ -32,7 +32,18 @@ struct MatrixAtom {
     return load_quarters(operand, row + quarter % 2 * 8, depth + quarter / 2 * 8);
   }
 
-  template <class Operand>
+  // For an operand whose lines are too unaligned for ldmatrix.
+  template <class Operand, bool = Operand::kReadsElements>
+  static HIPATTN_DEVICE Right read_right(const Operand& operand, int column, int depth) {
+    const Operand own = operand.from(lane_index() / 4, lane_index() % 4 * 2);
+    Right right;
+    HIPATTN_UNROLL
+    for (int w = 0; w < 4; ++w)
+      right.word[w] = own.template read<2>(column + w / 2 * 8, depth + w % 2 * 8).word[0];
+    return right;
+  }
+
+  template <class Operand, bool = Operand::kDepthIsMinor, class = void>
   static HIPATTN_DEVICE Right read_right(const Operand& operand, int column, int depth) {
     const int quarter = lane_index() / 8;
     return load_quarters(operand, column + quarter / 2 * 8, depth + quarter % 2 * 8);

@@ -1,57 +1,66 @@
-// Streams the tiles of an operand that runs in aligned pieces into stages of LDS. Which index it runs along
-// is known when the kernel is compiled.
+// The pipelined main loop's loader for an operand that runs in aligned vectors, along an index that is known
+// at compile time.
 //
-// A thread takes one piece from each of a few lines, at offsets from a base that the whole workgroup shares.
-// A step moves only the base. The offsets are found anew where that won't do: at the first tile, at a jump
-// along the depth, and at the end. A piece that does not exist gets the offset kAbsent, and reads as zeros.
+// A thread takes one vector from each of a few lines, at offsets from a base that the whole workgroup shares.
+// A step moves only the base. The offsets are found anew where that won't do: at a tile's first step, at a
+// jump along the depth, and at the end. A vector that does not exist gets the offset kAbsent, and reads as
+// zeros.
+//
+// For kSmallImages, an image's channels of one step form one run of whole chunks, which is copied as it lies.
 #pragma once
 
-#include "hip/arch/async_copy.h"
 #include "hip/arch/bounded_buffer.h"
 #include "hip/arch/hints.h"
-#include "hip/conv1x1/args.h"
+#include "hip/conv1x1/gemm_block.h"
 #include "hip/conv1x1/stage_layouts.h"
-#include "hip/conv1x1/tiles.h"
+#include "hip/tile/lds_tile.h"
 
 namespace hipattn::kernels {
 
-// `Side` is kLeft or kRight. The operand must lie within kMaxAlignedSpan bytes from its first element on.
-template <class Tiling, int Side>
+// `Side` is kLeft or kRight. The operand must lie within kMaxPipelinedSpan bytes from its first element on.
+template <class Config, int Side>
 class AlignedLoader {
-  static constexpr GemmTiles kTiles = Tiling::kTiles;
-  static constexpr DType kType = kTiles.kind.dtype;
-  static constexpr int kExtent = kTiles.extent(Side);
-  static constexpr int kDepth = kTiles.depth;
-  static constexpr int kThreads = kTiles.threads;
-  static constexpr bool kDirect = kTiles.copies_directly(Side);
-  static constexpr bool kDepthIsMinor = !kTiles.runs_along_outer(Side);
-  static constexpr bool kTransposes = !kDepthIsMinor && !kDirect;
-  static constexpr int kLength = kTiles.aligned_piece_bytes(Side) / element_bytes(kType);
+  static constexpr DType kType = Config::kType;
+  static constexpr int kDepth = Config::kDepth;
+  static constexpr int kThreads = Config::kThreads;
+  static constexpr int kExtent = Config::kTiles.extent(Side);
+  static constexpr bool kTakesImages = Side == kRight && Config::kTiles.variant == kSmallImages;
+  static constexpr bool kDepthIsMinor = (Config::kTiles.variant & Side) == 0;
+  static constexpr bool kTransposes = !kDepthIsMinor && !kCopiesDirectly && !kTakesImages;
+  static constexpr int kLength = Config::kTiles.vector_bytes(Side) / element_bytes(kType);
   static constexpr int kLines = kExtent * kDepth / kThreads / kLength;
-  static constexpr int kPiecesInLine = (kDepthIsMinor ? kDepth : kExtent) / kLength;
+  static constexpr int kVectorsInLine = (kDepthIsMinor ? kDepth : kExtent) / kLength;
   // Between a thread's lines.
-  static constexpr int kLineStep = kTransposes ? 1 : kThreads / kPiecesInLine;
+  static constexpr int kLineStep = kTransposes ? 1 : kThreads / kVectorsInLine;
   static constexpr int kOuterStep = kDepthIsMinor ? kLineStep : 0;
   static constexpr int kDepthStep = kDepthIsMinor ? 0 : kLineStep;
-  static_assert(kMaxAlignedSpan < kAbsent && (kDirect || kTransposes || kLineStep % 32 == 0));
+  static_assert(kMaxPipelinedSpan < kAbsent && (kCopiesDirectly || !kDepthIsMinor || kLineStep % 32 == 0));
+
+  using Tile = StageTile<kType, kExtent, kDepth, kDepthIsMinor>;
+  using Loaded = Run<kType, kLength>;
 
  public:
-  using Tile = Choose<kDirect, LineMajorTile<kType, kExtent, kDepth, kDepthIsMinor>,
-                      ChunkMajorTile<kType, kExtent, kDepth>>;
+  // What lies from `outer_end` reads as 0.
+  HIPATTN_DEVICE AlignedLoader(const StridedMatrix& matrix, int outer_end)
+      : matrix_(matrix), outer_end_(outer_end) {}
 
-  // The tiles start at `first_outer`. What lies from `outer_end` reads as 0.
-  HIPATTN_DEVICE AlignedLoader(const StridedMatrix& matrix, int first_outer, int outer_end)
-      : matrix_(matrix),
-        step_bytes_(kDepth * static_cast<uint32_t>(matrix.inner_stride)),
-        first_outer_(first_outer),
-        outer_end_(outer_end) {}
+  // The operand's part of a stage, which starts at `lds`.
+  HIPATTN_DEVICE auto tile(char* lds) const {
+    if constexpr (kTakesImages) {
+      return ImageTile<kType, kDepth>{reinterpret_cast<const Element<kType>*>(lds), image_pixels()};
+    } else {
+      return Tile{lds};
+    }
+  }
 
-  // Makes the next tile the one at `first_depth`, of which `depth_left` exists. Returns how deep the offsets
-  // hold.
-  HIPATTN_DEVICE int locate(int first_depth, int depth_left) {
+  // Makes the next step the one at (first_outer, first_depth), from where `depth_left` exists. Returns how
+  // deep the offsets hold.
+  HIPATTN_DEVICE int locate(int first_outer, int first_depth, int depth_left) {
+    moved_ = 0;
+    if constexpr (kTakesImages) return locate_images(first_outer, first_depth, depth_left);
     const StridedMatrix& matrix = reread(matrix_);
     const Place own = place(recomputed(thread_index()));
-    const int outer = first_outer_ + own.outer;
+    const int outer = first_outer + own.outer;
     const int depth = first_depth + own.depth;
     const bool lines_jump = matrix.jumping == (kDepthIsMinor ? Index::outer : Index::inner);
     auto first = static_cast<uint32_t>(matrix.linear_offset(outer, depth));
@@ -66,55 +75,51 @@ class AlignedLoader {
           outer + line * kOuterStep < outer_end_ && own.depth + line * kDepthStep < depth_left;
       offsets_[line] = exists ? offset : kAbsent;
     }
-    moved_ = 0;
     if (matrix.jumping != Index::inner) return depth_left;
     const Divisor& period = matrix.jumps[0].period;
     return min_of(depth_left, period.value - period.remainder(first_depth));
   }
 
-  // Makes the next tile one that does not exist.
+  // Makes the next step one that does not exist.
   HIPATTN_DEVICE void stop() {
     HIPATTN_UNROLL
     for (uint32_t& offset : offsets_) offset = kAbsent;
   }
 
-  // Starts to read the next tile. Nobody may still be reading `tile` if the copy is direct.
-  HIPATTN_DEVICE void fetch([[maybe_unused]] const Tile& tile) {
+  // Starts to read the next step. Nobody may still be reading `lds` if the copy is direct.
+  HIPATTN_DEVICE void fetch([[maybe_unused]] char* lds) {
     const char* base = data_ + moved_;
     moved_ += step_bytes_;
     HIPATTN_UNROLL
     for (int line = 0; line < kLines; ++line) {
-      if constexpr (kDirect) {
-        copy_async<kChunkBytes>(address_of(tile, line), add_bytes(base, offsets_[line]),
-                                offsets_[line] != kAbsent);
+      if constexpr (kCopiesDirectly) {
+        copy_async<sizeof(Loaded)>(address_of(lds, line), add_bytes(base, offsets_[line]),
+                                   offsets_[line] < kAbsent);
       } else {
-        pieces_[line] = BoundedBuffer{base, kMaxAlignedSpan}.load<Piece>(offsets_[line]);
+        vectors_[line] = BoundedBuffer{base, kMaxPipelinedSpan}.load<Loaded>(offsets_[line]);
       }
     }
   }
 
-  // After the next workgroup_sync, everybody may read the last tile fetched.
-  HIPATTN_DEVICE void deliver([[maybe_unused]] const Tile& tile) const {
-    if constexpr (kDirect) {
-      wait_for_copies();
-    } else if constexpr (kTransposes) {
+  // Writes the last step fetched to LDS, if it waits in registers.
+  HIPATTN_DEVICE void deliver([[maybe_unused]] char* lds) const {
+    if constexpr (kTransposes) {
       const Place own = place(thread_index());
       HIPATTN_UNROLL
-      for (int e = 0; e < kLength; ++e) column(e).store(tile.address(own.outer + e, own.depth));
-    } else {
+      for (int e = 0; e < kLength; ++e)
+        column_of(vectors_, e).store(Tile{lds}.address(own.outer + e, own.depth));
+    } else if constexpr (!kCopiesDirectly) {
       HIPATTN_UNROLL
-      for (int line = 0; line < kLines; ++line) pieces_[line].store(address_of(tile, line));
+      for (int line = 0; line < kLines; ++line) vectors_[line].store(address_of(lds, line));
     }
   }
 
  private:
-  using Piece = Run<kType, kLength>;
-
   struct Place {
     int outer, depth;
   };
 
-  // Of a thread's first piece, in the tile.
+  // Of a thread's first vector, in the tile.
   static HIPATTN_DEVICE Place place(int thread) {
     const auto digit = [&](unsigned radix) HIPATTN_LAMBDA {
       const auto index = static_cast<unsigned>(thread);
@@ -123,44 +128,56 @@ class AlignedLoader {
     };
     if constexpr (kTransposes) {
       // Lanes that store together fill one chunk of 8 rows. The next take the 32 rows that follow.
-      const int piece = digit(8);
+      const int vector = digit(8);
       const int part = digit(kChunkLength<kType> / kLines);
-      const int slab = digit(kPiecesInLine / 8);
-      return {(8 * slab + piece) * kLength, thread * kChunkLength<kType> + part * kLines};
+      const int slab = digit(kVectorsInLine / 8);
+      return {(8 * slab + vector) * kLength, thread * kChunkLength<kType> + part * kLines};
     } else {
-      const int along = digit(kPiecesInLine) * kLength;
+      const int along = digit(kVectorsInLine) * kLength;
       return kDepthIsMinor ? Place{thread, along} : Place{along, thread};
     }
   }
 
-  static HIPATTN_DEVICE Element<kType>* address_of(const Tile& tile, int line) {
+  static HIPATTN_DEVICE Element<kType>* address_of(char* lds, int line) {
+    if constexpr (kTakesImages)
+      return reinterpret_cast<Element<kType>*>(lds) + (line * kThreads + thread_index()) * kLength;
+    // Swizzles repeat every 8 lines, which leaves most of the address a constant.
     const Place own = place(thread_index());
-    return tile.address(own.outer, own.depth) + line * kLineStep * Tile::kLinePitch;
+    return Tile{lds}.address(own.outer + line * kOuterStep % 8, own.depth + line * kDepthStep % 8) +
+           line * kLineStep / 8 * 8 * Tile::kLinePitch;
+  }
+
+  HIPATTN_DEVICE int image_pixels() const {
+    return static_cast<int>(step_bytes_ / (kDepth * element_bytes(kType)));
+  }
+
+  HIPATTN_DEVICE int locate_images(int first_column, int first_depth, int depth_left) {
+    constexpr unsigned kImageElements = kImageColumns * kDepth;
+    const int thread = recomputed(thread_index());
+    HIPATTN_UNROLL
+    for (int line = 0; line < kLines; ++line) {
+      const auto element = static_cast<unsigned>(line * kThreads + thread) * kLength;
+      const int column = first_column + static_cast<int>(element / kImageElements) * kImageColumns;
+      const auto in_image = static_cast<int>(element % kImageElements);
+      const bool exists = column < outer_end_ && in_image < min_of(depth_left, kDepth) * image_pixels();
+      offsets_[line] = exists ? static_cast<uint32_t>(reread(matrix_).offset(column, first_depth)) +
+                                    in_image * element_bytes(kType)
+                              : kAbsent;
+    }
+    return depth_left;
   }
 
   static HIPATTN_DEVICE uint32_t jumps_before(const StridedMatrix& matrix, int index) {
     return static_cast<uint32_t>(matrix.jumps_before(index));
   }
 
-  // Element `e` of each line's piece.
-  HIPATTN_DEVICE Run<kType, kLines> column(int e) const {
-    Run<kType, kLines> run;
-    HIPATTN_UNROLL
-    for (int w = 0; w < kLines / 2; ++w) {
-      const uint32_t first = pieces_[2 * w].word[e / 2];
-      const uint32_t second = pieces_[2 * w + 1].word[e / 2];
-      run.word[w] = e % 2 == 0 ? low_halves(first, second) : high_halves(first, second);
-    }
-    return run;
-  }
-
   const StridedMatrix& matrix_;
   const char* data_ = matrix_.data;
   uint32_t moved_ = 0;  // bytes, since the offsets were found
-  uint32_t step_bytes_;
-  int first_outer_, outer_end_;
+  uint32_t step_bytes_ = kDepth * static_cast<uint32_t>(matrix_.inner_stride);
+  int outer_end_;
   uint32_t offsets_[kLines] = {};
-  Piece pieces_[kDirect ? 1 : kLines];
+  Loaded vectors_[kCopiesDirectly ? 1 : kLines];
 };
 
 }  // namespace hipattn::kernels

@@ -60,9 +60,9 @@ struct GemmArgs {
   int64_t bias_stride;
   Index bias_index;  // of `out`
 
-  // A block's index counts the tiles of one side, then those of the other, then splits of the depth.
+  // A workgroup's index counts the tiles of one side, then those of the other, then splits of the depth.
   Divisor fast_tiles, slow_tiles;
-  unsigned blocks_in_rounds;  // those that make whole rounds, in which each die takes one slow tile
+  unsigned swizzled_workgroups;  // those that make whole rounds, in which each XCD takes one slow tile
   bool rows_are_fast;
   int split_depth;
 
@@ -72,7 +72,11 @@ struct GemmArgs {
   int partial_pitch;
   int row_sum_column;
 
-  Divisor dies;
+  Divisor xcds;
+
+  // A persistent workgroup's next tile lies this much further along the pixels, and 0 along the filters. The
+  // pipelined kernel's other workgroups have steps that pass the end.
+  int row_step, column_step;
 };
 
 // Adds up the partials into the weight's and the bias's gradient.

@@ -9,11 +9,12 @@ namespace hipattn::kernels {
 
 template <DType Type>
 struct Conv1x1MatrixKernels {
-  template <class Sizes, class Variants>
-  using Set = KernelSet<Conv1x1, Type, KernelPath::matrix, Sizes, Variants>;
+  template <int Size, class Variants>
+  using Set = KernelSet<Conv1x1, Type, KernelPath::matrix, Ints<Size>, Variants>;
 
-  Set<Ints<kSmallTile, kLargeTile>, Ints<0, kRight>> usual{"Conv1x1"};
-  Set<Ints<kLargeTile>, Ints<kBothSides>> any_strides{"Conv1x1"};
+  Set<kLargeTile, Ints<0, kRight, kBothSides>> large{"Conv1x1"};
+  // The pipelined kernel takes nearly all 16-bit GEMMs that need no gathering.
+  Set<kSmallTile, Choose<Type == DType::f32, Ints<0, kRight>, Ints<kRight>>> small{"Conv1x1"};
 };
 
 template <DType Type>
@@ -21,8 +22,9 @@ struct PipelinedConv1x1Kernels {
   template <int Size, class Variants>
   using Set = KernelSet<PipelinedConv1x1, Type, KernelPath::matrix, Ints<Size>, Variants>;
 
-  Set<kLargeTile, Ints<0, kRight, kLeft, kBothSides>> large{"PipelinedConv1x1"};
-  Set<kSmallTile, Ints<0, kRight, kBothSides>> small{"PipelinedConv1x1"};
+  Set<kLargeTile, Ints<0, kRight, kLeft, kBothSides, kGatheredPixels, kSmallImages>> large{
+      "PipelinedConv1x1"};
+  Set<kSmallTile, Ints<0, kRight, kBothSides, kGatheredPixels>> small{"PipelinedConv1x1"};
 };
 
 template <DType Type, class Sizes>

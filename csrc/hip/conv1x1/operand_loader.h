@@ -19,15 +19,15 @@
 namespace hipattn::kernels {
 
 // `Side` is kLeft or kRight.
-template <class Tiling, int Side>
+template <class Config, int Side>
 class OperandLoader {
-  static constexpr GemmTiles kTiles = Tiling::kTiles;
+  static constexpr GemmTiles kTiles = Config::kTiles;
   static constexpr DType kType = kTiles.kind.dtype;
   static constexpr int kExtent = kTiles.extent(Side);
   static constexpr int kDepth = kTiles.depth;
   static constexpr int kPitch = kTiles.kind.pitch(kDepth);
   static constexpr int kAcrossPitch = kTiles.kind.pitch(kExtent);
-  static constexpr int kSlotElements = kTiles.slot_bytes(Side) / element_bytes(kType);
+  static constexpr int kSlotElements = kTiles.tile_bytes(Side) / element_bytes(kType);
   static constexpr bool kHasGaps = kTiles.kind.gap_bytes() > 0;
   static constexpr bool kDirect = kTiles.copies_directly(Side);
 
@@ -43,9 +43,6 @@ class OperandLoader {
   static_assert(!kDirect || kDepth * kAcrossPitch <= kSlotElements);
 
  public:
-  static constexpr int kSlots = kTiles.slots(Side);
-  static constexpr int kStepsAhead = kDirect ? kSlots - 1 : 1;
-
   // The tiles start at (first_outer, first_depth). What lies from `outer_end` or `depth_end` reads as 0.
   HIPATTN_DEVICE OperandLoader(const StridedMatrix& matrix, char* lds, int first_outer, int outer_end,
                                int first_depth, int depth_end)

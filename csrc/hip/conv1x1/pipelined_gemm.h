@@ -1,116 +1,110 @@
-// The product's main loop for 16-bit operands that both run in aligned pieces. `Size` is the rows of a tile,
-// and `Variant` holds the operands that run along their outer index (tiles.h). It gives gemm.h's bits.
+// The GEMM's pipelined main loop, for 16-bit operands whose layout is known at compile time. `Size` is the
+// rows of a tile, and tiles.h explains `Variant`. It gives gemm.h's bits.
 //
-//   LDS   two stages of [rows][depth] and [columns][depth] (stage_layouts.h), then the bias and the output
+//   LDS   two stages of [rows][depth] and [columns][depth] (stage_layouts.h). The epilogue borrows the stage
+//   that was multiplied last.
 //
 // A step has one barrier, and no branch that depends on the layout. Step s is:
 //
-//   deliver    tile s, from registers to the stage that step s - 2 multiplied
-//   fetch      tile s + 1, into the same registers
+//   deliver    step s, from registers to the stage that step s - 2 multiplied
+//   fetch      step s + 1, into the same registers
 //   barrier
-//   multiply   tile s
+//   multiply   step s
 //
-// On CDNA the first two have priority over other workgroups' waves, which multiply meanwhile. Elsewhere the
-// fetch follows the barrier: RDNA's would wait for it, and a direct copy needs the other stage to be free.
+// On CDNA the first two have priority over other workgroups' wavefronts, which multiply meanwhile. Elsewhere
+// the fetch follows the barrier: RDNA's would wait for it, and a direct copy needs its stage to be free.
+//
+// A persistent workgroup takes several tiles of pixels. The loaders run on from one into the next, so their
+// latency hides behind the epilogue.
 #pragma once
 
 #include "hip/arch/schedule.h"
 #include "hip/conv1x1/aligned_loader.h"
+#include "hip/conv1x1/gather_loader.h"
 #include "hip/conv1x1/gemm.h"
 
 namespace hipattn::kernels {
 
-template <class Tiling>
-class PipelinedGemm {
-  using Block = GemmBlock<Tiling>;
-  using Product = MatrixProduct<Block::kType>;
-  using Left = AlignedLoader<Tiling, kLeft>;
-  using Right = AlignedLoader<Tiling, kRight>;
-
-  static constexpr GemmTiles kTiles = Tiling::kTiles;
-  static constexpr int kDepth = kTiles.depth;
-  static constexpr int kLeftBytes = kTiles.slot_bytes(kLeft);
-  static constexpr int kStageBytes = kLeftBytes + kTiles.slot_bytes(kRight);
+template <class Config>
+class PipelinedGemm : public Config {
+  using Left = AlignedLoader<Config, kLeft>;
+  using Right = Choose<Config::kTiles.gathers(kRight), GatherLoader<Config>, AlignedLoader<Config, kRight>>;
+  static constexpr int kDepth = Config::kDepth;
+  static constexpr int kStageBytes = Config::kTiles.stage_bytes();
+  static constexpr int kLeftBytes = Config::kTiles.tile_bytes(kLeft);
+  static_assert(Config::kStages == 2);
 
  public:
-  using Args = GemmArgs;
-  static constexpr int kThreads = kTiles.threads;
-  static constexpr int kWorkgroupsPerCu = kTiles.blocks_per_unit;
-  static constexpr int kLdsBytes = kTiles.lds_bytes();
+  static HIPATTN_DEVICE void run(const GemmArgs& args, unsigned index, char* lds) {
+    GemmWorkgroup<Config> workgroup(args, index);
+    Left left(args.left, args.rows);
+    Right right(args.right, args.columns);
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned index, char* lds) {
-    const Block block(args, index);
-    Left left(args.left, block.row, args.rows);
-    Right right(args.right, block.column, args.columns);
-    const auto left_tile = [&](int stage)
-                               HIPATTN_LAMBDA { return typename Left::Tile{lds + stage * kStageBytes}; };
-    const auto right_tile = [&](int stage) HIPATTN_LAMBDA {
-      return typename Right::Tile{lds + stage * kStageBytes + kLeftBytes};
-    };
-    // The only branch of the loaders. None stands between two loads, where AMD's compiler would wait for the
-    // first.
-    int even_depth = 0;
-    const auto find_tile = [&](int step) HIPATTN_LAMBDA {
-      even_depth -= kDepth;
-      if (!HIPATTN_RARELY(even_depth < kDepth)) return;
-      if (step < block.steps) {
-        const int depth = block.first_depth + step * kDepth;
-        even_depth =
-            min_of(left.locate(depth, block.depth_end - depth), right.locate(depth, block.depth_end - depth));
+    // The step that the loaders fetch next, and how much of the depth their offsets still serve.
+    TileCorner next_tile = workgroup.tile;
+    int next_depth = workgroup.first_depth - kDepth;
+    int located_depth = 0;
+    // This is the loaders' only branch. None stands between two loads, where AMD's compiler would wait for
+    // the first.
+    const auto seek = [&]() HIPATTN_LAMBDA {
+      next_depth += kDepth;
+      located_depth -= kDepth;
+      if (!HIPATTN_RARELY(located_depth < kDepth)) return;
+      if (next_depth >= workgroup.depth_end && next_tile.advance(reread(args))) next_depth = 0;
+      if (const int depth_left = workgroup.depth_end - next_depth; depth_left > 0) {
+        located_depth = uniform(min_of(left.locate(next_tile.row, next_depth, depth_left),
+                                       right.locate(next_tile.column, next_depth, depth_left)));
       } else {
         left.stop();
         right.stop();
       }
     };
-    const auto fetch = [&](int stage) HIPATTN_LAMBDA {
-      left.fetch(left_tile(stage));
-      right.fetch(right_tile(stage));
+    const auto fetch = [&](char* stage) HIPATTN_LAMBDA {
+      left.fetch(stage);
+      right.fetch(stage + kLeftBytes);
     };
 
-    find_tile(0);
-    fetch(0);
-    const auto bias = block.load_bias();
+    seek();
+    fetch(lds);
+    const GemmEpilogue<Config> epilogue(workgroup);
 
-    Accumulator<Product, Block::kWaveRows, Block::kWaveColumns> sums{};
-    float row_sum = 0;
-    HIPATTN_NO_UNROLL
-    for (int step = 0; step < block.steps; ++step) {
-      const int stage = step & 1;
-      find_tile(step + 1);
-      set_priority<1>();
-      left.deliver(left_tile(stage));
-      right.deliver(right_tile(stage));
-      if constexpr (is_cdna(kFamily)) fetch(stage ^ 1);
-      set_priority<0>();
-      workgroup_sync();
-      if constexpr (!is_cdna(kFamily)) fetch(stage ^ 1);
-      if (!HIPATTN_RARELY(!block.wave_has_output)) {
-        Product::multiply(sums, left_tile(stage).rows_from(block.wave_row),
-                          right_tile(stage).rows_from(block.wave_column));
+    int stage_offset = kStageBytes;
+    do {
+      typename Config::Sums sums{};
+      float row_sum = 0;
+      const bool wave_has_output = workgroup.wave_has_output();
+      HIPATTN_NO_UNROLL
+      for (int step = 0; step < workgroup.steps; ++step) {
+        char* next_stage = lds + stage_offset;
+        stage_offset ^= kStageBytes;
+        char* stage = lds + stage_offset;
+        seek();
+        set_priority<1>();
+        left.deliver(stage);
+        right.deliver(stage + kLeftBytes);
+        wait_for_copies();
+        if constexpr (is_cdna(kFamily)) fetch(next_stage);
+        set_priority<0>();
+        workgroup_sync();
+        if constexpr (!is_cdna(kFamily)) fetch(next_stage);
+        if (!HIPATTN_RARELY(!wave_has_output)) {
+          Config::Product::multiply(sums, left.tile(stage).rows_from(workgroup.wave_row),
+                                    right.tile(stage + kLeftBytes).rows_from(workgroup.wave_column));
+        }
+        if (Config::kTiles.takes_partials() && HIPATTN_RARELY(workgroup.sums_rows) && workgroup.sums_row()) {
+          row_sum += workgroup.sum_of_row(left.tile(stage), recomputed(thread_index()));
+        }
       }
-      if (HIPATTN_RARELY(block.sums_rows)) {
-        if (block.sums_row())
-          row_sum += Block::sum_of_row(left_tile(stage).rows_from(0), recomputed(thread_index()));
-      }
-    }
-
+      epilogue.store(sums, row_sum, lds + stage_offset);
+    } while (workgroup.tile.advance(reread(args)));
     wait_for_copies();
-    workgroup_sync();
-    block.stage_bias(bias, lds);
-    block.store(sums, row_sum, lds);
   }
-};
-
-template <DType Type, int Size, int Variant>
-struct PipelinedTiling {
-  static constexpr GemmTiles kTiles =
-      pipelined_gemm_tiles({kFamily, KernelPath::matrix, Type}, Size, Variant);
 };
 
 // No plan chooses it where there are no matrix units.
 template <DType Type, KernelPath Path, int Size, int Variant>
 struct PipelinedConv1x1
-    : Choose<has_matrix_product(kFamily, Type), PipelinedGemm<PipelinedTiling<Type, Size, Variant>>,
+    : Choose<has_matrix_product(kFamily, Type), PipelinedGemm<GemmConfig<Type, Path, Size, Variant, true>>,
              Conv1x1<Type, Path, Size, 0>> {};
 
 }  // namespace hipattn::kernels

@@ -1,7 +1,9 @@
 // How the pipelined main loop keeps one step of an operand in LDS.
 #pragma once
 
-#include "hip/tile/lds_tile.h"
+#include "hip/arch/async_copy.h"
+#include "hip/conv1x1/tiles.h"
+#include "hip/tile/elements.h"
 
 namespace hipattn::kernels {
 
@@ -30,12 +32,9 @@ struct ChunkMajorTile {
     const uint32_t own = place(outer, depth) ^ swizzle(outer, depth) ^ swizzle(first_outer, first_depth);
     return reinterpret_cast<Element<Type>*>(data + (own + place(first_outer, first_depth)));
   }
-  HIPATTN_DEVICE Chunk<Type> chunk(int outer, int depth) const {
-    return Chunk<Type>::load(address(outer, depth));
-  }
   HIPATTN_DEVICE Chunk<Type> read(int outer, int depth) const {
     note_operand_read(address(outer, depth));
-    return chunk(outer, depth);
+    return Chunk<Type>::load(address(outer, depth));
   }
   // From multiples of 16.
   HIPATTN_DEVICE ChunkMajorTile from(int outer, int depth) const {
@@ -54,20 +53,59 @@ struct ChunkMajorTile {
   }
 };
 
-// For direct copies, which keep memory's lines: [line][minor index], padded.
+// For direct copies, which keep memory's lines: [line][chunks, in an order that depends on the line]. Copies
+// into padded lines made the main loop 15 to 20% slower.
 template <DType Type, int Extent, int Depth, bool DepthIsMinor>
 struct LineMajorTile {
-  static constexpr int kLinePitch =
-      ProductKind{kFamily, KernelPath::matrix, Type}.pitch(DepthIsMinor ? Depth : Extent);
-  using Operand = LdsOperand<Type, Depth, kLinePitch, DepthIsMinor>;
+  static constexpr int kDepth = Depth;
+  static constexpr bool kDepthIsMinor = DepthIsMinor;
+  static constexpr bool kInRegisters = false;
+  static constexpr int kLinePitch = DepthIsMinor ? Depth : Extent;
 
   char* data;
+  int first_outer = 0;
 
   HIPATTN_DEVICE Element<Type>* address(int outer, int depth) const {
-    return reinterpret_cast<Element<Type>*>(data) +
-           (DepthIsMinor ? outer * kLinePitch + depth : depth * kLinePitch + outer);
+    const uint32_t line = DepthIsMinor ? outer : depth;
+    const uint32_t along = DepthIsMinor ? depth : first_outer + outer;
+    const uint32_t swizzle = (kLinePitch == 32 ? line / 2 % 4 : line % 8) * kChunkBytes;
+    return reinterpret_cast<Element<Type>*>(data + (2 * along ^ swizzle) +
+                                            2 * kLinePitch * (line + (DepthIsMinor ? first_outer : 0)));
   }
-  HIPATTN_DEVICE Operand rows_from(int outer) const { return {address(outer, 0)}; }
+  // From a multiple of 8.
+  HIPATTN_DEVICE LineMajorTile rows_from(int outer) const { return {data, outer}; }
+};
+
+template <DType Type, int Extent, int Depth, bool DepthIsMinor = true>
+using StageTile = Choose<kCopiesDirectly, LineMajorTile<Type, Extent, Depth, DepthIsMinor>,
+                         ChunkMajorTile<Type, Extent, Depth>>;
+
+// Small dense images as they lie in memory: [image][channel][pixel], with room for kImageColumns pixels.
+// Their lines are unaligned, so products read single elements. Columns past an image's pixels get any values.
+template <DType Type, int Depth>
+struct ImageTile {
+  static constexpr int kDepth = Depth;
+  static constexpr bool kInRegisters = false;
+  static constexpr bool kReadsElements = true;
+
+  const Element<Type>* data;
+  int pixels;
+
+  template <int Length = kChunkLength<Type>>
+  HIPATTN_DEVICE Run<Type, Length> read(int column, int depth) const {
+    const Element<Type>* first = from(column, depth).data;
+    Run<Type, Length> run;
+    HIPATTN_UNROLL
+    for (int w = 0; w < Length / 2; ++w)
+      run.word[w] = low_halves(first[2 * w * pixels], first[(2 * w + 1) * pixels]);
+    return run;
+  }
+  // No bit may be set both in `column` and in a column that is added later.
+  HIPATTN_DEVICE ImageTile from(int column, int depth) const {
+    return {data + depth * pixels + pixel_in_image(column), pixels};
+  }
+  // From a multiple of kImageColumns.
+  HIPATTN_DEVICE ImageTile rows_from(int outer) const { return {data + outer * Depth, pixels}; }
 };
 
 }  // namespace hipattn::kernels

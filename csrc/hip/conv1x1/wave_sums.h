@@ -26,7 +26,7 @@ class WaveSums {
   }
 
   // Call it once, after the last step.
-  HIPATTN_DEVICE const Sums& finish() {
+  HIPATTN_DEVICE Sums& finish() {
     if constexpr (kSumsApart) {
       sums_.for_each([&](float& sum, int r, int c) HIPATTN_LAMBDA { sum += second_.at[r][c]; });
     }

@@ -33,7 +33,7 @@ inline constexpr int kAmpleGemmStages = 4;
 // A launch has its own number of stages, which depends on its tensors.
 constexpr GemmTiles hopper_gemm_tiles(DType dtype, int width, int variant) {
   const ProductKind kind{Family::nvidia, KernelPath::matrix, dtype};
-  return {kind, variant, kGemmPixels, width, kGemmStepDepth, kHopperGemmThreads, width, kAmpleGemmStages, 1};
+  return {.columns = width, .depth = kGemmStepDepth, .kind = kind, .rows = kGemmPixels, .variant = variant};
 }
 
 // How a workgroup of gemm.h works, and shares out its LDS.

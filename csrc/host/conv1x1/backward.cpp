@@ -67,12 +67,14 @@ struct Partials {
 };
 
 // As many as fill the device once, while each still has enough steps to pay for writing its sums.
-int choose_pixel_splits(const Gemm& gemm, const kernels::GemmTiles& tiles, const Device& device) {
+int choose_pixel_splits(const Gemm& gemm, const KernelId& kernel, const Device& device) {
   constexpr int kEnoughSteps = 8;
   constexpr int kEnoughPixels = 256;
+  const kernels::GemmTiles tiles = host::tiles_of(kernel, device);
   const int64_t fewest_steps = std::min(kEnoughSteps, kEnoughPixels / tiles.depth);
   const int64_t steps = std::max<int64_t>(ceil_div<int64_t>(gemm.depth(), tiles.depth), 1);
-  const int64_t room = int64_t{device.compute_units} * tiles.blocks_per_unit / host::tile_count(gemm, tiles);
+  const int64_t room =
+      int64_t{device.compute_units} * tiles.occupancy / host::gemm_launch(gemm, kernel, device).workgroups;
   const int64_t splits = std::max<int64_t>(std::min(room, steps / fewest_steps), 1);
   return static_cast<int>(ceil_div(steps, ceil_div(steps, splits)));
 }
@@ -92,7 +94,7 @@ void plan_grad_weight(const Params& params, const Device& device, Conv1x1Backwar
   host::require_count("weight's number of elements", partials.elements());
 
   const KernelId& kernel = plan.grad_weight.kernel;
-  plan.pixel_splits = choose_pixel_splits(gemm, host::tiles_of(kernel, device), device);
+  plan.pixel_splits = choose_pixel_splits(gemm, kernel, device);
   plan.grad_weight = host::gemm_launch(gemm, kernel, device, plan.pixel_splits);
   plan.workspace_bytes = plan.pixel_splits * partials.elements() * int64_t{sizeof(float)};
 
@@ -164,10 +166,12 @@ Conv1x1BackwardPlan plan_conv1x1_backward(const Params& params, const Device& de
 
 Explanation explain_conv1x1_backward(const Params& params, const Device& device, KernelPath path) {
   const Conv1x1BackwardPlan plan = plan_conv1x1_backward(params, device, path);
-  const Launch& last_product =
-      plan.grad_weight.workgroups == 0 && params.grad_x ? plan.grad_x : plan.grad_weight;
+  // It describes the last GEMM.
+  const bool is_grad_x = plan.grad_weight.workgroups == 0 && params.grad_x;
   Explanation explanation = host::explain_conv1x1_launches(
-      {plan.clear_grad_x, plan.grad_x, plan.grad_weight, plan.merge}, last_product.kernel, device, path);
+      {plan.clear_grad_x, plan.grad_x, plan.grad_weight, plan.merge},
+      is_grad_x ? grad_x_gemm(params, *params.grad_x) : grad_weight_gemm(params),
+      (is_grad_x ? plan.grad_x : plan.grad_weight).kernel, device, path);
   explanation.tiles.emplace_back("pixel_splits", plan.pixel_splits);
   explanation.workspace_bytes = plan.workspace_bytes;
   return explanation;

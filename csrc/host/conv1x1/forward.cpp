@@ -34,7 +34,8 @@ Conv1x1Plan plan_conv1x1(const Conv1x1Params& params, const Device& device, Kern
 
 Explanation explain_conv1x1(const Conv1x1Params& params, const Device& device, KernelPath path) {
   const Conv1x1Plan plan = plan_conv1x1(params, device, path);
-  return host::explain_conv1x1_launches({plan.product}, plan.product.kernel, device, path);
+  return host::explain_conv1x1_launches({plan.product}, forward_gemm(params), plan.product.kernel, device,
+                                        path);
 }
 
 void launch_conv1x1(const Conv1x1Params& params, const Conv1x1Plan& plan, void* /*workspace*/, Queue& queue) {

@@ -5,6 +5,7 @@
 
 #include "hip/conv1x1/tiles.h"
 #include "hipattn/conv1x1.h"
+#include "host/conv1x1/kernels.h"
 #include "host/conv1x1/matrix.h"
 
 namespace hipattn::host {
@@ -26,11 +27,10 @@ struct Gemm {
 Gemm gemm_over_channels(const TensorView<4>& in, const Matrix& weight,
                         const std::optional<TensorView<1>>& bias, const TensorView<4>& out);
 
+Needs needs_of(const Gemm& gemm, const Device& device, KernelPath path);
 KernelId choose_gemm_kernel(const Gemm& gemm, const Device& device, KernelPath path);
 kernels::GemmTiles tiles_of(const KernelId& kernel, const Device& device);
 
-// Partials have a tile for each row tile even with no columns: the rows' sums need it.
-int64_t tile_count(const Gemm& gemm, const kernels::GemmTiles& tiles);
 Launch gemm_launch(const Gemm& gemm, const KernelId& kernel, const Device& device, int splits = 1);
 
 // Chooses the kernel, and has no blocks if `out` is empty.

@@ -4,7 +4,6 @@
 #include <iterator>
 
 #include "host/conv1x1/checks.h"
-#include "host/conv1x1/gemm.h"
 
 namespace hipattn {
 
@@ -37,8 +36,8 @@ KernelPath choose_conv1x1_path(const Conv1x1Inputs& inputs, const Device& device
   return choose_path("conv1x1", requested, {matrix_obstacle(device, inputs.x.dtype)}, device);
 }
 
-Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, const KernelId& product,
-                                     const Device& device, KernelPath requested) {
+Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, const Gemm& gemm,
+                                     const KernelId& product, const Device& device, KernelPath requested) {
   const kernels::GemmTiles tiles = tiles_of(product, device);
   Explanation explanation;
   explanation.path = product.path;
@@ -53,6 +52,7 @@ Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, con
   if (!product.is_specialized) explanation.tiles.emplace_back("stages", tiles.stages);
   explanation.passed_over =
       paths_passed_over(requested, product.path, {matrix_obstacle(device, product.dtype)});
+  needs_of(gemm, device, product.path).explain(explanation, {kPipelinedGemm, kGeneralGemm});
   return explanation;
 }
 

@@ -3,10 +3,9 @@
 
 #include <initializer_list>
 
-#include "hip/conv1x1/tiles.h"
-#include "hipattn/conv1x1.h"
 #include "host/common/checks.h"
 #include "host/common/path_choice.h"
+#include "host/conv1x1/gemm.h"
 
 namespace hipattn::host {
 
@@ -28,8 +27,8 @@ TensorView<4> visited_pixels(TensorView<4> image, const std::array<int64_t, 2>& 
 
 KernelPath choose_conv1x1_path(const Conv1x1Inputs& inputs, const Device& device, KernelPath requested);
 
-// Lists the launches that have blocks, and the tiles of `product`.
-Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, const KernelId& product,
-                                     const Device& device, KernelPath requested);
+// Lists the launches that have workgroups, and describes the kernel `product`, which computes `gemm`.
+Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, const Gemm& gemm,
+                                     const KernelId& product, const Device& device, KernelPath requested);
 
 }  // namespace hipattn::host

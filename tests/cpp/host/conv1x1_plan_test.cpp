@@ -30,8 +30,16 @@ Conv1x1BackwardParams all_gradients(const Conv1x1Params& forward) {
 }
 
 TEST_CASE("conv1x1 plan: the pixels of the whole batch fill the tiles") {
-  const Launch launch = plan_conv1x1(dense_params({128, 512, 7, 7}, 2048), kMi300).product;
-  CHECK(launch.workgroups == (128 * 49 / 128) * (2048 / 128));
+  const Launch launch = plan_conv1x1(dense_params({128, 512, 5, 5}, 2048), kMi300).product;
+  CHECK(launch.workgroups == (128 * 25 / 128) * (2048 / 128));
+}
+
+TEST_CASE("conv1x1 plan: workgroups are persistent where sets of them nearly fill the device") {
+  const auto workgroups = [](int64_t filters) {
+    return plan_conv1x1(dense_params({64, 64, 32, 32}, filters), kMi300).product.workgroups;
+  };
+  CHECK(workgroups(5 * 128) == 2 * 304 / 5 * 5);
+  CHECK(workgroups(400 * 128) == 400 * 512);
 }
 
 std::string kernel_of(const Conv1x1Params& params) {
@@ -45,15 +53,26 @@ TEST_CASE("conv1x1 plan: gathers only what can't be read in pieces") {
   CHECK(kernel_of(params) == "PipelinedConv1x1<bf16, matrix, 64, 1>");
   alignas(16) char memory[4];
   params.x.data = &memory[2];
-  CHECK(kernel_of(params) == "Conv1x1<bf16, matrix, 64, 1>");
+  CHECK(kernel_of(params) == "PipelinedConv1x1<bf16, matrix, 64, 5>");
   CHECK(kernel_of(dense_params({8, 64, 14, 14}, 64)) == "PipelinedConv1x1<bf16, matrix, 64, 1>");
-  CHECK(kernel_of(dense_params({8, 64, 7, 7}, 64)) == "Conv1x1<bf16, matrix, 64, 1>");
+  CHECK(kernel_of(dense_params({8, 64, 7, 7}, 64)) == "PipelinedConv1x1<bf16, matrix, 64, 5>");
+  CHECK(kernel_of(dense_params({64, 64, 7, 7}, 1024)) == "PipelinedConv1x1<bf16, matrix, 128, 9>");
+  CHECK(kernel_of(dense_params({128, 64, 7, 7}, 1028)) == "PipelinedConv1x1<bf16, matrix, 128, 5>");
   CHECK(kernel_of(dense_params({8, 63, 7, 7}, 64)) == "Conv1x1<bf16, matrix, 128, 3>");
 }
 
 TEST_CASE("conv1x1 plan: what 31-bit offsets can't reach takes the plain main loop") {
   CHECK(kernel_of(dense_params({15, 64, 1024, 1024}, 64)) == "PipelinedConv1x1<bf16, matrix, 64, 1>");
-  CHECK(kernel_of(dense_params({16, 64, 1024, 1024}, 64)) == "Conv1x1<bf16, matrix, 64, 0>");
+  CHECK(kernel_of(dense_params({16, 64, 1024, 1024}, 64)) == "Conv1x1<bf16, matrix, 128, 0>");
+  const auto unsupported = explain_conv1x1(dense_params({16, 64, 1024, 1024}, 64), kMi300).unsupported;
+  REQUIRE(unsupported.size() == 1);
+  CHECK(unsupported[0].first == "pipelined");
+  CHECK(unsupported[0].second == "operands that span 2 GiB or more");
+}
+
+TEST_CASE("conv1x1 plan: small tiles take over where their rounds end sooner") {
+  CHECK(kernel_of(dense_params({56, 64, 32, 32}, 128)) == "PipelinedConv1x1<bf16, matrix, 64, 1>");
+  CHECK(kernel_of(dense_params({76, 64, 32, 32}, 128)) == "PipelinedConv1x1<bf16, matrix, 128, 1>");
 }
 
 Launch hopper_launch(const Shape& x, int64_t channels_out) {

@@ -168,8 +168,8 @@ constexpr Layout kWeightByColumns{{0, 1, 2, 3}};
 
 TEST_CASE("conv1x1: equals the reference in every layout") {
   const Case cases[] = {
-      {"contiguous, with tails on every side", kBf16, {3, 168, 6, 8}, 136},
-      {"channels-last", kBf16, {3, 72, 5, 9}, 136, kNhwc, kNhwc},
+      {"contiguous, with tails on every side", kBf16, {3, 168, 6, 8}, 200},
+      {"channels-last", kBf16, {3, 72, 7, 11}, 136, kNhwc, kNhwc},
       {"images of 8-byte runs", kBf16, {5, 40, 6, 6}, 24},
       {"channels of 8-byte runs", kBf16, {1, 36, 3, 5}, 20, kNhwc, kNhwc},
       {"odd images", kBf16, {3, 40, 7, 7}, 72},
@@ -202,10 +202,24 @@ TEST_CASE("conv1x1: equals the reference in every layout") {
   }
 }
 
+TEST_CASE("conv1x1: persistent workgroups take several tiles, with each loader") {
+  const Case cases[] = {
+      {"channels-last", kBf16, {1, 40, 20, 25}, 72, kNhwc, kNhwc},
+      {"contiguous, in one step", kBf16, {3, 8, 12, 12}, 24},
+      {"gathered", kBf16, {3, 40, 9, 15}, 72, kCropped},
+      {"whole images", kBf16, {7, 72, 7, 7}, 72},
+  };
+  for (const Case& test : cases) {
+    INFO(std::string(test.name));
+    check_forward(test);
+  }
+}
+
 TEST_CASE("conv1x1: the gradients equal the reference in every layout") {
   const Case cases[] = {
       {"contiguous", kBf16, {3, 136, 4, 4}, 40},
       {"channels-last, at a stride", kBf16, {2, 24, 9, 7}, 136, kNhwc, kNhwc, {2, 2}},
+      {"odd images", kBf16, {2, 24, 7, 7}, 40},
       {"layouts that differ", kBf16, {2, 16, 4, 6}, 24, kNchw, kNhwc},
       {"cropped, with odd channels", kBf16, {3, 11, 5, 7}, 9, kCropped, kCropped, {1, 2}},
       {"no input channels", kBf16, {2, 0, 4, 4}, 8},

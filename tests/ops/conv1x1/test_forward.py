@@ -5,6 +5,7 @@ import torch
 
 import hipattn
 from hipattn._testing.guard_pages import guarded, guarded_empty
+from tests.cli.tuning_helpers import compute_units, shrink
 from tests.ops.conv1x1.helpers import LAYOUTS, exact_conv, make_image, make_inputs, run_and_check
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
@@ -18,14 +19,40 @@ def test_every_layout(backend, channels):
             run_and_check(*make_inputs(backend, (3, channels, 6, 8), 24, layout), stride)
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "channels-last"])
+@pytest.mark.parametrize("layout", ["contiguous", "channels-last", "crop"])
 @pytest.mark.parametrize("backend", ["gfx942", "gfx1151", "gpu-portable"], indirect=True)
 def test_both_main_loops_give_the_same_bits(backend, layout):
     x, weight, bias = make_inputs(backend, (3, 104, 6, 8), 72, layout)
-    shifted = x.new_empty(x.numel() + 1).as_strided(x.shape, x.stride(), 1).copy_(x)
+    shifted = weight.new_empty(weight.numel() + 1)[1:].view_as(weight).copy_(weight)
     assert hipattn.explain(hipattn.conv1x1, x, weight, bias).kernel.startswith("PipelinedConv1x1<")
-    assert hipattn.explain(hipattn.conv1x1, shifted, weight, bias).kernel.startswith("Conv1x1<")
-    assert torch.equal(hipattn.conv1x1(x, weight, bias), hipattn.conv1x1(shifted, weight, bias))
+    assert hipattn.explain(hipattn.conv1x1, x, shifted, bias).kernel.startswith("Conv1x1<")
+    assert torch.equal(hipattn.conv1x1(x, weight, bias), hipattn.conv1x1(x, shifted, bias))
+
+
+@pytest.mark.parametrize(
+    ("layout", "image", "variant"),
+    [
+        ("channels-last", (7, 9), 0),
+        ("contiguous", (6, 10), 1),
+        ("crop", (7, 9), 5),
+        ("contiguous", (7, 7), 9),
+        ("channel-slice", (7, 9), 9),
+        ("expanded-batch", (6, 7), 9),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("backend", ["gfx90a", "gfx942", "gfx950", "gfx1151", "gpu-portable"], indirect=True)
+def test_persistent_workgroups(backend, monkeypatch, layout, image, variant):
+    shrink(backend, monkeypatch)
+    x, weight, bias = make_inputs(backend, (11 * compute_units(backend), 72, *image), 104, layout)
+    x[-1, -1, -1, -1] = torch.inf
+    plan = hipattn.explain(hipattn.conv1x1, x, weight, bias)
+    assert plan.kernel.endswith(f", {5 if variant == 9 and backend.name == 'gfx1151' else variant}>")
+    assert plan.launches[0].blocks <= 3 * compute_units(backend)
+    exact = exact_conv(x, weight, bias).half()
+    for side in ("start", "end") if backend.is_emulated else ():
+        torch.testing.assert_close(hipattn.conv1x1(*(guarded(t, side) for t in (x, weight, bias))), exact)
+    torch.testing.assert_close(hipattn.conv1x1(x, weight, bias), exact)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)

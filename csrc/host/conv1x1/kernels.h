@@ -1,0 +1,22 @@
+// The convolution's GEMM kernels, and the features that each supports.
+#pragma once
+
+#include "host/common/features.h"
+
+namespace hipattn::host {
+
+inline constexpr Feature kGemmScalarPath{0, "the scalar path"};
+inline constexpr Feature kGemmFloat32{1, "float32"};
+inline constexpr Feature kEmptyOperands{2, "empty operands"};
+inline constexpr Feature kHugeOperands{3, "operands that span 2 GiB or more"};
+inline constexpr Feature kAnyOperandLayout{4, "a loader for these strides and alignments"};
+
+inline constexpr KernelSpec kPipelinedGemm{
+    "pipelined", "hip/conv1x1/pipelined_gemm.h", "PipelinedConv1x1", {}};
+inline constexpr KernelSpec kGeneralGemm{
+    "general",
+    "hip/conv1x1/gemm.h",
+    "Conv1x1",
+    {kGemmScalarPath, kGemmFloat32, kEmptyOperands, kHugeOperands, kAnyOperandLayout}};
+
+}  // namespace hipattn::host
