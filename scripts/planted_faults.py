@@ -55,7 +55,7 @@ FAULTS = {
         "tile/swizzled_tile.h", "8 * half + lane % 16 / 4", "8 * half + lane % 4", _PIPELINE
     ),
     "conv1x1-barrier": Fault(
-        "conv1x1/gemm.h",
+        "conv1x1/general_gemm.h",
         "if constexpr (kStages == 1) workgroup_sync();",
         "",
         "ops/conv1x1/test_forward.py test_every_layout and gfx942",
@@ -67,7 +67,7 @@ FAULTS = {
         "ops/conv1x1/test_forward.py test_both_main_loops and gfx942",
     ),
     "conv1x1-epilogue-barrier": Fault(
-        "conv1x1/output.h", "lds_sync();", "", "ops/conv1x1/test_forward.py test_persistent and gfx942"
+        "conv1x1/epilogue.h", "lds_sync();", "", "ops/conv1x1/test_forward.py test_persistent and gfx942"
     ),
     "mfma-layout": Fault(
         "arch/mfma.h", "lane % 16 / 4 * 8 + lane % 4", "lane % 4 * 8 + lane % 16 / 4", _LENGTHS + "gfx942"
@@ -106,7 +106,7 @@ FAULTS = {
         "ops/attention/test_layouts.py test_offsets_past and gfx942",
     ),
     "ignored-stride": Fault(
-        "conv1x1/output.h",
+        "conv1x1/epilogue.h",
         "[filter * args_.bias_stride]",
         "[filter]",
         "ops/conv1x1/test_forward.py test_strided_weight_and_bias and gfx",

@@ -11,7 +11,7 @@
 
 #include "hip/arch/bounded_buffer.h"
 #include "hip/arch/hints.h"
-#include "hip/conv1x1/gemm_block.h"
+#include "hip/conv1x1/gemm_workgroup.h"
 #include "hip/conv1x1/stage_layouts.h"
 #include "hip/tile/lds_tile.h"
 

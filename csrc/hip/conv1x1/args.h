@@ -20,7 +20,7 @@ inline constexpr int kJumps = 3;
 
 enum class Index : int { neither, outer, inner };
 
-// What an operand's loader meets as it walks the depth (see operand_loader.h).
+// What an operand's loader meets as it walks the depth (see strided_loader.h).
 enum class Walk : int {
   even,
   uneven_tiles,  // jumps along the depth, which is minor

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "hip/arch/hints.h"
-#include "hip/conv1x1/gemm_block.h"
+#include "hip/conv1x1/gemm_workgroup.h"
 #include "hip/conv1x1/stage_layouts.h"
 
 namespace hipattn::kernels {

@@ -1,5 +1,5 @@
 // The GEMM's pipelined main loop, for 16-bit operands whose layout is known at compile time. `Size` is the
-// rows of a tile, and tiles.h explains `Variant`. It gives gemm.h's bits.
+// rows of a tile, and tiles.h explains `Variant`. It gives general_gemm.h's bits.
 //
 //   LDS   two stages of [rows][depth] and [columns][depth] (stage_layouts.h). The epilogue borrows the stage
 //   that was multiplied last.
@@ -21,7 +21,7 @@
 #include "hip/arch/schedule.h"
 #include "hip/conv1x1/aligned_loader.h"
 #include "hip/conv1x1/gather_loader.h"
-#include "hip/conv1x1/gemm.h"
+#include "hip/conv1x1/general_gemm.h"
 
 namespace hipattn::kernels {
 

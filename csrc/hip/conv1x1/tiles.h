@@ -110,7 +110,7 @@ inline constexpr TileRow<GemmTiles> kGeneralGemmRows[] = {
      .tiles = {.depth = 16, .wave_columns = 32, .stages = 1, .epilogue_passes = 2}},
     {.families = Family::cdna4, .types = DType::f32, .up_to_size = kSmallTile,
      .tiles = {.depth = 16, .wave_columns = 32}},
-    // Twice the wavefronts, because each holds two accumulators (see wave_sums.h).
+    // Twice the wavefronts, because each holds two accumulators (see two_level_accumulator.h).
     {.families = kCdna, .types = DType::f32,
      .tiles = {.depth = 16, .threads = 512, .occupancy = 1, .epilogue_passes = 2}},
     {.families = Family::nvidia, .up_to_size = kSmallTile, .tiles = {.depth = 64, .wave_columns = 32}},

@@ -10,7 +10,7 @@
 //          each consumer warpgroup's rounded output: a part [64, 64], or all its rows, padded
 #pragma once
 
-#include "hip/conv1x1/gemm.h"
+#include "hip/conv1x1/general_gemm.h"
 #include "hopper/conv1x1/images.h"
 #include "hopper/conv1x1/stages.h"
 #include "hopper/conv1x1/strided_writer.h"

@@ -15,7 +15,7 @@ inline constexpr KernelSpec kPipelinedGemm{
     "pipelined", "hip/conv1x1/pipelined_gemm.h", "PipelinedConv1x1", {}};
 inline constexpr KernelSpec kGeneralGemm{
     "general",
-    "hip/conv1x1/gemm.h",
+    "hip/conv1x1/general_gemm.h",
     "Conv1x1",
     {kGemmScalarPath, kGemmFloat32, kEmptyOperands, kHugeOperands, kAnyOperandLayout}};
 

@@ -8,7 +8,7 @@
 
 #include "hip/arch/hints.h"
 #include "hip/arch/lds_sync.h"
-#include "hip/conv1x1/gemm_block.h"
+#include "hip/conv1x1/gemm_workgroup.h"
 
 namespace hipattn::kernels {
 

@@ -1,13 +1,13 @@
 // The product's plain main loop, for any type and layout. `Size` is the rows of a tile, and `Variant` holds
 // the operands that are gathered (tiles.h).
 //
-//   LDS   stages of the left operand    [rows][depth]      } then the epilogue's (output.h)
+//   LDS   stages of the left operand    [rows][depth]      } then the epilogue's (epilogue.h)
 //         stages of the right operand   [columns][depth]   }
 #pragma once
 
-#include "hip/conv1x1/operand_loader.h"
-#include "hip/conv1x1/output.h"
-#include "hip/conv1x1/wave_sums.h"
+#include "hip/conv1x1/epilogue.h"
+#include "hip/conv1x1/strided_loader.h"
+#include "hip/conv1x1/two_level_accumulator.h"
 
 namespace hipattn::kernels {
 
