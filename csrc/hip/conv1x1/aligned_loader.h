@@ -121,19 +121,19 @@ class AlignedLoader {
 
   // Of a thread's first vector, in the tile.
   static HIPATTN_DEVICE Place place(int thread) {
-    const auto digit = [&](unsigned radix) HIPATTN_LAMBDA {
+    const auto take_digit = [&](unsigned radix) HIPATTN_LAMBDA {
       const auto index = static_cast<unsigned>(thread);
       thread = static_cast<int>(index / radix);
       return static_cast<int>(index % radix);
     };
     if constexpr (kTransposes) {
       // Lanes that store together fill one chunk of 8 rows. The next take the 32 rows that follow.
-      const int vector = digit(8);
-      const int part = digit(kChunkLength<kType> / kLines);
-      const int slab = digit(kVectorsInLine / 8);
+      const int vector = take_digit(8);
+      const int part = take_digit(kChunkLength<kType> / kLines);
+      const int slab = take_digit(kVectorsInLine / 8);
       return {(8 * slab + vector) * kLength, thread * kChunkLength<kType> + part * kLines};
     } else {
-      const int along = digit(kVectorsInLine) * kLength;
+      const int along = take_digit(kVectorsInLine) * kLength;
       return kDepthIsMinor ? Place{thread, along} : Place{along, thread};
     }
   }

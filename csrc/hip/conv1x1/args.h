@@ -1,4 +1,4 @@
-// What the host tells the kernels. A 1x1 convolution and its gradients are all one product:
+// The kernels' arguments. A 1x1 convolution and its gradients are all one GEMM:
 //
 //   out(row, column) = bias + the sum over d of left(row, d) * right(column, d)
 //
@@ -20,7 +20,8 @@ inline constexpr int kJumps = 3;
 
 enum class Index : int { neither, outer, inner };
 
-// What an operand's loader meets as it walks the depth (see strided_loader.h).
+// Where an operand's offsets are not linear, which strided_loader.h must know. A line is a run along the
+// minor index.
 enum class Walk : int {
   even,
   uneven_tiles,  // jumps along the depth, which is minor
@@ -34,7 +35,7 @@ struct StridedMatrix {
   int64_t outer_stride, inner_stride;
   uint32_t line_stride;  // of the index that is not minor
   Index minor;           // the index that neighbouring lanes follow
-  int piece_bytes;       // it runs in aligned pieces of this size: 16, 8, or one element
+  int vector_bytes;      // it runs in aligned vectors of this size: 16, 8, or one element
   Index jumping;         // the index that the jumps apply to
   Walk walk;
   Jump jumps[kJumps];

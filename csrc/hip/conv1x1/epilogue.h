@@ -57,9 +57,9 @@ class GemmEpilogue {
       const int row = first_row() + pass * kPassRows;
       if constexpr (kTakesImages) {
         copy_out_image(staged, row);
-      } else if (args_.out.piece_bytes == kChunkBytes) {
+      } else if (args_.out.vector_bytes == kChunkBytes) {
         copy_out<kChunk>(staged, row);
-      } else if (args_.out.piece_bytes == kChunkBytes / 2) {
+      } else if (args_.out.vector_bytes == kChunkBytes / 2) {
         copy_out<kChunk / 2>(staged, row);
       } else {
         copy_out<1>(staged, row);

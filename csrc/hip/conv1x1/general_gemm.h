@@ -1,4 +1,4 @@
-// The product's plain main loop, for any type and layout. `Size` is the rows of a tile, and `Variant` holds
+// The GEMM's general main loop, for any type and layout. `Size` is the rows of a tile, and `Variant` holds
 // the operands that are gathered (tiles.h).
 //
 //   LDS   stages of the left operand    [rows][depth]      } then the epilogue's (epilogue.h)
@@ -24,8 +24,8 @@ class GeneralGemm : public Config {
   static HIPATTN_DEVICE void run(const GemmArgs& args, unsigned index, char* lds) {
     const GemmWorkgroup<Config> workgroup(args, index);
     const int steps = workgroup.steps, first_depth = workgroup.first_depth, depth_end = workgroup.depth_end;
-    OperandLoader<Config, kLeft> left(args.left, lds, workgroup.tile.row, args.rows, first_depth, depth_end);
-    OperandLoader<Config, kRight> right(args.right, lds + kRightOffset, workgroup.tile.column, args.columns,
+    StridedLoader<Config, kLeft> left(args.left, lds, workgroup.tile.row, args.rows, first_depth, depth_end);
+    StridedLoader<Config, kRight> right(args.right, lds + kRightOffset, workgroup.tile.column, args.columns,
                                         first_depth, depth_end);
     const auto fetch = [&](int step) HIPATTN_LAMBDA {
       // AMD's loads must not stand under a branch. Past the end they read the operand's first element.
@@ -36,7 +36,7 @@ class GeneralGemm : public Config {
     if (steps > 0) fetch(0);
     const GemmEpilogue<Config> epilogue(workgroup);
 
-    WaveSums<typename Config::Product, Config::kWaveRows, Config::kWaveColumns> wave_sums;
+    TwoLevelAccumulator<typename Config::Product, Config::kWaveRows, Config::kWaveColumns> accumulator;
     float row_sum = 0;
     HIPATTN_NO_UNROLL
     for (int step = 0; step < steps; ++step) {
@@ -55,8 +55,8 @@ class GeneralGemm : public Config {
               stage, workgroup.wave_row, depth, [&](const auto& rows) HIPATTN_LAMBDA {
                 right.template read<kProductDepth>(
                     stage, workgroup.wave_column, depth, [&](const auto& columns) HIPATTN_LAMBDA {
-                      wave_sums.add_step(step * (kDepth / kProductDepth) + depth / kProductDepth, rows,
-                                         columns);
+                      accumulator.add_step(step * (kDepth / kProductDepth) + depth / kProductDepth, rows,
+                                           columns);
                     });
               });
         }
@@ -66,7 +66,7 @@ class GeneralGemm : public Config {
                   [&](const auto& rows) HIPATTN_LAMBDA { row_sum += workgroup.sum_of_row(rows, 0); });
       }
     }
-    epilogue.store(wave_sums.finish(), row_sum, lds);
+    epilogue.store(accumulator.finish(), row_sum, lds);
   }
 };
 

@@ -1,5 +1,5 @@
-// Adds up the splits of the weight's and the bias's gradient, always in the same order. A block takes some
-// consecutive elements, and its threads form [split lanes][elements].
+// The split-K reduction. It adds up the splits of the weight's and the bias's gradient, always in the same
+// order. A workgroup takes some consecutive elements, and its threads form [split lanes][elements].
 //
 //   LDS   one fp32 sum for each thread
 #pragma once
@@ -17,11 +17,11 @@ struct Conv1x1Merge {
   static constexpr int kWorkgroupsPerCu = 4;
   static constexpr int kLdsBytes = kThreads * sizeof(float);
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
     const int lanes = 1 << args.split_lanes_log2;
     const int width = kThreads >> args.split_lanes_log2;
     const int split_lane = (thread_index() << args.split_lanes_log2) / kThreads;
-    const int element = static_cast<int>(block) * width + thread_index() - split_lane * width;
+    const int element = static_cast<int>(workgroup) * width + thread_index() - split_lane * width;
     int row = element;
     const int column = args.partial_pitch.take_from(row);
     const bool exists = row < args.rows && (column < args.columns || column == args.row_sum_column);

@@ -1,10 +1,11 @@
-// Streams one operand's tiles, each Extent x Depth, from any strides into slots of LDS.
+// The general main loop's loader. It streams one operand's tiles, each Extent x Depth, from any strides into
+// stages of LDS.
 //
-// A thread takes one piece along the index that is minor in memory, from each of some consecutive lines of
+// A thread takes one vector along the index that is minor in memory, from each of some consecutive lines of
 // the other index. So neighbouring lanes read neighbouring bytes, and a thread needs one offset.
 //
-// A slot is [Extent][Depth], padded. Where the depth is not minor, the thread transposes its pieces in
-// registers. Only a direct copy can't: its slot is then [Depth][Extent], and the product reads across it.
+// A stage is [Extent][Depth], padded. Where the depth is not minor, the thread transposes its vectors in
+// registers. Only a direct copy can't: its stage is then [Depth][Extent], and the product reads across it.
 //
 // No load into registers stands under a branch of its own, where AMD's compiler would wait for the loads
 // before it. A line that does not exist repeats another's load, and is zeroed on its way to LDS.
@@ -20,18 +21,19 @@ namespace hipattn::kernels {
 
 // `Side` is kLeft or kRight.
 template <class Config, int Side>
-class OperandLoader {
+class StridedLoader {
   static constexpr GemmTiles kTiles = Config::kTiles;
   static constexpr DType kType = kTiles.kind.dtype;
   static constexpr int kExtent = kTiles.extent(Side);
   static constexpr int kDepth = kTiles.depth;
   static constexpr int kPitch = kTiles.kind.pitch(kDepth);
   static constexpr int kAcrossPitch = kTiles.kind.pitch(kExtent);
-  static constexpr int kSlotElements = kTiles.tile_bytes(Side) / element_bytes(kType);
+  static constexpr int kStageElements = kTiles.tile_bytes(Side) / element_bytes(kType);
   static constexpr bool kHasGaps = kTiles.kind.gap_bytes() > 0;
   static constexpr bool kDirect = kTiles.copies_directly(Side);
 
-  // A thread's share of a tile is kLines pieces of kLength. A direct copy can also take twice as many halves.
+  // A thread's share of a tile is kLines vectors of kLength. A direct copy can also take twice as many
+  // halves.
   static constexpr int kShare = kExtent * kDepth / kTiles.threads;
   static constexpr int kLength = kTiles.gathers(Side) ? 1 : kChunkLength<kType>;
   static constexpr int kLines = kShare / kLength;
@@ -40,19 +42,22 @@ class OperandLoader {
   static constexpr int kSlab = kDirect || kLength == 1 ? kExtent : 4 * kLength;
 
   static_assert(kShare >= kChunkLength<kType> && kDepth % (kDirect ? 2 * kLines : kLines) == 0);
-  static_assert(!kDirect || kDepth * kAcrossPitch <= kSlotElements);
+  static_assert(!kDirect || kDepth * kAcrossPitch <= kStageElements);
 
  public:
   // The tiles start at (first_outer, first_depth). What lies from `outer_end` or `depth_end` reads as 0.
-  HIPATTN_DEVICE OperandLoader(const StridedMatrix& matrix, char* lds, int first_outer, int outer_end,
+  HIPATTN_DEVICE StridedLoader(const StridedMatrix& matrix, char* lds, int first_outer, int outer_end,
                                int first_depth, int depth_end)
-      : matrix_(matrix), hot_(matrix), slots_(reinterpret_cast<Element<kType>*>(lds)), depth_end_(depth_end) {
+      : matrix_(matrix),
+        hot_(matrix),
+        stages_(reinterpret_cast<Element<kType>*>(lds)),
+        depth_end_(depth_end) {
     if (copies_halves()) {
       place<kDirect ? kLength / 2 : kLength>();
     } else {
       place<kLength>();
     }
-    slot_offset_ = lies_across() ? depth_ * kAcrossPitch + outer_ : start_of(outer_) + depth_;
+    stage_offset_ = lies_across() ? depth_ * kAcrossPitch + outer_ : start_of(outer_) + depth_;
     outer_ += first_outer;
     depth_ += first_depth;
     outer_lines_ = depth_is_minor() || outer_ >= outer_end ? outer_end - outer_ : kShare;
@@ -60,42 +65,42 @@ class OperandLoader {
     if (matrix.jumping == Index::outer && !depth_is_minor()) offset_ += matrix.jumps_before(outer_);
   }
 
-  // Starts to read the next tile. Nobody may still be reading `slot` if the copy is direct.
-  HIPATTN_DEVICE void fetch(int slot) {
+  // Starts to read the next tile. Nobody may still be reading `stage` if the copy is direct.
+  HIPATTN_DEVICE void fetch(int stage) {
     const int depth_left = depth_end_ - depth_;
     lines_ = depth_is_minor() && depth_left > 0 ? outer_lines_ : min_of(depth_left, outer_lines_);
     if constexpr (!kDirect) {
       load_lines();
     } else if (copies_halves()) {
-      copy_lines<kLength / 2>(share_of(slot));
+      copy_lines<kLength / 2>(share_of(stage));
     } else {
-      copy_lines<kLength>(share_of(slot));
+      copy_lines<kLength>(share_of(stage));
     }
     offset_ += kDepth * hot_.inner_stride;
     depth_ += kDepth;
   }
 
-  // Writes the last tile fetched to its slot, if it waits in registers.
-  HIPATTN_DEVICE void deliver(int slot) {
+  // Writes the last tile fetched to its stage, if it waits in registers.
+  HIPATTN_DEVICE void deliver(int stage) {
     if constexpr (!kDirect) {
       for_each_word([](uint32_t& word, int /*line*/) HIPATTN_LAMBDA { await_load(word); });
-      if (kLength == 1 && HIPATTN_RARELY(lines_are_uneven())) return gather_uneven_lines(share_of(slot));
+      if (kLength == 1 && HIPATTN_RARELY(lines_are_uneven())) return gather_uneven_lines(share_of(stage));
       if (HIPATTN_RARELY(any_lane(lines_ < kLines))) {
         for_each_word([&](uint32_t& word, int line) HIPATTN_LAMBDA { word = line < lines_ ? word : 0; });
       }
       if (depth_is_minor()) {
         HIPATTN_UNROLL
-        for (int line = 0; line < kLines; ++line) pieces_[line].store(share_of(slot) + start_of(line));
+        for (int line = 0; line < kLines; ++line) vectors_[line].store(share_of(stage) + start_of(line));
       } else {
-        store_transposed(share_of(slot));
+        store_transposed(share_of(stage));
       }
     }
   }
 
-  // Calls `use` with the slot from the outer index `first` and from `depth`, as an operand of the product.
+  // Calls `use` with the stage from the outer index `first` and from `depth`, as an operand of the product.
   template <int Depth = kDepth, class Use>
-  HIPATTN_DEVICE void read(int slot, int first, int depth, const Use& use) const {
-    const Element<kType>* tile = slots_ + slot * kSlotElements;
+  HIPATTN_DEVICE void read(int stage, int first, int depth, const Use& use) const {
+    const Element<kType>* tile = stages_ + stage * kStageElements;
     if constexpr (kDirect) {
       if (lies_across())
         return use(LdsOperand<kType, Depth, kAcrossPitch, false>{tile + depth * kAcrossPitch + first});
@@ -104,19 +109,19 @@ class OperandLoader {
   }
 
  private:
-  using Piece = Run<kType, kLength>;
+  using Loaded = Run<kType, kLength>;
 
-  // A thread's lines and pieces start at multiples of their count, so its gaps lie as a first thread's do.
+  // A thread's lines and vectors start at multiples of their count, so its gaps lie as a first thread's do.
   static HIPATTN_DEVICE int start_of(int outer) { return row_start<kType, kPitch, kHasGaps>(outer); }
 
   HIPATTN_DEVICE bool depth_is_minor() const { return hot_.minor == Index::inner; }
-  HIPATTN_DEVICE bool copies_halves() const { return kDirect && matrix_.piece_bytes != kChunkBytes; }
+  HIPATTN_DEVICE bool copies_halves() const { return kDirect && matrix_.vector_bytes != kChunkBytes; }
   HIPATTN_DEVICE bool lies_across() const { return kDirect && !depth_is_minor(); }
-  HIPATTN_DEVICE Element<kType>* share_of(int slot) const {
-    return slots_ + slot * kSlotElements + slot_offset_;
+  HIPATTN_DEVICE Element<kType>* share_of(int stage) const {
+    return stages_ + stage * kStageElements + stage_offset_;
   }
 
-  // Finds the thread's first piece in the tile.
+  // Finds the thread's first vector in the tile.
   template <int Length>
   HIPATTN_DEVICE void place() {
     constexpr unsigned kCount = kShare / Length;
@@ -185,9 +190,9 @@ class OperandLoader {
     for (int line = 0; line < kLines; ++line) {
       const auto* address = reinterpret_cast<const Element<kType>*>(first + offsets[line]);
       if constexpr (kLength == 1) {
-        pieces_[line].word[0] = *address;
+        vectors_[line].word[0] = *address;
       } else {
-        pieces_[line] = Piece::load(address);
+        vectors_[line] = Loaded::load(address);
       }
     }
   }
@@ -216,7 +221,7 @@ class OperandLoader {
     HIPATTN_UNROLL
     for (int line = 0; line < kLines; ++line) {
       HIPATTN_UNROLL
-      for (int w = 0; w < Piece::kWords; ++w) visit(pieces_[line].word[w], line);
+      for (int w = 0; w < Loaded::kWords; ++w) visit(vectors_[line].word[w], line);
     }
   }
 
@@ -230,10 +235,10 @@ class OperandLoader {
         HIPATTN_UNROLL
         for (int w = 0; w < Column::kWords; ++w) {
           if constexpr (kType == DType::f32 || kLines == 1) {
-            column.word[w] = pieces_[line + w][e];
+            column.word[w] = vectors_[line + w][e];
           } else {
-            const uint32_t first = pieces_[line + 2 * w].word[e / 2];
-            const uint32_t second = pieces_[line + 2 * w + 1].word[e / 2];
+            const uint32_t first = vectors_[line + 2 * w].word[e / 2];
+            const uint32_t second = vectors_[line + 2 * w + 1].word[e / 2];
             column.word[w] = e % 2 == 0 ? low_halves(first, second) : high_halves(first, second);
           }
         }
@@ -244,15 +249,15 @@ class OperandLoader {
 
   const StridedMatrix& matrix_;
   HotArgument<StridedMatrix> hot_;  // the same, for the fields that every step reads
-  Element<kType>* slots_;
+  Element<kType>* stages_;
   int depth_end_;
-  int outer_ = 0;  // these two place the thread's first piece of the next tile
+  int outer_ = 0;  // these two place the thread's first vector of the next tile
   int depth_ = 0;
-  int64_t offset_;   // of that piece
+  int64_t offset_;   // of that vector
   int outer_lines_;  // how many of the thread's lines the outer index allows
   int lines_ = 0;    // how many of those last fetched exist
-  int slot_offset_;
-  Piece pieces_[kDirect ? 1 : kLines];
+  int stage_offset_;
+  Loaded vectors_[kDirect ? 1 : kLines];
 };
 
 }  // namespace hipattn::kernels

@@ -1,5 +1,5 @@
-// One wave's sums over the depth. In fp32, recent steps are summed apart, so that rounding errors don't pile
-// up over many channels.
+// One wavefront's accumulator. In fp32, recent steps are summed apart and then added to a total, so that
+// rounding errors don't pile up over many channels.
 #pragma once
 
 #include "hip/tile/product.h"
@@ -7,7 +7,7 @@
 namespace hipattn::kernels {
 
 template <class Product, int Rows, int Columns>
-class WaveSums {
+class TwoLevelAccumulator {
   static constexpr bool kSumsApart = Product::kKind.dtype == DType::f32;
   static constexpr int kDepthApart = 64;
 
@@ -16,10 +16,10 @@ class WaveSums {
 
   template <class Left, class Right>
   HIPATTN_DEVICE void add_step(int step, const Left& left, const Right& right) {
-    Product::multiply(sums_, left, right);
+    Product::multiply(recent_, left, right);
     if (kSumsApart && (step + 1) % ceil_div(kDepthApart, Left::kDepth) == 0) {
-      sums_.for_each([&](float& sum, int r, int c) HIPATTN_LAMBDA {
-        second_.at[r][c] += sum;
+      recent_.for_each([&](float& sum, int r, int c) HIPATTN_LAMBDA {
+        total_.at[r][c] += sum;
         sum = 0;
       });
     }
@@ -28,14 +28,14 @@ class WaveSums {
   // Call it once, after the last step.
   HIPATTN_DEVICE Sums& finish() {
     if constexpr (kSumsApart) {
-      sums_.for_each([&](float& sum, int r, int c) HIPATTN_LAMBDA { sum += second_.at[r][c]; });
+      recent_.for_each([&](float& sum, int r, int c) HIPATTN_LAMBDA { sum += total_.at[r][c]; });
     }
-    return sums_;
+    return recent_;
   }
 
  private:
-  Sums sums_{};
-  Sums second_{};
+  Sums recent_{};
+  Sums total_{};
 };
 
 }  // namespace hipattn::kernels

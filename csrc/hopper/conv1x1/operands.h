@@ -28,11 +28,11 @@ using TransposedStep = WgmmaTile<Type, kGemmStepDepth, Extent>;
 // Where a thread's first vector lies in a step's tile, whose lines have `line_length` elements.
 struct FirstVector {
   HIPATTN_DEVICE FirstVector(const StridedMatrix& matrix, unsigned line_length) {
-    const unsigned along = thread_in_group() * (matrix.piece_bytes == kChunkBytes ? 8 : 4);
+    const unsigned along = thread_in_group() * (matrix.vector_bytes == kChunkBytes ? 8 : 4);
     line = static_cast<int>(along / line_length);
     column = static_cast<int>(along % line_length);
     // A wave's four lines lie two apart, so that they are aligned alike.
-    if (line_length == 64 && matrix.piece_bytes == kChunkBytes)
+    if (line_length == 64 && matrix.vector_bytes == kChunkBytes)
       line = (line & 8) + line % 4 * 2 + line / 4 % 2;
   }
   int line, column;
@@ -89,7 +89,7 @@ class CopiedPixels {
  private:
   template <class Tile, bool DepthIsMinor>
   HIPATTN_DEVICE void copy(char* slot, int depth) const {
-    if (args_.left.piece_bytes != kChunkBytes) {
+    if (args_.left.vector_bytes != kChunkBytes) {
       copy_vectors<Tile, DepthIsMinor, kChunk / 2, CacheHint>(slot, depth);
     } else if (DepthIsMinor && HIPATTN_RARELY(needs_l1(args_, first_))) {
       copy_vectors<Tile, DepthIsMinor, kChunk, ThroughL1>(slot, depth);
@@ -205,7 +205,7 @@ class CopiedWeights {
   }
 
   HIPATTN_DEVICE void load(char* slot, int depth) const {
-    if (args_.right.piece_bytes != kChunkBytes) {
+    if (args_.right.vector_bytes != kChunkBytes) {
       copy<kChunkLength<Type> / 2, NoCacheHint>(slot + in_slot_, depth);
     } else if (HIPATTN_RARELY(needs_l1(args_, first_))) {
       copy<kChunkLength<Type>, ThroughL1>(slot + in_slot_, depth);

@@ -32,13 +32,13 @@ Gemm pixels_first(Gemm gemm) {
   return gemm;
 }
 
-bool needs_gathering(const Matrix& matrix) { return matrix.piece_bytes() < kChunkBytes / 2; }
+bool needs_gathering(const Matrix& matrix) { return matrix.vector_bytes() < kChunkBytes / 2; }
 
 // The pixels of each image, if images are small, dense and aligned, as images.h needs. Else 0.
 int64_t small_image_pixels(const Matrix& matrix) {
   constexpr int64_t kMostImageStride = int64_t{1} << 24;
-  const Axis::Digit pixels = matrix.outer[0], images = matrix.outer[1], channels = matrix.inner[0];
-  const bool is_dense = matrix.outer.digits() == 2 && pixels.stride == 1 && channels.stride == pixels.size;
+  const Axis::Dim pixels = matrix.outer[0], images = matrix.outer[1], channels = matrix.inner[0];
+  const bool is_dense = matrix.outer.rank() == 2 && pixels.stride == 1 && channels.stride == pixels.size;
   const bool is_aligned = reinterpret_cast<uintptr_t>(matrix.data) % kChunkBytes == 0 &&
                           channels.size % 8 == 0 && images.stride % 8 == 0;
   const bool is_small =
@@ -51,7 +51,7 @@ bool can_run(const Gemm& gemm, int variant) {
   if (variant == kWholeImages) {
     return small_image_pixels(gemm.left) > 0 && small_image_pixels(gemm.left) == small_image_pixels(gemm.out);
   }
-  if (!gemm.out.has_even_lines() && gemm.out.piece_bytes() < kChunkBytes) return false;
+  if (!gemm.out.has_even_lines() && gemm.out.vector_bytes() < kChunkBytes) return false;
   if (variant == 0) return !needs_gathering(gemm.left);
   return gemm.left.minor() == Index::outer && gemm.left.has_even_lines() && gemm.depth() % 8 == 0;
 }
@@ -108,7 +108,7 @@ LdsLayout lay_out(const Gemm& gemm, const Grid& grid, bool keeps_weights, bool s
 // Whether it runs in chunks, and every other line starts inside a sector.
 bool splits_sectors(const Matrix& matrix) {
   const Axis& lines = matrix.minor() == Index::inner ? matrix.outer : matrix.inner;
-  return matrix.piece_bytes() == kChunkBytes && 2 * lines[0].stride % kernels::kSectorBytes != 0;
+  return matrix.vector_bytes() == kChunkBytes && 2 * lines[0].stride % kernels::kSectorBytes != 0;
 }
 
 bool has_misaligned_rows(const Matrix& matrix) {
@@ -131,7 +131,7 @@ LdsLayout choose_layout(const Gemm& gemm, const Grid& grid, int variant, int bud
 // less from that than from kept weights.
 int lds_bytes(const Gemm& gemm, const Grid& grid, int variant) {
   const LdsLayout small = choose_layout(gemm, grid, variant, kLdsBesideL1);
-  if (variant != kWholeImages && gemm.left.piece_bytes() < kChunkBytes) return small.bytes;
+  if (variant != kWholeImages && gemm.left.vector_bytes() < kChunkBytes) return small.bytes;
   const LdsLayout large = choose_layout(gemm, grid, variant, kMostLds);
   const bool wants_l1 = has_misaligned_rows(gemm.left) || splits_sectors(gemm.right);
   return wants_l1 && (small.plan.keeps_weights || !large.plan.keeps_weights) ? small.bytes : large.bytes;

@@ -16,7 +16,7 @@ class StridedWriter {
   HIPATTN_DEVICE StridedWriter(const HopperGemmArgs& args, char* lds, int first_pixel, int first_filter)
       : args_(args), part_(lds), first_filter_(first_filter) {
     const auto thread = static_cast<unsigned>(recomputed(thread_index())) % kGroupThreads;
-    const unsigned along = thread * (static_cast<unsigned>(args.out.piece_bytes) / element_bytes(Type));
+    const unsigned along = thread * (static_cast<unsigned>(args.out.vector_bytes) / element_bytes(Type));
     column_ = static_cast<int>(along % kPartSide);
     first_line_ = static_cast<int>(along / kPartSide) * (by_elements() ? kPartSide / 2 : 1);
     pixel_ = first_pixel + (filters_are_minor() ? first_line_ : column_);
@@ -53,7 +53,7 @@ class StridedWriter {
     const Element<Type>* from = part_.row_major(first_line_, column_);
     if (by_elements()) {
       copy_elements(to, lines);
-    } else if (args_.out.piece_bytes != kChunkBytes) {
+    } else if (args_.out.vector_bytes != kChunkBytes) {
       copy_vectors<kChunk / 2>(from, to, lines);
     } else if (HIPATTN_RARELY(args_.out.walk == Walk::uneven_lines)) {
       copy_uneven_lines(from, first_filter_ + done + filter_, lines);
@@ -63,7 +63,7 @@ class StridedWriter {
   }
 
  private:
-  HIPATTN_DEVICE bool by_elements() const { return args_.out.piece_bytes < kChunkBytes / 2; }
+  HIPATTN_DEVICE bool by_elements() const { return args_.out.vector_bytes < kChunkBytes / 2; }
   HIPATTN_DEVICE bool filters_are_minor() const { return args_.out.minor == Index::inner; }
   // Single elements come from chunks that cross the output's lines.
   HIPATTN_DEVICE bool transposes() const { return filters_are_minor() == by_elements(); }

@@ -1,13 +1,12 @@
 // The convolution's gradients, from the forward's kernels:
 //
 //   grad_x        grad_out * weight, written to the pixels that the stride visits. The others are cleared
-//                 first, by a product of no depth.
+//                 first, by a GEMM of no depth.
 //   grad_weight   grad_out^T * x, summed over splits of the pixels, which a second kernel adds in order
-//   grad_bias     the sums of that product's left rows
+//   grad_bias     the sums of that GEMM's left rows
 #include <algorithm>
 
 #include "host/common/plan_basis.h"
-#include "host/conv1x1/gemm.h"
 #include "host/conv1x1/inputs.h"
 
 namespace hipattn {
@@ -98,9 +97,9 @@ void plan_grad_weight(const Params& params, const Device& device, Conv1x1Backwar
   plan.grad_weight = host::gemm_launch(gemm, kernel, device, plan.pixel_splits);
   plan.workspace_bytes = plan.pixel_splits * partials.elements() * int64_t{sizeof(float)};
 
-  const int64_t block_elements = kernels::kGemmMergeThreads >> merge_lanes_log2(plan.pixel_splits);
+  const int64_t workgroup_elements = kernels::kGemmMergeThreads >> merge_lanes_log2(plan.pixel_splits);
   plan.merge = {{"hip/conv1x1/merge.h", "Conv1x1Merge"},
-                ceil_div(partials.elements(), block_elements),
+                ceil_div(partials.elements(), workgroup_elements),
                 kernels::kGemmMergeThreads,
                 kernels::kGemmMergeThreads * int{sizeof(float)}};
 }

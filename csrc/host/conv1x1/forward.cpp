@@ -1,7 +1,6 @@
 #include "hipattn/conv1x1.h"
 
 #include "host/common/plan_basis.h"
-#include "host/conv1x1/gemm.h"
 #include "host/conv1x1/inputs.h"
 
 namespace hipattn {

@@ -1,11 +1,10 @@
-// Plans and launches the product that serves a convolution and its gradients.
+// Plans and launches the GEMM that serves a convolution and its gradients.
 #pragma once
 
 #include <optional>
 
 #include "hip/conv1x1/tiles.h"
 #include "hipattn/conv1x1.h"
-#include "host/conv1x1/kernels.h"
 #include "host/conv1x1/matrix.h"
 
 namespace hipattn::host {
@@ -27,13 +26,9 @@ struct Gemm {
 Gemm gemm_over_channels(const TensorView<4>& in, const Matrix& weight,
                         const std::optional<TensorView<1>>& bias, const TensorView<4>& out);
 
-Needs needs_of(const Gemm& gemm, const Device& device, KernelPath path);
-KernelId choose_gemm_kernel(const Gemm& gemm, const Device& device, KernelPath path);
-kernels::GemmTiles tiles_of(const KernelId& kernel, const Device& device);
-
 Launch gemm_launch(const Gemm& gemm, const KernelId& kernel, const Device& device, int splits = 1);
 
-// Chooses the kernel, and has no blocks if `out` is empty.
+// Chooses the kernel, and has no workgroups if `out` is empty.
 Launch plan_gemm(const Gemm& gemm, const Device& device, KernelPath path);
 
 // The arguments that don't depend on the tiles.

@@ -5,7 +5,7 @@
 
 #include "host/common/checks.h"
 #include "host/common/path_choice.h"
-#include "host/conv1x1/gemm.h"
+#include "host/conv1x1/dispatch.h"
 
 namespace hipattn::host {
 

@@ -11,15 +11,15 @@ namespace {
 using kernels::Index;
 using kernels::kChunkBytes;
 
-bool strides_are_multiples(const Axis& axis, int first_digit, int64_t length) {
-  for (int digit = first_digit; digit < axis.digits(); ++digit) {
-    if (axis[digit].stride % length != 0) return false;
+bool strides_are_multiples(const Axis& axis, int first_dim, int64_t length) {
+  for (int dim = first_dim; dim < axis.rank(); ++dim) {
+    if (axis[dim].stride % length != 0) return false;
   }
   return true;
 }
 
-// Whether the index `minor` runs in aligned pieces of `bytes`, each whole.
-bool has_pieces_along(const Matrix& matrix, Index minor, int bytes) {
+// Whether the index `minor` runs in aligned vectors of `bytes`, each whole.
+bool has_vectors_along(const Matrix& matrix, Index minor, int bytes) {
   const Axis& along = minor == Index::inner ? matrix.inner : matrix.outer;
   const Axis& across = minor == Index::inner ? matrix.outer : matrix.inner;
   const int length = bytes / element_bytes(matrix.dtype);
@@ -29,7 +29,7 @@ bool has_pieces_along(const Matrix& matrix, Index minor, int bytes) {
 }
 
 int64_t step_of(const Axis& axis) {
-  return axis.digits() == 0 ? std::numeric_limits<int64_t>::max() : std::abs(axis[0].stride);
+  return axis.rank() == 0 ? std::numeric_limits<int64_t>::max() : std::abs(axis[0].stride);
 }
 
 }  // namespace
@@ -37,41 +37,41 @@ int64_t step_of(const Axis& axis) {
 void Axis::append(int64_t size, int64_t stride) {
   count_ *= size;
   if (size <= 1) return;
-  if (digits_ > 0 && stride == digit_[digits_ - 1].size * digit_[digits_ - 1].stride) {
-    digit_[digits_ - 1].size *= size;
+  if (rank_ > 0 && stride == dims_[rank_ - 1].size * dims_[rank_ - 1].stride) {
+    dims_[rank_ - 1].size *= size;
   } else {
-    digit_.at(digits_++) = {size, stride};
+    dims_.at(rank_++) = {size, stride};
   }
 }
 
 Index Matrix::minor() const {
   for (const Index index : {Index::inner, Index::outer}) {
-    if (has_pieces_along(*this, index, kChunkBytes / 2)) return index;
+    if (has_vectors_along(*this, index, kChunkBytes / 2)) return index;
   }
   return step_of(inner) <= step_of(outer) ? Index::inner : Index::outer;
 }
 
-int Matrix::piece_bytes() const {
+int Matrix::vector_bytes() const {
   if (outer.count() == 0 || inner.count() == 0) return kChunkBytes;
   for (const int bytes : {kChunkBytes, kChunkBytes / 2}) {
-    if (has_pieces_along(*this, minor(), bytes)) return bytes;
+    if (has_vectors_along(*this, minor(), bytes)) return bytes;
   }
   return element_bytes(dtype);
 }
 
 bool Matrix::has_even_lines() const {
   const Axis& lines = minor() == Index::inner ? outer : inner;
-  return lines.digits() <= 1 && static_cast<uint64_t>(lines[0].stride * element_bytes(dtype)) <=
-                                    std::numeric_limits<uint32_t>::max();
+  return lines.rank() <= 1 && static_cast<uint64_t>(lines[0].stride * element_bytes(dtype)) <=
+                                  std::numeric_limits<uint32_t>::max();
 }
 
 bool Matrix::lies_within(int64_t bytes) const {
   int64_t last = 0;
   for (const Axis* axis : {&outer, &inner}) {
-    for (int index = 0; index < axis->digits(); ++index) {
-      const Axis::Digit& digit = (*axis)[index];
-      if (digit.stride >= bytes || last >= bytes) return false;
-      last += (digit.size - 1) * digit.stride;
+    for (int index = 0; index < axis->rank(); ++index) {
+      const Axis::Dim& dim = (*axis)[index];
+      if (dim.stride >= bytes || last >= bytes) return false;
+      last += (dim.size - 1) * dim.stride;
     }
   }
   return last < bytes / element_bytes(dtype);
@@ -84,8 +84,8 @@ kernels::StridedMatrix Matrix::for_kernel() const {
   matrix.outer_stride = outer[0].stride * bytes;
   matrix.inner_stride = inner[0].stride * bytes;
   matrix.minor = minor();
-  matrix.piece_bytes = piece_bytes();
-  matrix.jumping = outer.digits() > 1 ? Index::outer : inner.digits() > 1 ? Index::inner : Index::neither;
+  matrix.vector_bytes = vector_bytes();
+  matrix.jumping = outer.rank() > 1 ? Index::outer : inner.rank() > 1 ? Index::inner : Index::neither;
 
   if (!has_even_lines()) {
     matrix.walk = kernels::Walk::uneven_lines;
@@ -97,20 +97,19 @@ kernels::StridedMatrix Matrix::for_kernel() const {
 
   const Axis& axis = matrix.jumping == Index::outer ? outer : inner;
   int64_t period = 1;
-  for (int digit = 1; digit < axis.digits() && axis.count() > 0; ++digit) {
-    const Axis::Digit& faster = axis[digit - 1];
+  for (int dim = 1; dim < axis.rank() && axis.count() > 0; ++dim) {
+    const Axis::Dim& faster = axis[dim - 1];
     period *= faster.size;
-    matrix.jumps[digit - 1] = {kernels::Divisor::of(static_cast<int>(period)),
-                               (axis[digit].stride - faster.size * faster.stride) * bytes};
+    matrix.jumps[dim - 1] = {kernels::Divisor::of(static_cast<int>(period)),
+                             (axis[dim].stride - faster.size * faster.stride) * bytes};
   }
   return matrix;
 }
 
-Matrix pixel_matrix(const TensorView<4>& image, int64_t run) {
-  const int64_t strip = run == 1 ? image.size[3] : run;
-  Axis pixels(strip, image.stride[3]);
+Matrix pixel_matrix(const TensorView<4>& image, int64_t strip) {
+  Axis pixels(strip == 1 ? image.size[3] : strip, image.stride[3]);
   pixels.append(image.size[2], image.stride[2]);
-  if (run != 1) pixels.append(image.size[3] / run, run * image.stride[3]);
+  if (strip != 1) pixels.append(image.size[3] / strip, strip * image.stride[3]);
   pixels.append(image.size[0], image.stride[0]);
   return {image.data, image.dtype, pixels, Axis(image.size[1], image.stride[1])};
 }

@@ -13,7 +13,7 @@ namespace hipattn::host {
 // continues the one before it.
 class Axis {
  public:
-  struct Digit {
+  struct Dim {
     int64_t size = 1;
     int64_t stride = 0;
   };
@@ -23,16 +23,16 @@ class Axis {
   void append(int64_t size, int64_t stride);
 
   int64_t count() const { return count_; }
-  int digits() const { return digits_; }
-  const Digit& operator[](int index) const { return digit_[index]; }
+  int rank() const { return rank_; }
+  const Dim& operator[](int index) const { return dims_[index]; }
 
  private:
-  std::array<Digit, kernels::kJumps + 1> digit_{};
-  int digits_ = 0;
+  std::array<Dim, kernels::kJumps + 1> dims_{};
+  int rank_ = 0;
   int64_t count_ = 1;
 };
 
-// At most one of the axes has several digits.
+// At most one of the axes has several dimensions.
 struct Matrix {
   void* data = nullptr;
   DType dtype = DType::f32;
@@ -41,8 +41,8 @@ struct Matrix {
   Matrix transposed() const { return {data, dtype, inner, outer}; }
   // The index that memory follows most closely.
   kernels::Index minor() const;
-  // The size of the aligned pieces that it runs in: 16, 8, or one element.
-  int piece_bytes() const;
+  // The size of the aligned vectors that it runs in: 16, 8, or one element.
+  int vector_bytes() const;
   // Whether the other index has one stride, which fits 32 bits.
   bool has_even_lines() const;
   // Whether all of it lies within so many bytes from its first element on. No stride is negative.
@@ -50,9 +50,9 @@ struct Matrix {
   kernels::StridedMatrix for_kernel() const;
 };
 
-// Pixels x channels. Pixels are counted along W, then H, then N. With `run`, a divisor of W, they are counted
-// down each strip of that many columns in turn.
-Matrix pixel_matrix(const TensorView<4>& image, int64_t run = 1);
+// Pixels x channels. Pixels are counted along W, then H, then N. With `strip`, a divisor of W, they are
+// counted down each strip of that many columns in turn.
+Matrix pixel_matrix(const TensorView<4>& image, int64_t strip = 1);
 
 Matrix weight_matrix(const TensorView<2>& weight);
 

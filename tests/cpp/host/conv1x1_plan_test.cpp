@@ -46,7 +46,7 @@ std::string kernel_of(const Conv1x1Params& params) {
   return name_of(plan_conv1x1(params, kMi300).product.kernel);
 }
 
-TEST_CASE("conv1x1 plan: gathers only what can't be read in pieces") {
+TEST_CASE("conv1x1 plan: gathers only what can't be read in vectors") {
   Conv1x1Params params = dense_params({8, 64, 16, 16}, 64);
   CHECK(kernel_of(params) == "PipelinedConv1x1<bf16, matrix, 64, 1>");
   params.x.stride[0] *= 3;
@@ -61,7 +61,7 @@ TEST_CASE("conv1x1 plan: gathers only what can't be read in pieces") {
   CHECK(kernel_of(dense_params({8, 63, 7, 7}, 64)) == "Conv1x1<bf16, matrix, 128, 3>");
 }
 
-TEST_CASE("conv1x1 plan: what 31-bit offsets can't reach takes the plain main loop") {
+TEST_CASE("conv1x1 plan: what 31-bit offsets can't address takes the general main loop") {
   CHECK(kernel_of(dense_params({15, 64, 1024, 1024}, 64)) == "PipelinedConv1x1<bf16, matrix, 64, 1>");
   CHECK(kernel_of(dense_params({16, 64, 1024, 1024}, 64)) == "Conv1x1<bf16, matrix, 128, 0>");
   const auto unsupported = explain_conv1x1(dense_params({16, 64, 1024, 1024}, 64), kMi300).unsupported;
