@@ -1,17 +1,17 @@
 // Flash attention, backward. `Size` bounds the head sizes, and `Variant` holds a BackwardSide.
 //
-// A block owns `rows` queries and sums dQ over the keys, or owns `rows` keys and sums dK and dV over the
-// queries of all their heads (backward_tiles.h). Each side recomputes the scores, so no sum crosses blocks:
-// there are no atomics, and every run gives the same bits. backward_sides.h names the operands.
+// A workgroup owns `rows` queries and sums dQ over the keys, or owns `rows` keys and sums dK and dV over the
+// queries of all their heads (backward_tiles.h). Each side recomputes the scores, so no sum crosses
+// workgroups: there are no atomics, and every run gives the same bits. backward_sides.h names the operands.
 //
-//   LDS    two owned tiles [rows, width]           unless they fit in registers
-//          two streamed tiles [streamed, width]    upright and transposed where the family needs both
+//   LDS    two owned tiles [rows, width]           unless they fit in VGPRs
+//          two streamed tiles [streamed, width]    row-major and transposed where the family needs both
 //          dS or P [rows, streamed]                on the scalar path only
 //          the streamed queries' RowTerms          on the key side
 //          dropout's keep bits
 //
 // Each streamed tile loads during a product that reads the other, or both during the whole step before.
-// Heads wider than `width` pass through in pieces, with a block for each piece of the gradients.
+// Heads wider than `width` pass through in slices, with a workgroup for each slice of the gradients.
 #pragma once
 
 #include "hip/attention/gradient_sums.h"
@@ -42,13 +42,13 @@ class AttentionBackward {
   static constexpr int kStreamed = Gradients::kStreamed;
   static constexpr int kScratch = Layout::kTiles.scratch();
   static constexpr bool kOwnsKeys = Gradients::kOwnsKeys;
-  static constexpr bool kInPieces = kWidth < Size;
-  // AMD runs too few of these waves to hide a load behind one 16-bit product.
+  static constexpr bool kInSlices = kWidth < Size;
+  // AMD runs too few of these wavefronts to hide a load behind one 16-bit product.
   static constexpr bool kFetchesBoth = Product::kKind.is_matrix() && Type != DType::f32 &&
                                        (is_cdna(kFamily) || (is_rdna(kFamily) && kOwnsKeys && kWidth > 64));
-  // RDNA has no VGPRs for a piece in flight, nor has gfx90a beside its search for subnormals.
-  static constexpr bool kHasWholePieces =
-      is_cdna(kFamily) && Product::kKind.is_matrix() && Type != DType::f32 && !Gradients::kLifted;
+  // RDNA has no VGPRs for a slice in flight, nor has gfx90a beside its search for subnormals.
+  static constexpr bool kPrefetchesSlices =
+      is_cdna(kFamily) && Product::kKind.is_matrix() && Type != DType::f32 && !Gradients::kScalesGradOut;
   using FirstLoader = TileLoader<typename Gradients::FirstTile, Gradients::kThreads>;
   using SecondLoader = TileLoader<typename Gradients::SecondTile, Gradients::kThreads>;
   using Sums = Accumulator<Product, Gradients::kWaveRows, kWidth>;
@@ -56,21 +56,21 @@ class AttentionBackward {
  public:
   using Args = BackwardArgs;
   static constexpr int kThreads = Gradients::kThreads;
-  static constexpr int kWorkgroupsPerCu = Layout::kTiles.blocks_per_unit;
+  static constexpr int kWorkgroupsPerCu = Layout::kTiles.occupancy;
   static constexpr int kLdsBytes = Layout::kTiles.lds_bytes();
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
-    const TileScheduler::Place place = args.order.place_of(block);
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
+    const TileScheduler::Place place = args.order.place_of(workgroup);
     if (place.head >= args.order.heads) return;
     int index = place.head;
-    const int column = args.pieces.take_from(index) * kWidth;
+    const int column = args.slices.take_from(index) * kWidth;
     const int key_head = args.key_heads.take_from(index);
     // Under a causal mask the first keys and the last queries have the most work, so they start first.
     const Owned owned(args.inputs, index, key_head,
                       kOwnsKeys ? place.tile : args.order.tiles.value - 1 - place.tile);
     if (owned.written_rows() <= 0) return;
 
-    AttentionBackward body(args, owned, kInPieces ? column : 0, lds);
+    AttentionBackward body(args, owned, kInSlices ? column : 0, lds);
     body.sum_gradients();
     body.sums_.store(args, owned, wave_index() * Sums::kRows, body.column_);
   }
@@ -80,20 +80,20 @@ class AttentionBackward {
       : args_(args), owned_(owned), column_(column), lds_(lds), operands_(lds) {}
 
   HIPATTN_DEVICE void sum_gradients() {
-    const TileRange<kStreamed> walk(owned_.visible_to_any(0, kRows), owned_.visible_to_all(0, kRows),
-                                    args_.has_interior_tiles,
-                                    Gradients::Side::streamed_tokens(owned_.sequence()).length);
-    if (walk.is_empty()) return;
-    if constexpr (!kInPieces) operands_.load(args_, owned_, 0);
+    const TileRange<kStreamed> range(owned_.visible_to_any(0, kRows), owned_.visible_to_all(0, kRows),
+                                     args_.has_interior_tiles,
+                                     Gradients::Side::streamed_tokens(owned_.sequence()).length);
+    if (range.is_empty()) return;
+    if constexpr (!kInSlices) operands_.load(args_, owned_, 0);
     const int heads = kOwnsKeys ? args_.inputs.group.value : 1;
     HIPATTN_NO_UNROLL
     for (int member = 0; member < heads; ++member) {
       Gradients tile(args_, owned_, owned_.key_head() * heads + member, lds_);
-      if constexpr (kInPieces) {
-        walk.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA { step_in_pieces(tile, first); });
+      if constexpr (kInSlices) {
+        range.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA { step_in_slices(tile, first); });
       } else if constexpr (kFetchesBoth) {
-        load_both<false>(tile, walk.first(), true, []() HIPATTN_LAMBDA {});
-        walk.for_each_tile([&](auto interior, int first, bool is_last) HIPATTN_LAMBDA {
+        load_both<false>(tile, range.first(), true, []() HIPATTN_LAMBDA {});
+        range.for_each_tile([&](auto interior, int first, bool is_last) HIPATTN_LAMBDA {
           constexpr bool kInterior = decltype(interior)::kValue;
           workgroup_sync();
           load_both<kInterior>(tile, first + kStreamed, !is_last,
@@ -101,10 +101,10 @@ class AttentionBackward {
         });
       } else {
         SecondLoader loader;
-        tile.second_rows.template begin_load<false>(loader, tile.second_tile, walk.first());
+        tile.second_rows.template begin_load<false>(loader, tile.second_tile, range.first());
         loader.finish(tile.second_tile);
-        walk.for_each_tile([&](auto interior, int first, bool is_last)
-                               HIPATTN_LAMBDA { step<decltype(interior)::kValue>(tile, first, is_last); });
+        range.for_each_tile([&](auto interior, int first, bool is_last)
+                                HIPATTN_LAMBDA { step<decltype(interior)::kValue>(tile, first, is_last); });
       }
     }
   }
@@ -112,7 +112,7 @@ class AttentionBackward {
   // Starts with the second streamed tile written.
   template <bool Interior>
   HIPATTN_DEVICE void step(Gradients& tile, int first, bool is_last) {
-    const bool computes = Interior || tile.wave_reaches(first);
+    const bool computes = Interior || tile.wave_sees(first);
     workgroup_sync();
     FirstLoader first_loader;
     tile.first_rows.template begin_load<Interior>(first_loader, tile.first_tile, first);
@@ -129,7 +129,7 @@ class AttentionBackward {
       if (!is_last)
         tile.second_rows.template begin_load<Interior>(second_loader, tile.second_tile, first + kStreamed);
     };
-    // RDNA can't hold the next tile in registers beside a mask's loads.
+    // RDNA can't hold the next tile in VGPRs beside a mask's loads.
     constexpr bool kPrefetchesFirst = !kOwnsKeys && (Interior || !is_rdna(kFamily));
     if constexpr (kPrefetchesFirst) prefetch();
     if (computes) {
@@ -152,7 +152,7 @@ class AttentionBackward {
     auto first_source = tile.first_rows.source(first);
     auto second_source = tile.second_rows.source(first);
     if (!exist) first_source.rows = second_source.rows = 0;
-    // RDNA can't hold the tiles in registers beside a mask's loads.
+    // RDNA can't hold the tiles in VGPRs beside a mask's loads.
     constexpr bool kLoadsLast = !Interior && is_rdna(kFamily);
     if constexpr (kLoadsLast) meanwhile();
     tile.side.begin_terms(first);
@@ -179,7 +179,7 @@ class AttentionBackward {
   HIPATTN_DEVICE void add_loaded_tiles(Gradients& tile, int first) {
     if constexpr (!Interior) {
       tile.clear_hidden(first);
-      if (!tile.wave_reaches(first)) return;
+      if (!tile.wave_sees(first)) return;
     }
     Scores grads{};
     Product::multiply(grads, operands_.second.operand(), tile.second_tile.rows_from());
@@ -190,9 +190,9 @@ class AttentionBackward {
     add_to_first(tile, grads);
   }
 
-  // As Gradients::multiply_in_pieces, for a whole tile where all four tensors have whole chunks. Each piece
+  // As Gradients::multiply_in_slices, for a whole tile where all four tensors have whole chunks. Each slice
   // loads while the one before is multiplied.
-  HIPATTN_DEVICE void multiply_whole_pieces(Gradients& tile, int first, Scores& scores, Scores& grads) {
+  HIPATTN_DEVICE void multiply_aligned_slices(Gradients& tile, int first, Scores& scores, Scores& grads) {
     const int widest = max_of(args_.inputs.head_size, args_.inputs.value_size);
     typename Gradients::Operands loaded(lds_);
     FirstLoader first_loader;
@@ -224,19 +224,19 @@ class AttentionBackward {
     }
   }
 
-  HIPATTN_DEVICE void step_in_pieces(Gradients& tile, int first) {
+  HIPATTN_DEVICE void step_in_slices(Gradients& tile, int first) {
     Scores scores{};
     Scores grads{};
     const int length = Gradients::Side::streamed_tokens(owned_.sequence()).length;
-    if (kHasWholePieces && args_.has_whole_chunks && first + kStreamed <= length) {
-      multiply_whole_pieces(tile, first, scores, grads);
+    if (kPrefetchesSlices && args_.has_whole_chunks && first + kStreamed <= length) {
+      multiply_aligned_slices(tile, first, scores, grads);
     } else {
-      tile.multiply_in_pieces(operands_, first, column_, scores, grads);
+      tile.multiply_in_slices(operands_, first, column_, scores, grads);
     }
-    // Where one copy serves both products, other waves may still be reading it for their scores.
+    // Where one copy serves both products, other wavefronts may still be reading it for their scores.
     if constexpr (!kOwnsKeys && !Gradients::FirstTile::kTransposed) workgroup_sync();
     tile.clear_hidden(first);
-    if (!tile.wave_reaches(first)) return;
+    if (!tile.wave_sees(first)) return;
     tile.template differentiate<false>(scores, grads, first);
     add_to_second(tile, scores);
     add_to_first(tile, grads);
@@ -244,7 +244,7 @@ class AttentionBackward {
 
   // dQ or dK.
   HIPATTN_DEVICE void add_to_first(const Gradients& tile, Scores& grads) {
-    sums_.first_lifts.apply(grads, sums_.first);
+    sums_.first_scales.apply(grads, sums_.first);
     Product::multiply(sums_.first, Product::as_operand(grads, lds_ + kScratch),
                       tile.first_tile.columns_from());
   }
@@ -253,7 +253,7 @@ class AttentionBackward {
   HIPATTN_DEVICE void add_to_second([[maybe_unused]] const Gradients& tile,
                                     [[maybe_unused]] Scores& weights) {
     if constexpr (kOwnsKeys) {
-      sums_.second_lifts.apply(weights, sums_.second);
+      sums_.second_scales.apply(weights, sums_.second);
       Product::multiply(sums_.second, Product::as_operand(weights, lds_ + kScratch),
                         tile.second_tile.columns_from());
     }
@@ -264,7 +264,7 @@ class AttentionBackward {
   int column_;
   char* lds_;
   typename Gradients::Operands operands_;
-  GradientSums<Type, Scores, Sums, kOwnsKeys, Gradients::kLifted> sums_;
+  GradientSums<Type, Scores, Sums, kOwnsKeys, Gradients::kScalesGradOut> sums_;
 };
 
 }  // namespace hipattn::kernels

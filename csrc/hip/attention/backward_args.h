@@ -16,15 +16,15 @@ struct alignas(16) RowTerms {
 
   float max, log2_sum;  // the SoftmaxState
   float delta;          // rowsum(dO * O) - dLSE
-  float unlift;         // multiplies dP: 1, or what undoes the power of two on a lifted dO
+  float unscale;        // multiplies dP: 1, or what undoes the power of two on a scaled dO
 
   constexpr bool is_saturated() const { return -kLeastLog2Sum < log2_sum && log2_sum < kLeastLog2Sum; }
   constexpr float leader_gradient() const { return log2_sum / kLeaderScale; }
 };
 
 // Incoming gradients are often subnormal in fp16. Where a product would read those as 0, the row terms'
-// kernel writes dO again, with each row lifted by a power of two.
-constexpr bool lifts_grad_out(ProductKind kind) { return kind.flushes_subnormals(); }
+// kernel writes dO again, with each row scaled by a power of two.
+constexpr bool scales_grad_out(ProductKind kind) { return kind.flushes_subnormals(); }
 
 struct BackwardArgs {
   AttentionArgs inputs;
@@ -34,13 +34,13 @@ struct BackwardArgs {
   int rows;                    // of `softmax_state` and `row_terms`, in the order [batch, head, position]
   float log2_unit;             // the logit unit times log2(e), which a kernel would compute into a VGPR
   RowTerms* row_terms;         // in the workspace
-  HeadsView operand_grad_out;  // what the products read: `grad_out`, or its lifted copy
+  HeadsView operand_grad_out;  // what the products read: `grad_out`, or its scaled copy
 
   HeadsView grad_q, grad_k, grad_v, grad_mask, grad_sinks;
 
-  // A block's head, in `order`, has these digits, fastest first. What is left is the sequence.
+  // A workgroup's head, in `order`, has these digits, fastest first. What is left is the sequence.
   TileScheduler order;
-  Divisor pieces, key_heads;
+  Divisor slices, key_heads;
   bool has_whole_chunks;    // in both streamed tensors: see StreamSource
   bool has_interior_tiles;  // that, and nothing but the window changes a score
   bool changes_scores;      // a mask, a bias, softcap or dropout does

@@ -2,25 +2,26 @@
 // dropout to backward.h up to a head size of 128. `Size` bounds the head sizes, and `Variant` is a
 // BackwardSide.
 //
-// A block keeps `rows` queries or keys in registers, and streams the other side past them, as in backward.h.
+// A workgroup keeps `rows` queries or keys in VGPRs, and streams the other side past them, as in backward.h.
 // backward_sides.h names the operands, and backward_pipeline_tiles.h has the sizes.
 //
 //   LDS    two streamed tiles [streamed, depth]    in one buffer or two (stream_source.h)
-//          P [rows, streamed], in fp32             if the waves are paired
+//          P [rows, streamed], in fp32             if the wavefronts are paired
 //          the streamed queries' RowTerms, twice   on the key side
 //
 // A step has two halves, and the next tiles load during both. On the key side it is:
 //
 //                 weights                 gradients
 //   first half    S = K Q', P = exp(S)    dP = V dO' - delta
-//   barrier                                                      unless unpaired waves have two buffers
+//   barrier                                                      unless unpaired wavefronts have two buffers
 //   second half   dV += P dO              dS = P dP, dK += dS Q
 //   barrier
 //
-// One wave does all of that if its registers allow. Otherwise a pair of waves shares the rows, and each keeps
-// one owned operand and one sum. They can then be taller, which saves reads from LDS, or take wider heads.
+// One wavefront does all of that if its VGPRs allow. Otherwise a pair of wavefronts shares the rows, and each
+// keeps one owned operand and one sum. They can then be taller, which saves reads from LDS, or take wider
+// heads.
 //
-// Either way, a SIMD's two waves take turns on CDNA: one multiplies while the other does its arithmetic.
+// Either way, a SIMD's two wavefronts take turns on CDNA: one multiplies while the other does its arithmetic.
 // Products have priority, and the earlier ones the most. A barrier stands before a product's last
 // instructions, which cover the first reads after it.
 #pragma once
@@ -36,7 +37,7 @@
 
 namespace hipattn::kernels {
 
-// Which columns of the step above a wave takes.
+// Which columns of the step above a wavefront takes.
 enum class BackwardRole : uint8_t { both, weights, gradients };
 
 template <DType Type, int Size, int Variant, BackwardRole Role>
@@ -66,7 +67,7 @@ class BackwardWave {
   static constexpr bool kHasWeights = Role != BackwardRole::gradients;
   static constexpr bool kHasGradients = Role != BackwardRole::weights;
 
-  // Tiles that pass through registers are staged by the waves that have time. On CDNA, those are the second
+  // Tiles that pass through VGPRs are staged by the wavefronts that have time. On CDNA, those are the second
   // of each pair, or else the older half, which runs a product ahead. RDNA's pairs take a tile each.
   static constexpr bool kIsDirect = streams_directly(kFamily);
   static constexpr bool kLoadsTwoAhead = !kIsDirect && kBuffers == 2;
@@ -83,11 +84,11 @@ class BackwardWave {
                         Choose<kLoadsToLds, SwizzledStream<Type, kStreamed, Size, kWidth, kStagers>,
                                PaddedStream<Product, kStreamed, Size, kWidth, kBuffers, kThreads>>>;
 
-  // The fullest waves have no registers for the next terms beside S.
+  // The fullest wavefronts have no VGPRs for the next terms beside S.
   static constexpr bool kLoadsTermsLate =
       !kHasOneBarrier && Role == BackwardRole::weights && kWaveRows * Size > 96 * kWaveSize;
   static constexpr bool kReadsOffsetsLate = is_rdna(kFamily) && Size > 128;
-  // gfx950's products are over sooner than a few reads of P, and it has no registers in staged tiles.
+  // gfx950's products are over sooner than a few reads of P, and it has no VGPRs in staged tiles.
   static constexpr bool kReadsWeightsEarly = kLoadsToLds && Size <= 256;
 
   using Scores = Accumulator<Product, kWaveRows, kStreamed>;
@@ -102,20 +103,20 @@ class BackwardWave {
  public:
   using Owned = typename Side::Owned;
 
-  // `column` is the first of the gradients that the block covers.
+  // `column` is the first of the gradients that the workgroup covers.
   static HIPATTN_DEVICE void run(const BackwardArgs& args, const Owned& owned, int column, char* lds) {
     BackwardWave wave(args, owned, lds);
-    const TileRange<kStreamed> walk(
+    const TileRange<kStreamed> range(
         owned.visible_to_any(0, kRows), owned.visible_to_all(0, kRows), args.has_interior_tiles,
         Side::streamed_tokens(owned.sequence()).length - (kLoadsTwoAhead ? kStreamed : 0));
-    if (!kOwnedStayInLds || !walk.is_empty()) wave.load_owned();
+    if (!kOwnedStayInLds || !range.is_empty()) wave.load_owned();
     await_all_loads();
     const int heads = kOwnsKeys ? args.inputs.group.value : 1;
-    if (!walk.is_empty()) {
+    if (!range.is_empty()) {
       int member = 0;
       HIPATTN_NO_UNROLL
       do {
-        wave.stream_head(owned.key_head() * heads + member, column, walk);
+        wave.stream_head(owned.key_head() * heads + member, column, range);
       } while (++member < heads);
     }
     wave.sums_.template store<kHasGradients, kHasWeights>(reread(args), owned, recomputed(wave.first_row_),
@@ -209,7 +210,7 @@ class BackwardWave {
       seconds_ = Product::template hold<kWaveRows>(owned_tile(true).rows_from(first_row_));
   }
 
-  HIPATTN_DEVICE void stream_head(int index, int column, const TileRange<kStreamed>& walk) {
+  HIPATTN_DEVICE void stream_head(int index, int column, const TileRange<kStreamed>& range) {
     const Tokens& tokens = Side::streamed_tokens(owned_.sequence());
     const auto source = [&](bool second) HIPATTN_LAMBDA {
       return StreamSource{
@@ -219,25 +220,25 @@ class BackwardWave {
     // All of the prologue's loads start before it waits for any.
     Stream<true> first_stream(source(false), lds_);
     Stream<kOwnsKeys> second_stream(source(true), lds_ + kSecondStreamed);
-    if constexpr (kLoadsFirst) first_stream.start(walk.first());
-    if constexpr (kLoadsSecond) second_stream.start(walk.first());
+    if constexpr (kLoadsFirst) first_stream.start(range.first());
+    if constexpr (kLoadsSecond) second_stream.start(range.first());
     const Side side(args_, owned_, first_row_, index, nullptr);
-    Head head{side, {side, args_, tokens, index, lds_ + kRowTerms}, first_stream, second_stream, walk.end()};
-    if constexpr (kHasWeights) head.terms.start(walk.first());
+    Head head{side, {side, args_, tokens, index, lds_ + kRowTerms}, first_stream, second_stream, range.end()};
+    if constexpr (kHasWeights) head.terms.start(range.first());
     head.template land<false>();
     head.end_step();
     lds_sync();
     if (Size <= 128 && first_row_ >= owned_.real_rows()) {
-      walk.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA { idle_step(head, first); });
+      range.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA { idle_step(head, first); });
     } else {
-      main_loop(head, walk);
+      main_loop(head, range);
     }
     if constexpr (kHasOneBarrier) lds_sync();
   }
 
-  HIPATTN_DEVICE void main_loop(Head& head, const TileRange<kStreamed>& walk) {
+  HIPATTN_DEVICE void main_loop(Head& head, const TileRange<kStreamed>& range) {
     if constexpr (kOwnedStayInLds) hold_owned(true, true);
-    walk.for_each_tile([&](auto interior, int first, bool /*is_last*/) HIPATTN_LAMBDA {
+    range.for_each_tile([&](auto interior, int first, bool /*is_last*/) HIPATTN_LAMBDA {
       constexpr bool kInterior = decltype(interior)::kValue;
       if constexpr (Role == BackwardRole::both) whole_step<kInterior>(head, first);
       if constexpr (Role == BackwardRole::weights) weights_step<kInterior>(head, first);
@@ -361,7 +362,7 @@ class BackwardWave {
     Scores factors;
     factors.for_each([](float& factor, int, int) HIPATTN_LAMBDA { factor = 1; });
     cap_scores(inputs, scores, factors, true);
-    // A pair's registers are full, so the slopes wait in LDS while the mask loads.
+    // A pair's VGPRs are full, so the slopes wait in LDS while the mask loads.
     if constexpr (Role == BackwardRole::weights) shared_weights(head).write_all(factors);
     bias_scores<Type>(inputs, owned_.sequence(), head.side.place(first), scores);
     end_batch_of_loads();
@@ -393,8 +394,8 @@ class BackwardWave {
   HIPATTN_DEVICE void add_to_second([[maybe_unused]] const Head& head, [[maybe_unused]] Scores& weights) {
     if constexpr (kOwnsKeys) {
       auto product = begin_product<SumsProduct, Sums>(head.second.columns());
-      Step::unlift(weights, head.terms);
-      sums_.second_lifts.apply(weights, sums_.second);
+      Step::unscale(weights, head.terms);
+      sums_.second_scales.apply(weights, sums_.second);
       multiply<Priority>(product, sums_.second, Product::as_operand(weights, nullptr),
                          []() HIPATTN_LAMBDA {});
     }
@@ -404,7 +405,7 @@ class BackwardWave {
   template <bool Interior>
   HIPATTN_DEVICE void add_to_first_and_end(Head& head, Scores& grads) {
     auto product = begin_product<SumsProduct, Sums>(head.first.columns());
-    sums_.first_lifts.apply(grads, sums_.first);
+    sums_.first_scales.apply(grads, sums_.first);
     multiply<1>(product, sums_.first, Product::as_operand(grads, nullptr), [&]() HIPATTN_LAMBDA {
       if constexpr (kHasOneBarrier) return;
       if constexpr (kOlderHalfStages) set_priority<0>();
@@ -449,9 +450,9 @@ class BackwardWave {
   char* lds_;
   int first_row_;
   float unit_;
-  Range inner_;  // where the tiles start that each of the wave's rows sees whole
+  Range inner_;  // where the tiles start that each of the wavefront's rows sees whole
   Operand firsts_{}, seconds_{};
-  GradientSums<Type, Scores, Sums, kOwnsKeys, Step::kLifted> sums_;
+  GradientSums<Type, Scores, Sums, kOwnsKeys, Step::kScalesGradOut> sums_;
 };
 
 template <DType Type, int Size, int Variant>
@@ -467,15 +468,15 @@ class BackwardPipeline {
  public:
   using Args = BackwardArgs;
   static constexpr int kThreads = kTiles.threads();
-  static constexpr int kWorkgroupsPerCu = kTiles.blocks_per_unit;
+  static constexpr int kWorkgroupsPerCu = kTiles.occupancy;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
   static_assert(kLdsBytes <= lds_limit(kFamily));
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
-    const TileScheduler::Place place = args.order.place_of(block);
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
+    const TileScheduler::Place place = args.order.place_of(workgroup);
     if (place.head >= args.order.heads) return;
     int index = place.head;
-    const int piece = args.pieces.take_from(index);
+    const int slice = args.slices.take_from(index);
     const int key_head = args.key_heads.take_from(index);
     // Under a causal mask the first keys and the last queries have the most work, so they start first.
     const typename Wave<kIsPaired ? BackwardRole::weights : BackwardRole::both>::Owned owned(
@@ -483,7 +484,7 @@ class BackwardPipeline {
         Variant == kKeySide ? place.tile : args.order.tiles.value - 1 - place.tile);
     if (owned.written_rows() <= 0) return;
 
-    const int column = kWidth < Size ? piece * kWidth : 0;
+    const int column = kWidth < Size ? slice * kWidth : 0;
     if constexpr (!kIsPaired) {
       Wave<BackwardRole::both>::run(args, owned, column, lds);
     } else if (wave_index() < kRowGroups) {

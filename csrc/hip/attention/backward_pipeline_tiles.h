@@ -17,17 +17,17 @@ struct BackwardPipelineTiles {
   ProductKind kind;
   int side;
   int waves, wave_rows;
-  bool is_paired;  // two waves share their rows and divide the products
+  bool is_paired;  // two wavefronts share their rows and divide the products
   int streamed;    // keys or queries at a time
   int depth;       // the widest head
-  int width;       // columns of the gradients that one block covers
-  int blocks_per_unit;
+  int width;       // columns of the gradients that one workgroup covers
+  int occupancy;
 
   constexpr int row_groups() const { return is_paired ? waves / 2 : waves; }
   constexpr int rows() const { return row_groups() * wave_rows; }
   constexpr int threads() const { return waves * wave_size(kind.family); }
 
-  // Fragments on their way from LDS while one is multiplied. Wide heads leave RDNA few registers for them.
+  // Fragments on their way from LDS while one is multiplied. Wide heads leave RDNA few VGPRs for them.
   constexpr int reads_ahead() const {
     if (kind.family == Family::rdna3 && kind.dtype == DType::f16 && depth > 128 && side == kKeySide) return 0;
     if (kind.family == Family::cdna4 && kind.dtype == DType::f16 && depth > 256 && side == kQuerySide)
@@ -39,21 +39,21 @@ struct BackwardPipelineTiles {
   // Of one buffer of a streamed tile. Only the key side sums over the rows of its second, dO.
   constexpr int buffer_bytes(bool sums_over_rows) const {
     if (kind.family == Family::cdna4) return streamed * depth * element_bytes(kind.dtype);
-    const int upright = kind.padded_bytes(streamed, depth);
-    if (!sums_over_rows || streams_directly(kind.family)) return upright;
-    return upright + (has_narrow_copies(kind.family) ? kind.unpadded_bytes(width, streamed)
-                                                     : kind.padded_bytes(width, streamed));
+    const int row_major = kind.padded_bytes(streamed, depth);
+    if (!sums_over_rows || streams_directly(kind.family)) return row_major;
+    return row_major + (has_narrow_copies(kind.family) ? kind.unpadded_bytes(width, streamed)
+                                                       : kind.padded_bytes(width, streamed));
   }
   constexpr int weights_bytes() const { return is_paired ? rows() * streamed * int{sizeof(float)} : 0; }
   // With a third buffer, and a second for P, pairs need just one barrier in a step.
   constexpr bool has_one_barrier() const {
     return is_paired && kind.family == Family::nvidia && depth == 128;
   }
-  // A second buffer saves the barrier in the middle of a step, which paired waves need anyway.
+  // A second buffer saves the barrier in the middle of a step, which paired wavefronts need anyway.
   constexpr int buffers() const {
     if (streams_directly(kind.family)) return has_one_barrier() ? 3 : 2;
     const int bytes = 2 * (buffer_bytes(true) + buffer_bytes(side == kKeySide) + terms_bytes());
-    return !is_paired && bytes * blocks_per_unit <= lds_limit(kind.family) ? 2 : 1;
+    return !is_paired && bytes * occupancy <= lds_limit(kind.family) ? 2 : 1;
   }
 
   // Offsets in LDS, after the first streamed tile.
@@ -68,7 +68,7 @@ struct BackwardPipelineTiles {
   constexpr int keep_bits() const { return row_terms() + max_of(2, buffers()) * terms_bytes(); }
   constexpr int main_loop_bytes() const { return keep_bits() + keep_bits_bytes(); }
   constexpr int keep_bits_bytes() const { return takes_score_mods() ? rows() * streamed / 8 : 0; }
-  // Where the owned tiles reach their registers through LDS, they do so first, and together if both fit.
+  // Where the owned tiles reach their VGPRs through LDS, they do so first, and together if both fit.
   constexpr int owned_at_once() const {
     return 2 * kind.resident_bytes(rows(), depth) <= lds_limit(kind.family) ? 2 : 1;
   }
@@ -82,7 +82,7 @@ struct BackwardPipelineTiles {
   }
 };
 
-// The widest heads outgrow RDNA's registers, and the LDS of CDNA before gfx950.
+// The widest heads outgrow RDNA's VGPRs, and the LDS of CDNA before gfx950.
 constexpr bool has_backward_pipeline(ProductKind kind, int size) {
   if (!kind.is_matrix() || kind.dtype == DType::f32 || size < 64) return false;
   return size <= 256 || streams_directly(kind.family);
@@ -90,11 +90,11 @@ constexpr bool has_backward_pipeline(ProductKind kind, int size) {
 
 // For the sizes 64, 128, 256 and 512.
 constexpr BackwardPipelineTiles backward_pipeline_tiles(ProductKind kind, int size, int side) {
-  const auto whole = [&](int waves, int wave_rows, int streamed, int width, int blocks_per_unit) {
-    return BackwardPipelineTiles{kind, side, waves, wave_rows, false, streamed, size, width, blocks_per_unit};
+  const auto whole = [&](int waves, int wave_rows, int streamed, int width, int occupancy) {
+    return BackwardPipelineTiles{kind, side, waves, wave_rows, false, streamed, size, width, occupancy};
   };
-  const auto paired = [&](int waves, int wave_rows, int streamed, int width, int blocks_per_unit) {
-    return BackwardPipelineTiles{kind, side, waves, wave_rows, true, streamed, size, width, blocks_per_unit};
+  const auto paired = [&](int waves, int wave_rows, int streamed, int width, int occupancy) {
+    return BackwardPipelineTiles{kind, side, waves, wave_rows, true, streamed, size, width, occupancy};
   };
   const bool owns_keys = side == kKeySide;
   if (kind.family == Family::nvidia) {

@@ -1,4 +1,4 @@
-// What differs between a backward block that owns queries and one that owns keys. With
+// What differs between a backward workgroup that owns queries and one that owns keys. With
 //
 //                  first owned   second owned   first streamed   second streamed
 //   query side         Q             dO              K                 V
@@ -53,7 +53,7 @@ class QuerySide {
   HIPATTN_DEVICE void begin_terms(int /*first*/) {}
   HIPATTN_DEVICE void finish_terms() {}
   HIPATTN_DEVICE RowTerms terms(int r, int /*c*/) const { return terms_[r]; }
-  // In the whole wave.
+  // In the whole wavefront.
   HIPATTN_DEVICE bool has_saturated_row() const { return has_saturated_row_; }
 
   HIPATTN_DEVICE auto place(int first) const {

@@ -6,7 +6,7 @@
 
 namespace hipattn::kernels {
 
-// The side whose rows a block owns. It streams the other side past them.
+// The side whose rows a workgroup owns. It streams the other side past them.
 enum BackwardSide : int { kQuerySide, kKeySide };
 
 struct BackwardTiles {
@@ -14,9 +14,9 @@ struct BackwardTiles {
   int side;
   int waves, wave_rows;
   int streamed;  // keys or queries at a time
-  int width;     // columns held at a time, and covered by one block
+  int width;     // columns held at a time, and covered by one workgroup
   bool owned_in_lds;
-  int blocks_per_unit;
+  int occupancy;
 
   constexpr int rows() const { return waves * wave_rows; }
   constexpr int threads() const { return waves * wave_size(kind.family); }
@@ -51,20 +51,20 @@ constexpr BackwardTiles backward_tiles(ProductKind kind, int size, int side) {
   if (family == Family::nvidia) return {kind, side, 4, 16, 64, width, true, width <= 64 ? 3 : 2};
   if (kind.dtype == DType::f32 && width > 64) return {kind, side, 8, 16, 16, width, false, 1};
   if (is_cdna(family)) return {kind, side, width <= 64 ? 4 : 8, 16, 32, width, false, width <= 64 ? 2 : 1};
-  // RDNA's 256 registers can't hold wide operands beside two wide accumulators, and gfx11 holds
+  // RDNA's 256 VGPRs can't hold wide operands beside two wide accumulators, and gfx11 holds
   // operands twice.
   if (family == Family::rdna4 && (width <= 64 || side == kQuerySide))
     return {kind, side, 8, 16, 32, width, false, 1};
   return {kind, side, 4, 16, width > 32 && side == kKeySide ? 16 : 32, width, width > 64, 1};
 }
 
-// The mask's gradient passes heads of any size through in pieces, and at the end lays its sums out in LDS.
+// The mask's gradient passes heads of any size through in slices, and at the end lays its sums out in LDS.
 constexpr BackwardTiles mask_gradient_tiles(ProductKind kind) { return backward_tiles(kind, 32, kQuerySide); }
 constexpr int mask_gradient_lds(const BackwardTiles& tiles) {
   return max_of(tiles.lds_bytes(), tiles.rows() * tiles.streamed * int{sizeof(float)});
 }
 
-// Wider heads pass through in pieces.
+// Wider heads pass through in slices.
 constexpr BackwardTiles exact_delta_tiles(ProductKind kind) { return backward_tiles(kind, 64, kQuerySide); }
 
 inline constexpr int kRowTermThreads = 256;

@@ -5,8 +5,8 @@
 // gradients of a mask and of sinks are such sums. The host's needs_exact_deltas says which calls take this
 // pass.
 //
-// A block owns `rows` queries (exact_delta_tiles), and sums their score gradients over the keys in fp32. What
-// that sum should be is known, and what it is off by is the error of `delta`.
+// A workgroup owns `rows` queries (exact_delta_tiles), and sums their score gradients over the keys in fp32.
+// What that sum should be is known, and what it is off by is the error of `delta`.
 //
 //   LDS    as on backward.h's query side
 #pragma once
@@ -33,17 +33,17 @@ class AttentionExactDeltas {
  public:
   using Args = BackwardArgs;
   static constexpr int kThreads = Gradients::kThreads;
-  static constexpr int kWorkgroupsPerCu = Layout::kTiles.blocks_per_unit;
+  static constexpr int kWorkgroupsPerCu = Layout::kTiles.occupancy;
   static constexpr int kLdsBytes = Layout::kTiles.lds_bytes();
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
-    const TileScheduler::Place place = args.order.place_of(block);
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
+    const TileScheduler::Place place = args.order.place_of(workgroup);
     if (place.head >= args.order.heads) return;
     int sequence = place.head;
     const int key_head = args.key_heads.take_from(sequence);
     const QueryTile<kRows> queries(args.inputs, sequence, key_head, args.order.tiles.value - 1 - place.tile);
-    const TileRange<kKeys> walk(queries.visible_to_any(0, kRows), {0, 0});
-    if (walk.is_empty()) return;
+    const TileRange<kKeys> range(queries.visible_to_any(0, kRows), {0, 0});
+    if (range.is_empty()) return;
 
     Gradients tile(args, queries, key_head, lds);
     Operands operands(lds);
@@ -51,19 +51,19 @@ class AttentionExactDeltas {
     if (!is_wide) {
       operands.load(args, queries, 0);
       ValueLoader loader;
-      loader.begin(tile.second_tile, tile.second_rows.source(walk.first()));
+      loader.begin(tile.second_tile, tile.second_rows.source(range.first()));
       loader.finish(tile.second_tile);
     }
     RowSums sums{};
-    walk.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA {
+    range.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA {
       Scores scores{};
       Scores grads{};
       if (is_wide) {
-        tile.multiply_in_pieces(operands, first, -1, scores, grads);
+        tile.multiply_in_slices(operands, first, -1, scores, grads);
       } else {
-        multiply_whole(tile, operands, first, first + kKeys == walk.end(), scores, grads);
+        multiply_whole(tile, operands, first, first + kKeys == range.end(), scores, grads);
       }
-      if (!tile.wave_reaches(first)) return;
+      if (!tile.wave_sees(first)) return;
       tile.template differentiate<false>(scores, grads, first, false);
       grads.for_each([&](float grad, int r, int) HIPATTN_LAMBDA { sums[r] += grad; });
     });
@@ -77,7 +77,7 @@ class AttentionExactDeltas {
   // Starts with this tile's values written, and ends with the next one's.
   static HIPATTN_DEVICE void multiply_whole(Gradients& tile, Operands& operands, int first, bool is_last,
                                             Scores& scores, Scores& grads) {
-    const bool computes = tile.wave_reaches(first);
+    const bool computes = tile.wave_sees(first);
     workgroup_sync();
     KeyLoader keys;
     keys.begin(tile.first_tile, tile.first_rows.source(first));

@@ -1,4 +1,4 @@
-// A wave's rows of dQ, or of dK and dV, while backward sums them.
+// A wavefront's rows of dQ, or of dK and dV, while backward sums them.
 #pragma once
 
 #include "hip/attention/backward_args.h"
@@ -8,24 +8,24 @@
 
 namespace hipattn::kernels {
 
-template <DType Type, class Scores, class Sums, bool OwnsKeys, bool GradOutIsLifted>
+template <DType Type, class Scores, class Sums, bool OwnsKeys, bool GradOutIsScaled>
 struct GradientSums {
   Sums first{};   // dQ or dK
   Sums second{};  // dV
-  RowScales<Scores, Type == DType::f16> first_lifts;
-  RowScales<Scores, GradOutIsLifted> second_lifts;
+  RowScales<Scores, Type == DType::f16> first_scales;
+  RowScales<Scores, GradOutIsScaled> second_scales;
 
   // Finishes the sums, for the rows of `owned` from `first_row`. Calls `use(sums, gradient, its columns)`.
-  // A wave may hold only the first or the second.
+  // A wavefront may hold only the first or the second.
   template <bool First = true, bool Second = true, class Owned, class Use>
   HIPATTN_DEVICE void for_each_result(const BackwardArgs& args, const Owned& owned, int first_row,
                                       const Use& use) {
-    const auto finish = [&](Sums& sums, const auto& lifts, float factor, const HeadsView& view, int columns)
+    const auto finish = [&](Sums& sums, const auto& scales, float factor, const HeadsView& view, int columns)
                             HIPATTN_LAMBDA {
                               HIPATTN_UNROLL
                               for (int r = 0; r < Sums::kRowSlots; ++r) {
                                 const bool is_real = first_row + Sums::row(r) < owned.real_rows();
-                                const float row_factor = lifts.undo(r) * kInverseWeightScale<Type> * factor;
+                                const float row_factor = scales.undo(r) * kInverseWeightScale<Type> * factor;
                                 HIPATTN_UNROLL
                                 for (float& sum : sums.at[r]) sum = is_real ? sum * row_factor : 0;
                               }
@@ -33,9 +33,9 @@ struct GradientSums {
                             };
     const AttentionArgs& inputs = args.inputs;
     if constexpr (First)
-      finish(first, first_lifts, inputs.scale, OwnsKeys ? args.grad_k : args.grad_q, inputs.head_size);
+      finish(first, first_scales, inputs.scale, OwnsKeys ? args.grad_k : args.grad_q, inputs.head_size);
     if constexpr (Second && OwnsKeys)
-      finish(second, second_lifts, inputs.dropout.keep_scale, args.grad_v, inputs.value_size);
+      finish(second, second_scales, inputs.dropout.keep_scale, args.grad_v, inputs.value_size);
   }
 
   // To the columns from `column`.

@@ -1,4 +1,4 @@
-// Powers of two that lift fp16 operands to the top of their range. Small gradients would otherwise lose bits
+// Powers of two that scale fp16 operands to the top of their range. Small gradients would otherwise lose bits
 // as subnormals, or be flushed on gfx90a, and large ones would overflow. A power of two changes no other bit.
 #pragma once
 
@@ -21,14 +21,14 @@ struct PowerOfTwo {
   HIPATTN_DEVICE float down() const { return PowerOfTwo{-exponent}.up(); }
 };
 
-// Lifts each row of a stream of left operands by what its largest value so far allows, as online softmax
+// Scales each row of a stream of left operands by what its largest value so far allows, as online softmax
 // does.
 template <class Operand, bool Enabled>
 class RowScales {
  public:
   HIPATTN_DEVICE RowScales() {
     HIPATTN_UNROLL
-    for (PowerOfTwo& lift : lifts_) lift = {Enabled ? PowerOfTwo::kMost : 0};
+    for (PowerOfTwo& scale : scales_) scale = {Enabled ? PowerOfTwo::kMost : 0};
   }
 
   // `sums` holds the products of the earlier operands.
@@ -40,30 +40,30 @@ class RowScales {
                            HIPATTN_LAMBDA { sizes[r] = larger(sizes[r], magnitude(value)); });
       bool overflows = false;
       HIPATTN_UNROLL
-      for (int r = 0; r < Operand::kRowSlots; ++r) overflows |= sizes[r] * lifts_[r].up() >= kLimit;
+      for (int r = 0; r < Operand::kRowSlots; ++r) overflows |= sizes[r] * scales_[r].up() >= kLimit;
       if (HIPATTN_RARELY(any_lane(overflows))) {
         HIPATTN_UNROLL
         for (int r = 0; r < Operand::kRowSlots; ++r) {
           const float size = Operand::reduce_row(sizes[r], Larger{});
-          const PowerOfTwo lift =
-              size * lifts_[r].up() >= kLimit ? PowerOfTwo::for_size(size * kHeadroom) : lifts_[r];
-          const float factor = PowerOfTwo{lifts_[r].exponent - lift.exponent}.down();
+          const PowerOfTwo scale =
+              size * scales_[r].up() >= kLimit ? PowerOfTwo::for_size(size * kHeadroom) : scales_[r];
+          const float factor = PowerOfTwo{scales_[r].exponent - scale.exponent}.down();
           HIPATTN_UNROLL
           for (float& sum : sums.at[r]) sum *= factor;
-          lifts_[r] = lift;
+          scales_[r] = scale;
         }
       }
-      operand.for_each([&](float& value, int r, int) HIPATTN_LAMBDA { value *= lifts_[r].up(); });
+      operand.for_each([&](float& value, int r, int) HIPATTN_LAMBDA { value *= scales_[r].up(); });
     }
   }
 
-  HIPATTN_DEVICE float undo(int r) const { return lifts_[r].down(); }
+  HIPATTN_DEVICE float undo(int r) const { return scales_[r].down(); }
 
  private:
   static constexpr float kLimit = 0x1p15F;
   static constexpr float kHeadroom = 4;  // for later values, so that the sums are seldom rescaled
 
-  PowerOfTwo lifts_[Operand::kRowSlots];
+  PowerOfTwo scales_[Operand::kRowSlots];
 };
 
 }  // namespace hipattn::kernels

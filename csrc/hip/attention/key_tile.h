@@ -1,4 +1,4 @@
-// A block's key rows, for the kernel that owns keys and streams queries. It mirrors QueryTile.
+// A workgroup's key rows, for the kernel that owns keys and streams queries. It mirrors QueryTile.
 #pragma once
 
 #include "hip/attention/token_rows.h"
@@ -58,7 +58,7 @@ class KeyTile {
   int first_key_;
 };
 
-// A wave's rows of a KeyTile, by one head's queries from `first_query`. See masking.h.
+// A wavefront's rows of a KeyTile, by one head's queries from `first_query`. See masking.h.
 template <class Scores>
 class KeysByQueries {
  public:

@@ -1,10 +1,10 @@
 // The gradient of an additive mask. Size and variant mean nothing to it.
 //
-// A block owns `rows` x `streamed` elements of the gradient (mask_gradient_tiles), and recomputes the score
-// gradients of every batch, head, query and key that the mask was broadcast to, in a fixed order. So it needs
-// no memory beyond the gradient itself.
+// A workgroup owns `rows` x `streamed` elements of the gradient (mask_gradient_tiles), and recomputes the
+// score gradients of every batch, head, query and key that the mask was broadcast to, in a fixed order. So it
+// needs no memory beyond the gradient itself.
 //
-//   LDS    as on backward.h's query side, and at the end the block's sums [rows, streamed] in fp32
+//   LDS    as on backward.h's query side, and at the end the workgroup's sums [rows, streamed] in fp32
 #pragma once
 
 #include "hip/attention/score_gradients.h"
@@ -29,10 +29,10 @@ class AttentionMaskGradient {
   static constexpr int kWorkgroupsPerCu = 1;
   static constexpr int kLdsBytes = mask_gradient_lds(Layout::kTiles);
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
     const AttentionArgs& inputs = args.inputs;
-    auto index = static_cast<int>(block);
-    // Takes a digit off the index, and gives the block's steps along one dimension: one of those in the
+    auto index = static_cast<int>(workgroup);
+    // Takes a digit off the index, and gives the workgroup's steps along one dimension: one of those in the
     // mask's `size`, or all of those in the scores' `full` size where the mask is broadcast.
     const auto take = [&](int size, int full, int step) HIPATTN_LAMBDA {
       const int steps = ceil_div(size, step);
@@ -75,8 +75,8 @@ class AttentionMaskGradient {
       if (!queries.visible_to_any(0, kRows).meets(first, kKeys)) continue;
       Scores scores{};
       Scores grads{};
-      tile.multiply_in_pieces(operands, first, -1, scores, grads);
-      if (!tile.wave_reaches(first)) continue;
+      tile.multiply_in_slices(operands, first, -1, scores, grads);
+      if (!tile.wave_sees(first)) continue;
       tile.template differentiate<false>(scores, grads, first, false);
       sums.for_each([&](float& sum, int r, int c) HIPATTN_LAMBDA { sum += grads.at[r][c]; });
     }

@@ -1,4 +1,4 @@
-// The first backward kernel: each query row's RowTerms. `Variant` is 1 where it also lifts dO
+// The first backward kernel: each query row's RowTerms. `Variant` is 1 where it also scales dO
 // (backward_args.h).
 //
 // 8 lanes take a row, a chunk each at a time. It uses no LDS.
@@ -16,9 +16,9 @@ struct AttentionRowTerms {
   static constexpr int kThreads = kRowTermThreads;
   static constexpr int kWorkgroupsPerCu = 1;
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* /*lds*/) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* /*lds*/) {
     const int wanted =
-        static_cast<int>(block) * (kThreads / kLanesInRowTerm) + thread_index() / kLanesInRowTerm;
+        static_cast<int>(workgroup) * (kThreads / kLanesInRowTerm) + thread_index() / kLanesInRowTerm;
     const int row = min_of(wanted, args.rows - 1);  // spare lanes still take part in the reductions
     const int positions = args.inputs.batch.query_capacity;
     const Row place{row / positions / args.inputs.heads, row % positions,
@@ -49,16 +49,16 @@ struct AttentionRowTerms {
     // Beside a dLSE too large to be carried, the leader's noise is harmless.
     const float carried = min_of(magnitude(grad_lse) * RowTerms::kLeaderScale, RowTerms::kLeastLog2Sum);
     const float log2_sum = state.log2_sum != 0 ? state.log2_sum : grad_lse < 0 ? -carried : carried;
-    PowerOfTwo lift{};
+    PowerOfTwo scale{};
     if constexpr (Variant == 1)
-      lift = PowerOfTwo::for_size(reduce_lanes<1, kLanesInRowTerm>(is_live ? largest : 0, Larger{}));
+      scale = PowerOfTwo::for_size(reduce_lanes<1, kLanesInRowTerm>(is_live ? largest : 0, Larger{}));
     if (wanted != row) return;
     if (first_column() == 0) {
       // Through log2_sum and delta, a NaN in a sink, a mask or dLSE reaches the products' operands.
       args.row_terms[row] = {state.max, with_packable_nan(log2_sum), with_packable_nan(delta - grad_lse),
-                             lift.down()};
+                             scale.down()};
     }
-    if constexpr (Variant == 1) write_lifted(args, place, is_live, lift.up());
+    if constexpr (Variant == 1) write_scaled(args, place, is_live, scale.up());
   }
 
  private:
@@ -83,7 +83,7 @@ struct AttentionRowTerms {
         .gather(0, column);
   }
 
-  static HIPATTN_DEVICE void write_lifted(const Args& args, const Row& row, bool is_live, float factor) {
+  static HIPATTN_DEVICE void write_scaled(const Args& args, const Row& row, bool is_live, float factor) {
     auto* address = static_cast<Element<Type>*>(args.operand_grad_out.data) + row.in(args.operand_grad_out);
     for (int column = first_column(); column < args.inputs.value_size; column += kStep) {
       const Chunk<Type> grad = is_live ? read(args, args.grad_out, row, column) : Chunk<Type>{};

@@ -11,13 +11,13 @@ namespace hipattn::kernels {
 
 // `unit` is the logit unit times log2(e).
 template <DType Type>
-HIPATTN_DEVICE float boosted_probability(float score, const RowTerms& terms, float unit) {
+HIPATTN_DEVICE float scaled_probability(float score, const RowTerms& terms, float unit) {
   return fast_exp2(fused_multiply_add(score - terms.max, unit, kLog2WeightScale<Type> - terms.log2_sum));
 }
 
 template <DType Type>
-HIPATTN_DEVICE bool leads(const RowTerms& terms, float boosted) {
-  return terms.is_saturated() && boosted * kInverseWeightScale<Type> > 0.5F;
+HIPATTN_DEVICE bool leads(const RowTerms& terms, float scaled) {
+  return terms.is_saturated() && scaled * kInverseWeightScale<Type> > 0.5F;
 }
 
 // Gives the leader of each saturated row its gradient (see RowTerms). A softcap scales dLSE by a slope that
@@ -64,7 +64,7 @@ struct ScoreGradients {
   static constexpr int kStreamed = kTiles.streamed;
   static constexpr int kWidth = kTiles.width;
   static constexpr bool kOwnsKeys = kTiles.side == kKeySide;
-  static constexpr bool kLifted = lifts_grad_out(Product::kKind);
+  static constexpr bool kScalesGradOut = scales_grad_out(Product::kKind);
   static constexpr int kSecondOwned = kTiles.second_owned();
   static constexpr int kFirstStreamed = kTiles.first_streamed();
   static constexpr int kSecondStreamed = kTiles.second_streamed();
@@ -80,7 +80,7 @@ struct ScoreGradients {
   using FirstTile = LdsTile<Product, kStreamed, kWidth, Sum::over_either>;
   using SecondTile = LdsTile<Product, kStreamed, kWidth, kTiles.second_sum()>;
 
-  // What a block keeps while it streams all the heads.
+  // What a workgroup keeps while it streams all the heads.
   struct Operands {
     OwnedOperand first, second;
 
@@ -115,10 +115,10 @@ struct ScoreGradients {
   SecondTile second_tile;
 
   HIPATTN_DEVICE ScoreGradients(const BackwardArgs& all, const Owned& rows, int streamed_head,
-                                char* block_lds)
+                                char* workgroup_lds)
       : args(all),
         owned(rows),
-        lds(block_lds),
+        lds(workgroup_lds),
         hot(args.inputs),
         first_row(wave_index() * kWaveRows),
         side(args, owned, first_row, streamed_head, lds + kRowTerms),
@@ -129,7 +129,7 @@ struct ScoreGradients {
         first_tile(lds + kFirstStreamed),
         second_tile(lds + kSecondStreamed) {}
 
-  HIPATTN_DEVICE bool wave_reaches(int first) const {
+  HIPATTN_DEVICE bool wave_sees(int first) const {
     return owned.visible_to_any(first_row, kWaveRows).meets(first, kStreamed);
   }
 
@@ -142,9 +142,9 @@ struct ScoreGradients {
     }
   }
 
-  // For heads wider than the tiles. The pieces go in the forward's order, so the scores have the same bits.
+  // For heads wider than the tiles. The slices go in the forward's order, so the scores have the same bits.
   // It leaves the streamed tiles holding the columns from `kept_column`, or any if that is negative.
-  HIPATTN_DEVICE void multiply_in_pieces(Operands& operands, int first, int kept_column, Scores& scores,
+  HIPATTN_DEVICE void multiply_in_slices(Operands& operands, int first, int kept_column, Scores& scores,
                                          Scores& grads) {
     const int widest = max_of(1, max_of(args.inputs.head_size, args.inputs.value_size));
     const bool reloads = kept_column >= 0 && kept_column + kWidth < widest;
@@ -163,7 +163,7 @@ struct ScoreGradients {
       second_loader.finish(second_tile);
       if (multiplies) operands.load(args, owned, column);
       workgroup_sync();
-      if (!multiplies || !wave_reaches(first)) continue;
+      if (!multiplies || !wave_sees(first)) continue;
       if (column < args.inputs.head_size)
         Product::multiply(scores, operands.first.operand(), first_tile.rows_from());
       if (column < args.inputs.value_size)
@@ -188,7 +188,7 @@ struct ScoreGradients {
     }
     grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
       const RowTerms terms = side.terms(r, c);
-      grad = kLifted ? fused_multiply_add(grad, terms.unlift, -terms.delta) : grad - terms.delta;
+      grad = kScalesGradOut ? fused_multiply_add(grad, terms.unscale, -terms.delta) : grad - terms.delta;
     });
     if constexpr (!Interior) {
       const AttentionArgs& options = reread(inputs);
@@ -201,13 +201,13 @@ struct ScoreGradients {
 
     const float unit = hot.logit_unit() * kLog2OfE;
     scores.for_each([&](float& score, int r, int c) HIPATTN_LAMBDA {
-      score = boosted_probability<kType>(score, side.terms(r, c), unit);
+      score = scaled_probability<kType>(score, side.terms(r, c), unit);
       // At a hidden key, dP may be NaN.
       grads.at[r][c] = !Interior && score == 0 ? 0 : grads.at[r][c] * score;
     });
     settle_leaders<kType>(side, scores, grads, !Interior && through_cap && inputs.softcap > 0);
-    if constexpr (kLifted)
-      scores.for_each([&](float& p, int r, int c) HIPATTN_LAMBDA { p *= side.terms(r, c).unlift; });
+    if constexpr (kScalesGradOut)
+      scores.for_each([&](float& p, int r, int c) HIPATTN_LAMBDA { p *= side.terms(r, c).unscale; });
     if (drops)
       scores.for_each([&](float& p, int r, int c) HIPATTN_LAMBDA { p = (kept & bit_of(r, c)) != 0 ? p : 0; });
   }

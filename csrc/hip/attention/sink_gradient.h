@@ -1,8 +1,8 @@
 // The gradient of the sinks. Its template arguments mean nothing to it.
 //
-// A block takes one head, and sums over its rows in a fixed order.
+// A workgroup takes one head, and sums over its rows in a fixed order.
 //
-//   LDS    one float for each wave
+//   LDS    one float for each wavefront
 #pragma once
 
 #include "hip/attention/backward_tiles.h"
@@ -43,9 +43,9 @@ struct AttentionSinkGradient {
   static constexpr int kWorkgroupsPerCu = 1;
   static constexpr int kLdsBytes = kThreads / kWaveSize * sizeof(float);
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
     const AttentionArgs& inputs = args.inputs;
-    const auto head = static_cast<int>(block);
+    const auto head = static_cast<int>(workgroup);
     const int positions = inputs.batch.query_capacity;
     const float sink = load_float(inputs.sinks.data, inputs.sinks.dtype, head * inputs.sinks.head_stride);
     float sum = 0;

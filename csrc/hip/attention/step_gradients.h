@@ -12,7 +12,7 @@ struct alignas(kChunkBytes) WeightRun {
   float at[kLength];
 };
 
-// P, in the registers of the wave that computed it.
+// P, in the VGPRs of the wavefront that computed it.
 template <class Scores>
 struct OwnWeights {
   const Scores& scores;
@@ -23,11 +23,12 @@ struct OwnWeights {
   }
 };
 
-// P, on its way through LDS. Both waves of a pair lay it out alike, so a lane reads just what its twin wrote.
+// P, on its way through LDS. Both wavefronts of a pair lay it out alike, so a lane reads just what its twin
+// wrote.
 template <class Scores>
 class SharedWeights {
  public:
-  // `lds` holds the whole block's rows.
+  // `lds` holds the whole workgroup's rows.
   HIPATTN_DEVICE SharedWeights(char* lds, int first_row)
       : runs_(reinterpret_cast<WeightRun*>(lds) + first_row * Scores::kColumns / WeightRun::kLength) {}
 
@@ -55,7 +56,7 @@ class SharedWeights {
 template <class Product, class Scores>
 struct StepGradients {
   static constexpr DType kType = Product::kKind.dtype;
-  static constexpr bool kLifted = lifts_grad_out(Product::kKind);
+  static constexpr bool kScalesGradOut = scales_grad_out(Product::kKind);
 
   // From S to P, in two steps: see Exponent.
   template <class Terms>
@@ -72,12 +73,12 @@ struct StepGradients {
     });
   }
 
-  // What the product adds dP to: -delta, unless a lifted dP must be scaled first.
+  // What the product adds dP to: -delta, unless a scaled dP must be scaled first.
   template <class Terms>
   static HIPATTN_DEVICE Scores start_of_grads(const Terms& rows, bool from_zero) {
     Scores grads;
     grads.for_each([&](float& grad, int r, int c)
-                       HIPATTN_LAMBDA { grad = kLifted || from_zero ? 0 : -rows.terms(r, c).delta; });
+                       HIPATTN_LAMBDA { grad = kScalesGradOut || from_zero ? 0 : -rows.terms(r, c).delta; });
     return grads;
   }
 
@@ -85,9 +86,9 @@ struct StepGradients {
   template <class Terms, class Weights>
   static HIPATTN_DEVICE void differentiate(Scores& grads, const Terms& rows, const Weights& weights,
                                            bool is_edge, bool has_saturated_row) {
-    if constexpr (kLifted) {
+    if constexpr (kScalesGradOut) {
       grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
-        grad = fused_multiply_add(grad, rows.terms(r, c).unlift, -rows.terms(r, c).delta);
+        grad = fused_multiply_add(grad, rows.terms(r, c).unscale, -rows.terms(r, c).delta);
       });
     }
     if (HIPATTN_RARELY(is_edge || has_saturated_row)) {
@@ -136,18 +137,18 @@ struct StepGradients {
                     [&](float& grad, float factor, int r, int c) HIPATTN_LAMBDA {
                       const RowTerms terms = rows.terms(r, c);
                       const float kept = factor > 0 ? grad * inputs.dropout.keep_scale : 0;
-                      grad = fused_multiply_add(kept, kLifted ? terms.unlift : 1, -terms.delta);
+                      grad = fused_multiply_add(kept, kScalesGradOut ? terms.unscale : 1, -terms.delta);
                       if (inputs.softcap == 0 && leads<kType>(terms, magnitude(factor)))
                         grad = terms.leader_gradient();
                       grad = factor == 0 ? 0 : grad * magnitude(factor);
                     });
   }
 
-  // Before P meets a lifted dO.
+  // Before P meets a scaled dO.
   template <class Terms>
-  static HIPATTN_DEVICE void unlift([[maybe_unused]] Scores& weights, [[maybe_unused]] const Terms& rows) {
-    if constexpr (kLifted)
-      weights.for_each([&](float& p, int r, int c) HIPATTN_LAMBDA { p *= rows.terms(r, c).unlift; });
+  static HIPATTN_DEVICE void unscale([[maybe_unused]] Scores& weights, [[maybe_unused]] const Terms& rows) {
+    if constexpr (kScalesGradOut)
+      weights.for_each([&](float& p, int r, int c) HIPATTN_LAMBDA { p *= rows.terms(r, c).unscale; });
   }
 
  private:

@@ -8,7 +8,7 @@
 
 namespace hipattn::kernels {
 
-// A row's boosted probabilities are 2^((score - subtrahend) * unit + offset). A moderate maximum joins the
+// A row's scaled probabilities are 2^((score - subtrahend) * unit + offset). A moderate maximum joins the
 // offset, which saves the subtraction, and costs a probability under 1 / 50 of fp16's rounding.
 struct Exponent {
   float subtrahend, offset;
@@ -56,7 +56,7 @@ class OwnedTerms {
   HIPATTN_DEVICE float subtrahend(int r, int /*c*/) const { return subtrahends_[r]; }
   HIPATTN_DEVICE Offsets offsets() const { return offsets_; }
 
-  // In the whole wave.
+  // In the whole wavefront.
   HIPATTN_DEVICE bool has_subtrahend() const { return has_subtrahend_; }
   HIPATTN_DEVICE bool has_saturated_row() const { return has_saturated_row_; }
 
@@ -67,15 +67,16 @@ class OwnedTerms {
   bool has_saturated_row_, has_subtrahend_ = false;
 };
 
-// The key side's take turns in two or three buffers in LDS. The block's first `Scores::kColumns` threads load
-// them, and a query that is not there has terms of 0.
+// The key side's take turns in two or three buffers in LDS. The workgroup's first `Scores::kColumns` threads
+// load them, and a query that is not there has terms of 0.
 template <DType Type, class Scores, int Buffers>
 class StreamedTerms {
   static constexpr int kQueries = Scores::kColumns;
 
   // A lane reads one field of several neighbours at once.
   struct alignas(kChunkBytes) Fields {
-    float subtrahend[kQueries], offset[kQueries], log2_sum[kQueries], minus_delta[kQueries], unlift[kQueries];
+    float subtrahend[kQueries], offset[kQueries], log2_sum[kQueries], minus_delta[kQueries],
+        unscale[kQueries];
   };
   static_assert(sizeof(Fields) == kQueries * kStreamedTermsBytes);
 
@@ -104,7 +105,7 @@ class StreamedTerms {
 
   // But for the maximum.
   HIPATTN_DEVICE RowTerms terms(int /*r*/, int c) const {
-    return {0, fields().log2_sum[query(c)], -fields().minus_delta[query(c)], fields().unlift[query(c)]};
+    return {0, fields().log2_sum[query(c)], -fields().minus_delta[query(c)], fields().unscale[query(c)]};
   }
   HIPATTN_DEVICE float subtrahend(int /*r*/, int c) const { return fields().subtrahend[query(c)]; }
   HIPATTN_DEVICE Offsets offsets() const {
@@ -146,7 +147,7 @@ class StreamedTerms {
     fields.offset[own] = exponent.offset;
     fields.log2_sum[own] = staged_.log2_sum;
     fields.minus_delta[own] = -staged_.delta;
-    if constexpr (lifts_grad_out({kFamily, KernelPath::matrix, Type})) fields.unlift[own] = staged_.unlift;
+    if constexpr (scales_grad_out({kFamily, KernelPath::matrix, Type})) fields.unscale[own] = staged_.unscale;
   }
 
   const RowTerms* source_;

@@ -14,7 +14,7 @@
 //   stream.end_step(the next step's buffer, from 0);
 //
 // `Interior` promises whole chunks, and that the tile which starts to load is whole.
-// Every wave may read, and calls end_step. transposing_stream.h and direct_streams.h have the streams.
+// Every wavefront may read, and calls end_step. transposing_stream.h and direct_streams.h have the streams.
 #pragma once
 
 #include "hip/attention/hidden_keys.h"

@@ -1,6 +1,6 @@
-// A stream (stream_source.h) for a family that can't read LDS across rows. A tile waits in registers, and is
-// written both upright and transposed. With one buffer, each copy is written in the half of a step that reads
-// the other. With two, `land` writes both, and starts to load the tile after.
+// A stream (stream_source.h) for a family that can't read LDS across rows. A tile waits in VGPRs, and is
+// written both row-major and transposed. With one buffer, each copy is written in the half of a step that
+// reads the other. With two, `land` writes both, and starts to load the tile after.
 #pragma once
 
 #include "hip/attention/backward_pipeline_tiles.h"
@@ -16,7 +16,7 @@ template <class Product, int Rows, int Columns, int Width, bool SumsOverRows, in
 class TransposingStream {
   static constexpr DType kType = Product::kKind.dtype;
   using Piece = Chunk<kType>;
-  using Upright = LdsTile<Product, Rows, Columns, Sum::over_columns>;
+  using RowMajor = LdsTile<Product, Rows, Columns, Sum::over_columns>;
   using Transposed = Choose<has_narrow_copies(kFamily), NarrowTransposedTile<kType, Width>,
                             LdsTile<Product, Rows, Width, Sum::over_rows>>;
   static_assert(Rows == 32 || !has_narrow_copies(kFamily));
@@ -85,20 +85,20 @@ class TransposingStream {
   HIPATTN_DEVICE auto rows() const { return row_major(offset_).rows_from(); }
   HIPATTN_DEVICE auto columns() const { return transposed(offset_).columns_from(); }
   HIPATTN_DEVICE LdsBytes columns_bytes() const {
-    return {lds_ + offset_ + Upright::kBytes, Transposed::kBytes};
+    return {lds_ + offset_ + RowMajor::kBytes, Transposed::kBytes};
   }
 
  private:
   static constexpr uint32_t kElementBytes = element_bytes(kType);
   static constexpr int kLastOffset =
-      (Buffers - 1) * (Upright::kBytes + (SumsOverRows ? Transposed::kBytes : 0));
+      (Buffers - 1) * (RowMajor::kBytes + (SumsOverRows ? Transposed::kBytes : 0));
 
-  HIPATTN_DEVICE Upright row_major(int offset) const { return Upright(lds_ + (Buffers == 1 ? 0 : offset)); }
+  HIPATTN_DEVICE RowMajor row_major(int offset) const { return RowMajor(lds_ + (Buffers == 1 ? 0 : offset)); }
   HIPATTN_DEVICE Transposed transposed(int offset) const {
-    return Transposed(lds_ + (Buffers == 1 ? 0 : offset) + Upright::kBytes);
+    return Transposed(lds_ + (Buffers == 1 ? 0 : offset) + RowMajor::kBytes);
   }
 
-  // A small tile leaves some waves out. Their loads read nothing.
+  // A small tile leaves some wavefronts out. Their loads read nothing.
   static HIPATTN_DEVICE bool takes_part() {
     return kLoaders == Threads ||
            !HIPATTN_RARELY(static_cast<unsigned>(thread_index()) % Threads >= kLoaders);
@@ -186,7 +186,7 @@ class TransposingStream {
     }
   }
 
-  // Registers can't be indexed, so each chunk enters at the end and moves down to its place.
+  // VGPRs can't be indexed, so each chunk enters at the end and moves down to its place.
   template <class Source>
   HIPATTN_DEVICE void gather(const Source& source) {
     constexpr int kLast = kPasses * kGroup - 1;

@@ -166,7 +166,7 @@ class HopperBackward {
         Product::template wait<1>(scores);
         if constexpr (!decltype(interior)::kValue) apply_window_mask(side.place(first), scores);
         scores.for_each([&](float& score, int r, int c) HIPATTN_LAMBDA {
-          score = boosted_probability<Type>(score, side.terms(r, c), unit);
+          score = scaled_probability<Type>(score, side.terms(r, c), unit);
         });
         second_.finish_before_waiting(scores);
 
@@ -179,7 +179,7 @@ class HopperBackward {
           grad = is_hidden ? 0 : (grad - side.terms(r, c).delta) * probability;
         });
         settle_leaders<Type>(side, scores, grads, false);
-        sums.first_lifts.apply(grads, sums.first);
+        sums.first_scales.apply(grads, sums.first);
         const auto weights = Product::as_operand(scores, nullptr);
         Product::template start<true>(sums.first, Product::as_operand(grads, nullptr),
                                       first_tile.columns_from());

@@ -117,7 +117,7 @@ class HopperAttention final : public Registered<AttentionHook> {
     auto tiles =
         kernels::backward_tiles({Family::nvidia, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
     tiles.waves = kernels::kHopperRows / tiles.wave_rows;
-    tiles.blocks_per_unit = kernels::kHopperSectionFactor;
+    tiles.occupancy = kernels::kHopperSectionFactor;
     return tiles;
   }
 

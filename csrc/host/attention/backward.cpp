@@ -43,8 +43,8 @@ int64_t row_terms_bytes(const Params& params) {
   return query_rows(params) * int64_t{sizeof(kernels::RowTerms)};
 }
 
-// The lifted dO, whose rows are padded to whole chunks.
-TensorView<4> lifted_view(const Params& params, void* data) {
+// The scaled dO, whose rows are padded to whole chunks.
+TensorView<4> scaled_view(const Params& params, void* data) {
   constexpr int64_t kLength = kernels::kChunkBytes / element_bytes(DType::f16);
   std::array<int64_t, 4> size = params.out.size;
   size[3] = ceil_div(size[3], kLength) * kLength;
@@ -65,18 +65,18 @@ int64_t owned_rows(const Params& params, int side) {
 
 struct SideGrid {
   int threads, lds_bytes;
-  int pieces;
+  int slices;
   kernels::TileScheduler order;
 };
 
 template <class Tiles>
 SideGrid grid_of(const Params& params, const Device& device, const Tiles& tiles) {
   const int64_t columns = std::max(params.q.size[3], tiles.side == kernels::kKeySide ? params.v.size[3] : 0);
-  const int64_t pieces = ceil_div<int64_t>(columns, tiles.width);
-  return {tiles.threads(), tiles.lds_bytes(), static_cast<int>(pieces),
-          host::tile_scheduler(params, params.q.size[0] * params.k.size[2] * pieces,
+  const int64_t slices = ceil_div<int64_t>(columns, tiles.width);
+  return {tiles.threads(), tiles.lds_bytes(), static_cast<int>(slices),
+          host::tile_scheduler(params, params.q.size[0] * params.k.size[2] * slices,
                                host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows()), device,
-                               tiles.blocks_per_unit)};
+                               tiles.occupancy)};
 }
 
 SideGrid side_grid(const Params& params, const Device& device, const KernelId& kernel) {
@@ -137,16 +137,17 @@ bool needs_exact_deltas(const Params& params) {
           host::is_finer_than_q(params, params.grad_sinks));
 }
 
-kernels::TileScheduler deltas_order(const Params& params, const Device& device, const BackwardTiles& tiles) {
+kernels::TileScheduler deltas_scheduler(const Params& params, const Device& device,
+                                        const BackwardTiles& tiles) {
   return host::tile_scheduler(params, params.q.size[0] * params.k.size[2],
                               host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows()), device,
-                              tiles.blocks_per_unit);
+                              tiles.occupancy);
 }
 
 Launch deltas_launch(const Params& params, const Device& device, kernels::ProductKind kind) {
   const BackwardTiles tiles = kernels::exact_delta_tiles(kind);
   return {{"hip/attention/exact_deltas.h", "AttentionExactDeltas", kind.dtype, kind.path, 0, 0},
-          deltas_order(params, device, tiles).blocks(),
+          deltas_scheduler(params, device, tiles).blocks(),
           tiles.threads(),
           tiles.lds_bytes()};
 }
@@ -154,11 +155,11 @@ Launch deltas_launch(const Params& params, const Device& device, kernels::Produc
 Launch mask_launch(const TensorView<4>& grad, kernels::ProductKind kind) {
   const BackwardTiles tiles = kernels::mask_gradient_tiles(kind);
   const auto& [batches, heads, queries, keys] = grad.size;
-  const int64_t blocks =
+  const int64_t workgroups =
       batches * heads * ceil_div<int64_t>(queries, tiles.rows()) * ceil_div<int64_t>(keys, tiles.streamed);
-  host::require_count("the number of workgroups", blocks);
+  host::require_count("the number of workgroups", workgroups);
   return {{"hip/attention/mask_gradient.h", "AttentionMaskGradient", kind.dtype, kind.path, 0, 0},
-          blocks,
+          workgroups,
           tiles.threads(),
           kernels::mask_gradient_lds(tiles)};
 }
@@ -201,13 +202,13 @@ void launch_side(const Params& params, const Launch& launch, const Device& devic
   const Pair& streamed = owns_keys ? of_queries : of_keys;
   const SideGrid grid = side_grid(params, device, launch.kernel);
   args.order = grid.order;
-  args.pieces = Divisor::of(grid.pieces);
+  args.slices = Divisor::of(grid.slices);
   args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
   args.has_whole_chunks = std::all_of(streamed.begin(), streamed.end(), [&](const TensorView<4>* view) {
     // The end of a buffer hides the rows past a sequence's last only if rows don't overlap.
     return host::has_whole_chunks(*view) && (!is_pipeline(launch.kernel) || view->stride[1] >= view->size[3]);
   });
-  // Heads in pieces load their owned tiles in the main loop too.
+  // Heads in slices load their owned tiles in the main loop too.
   if (!is_pipeline(launch.kernel) && launch.kernel.size == kernels::kAnyHeadSize)
     args.has_whole_chunks &= host::has_whole_chunks(*owned[0]) && host::has_whole_chunks(*owned[1]);
   args.changes_scores = host::needs_general_kernel(params);
@@ -221,8 +222,8 @@ void launch_deltas(const Params& params, const Launch& launch, const Device& dev
                    kernels::BackwardArgs args, Queue& queue) {
   if (launch.workgroups == 0) return;
   const KernelId& kernel = launch.kernel;
-  args.order =
-      deltas_order(params, device, kernels::exact_delta_tiles({device.family, kernel.path, kernel.dtype}));
+  args.order = deltas_scheduler(params, device,
+                                kernels::exact_delta_tiles({device.family, kernel.path, kernel.dtype}));
   args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
   queue.launch(launch, &args);
 }
@@ -258,10 +259,10 @@ AttentionBackwardPlan plan_attention_backward(const Params& params, const Device
   plan.path =
       host::choose_path("flash_attn's backward", path, {host::matrix_obstacle(planned, dtype)}, planned);
   const kernels::ProductKind kind{planned.family, plan.path, dtype};
-  const bool lifts = kernels::lifts_grad_out(kind);
+  const bool scales = kernels::scales_grad_out(kind);
 
   plan.row_terms = {
-      {"hip/attention/row_terms.h", "AttentionRowTerms", dtype, KernelPath::scalar, 0, lifts ? 1 : 0},
+      {"hip/attention/row_terms.h", "AttentionRowTerms", dtype, KernelPath::scalar, 0, scales ? 1 : 0},
       ceil_div<int64_t>(query_rows(params), kernels::kRowTermThreads / kernels::kLanesInRowTerm),
       kernels::kRowTermThreads,
       0};
@@ -279,8 +280,8 @@ AttentionBackwardPlan plan_attention_backward(const Params& params, const Device
   }
   plan.offset_check = host::offset_check_launch(params);
   plan.workspace_bytes = row_terms_bytes(params);
-  if (lifts)
-    plan.workspace_bytes += params.q.size[0] * lifted_view(params, nullptr).stride[0] * element_bytes(dtype);
+  if (scales)
+    plan.workspace_bytes += params.q.size[0] * scaled_view(params, nullptr).stride[0] * element_bytes(dtype);
   return plan;
 }
 
@@ -307,7 +308,7 @@ void launch_attention_backward(const Params& params, const AttentionBackwardPlan
   host::require_workspace(workspace, plan.workspace_bytes);
   const TensorView<4> grad_out =
       plan.row_terms.kernel.variant == 1
-          ? lifted_view(params, static_cast<char*>(workspace) + row_terms_bytes(params))
+          ? scaled_view(params, static_cast<char*>(workspace) + row_terms_bytes(params))
           : params.grad_out;
   const kernels::BackwardArgs args = shared_args(params, grad_out, workspace);
   queue.launch(plan.row_terms, &args);
