@@ -5,9 +5,10 @@
 // A workgroup keeps `rows` queries or keys in VGPRs, and streams the other side past them, as in backward.h.
 // backward_sides.h names the operands, and backward_pipeline_tiles.h has the sizes.
 //
-//   LDS    two streamed tiles [streamed, depth]    in one buffer or two (stream_source.h)
+//   LDS    two streamed tiles [streamed, depth]    in one to three buffers (stream_source.h)
 //          P [rows, streamed], in fp32             if the wavefronts are paired
-//          the streamed queries' RowTerms, twice   on the key side
+//          the streamed queries' RowTerms          on the key side, in two or three buffers
+//          dropout's keep bits                     for heads wider than 128
 //
 // A step has two halves, and the next tiles load during both. On the key side it is:
 //
@@ -15,7 +16,7 @@
 //   first half    S = K Q', P = exp(S)    dP = V dO' - delta
 //   barrier                                                      unless unpaired wavefronts have two buffers
 //   second half   dV += P dO              dS = P dP, dK += dS Q
-//   barrier
+//   barrier                                                      unless pairs have three buffers
 //
 // One wavefront does all of that if its VGPRs allow. Otherwise a pair of wavefronts shares the rows, and each
 // keeps one owned operand and one sum. They can then be taller, which saves reads from LDS, or take wider
@@ -30,14 +31,14 @@
 #include "hip/arch/schedule.h"
 #include "hip/attention/backward.h"
 #include "hip/attention/direct_streams.h"
-#include "hip/attention/step_gradients.h"
+#include "hip/attention/step_score_mods.h"
 #include "hip/attention/step_terms.h"
 #include "hip/attention/transposing_stream.h"
 #include "hip/tile/staged_product.h"
 
 namespace hipattn::kernels {
 
-// Which columns of the step above a wavefront takes.
+// Which of the two columns in the table above a wavefront computes.
 enum class BackwardRole : uint8_t { both, weights, gradients };
 
 template <DType Type, int Size, int Variant, BackwardRole Role>
@@ -54,13 +55,13 @@ class BackwardWave {
   static constexpr int kBuffers = kTiles.buffers();
   static constexpr int kOwnedAtOnce = kTiles.owned_at_once();
   static constexpr int kOwnedTiles = kTiles.owned_tiles();
-  static constexpr int kReadsAhead = kTiles.reads_ahead();
+  static constexpr int kReadsAhead = kTiles.reads_ahead;
   static constexpr int kSecondStreamed = kTiles.second_streamed();
   static constexpr int kSharedWeights = kTiles.shared_weights();
   static constexpr int kRowTerms = kTiles.row_terms();
   static constexpr int kKeepBits = kTiles.keep_bits();
-  static constexpr bool kTakesScoreMods = kTiles.takes_score_mods();
-  static constexpr bool kHasOneBarrier = kTiles.has_one_barrier();
+  static constexpr bool kTakesScoreMods = pipeline_takes_score_mods(Size);
+  static constexpr bool kHasOneBarrier = kTiles.has_one_barrier;
   static constexpr int kTurns = max_of(2, kBuffers);
   static constexpr int kWeightsBytes = kTiles.weights_bytes();
   static constexpr bool kOwnsKeys = Variant == kKeySide;
@@ -96,6 +97,7 @@ class BackwardWave {
   using Side = Choose<kOwnsKeys, KeySide<Scores, kRows, kThreads>, QuerySide<Scores, kRows>>;
   using Terms = Choose<kOwnsKeys, StreamedTerms<Type, Scores, kTurns>, OwnedTerms<Type, Scores>>;
   using Step = StepGradients<Product, Scores>;
+  using Mods = StepScoreMods<Step, Scores>;
   using Operand = typename Product::template Held<kWaveRows, Size>;
   using OwnedTile = LdsTile<Product, kRows, Size, Sum::over_columns>;
   static constexpr bool kOwnedStayInLds = !Product::kKind.keeps_resident_in_registers() && kOwnedTiles > 0;
@@ -276,7 +278,7 @@ class BackwardWave {
 
     if (has_score_mods<Interior>()) {
       clear_hidden_keys<Interior>(head);
-      Step::apply_factors(grads, head.terms, OwnWeights<Scores>{factors}, reread(args_.inputs));
+      Mods::apply_factors(grads, head.terms, OwnWeights<Scores>{factors}, reread(args_.inputs));
     } else {
       Step::differentiate(grads, head.terms, OwnWeights<Scores>{weights}, is_edge<Interior>(first),
                           has_saturated_row);
@@ -326,7 +328,7 @@ class BackwardWave {
     clear_hidden_keys<Interior>(head);
     if constexpr (!kLandsLast) head.template land<Interior>();
     if (has_score_mods<Interior>()) {
-      Step::apply_factors(grads, head.terms, shared_weights(head), reread(args_.inputs));
+      Mods::apply_factors(grads, head.terms, shared_weights(head), reread(args_.inputs));
     } else if constexpr (kReadsWeightsEarly) {
       Step::differentiate(grads, head.terms, OwnWeights<Scores>{weights}, is_edge<Interior>(first),
                           has_saturated_row);
@@ -356,7 +358,7 @@ class BackwardWave {
     return kReadsOffsetsLate ? head.terms.offsets() : offsets;
   }
 
-  // From S to P under a mask, a bias, softcap or dropout. Gives the factors of Step::make_factors.
+  // From S to P under a mask, a bias, softcap or dropout. Gives the factors: see step_score_mods.h.
   HIPATTN_DEVICE Scores weigh_with_mods(const Head& head, int first, Scores& scores) const {
     const AttentionArgs& inputs = reread(args_.inputs);
     Scores factors;
@@ -373,7 +375,7 @@ class BackwardWave {
     end_batch_of_loads();
     if constexpr (Role == BackwardRole::weights)
       factors = shared_weights(head).read_all(recomputed(lane_index()));
-    Step::make_factors(factors, scores, head.terms, head.side, inputs, lds_ + kKeepBits, first);
+    Mods::make_factors(factors, scores, head.terms, head.side, inputs, lds_ + kKeepBits, first);
     return factors;
   }
 
@@ -495,7 +497,8 @@ class BackwardPipeline {
   }
 };
 
-// No plan chooses it for a target that lacks this pipeline. There, a small kernel of backward.h stands in.
+// No plan chooses it for a target that lacks this pipeline. There, it compiles as a small kernel of
+// backward.h.
 template <DType Type, KernelPath Path, int Size, int Variant>
 struct AttentionBackwardPipeline
     : Choose<has_backward_pipeline({kFamily, Path, Type}, Size), BackwardPipeline<Type, Size, Variant>,

@@ -11,30 +11,27 @@ constexpr bool has_narrow_copies(Family family) { return family == Family::cdna2
 // Tiles then go straight to LDS, where one copy serves sums over either index.
 constexpr bool streams_directly(Family family) { return family == Family::nvidia || family == Family::cdna4; }
 
+// Masks, biases, softcap and dropout. backward.h takes them for narrower heads, which its tiles cover whole.
+constexpr bool pipeline_takes_score_mods(int size) { return size > 128; }
+
 inline constexpr int kStreamedTermsBytes = 20;  // for each query: see StreamedTerms
 
 struct BackwardPipelineTiles {
-  ProductKind kind;
-  int side;
-  int waves, wave_rows;
-  bool is_paired;  // two wavefronts share their rows and divide the products
-  int streamed;    // keys or queries at a time
-  int depth;       // the widest head
-  int width;       // columns of the gradients that one workgroup covers
-  int occupancy;
+  int waves = 8, wave_rows = 16;
+  bool is_paired = false;  // two wavefronts share their rows and divide the products
+  int streamed = 32;       // keys or queries at a time
+  int width = kAnySize;    // columns of the gradients that one workgroup covers. It is cut to the head size.
+  int occupancy = 1;       // workgroups on a compute unit
+  int reads_ahead = 1;     // fragments on their way from LDS while one is multiplied
+  bool has_one_barrier = false;  // in a pair's step, which takes a third buffer, and a second for P
+
+  ProductKind kind{};
+  int side = kQuerySide;
+  int depth = 0;  // the widest head
 
   constexpr int row_groups() const { return is_paired ? waves / 2 : waves; }
   constexpr int rows() const { return row_groups() * wave_rows; }
   constexpr int threads() const { return waves * wave_size(kind.family); }
-
-  // Fragments on their way from LDS while one is multiplied. Wide heads leave RDNA few VGPRs for them.
-  constexpr int reads_ahead() const {
-    if (kind.family == Family::rdna3 && kind.dtype == DType::f16 && depth > 128 && side == kKeySide) return 0;
-    if (kind.family == Family::cdna4 && kind.dtype == DType::f16 && depth > 256 && side == kQuerySide)
-      return 0;
-    if (is_rdna(kind.family)) return (kind.family == Family::rdna4 ? 3 : 2) - depth / 256;
-    return kind.family != Family::nvidia ? 1 : has_one_barrier() ? 2 : 0;
-  }
 
   // Of one buffer of a streamed tile. Only the key side sums over the rows of its second, dO.
   constexpr int buffer_bytes(bool sums_over_rows) const {
@@ -45,13 +42,9 @@ struct BackwardPipelineTiles {
                                                        : kind.padded_bytes(width, streamed));
   }
   constexpr int weights_bytes() const { return is_paired ? rows() * streamed * int{sizeof(float)} : 0; }
-  // With a third buffer, and a second for P, pairs need just one barrier in a step.
-  constexpr bool has_one_barrier() const {
-    return is_paired && kind.family == Family::nvidia && depth == 128;
-  }
   // A second buffer saves the barrier in the middle of a step, which paired wavefronts need anyway.
   constexpr int buffers() const {
-    if (streams_directly(kind.family)) return has_one_barrier() ? 3 : 2;
+    if (streams_directly(kind.family)) return has_one_barrier ? 3 : 2;
     const int bytes = 2 * (buffer_bytes(true) + buffer_bytes(side == kKeySide) + terms_bytes());
     return !is_paired && bytes * occupancy <= lds_limit(kind.family) ? 2 : 1;
   }
@@ -61,13 +54,13 @@ struct BackwardPipelineTiles {
   constexpr int shared_weights() const {
     return second_streamed() + buffers() * buffer_bytes(side == kKeySide);
   }
-  constexpr int row_terms() const { return shared_weights() + (has_one_barrier() ? 2 : 1) * weights_bytes(); }
+  constexpr int row_terms() const { return shared_weights() + (has_one_barrier ? 2 : 1) * weights_bytes(); }
   constexpr int terms_bytes() const { return side == kKeySide ? streamed * kStreamedTermsBytes : 0; }
-  // Narrower heads leave masks, biases, softcap and dropout to backward.h, whose tiles cover them whole.
-  constexpr bool takes_score_mods() const { return depth > 128; }
   constexpr int keep_bits() const { return row_terms() + max_of(2, buffers()) * terms_bytes(); }
   constexpr int main_loop_bytes() const { return keep_bits() + keep_bits_bytes(); }
-  constexpr int keep_bits_bytes() const { return takes_score_mods() ? rows() * streamed / 8 : 0; }
+  constexpr int keep_bits_bytes() const {
+    return pipeline_takes_score_mods(depth) ? rows() * streamed / 8 : 0;
+  }
   // Where the owned tiles reach their VGPRs through LDS, they do so first, and together if both fit.
   constexpr int owned_at_once() const {
     return 2 * kind.resident_bytes(rows(), depth) <= lds_limit(kind.family) ? 2 : 1;
@@ -88,37 +81,49 @@ constexpr bool has_backward_pipeline(ProductKind kind, int size) {
   return size <= 256 || streams_directly(kind.family);
 }
 
-// For the sizes 64, 128, 256 and 512.
+// For the sizes 64, 128, 256 and 512. Wide heads leave few VGPRs for reading ahead.
+// clang-format off
+inline constexpr TileRow<BackwardPipelineTiles> kPipelinedBackwardRows[] = {
+    {.families = Family::cdna4, .up_to_size = 64, .tiles = {.waves = 4, .wave_rows = 32, .occupancy = 2}},
+    {.families = kCdna, .up_to_size = 64, .tiles = {.wave_rows = 32}},
+    // The search for subnormals takes VGPRs.
+    {.families = Family::cdna2, .types = DType::f16, .up_to_size = 128, .variants = kQuerySide},
+    {.families = Family::cdna2, .types = DType::f16, .up_to_size = 128, .tiles = {.wave_rows = 32, .is_paired = true}},
+    {.families = kCdna, .up_to_size = 128, .variants = kQuerySide, .tiles = {.wave_rows = 32}},
+    {.families = kCdna, .up_to_size = 128, .tiles = {.wave_rows = 48, .is_paired = true}},
+    {.families = kCdna, .up_to_size = 256, .variants = kQuerySide},
+    {.families = Family::cdna4, .variants = kKeySide, .tiles = {.is_paired = true, .width = 256}},
+    {.families = Family::cdna4, .types = DType::f16, .tiles = {.is_paired = true, .reads_ahead = 0}},
+    {.families = Family::cdna4, .tiles = {.is_paired = true}},
+    {.families = kCdna, .up_to_size = 256, .tiles = {.width = 128}},
+
+    {.families = Family::rdna3, .up_to_size = 64, .variants = kQuerySide, .tiles = {.reads_ahead = 2}},
+    {.families = Family::rdna3, .up_to_size = 128, .tiles = {.is_paired = true, .reads_ahead = 2}},
+    {.families = Family::rdna3, .types = DType::f16, .variants = kKeySide, .tiles = {.waves = 16, .is_paired = true, .streamed = 16, .width = 128, .reads_ahead = 0}},
+    {.families = Family::rdna3, .tiles = {.waves = 16, .is_paired = true, .streamed = 16, .width = 128}},
+
+    {.families = Family::rdna4, .up_to_size = 64, .tiles = {.reads_ahead = 3}},
+    {.families = Family::rdna4, .up_to_size = 128, .variants = kQuerySide, .tiles = {.reads_ahead = 3}},
+    {.families = Family::rdna4, .up_to_size = 128, .tiles = {.waves = 16, .is_paired = true, .reads_ahead = 3}},
+    {.families = Family::rdna4, .tiles = {.waves = 16, .is_paired = true, .streamed = 16, .reads_ahead = 2}},
+
+    {.families = Family::nvidia, .up_to_size = 64, .variants = kQuerySide, .tiles = {.waves = 4, .occupancy = 4, .reads_ahead = 0}},
+    {.families = Family::nvidia, .up_to_size = 64, .tiles = {.waves = 4, .occupancy = 3, .reads_ahead = 0}},
+    {.families = Family::nvidia, .up_to_size = 128, .variants = kQuerySide, .tiles = {.waves = 4, .streamed = 64, .occupancy = 2, .reads_ahead = 0}},
+    {.families = Family::nvidia, .up_to_size = 128, .tiles = {.wave_rows = 32, .is_paired = true, .reads_ahead = 2, .has_one_barrier = true}},
+    {.families = Family::nvidia, .up_to_size = 256, .tiles = {.is_paired = true, .reads_ahead = 0}},
+    {.families = Family::nvidia, .tiles = {.is_paired = true, .streamed = 16, .width = 128, .reads_ahead = 0}},
+};
+// clang-format on
+static_assert(lists_every_family(kPipelinedBackwardRows));
+
 constexpr BackwardPipelineTiles backward_pipeline_tiles(ProductKind kind, int size, int side) {
-  const auto whole = [&](int waves, int wave_rows, int streamed, int width, int occupancy) {
-    return BackwardPipelineTiles{kind, side, waves, wave_rows, false, streamed, size, width, occupancy};
-  };
-  const auto paired = [&](int waves, int wave_rows, int streamed, int width, int occupancy) {
-    return BackwardPipelineTiles{kind, side, waves, wave_rows, true, streamed, size, width, occupancy};
-  };
-  const bool owns_keys = side == kKeySide;
-  if (kind.family == Family::nvidia) {
-    if (size == 64) return owns_keys ? whole(4, 16, 32, size, 3) : whole(4, 16, 32, size, 4);
-    if (size == 128) return owns_keys ? paired(8, 32, 32, size, 1) : whole(4, 16, 64, size, 2);
-    return size == 256 ? paired(8, 16, 32, size, 1) : paired(8, 16, 16, 128, 1);
-  }
-  if (is_cdna(kind.family)) {
-    if (kind.flushes_subnormals() && size == 128)
-      return owns_keys ? paired(8, 32, 32, size, 1) : whole(8, 16, 32, size, 1);
-    if (size == 64)
-      return kind.family == Family::cdna4 ? whole(4, 32, 32, size, 2) : whole(8, 32, 32, size, 1);
-    if (size == 128) return owns_keys ? paired(8, 48, 32, size, 1) : whole(8, 32, 32, size, 1);
-    if (size == 512) return paired(8, 16, 32, owns_keys ? 256 : size, 1);
-    if (!owns_keys) return whole(8, 16, 32, size, 1);
-    return kind.family == Family::cdna4 ? paired(8, 16, 32, size, 1) : whole(8, 16, 32, 128, 1);
-  }
-  if (kind.family == Family::rdna4) {
-    if (size == 64) return whole(8, 16, 32, size, 1);
-    if (size == 128) return owns_keys ? paired(16, 16, 32, size, 1) : whole(8, 16, 32, size, 1);
-    return paired(16, 16, 16, size, 1);
-  }
-  if (size == 64 && !owns_keys) return whole(8, 16, 32, size, 1);
-  return size <= 128 ? paired(8, 16, 32, size, 1) : paired(16, 16, 16, 128, 1);
+  BackwardPipelineTiles tiles = find_tiles(kPipelinedBackwardRows, kind.family, kind.dtype, size, side);
+  tiles.width = min_of(tiles.width, size);
+  tiles.kind = kind;
+  tiles.side = side;
+  tiles.depth = size;
+  return tiles;
 }
 
 }  // namespace hipattn::kernels

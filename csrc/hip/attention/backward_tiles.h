@@ -1,4 +1,5 @@
-// The backward kernels' tiles for each family. The host plans from the same table that the device compiles.
+// The tiles of backward.h and of backward's smaller kernels, for each family. The host plans from the same
+// table that the device compiles.
 #pragma once
 
 #include "hip/attention/backward_args.h"
@@ -10,13 +11,14 @@ namespace hipattn::kernels {
 enum BackwardSide : int { kQuerySide, kKeySide };
 
 struct BackwardTiles {
-  ProductKind kind;
-  int side;
-  int waves, wave_rows;
-  int streamed;  // keys or queries at a time
-  int width;     // columns held at a time, and covered by one workgroup
-  bool owned_in_lds;
-  int occupancy;
+  int waves = 4, wave_rows = 16;
+  int streamed = 32;  // keys or queries at a time
+  int width = 128;    // columns held at a time, and covered by one workgroup. It is cut to the head size.
+  bool owned_in_lds = false;
+  int occupancy = 1;  // workgroups on a compute unit
+
+  ProductKind kind{};
+  int side = kQuerySide;
 
   constexpr int rows() const { return waves * wave_rows; }
   constexpr int threads() const { return waves * wave_size(kind.family); }
@@ -37,25 +39,46 @@ struct BackwardTiles {
   constexpr int lds_bytes() const { return keep_bits() + rows() * streamed / 8; }
 };
 
+// clang-format off
+inline constexpr TileRow<BackwardTiles> kTiledBackwardRows[] = {
+    {.families = kCdna, .up_to_size = 64, .tiles = {.occupancy = 2}},
+    {.families = kCdna, .types = DType::f32, .tiles = {.waves = 8, .streamed = 16}},
+    {.families = kCdna, .tiles = {.waves = 8}},
+    // RDNA's VGPRs can't hold wide operands beside two wide accumulators, and gfx11 holds operands twice.
+    {.families = Family::rdna4, .up_to_size = 64, .tiles = {.waves = 8}},
+    {.families = Family::rdna4, .variants = kQuerySide, .tiles = {.waves = 8}},
+    {.families = Family::rdna3, .up_to_size = 32},
+    {.families = Family::rdna3, .up_to_size = 64, .variants = kQuerySide},
+    {.families = Family::rdna3, .up_to_size = 64, .tiles = {.streamed = 16}},
+    {.families = Family::rdna3, .variants = kQuerySide, .tiles = {.owned_in_lds = true}},
+    {.families = kRdna, .tiles = {.streamed = 16, .owned_in_lds = true}},
+    {.families = Family::nvidia, .up_to_size = 64, .tiles = {.streamed = 64, .owned_in_lds = true, .occupancy = 3}},
+    {.families = Family::nvidia, .tiles = {.streamed = 64, .owned_in_lds = true, .occupancy = 2}},
+};
+
+inline constexpr TileRow<BackwardTiles> kScalarBackwardRows[] = {
+    {.families = kWave32, .types = DType::f32, .up_to_size = 32, .tiles = {.owned_in_lds = true}},
+    {.families = kWave32, .types = DType::f32, .tiles = {.streamed = 16, .width = 64, .owned_in_lds = true}},
+    {.families = kWave32, .up_to_size = 64, .tiles = {.owned_in_lds = true}},
+    {.families = kWave32, .tiles = {.streamed = 16, .owned_in_lds = true}},
+    {.families = kWave64, .types = DType::f32, .up_to_size = 32, .tiles = {.waves = 2, .wave_rows = 32, .owned_in_lds = true}},
+    {.families = kWave64, .types = DType::f32, .tiles = {.waves = 2, .wave_rows = 32, .streamed = 16, .width = 64, .owned_in_lds = true}},
+    {.families = kWave64, .up_to_size = 64, .tiles = {.waves = 2, .wave_rows = 32, .owned_in_lds = true}},
+    {.families = kWave64, .tiles = {.waves = 2, .wave_rows = 32, .streamed = 16, .owned_in_lds = true}},
+};
+// clang-format on
+static_assert(lists_every_family(kTiledBackwardRows) &&
+              lists_every_family(kScalarBackwardRows, KernelPath::scalar));
+
 constexpr BackwardTiles backward_tiles(ProductKind kind, int size, int side) {
-  const Family family = kind.family;
-  const int width = min_of(size, 128);
-  if (kind.lacks_matrix_units()) return {kind, side, 1, 16, 16, 16, true, 1};
-  if (!kind.is_matrix()) {
-    const int columns = kind.dtype == DType::f32 ? min_of(width, 64) : width;
-    const int wave_rows = wave_size(family) / 2;
-    return {
-        kind, side, 64 / wave_rows, wave_rows, columns * element_bytes(kind.dtype) < 256 ? 32 : 16, columns,
-        true, 1};
-  }
-  if (family == Family::nvidia) return {kind, side, 4, 16, 64, width, true, width <= 64 ? 3 : 2};
-  if (kind.dtype == DType::f32 && width > 64) return {kind, side, 8, 16, 16, width, false, 1};
-  if (is_cdna(family)) return {kind, side, width <= 64 ? 4 : 8, 16, 32, width, false, width <= 64 ? 2 : 1};
-  // RDNA's 256 VGPRs can't hold wide operands beside two wide accumulators, and gfx11 holds
-  // operands twice.
-  if (family == Family::rdna4 && (width <= 64 || side == kQuerySide))
-    return {kind, side, 8, 16, 32, width, false, 1};
-  return {kind, side, 4, 16, width > 32 && side == kKeySide ? 16 : 32, width, width > 64, 1};
+  BackwardTiles tiles =
+      kind.lacks_matrix_units() ? BackwardTiles{.waves = 1, .streamed = 16, .width = 16, .owned_in_lds = true}
+      : kind.is_matrix()        ? find_tiles(kTiledBackwardRows, kind.family, kind.dtype, size, side)
+                                : find_tiles(kScalarBackwardRows, kind.family, kind.dtype, size, side);
+  tiles.width = min_of(tiles.width, size);
+  tiles.kind = kind;
+  tiles.side = side;
+  return tiles;
 }
 
 // The mask's gradient passes heads of any size through in slices, and at the end lays its sums out in LDS.

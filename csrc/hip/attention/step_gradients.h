@@ -109,41 +109,6 @@ struct StepGradients {
     });
   }
 
-  // The next two serve calls with masks, biases, softcap or dropout. This one turns the softcap's slopes into
-  // the `factors` that dS needs: P times the slope, negated where dropout struck. There, P becomes 0.
-  template <class Terms, class Side>
-  static HIPATTN_DEVICE void make_factors(Scores& factors, Scores& weights, const Terms& rows,
-                                          const Side& side, const AttentionArgs& inputs, char* keep_bits,
-                                          int first) {
-    factors.for_each([&](float& factor, int r, int c) HIPATTN_LAMBDA {
-      const float weight = weights.at[r][c];
-      const RowTerms terms = rows.terms(r, c);
-      const bool is_settled = inputs.softcap > 0 && terms.log2_sum == 0 && leads<kType>(terms, weight);
-      factor = weight == 0 || is_settled ? 0 : magnitude(factor * weight);
-    });
-    if (inputs.dropout.seed.data == nullptr) return;
-    const auto keeps = side.draw_dropout(keep_bits, first);
-    factors.for_each([&](float& factor, int r, int c) HIPATTN_LAMBDA {
-      factor = keeps(r, c) ? factor : -factor;
-      weights.at[r][c] = keeps(r, c) ? weights.at[r][c] : 0;
-    });
-  }
-
-  // From dP, without -delta, to dS. Under a softcap, leaders are as in settle_leaders.
-  template <class Terms, class Factors>
-  static HIPATTN_DEVICE void apply_factors(Scores& grads, const Terms& rows, const Factors& factors,
-                                           const AttentionArgs& inputs) {
-    for_each_weight(factors, grads, recomputed(lane_index()),
-                    [&](float& grad, float factor, int r, int c) HIPATTN_LAMBDA {
-                      const RowTerms terms = rows.terms(r, c);
-                      const float kept = factor > 0 ? grad * inputs.dropout.keep_scale : 0;
-                      grad = fused_multiply_add(kept, kScalesGradOut ? terms.unscale : 1, -terms.delta);
-                      if (inputs.softcap == 0 && leads<kType>(terms, magnitude(factor)))
-                        grad = terms.leader_gradient();
-                      grad = factor == 0 ? 0 : grad * magnitude(factor);
-                    });
-  }
-
   // Before P meets a scaled dO.
   template <class Terms>
   static HIPATTN_DEVICE void unscale([[maybe_unused]] Scores& weights, [[maybe_unused]] const Terms& rows) {
@@ -151,7 +116,6 @@ struct StepGradients {
       weights.for_each([&](float& p, int r, int c) HIPATTN_LAMBDA { p *= rows.terms(r, c).unscale; });
   }
 
- private:
   // Calls `visit(gradient, weight, row slot, column slot)`.
   template <class Weights, class Visit>
   static HIPATTN_DEVICE void for_each_weight(const Weights& weights, Scores& grads, int lane,

@@ -17,7 +17,6 @@
 // Every wavefront may read, and calls end_step. transposing_stream.h and direct_streams.h have the streams.
 #pragma once
 
-#include "hip/attention/hidden_keys.h"
 #include "hip/attention/token_rows.h"
 
 namespace hipattn::kernels {
@@ -37,20 +36,6 @@ struct LdsBytes {
   char* data;
   int size;
 };
-
-// Sets its NaNs and infinities to 0, with all of a workgroup's threads.
-template <DType Type, int Threads>
-HIPATTN_DEVICE void clear_non_finite(const LdsBytes& tile) {
-  HIPATTN_NO_UNROLL
-  for (int byte = recomputed(thread_index()) * kChunkBytes; byte < tile.size; byte += Threads * kChunkBytes) {
-    auto* elements = reinterpret_cast<Element<Type>*>(tile.data + byte);
-    if (!HIPATTN_RARELY(holds_non_finite<Type>(Chunk<Type>::load(elements)))) continue;
-    HIPATTN_NO_UNROLL
-    for (int e = 0; e < kChunkLength<Type>; ++e) {
-      if (!(magnitude(to_float<Type>(elements[e])) < kInfinity)) elements[e] = 0;
-    }
-  }
-}
 
 // One head of one sequence.
 struct StreamSource {

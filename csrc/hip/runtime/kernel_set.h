@@ -21,7 +21,7 @@ class KernelSet {
 
  private:
   template <int... Size>
-  static void add_sizes(const char* body, Ints<Size...> /*sizes*/) {
+  static void add_sizes([[maybe_unused]] const char* body, Ints<Size...> /*sizes*/) {
     (add_variants<Size>(body, Variants{}), ...);
   }
 

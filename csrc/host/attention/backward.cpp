@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "hip/attention/backward_pipeline_tiles.h"
+#include "host/attention/backward_kernels.h"
 #include "host/attention/checks.h"
 #include "host/attention/hook.h"
 #include "host/attention/inputs.h"
@@ -53,9 +54,9 @@ TensorView<4> scaled_view(const Params& params, void* data) {
   return view;
 }
 
-constexpr const char* kPipelineBody = "AttentionBackwardPipeline";
-
-bool is_pipeline(const KernelId& kernel) { return std::string_view(kernel.body) == kPipelineBody; }
+bool is_pipeline(const KernelId& kernel) {
+  return std::string_view(kernel.body) == host::kPipelinedBackward.body;
+}
 
 // Of one key head.
 int64_t owned_rows(const Params& params, int side) {
@@ -88,42 +89,44 @@ SideGrid side_grid(const Params& params, const Device& device, const KernelId& k
   return grid_of(params, device, kernels::backward_tiles(kind, kernel.size, kernel.variant));
 }
 
-// Up to a head size of 128, the other body's shorter tiles serve a small problem better.
-bool suits_pipeline(const Params& params, const Device& device, kernels::ProductKind kind, int size,
-                    int side) {
-  if (!kernels::has_backward_pipeline(kind, size)) return false;
-  const kernels::BackwardPipelineTiles tiles = kernels::backward_pipeline_tiles(kind, size, side);
-  if (host::needs_general_kernel(params) && !tiles.takes_score_mods()) return false;
-  if (size > 128) return true;
-  const int64_t rows = owned_rows(params, side);
-  return host::fills_tiles(params, rows, tiles.rows(), device.compute_units / 2);
+int size_bucket(const Params& params) { return host::head_size_bucket(params, {32, 64, 128, 256}); }
+
+// Null if the target has none for these heads.
+const host::KernelSpec* pipeline_for(kernels::ProductKind kind, int size) {
+  if (!kernels::has_backward_pipeline(kind, size)) return nullptr;
+  return kernels::pipeline_takes_score_mods(size) ? &host::kWidePipelinedBackward : &host::kPipelinedBackward;
+}
+
+KernelId portable_kernel(const Params& params, const Device& device, KernelPath path, int side,
+                         Candidate tuned) {
+  const kernels::ProductKind kind{device.family, path, params.q.dtype};
+  const int size = size_bucket(params);
+  const host::KernelSpec* pipeline = pipeline_for(kind, size);
+  if (pipeline != nullptr && tuned != Candidate::alternative &&
+      host::needs_of(params).are_met_by(*pipeline)) {
+    // Up to a head size of 128, the tiled kernel's shorter tiles serve a small problem better.
+    const int rows = kernels::backward_pipeline_tiles(kind, size, side).rows();
+    if (size > 128 || host::fills_tiles(params, owned_rows(params, side), rows, device.compute_units / 2))
+      return pipeline->id(kind.dtype, path, size, side);
+  }
+  const bool is_sliced = kernels::backward_tiles(kind, size, side).width < size;
+  return host::kTiledBackward.id(kind.dtype, path, is_sliced ? kernels::kAnyHeadSize : size, side);
 }
 
 Launch side_launch(const Params& params, const Device& device, KernelPath path, kernels::BackwardSide side) {
-  const DType dtype = params.q.dtype;
-  const int size = host::head_size_bucket(params, {32, 64, 128, 256});
   const host::Tunable tunable = side == kernels::kKeySide ? host::Tunable::dkv : host::Tunable::dq;
-  const Candidate tuned = host::tuned_candidate(device, {tunable, size, dtype});
+  const Candidate tuned = host::tuned_candidate(device, {tunable, size_bucket(params), params.q.dtype});
   const auto* hook = hook_for<AttentionHook>(device);
   if (hook != nullptr && path == KernelPath::matrix && tuned == Candidate::standard) {
     if (const auto kernel = hook->backward_kernel(params, device, owned_rows(params, side), side))
       return hook->backward_launch(*kernel, side_grid(params, device, *kernel).order.blocks(), device);
   }
-  const KernelId kernel =
-      tuned != Candidate::alternative &&
-              suits_pipeline(params, device, {device.family, path, dtype}, size, side)
-          ? KernelId{"hip/attention/backward_pipeline.h", kPipelineBody, dtype, path, size, side}
-          : KernelId{"hip/attention/backward.h",
-                     "AttentionBackward",
-                     dtype,
-                     path,
-                     size > 128 ? kernels::kAnyHeadSize : size,
-                     side};
+  const KernelId kernel = portable_kernel(params, device, path, side, tuned);
   const SideGrid grid = side_grid(params, device, kernel);
   return {kernel, grid.order.blocks(), grid.threads, grid.lds_bytes};
 }
 
-// The exact pass costs two products. Where every bias has the inputs' precision, plain ops round their
+// The exact pass costs two products. Where every bias has the inputs' precision, the reference rounds its
 // weights too. Beside a finer mask or slopes, the forward has done enough for dK (rounded_weights.h). It has
 // no such code for sinks alone, whose calls take the fastest kernels.
 bool sides_need_exact_deltas(const Params& params) {
@@ -287,12 +290,13 @@ AttentionBackwardPlan plan_attention_backward(const Params& params, const Device
 
 Explanation explain_attention_backward(const Params& params, const Device& device, KernelPath path) {
   const AttentionBackwardPlan plan = plan_attention_backward(params, device, path);
-  Explanation explanation{
-      plan.path,
-      {},
-      {},
-      plan.workspace_bytes,
-      host::paths_passed_over(path, plan.path, {host::matrix_obstacle(device, params.q.dtype)})};
+  Explanation explanation;
+  explanation.path = plan.path;
+  explanation.workspace_bytes = plan.workspace_bytes;
+  explanation.passed_over =
+      host::paths_passed_over(path, plan.path, {host::matrix_obstacle(device, params.q.dtype)});
+  if (const auto* pipeline = pipeline_for({device.family, plan.path, params.q.dtype}, size_bucket(params)))
+    host::needs_of(params).explain(explanation, {*pipeline});
   const bool deltas_first = sides_need_exact_deltas(params);
   for (const Launch& launch :
        {plan.row_terms, deltas_first ? plan.deltas : Launch{}, plan.keys, plan.queries,

@@ -127,6 +127,23 @@ TEST_CASE("attention plan: on the portable path, Hopper plans as a GPU without w
   }
 }
 
+TEST_CASE("attention plan: backward's pipeline takes dropout only with wide heads") {
+  const auto explain = [](int64_t head_size) {
+    AttentionBackwardParams params = backward_of(params_for(DType::bf16, 8, 32, 32, 4096, 4096, head_size));
+    params.dropout = 0.5;
+    params.dropout_seed = dense_view<1>(nullptr, DType::i64, {2});
+    return explain_attention_backward(params, mi300());
+  };
+  const Explanation narrow = explain(128);
+  CHECK(name_of(narrow.launches.back().kernel) == "AttentionBackward<bf16, matrix, 128, 0>");
+  REQUIRE(narrow.unsupported.size() == 1);
+  CHECK(narrow.unsupported[0].second == "dropout");
+
+  const Explanation wide = explain(256);
+  CHECK(name_of(wide.launches.back().kernel) == "AttentionBackwardPipeline<bf16, matrix, 256, 0>");
+  CHECK(wide.unsupported.empty());
+}
+
 TEST_CASE("attention plan: a launch starts early only behind a kernel that it knows how to await") {
   const AttentionParams decode = params_for(DType::f16, 1, 8, 8, 1, 32768, 128);
   CHECK(plan_attention(decode, h100()).merge.starts_early);

@@ -287,12 +287,6 @@ TEST_CASE("attention: backward's pipeline") {
     CHECK(std::string(side.kernel.body) == "AttentionBackwardPipeline");
 }
 
-TEST_CASE("attention: backward of the widest heads") {
-  AttentionRun run(shaped(DType::bf16, 1, 1, 1, 35, 37, 264, 136));
-  run.check_forward();
-  run.check_backward();
-}
-
 TEST_CASE("attention: every option at once") {
   for (const DType dtype : {DType::f16, DType::f32}) {
     AttentionCase shape = shaped(dtype, 2, 2, 1, 9, 70, 40, 40);
@@ -355,8 +349,8 @@ TEST_CASE("attention: packed offsets past the end give NaN") {
   run.check_backward();
 }
 
-TEST_CASE("attention: heads that pass through in pieces") {
-  AttentionCase shape = shaped(DType::bf16, 1, 1, 1, 7, 40, 264, 272);
+TEST_CASE("attention: heads that pass through in slices") {
+  AttentionCase shape = shaped(DType::bf16, 1, 1, 1, 35, 40, 264, 272);
   shape.scale = 0.0625;
   AttentionRun run(shape);
   run.check_forward();
