@@ -49,6 +49,9 @@ class AttentionBackward {
   // RDNA has no VGPRs for a slice in flight, nor has gfx90a beside its search for subnormals.
   static constexpr bool kPrefetchesSlices =
       is_cdna(kFamily) && Product::kKind.is_matrix() && Type != DType::f32 && !Gradients::kScalesGradOut;
+  // No plan picks a scalar kernel beside matrix units, so there a second form of the step only slows the
+  // build.
+  static constexpr bool kHasInteriorLoop = Path == KernelPath::matrix || !has_matrix_product(kFamily, Type);
   using FirstLoader = TileLoader<typename Gradients::FirstTile, Gradients::kThreads>;
   using SecondLoader = TileLoader<typename Gradients::SecondTile, Gradients::kThreads>;
   using Sums = Accumulator<Product, Gradients::kWaveRows, kWidth>;
@@ -103,8 +106,9 @@ class AttentionBackward {
         SecondLoader loader;
         tile.second_rows.template begin_load<false>(loader, tile.second_tile, range.first());
         loader.finish(tile.second_tile);
-        range.for_each_tile([&](auto interior, int first, bool is_last)
-                                HIPATTN_LAMBDA { step<decltype(interior)::kValue>(tile, first, is_last); });
+        range.template for_each_tile<kHasInteriorLoop>(
+            [&](auto interior, int first, bool is_last)
+                HIPATTN_LAMBDA { step<decltype(interior)::kValue>(tile, first, is_last); });
       }
     }
   }
