@@ -276,7 +276,7 @@ TEST_CASE("attention: backward's pipeline") {
   SUBCASE("at 256 with options") {
     shape = shaped(DType::bf16, 1, 1, 1, 20, 40, 256, 200);
     shape.softcap = 1.5;
-    shape.bias = random_values(DType::f32, int64_t{20} * 40, 6);
+    shape.slopes = {0.0625};
     shape.dropout = 0.25;
   }
   AttentionRun run(shape);
