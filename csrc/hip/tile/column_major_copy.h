@@ -1,67 +1,51 @@
-// Fills a narrow row-major tile from a column-major source whose columns are aligned, and whose rows all
-// exist. A thread loads chunks down the columns of one word, and transposes them. Unlike ElementCopy's, its
-// loads stay in flight from `begin` to `finish`.
+// Fills an LdsTile from a column-major source with aligned columns, whose rows all exist. Each of a thread's
+// chunks runs down one column, and neighbouring lanes take neighbouring columns.
 #pragma once
 
-#include "hip/tile/lds_tile.h"
+#include "hip/tile/elements.h"
 
 namespace hipattn::kernels {
 
 template <class Tile, int Threads>
 class ColumnMajorCopy {
   static constexpr DType kType = Tile::kType;
-  static constexpr int kPerWord = Chunk<kType>::kPerWord;
   static constexpr int kLength = kChunkLength<kType>;
-  static constexpr int kWords = Tile::kColumns / kPerWord;
-  static constexpr int kRows = Tile::kRows * kWords / Threads;  // of each thread
-  static constexpr int kChunks = max_of(kRows / kLength, 1);
+  static constexpr unsigned kTileChunks = Tile::kRows / kLength * Tile::kColumns;
 
  public:
-  // The kernels of wider tiles have no VGPRs for it.
-  static constexpr bool kFits = Threads % kWords == 0 && kRows > 0 && kRows <= 8 && kRows % kLength == 0;
+  static constexpr int kChunks = ceil_div<int>(kTileChunks, Threads);  // of each thread
 
-  // Returns false, and does nothing, for any other layout.
-  HIPATTN_DEVICE bool begin(const Element<kType>* first, int64_t row_stride, int64_t column_stride,
-                            int columns) {
-    if (columns <= 0 || row_stride != 1 || column_stride % kLength != 0 ||
-        reinterpret_cast<uintptr_t>(first) % kChunkBytes != 0) {
-      return false;
-    }
-    const int column = own_column();
-    kept_ = column + kPerWord <= columns ? ~0U : column < columns ? 0xffff : 0;
-    is_loading_ = true;
-    // Columns past the end repeat the last one's load.
-    HIPATTN_UNROLL
-    for (int c = 0; c < kPerWord; ++c) {
-      const Element<kType>* top = first + min_of(column + c, columns - 1) * column_stride + own_first_row();
-      HIPATTN_UNROLL
-      for (int index = 0; index < kChunks; ++index) chunks_[index][c] = Chunk<kType>::load(top + index * kLength);
-    }
-    return true;
+  static HIPATTN_DEVICE bool takes(const Element<kType>* first, int64_t row_stride, int64_t column_stride) {
+    return row_stride == 1 && column_stride % kLength == 0 &&
+           reinterpret_cast<uintptr_t>(first) % kChunkBytes == 0;
   }
 
-  HIPATTN_DEVICE void finish(const Tile& tile) {
-    if (!is_loading_) return;
-    is_loading_ = false;
-    const auto first_row = static_cast<int>(own_first_row());
-    const int column = own_column();
+  // For a thread's chunk `index`.
+  HIPATTN_DEVICE ColumnMajorCopy(unsigned thread, int index) {
+    // Spare threads repeat the last chunk.
+    const unsigned chunk = min_of(index * Threads + thread % Threads, kTileChunks - 1);
+    row_ = static_cast<int>(chunk / Tile::kColumns) * kLength;
+    column_ = static_cast<int>(chunk % Tile::kColumns);
+  }
+
+  // Columns past the end repeat the last one's load, and are stored as zeros.
+  HIPATTN_DEVICE Chunk<kType> load(const Element<kType>* first, int64_t column_stride, int columns) const {
+    return Chunk<kType>::load(first + static_cast<unsigned>(min_of(column_, columns - 1)) * column_stride +
+                              row_);
+  }
+
+  HIPATTN_DEVICE void store(const Tile& tile, Chunk<kType> chunk, int columns) const {
     HIPATTN_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const uint32_t word = column_of(chunks_[r / kLength], r % kLength).word[0];
-      Run<kType, kPerWord>{{word & kept_}}.store(tile.row_major(first_row + r, column));
+    for (int w = 0; w < Chunk<kType>::kWords; ++w) chunk.word[w] &= column_ < columns ? ~0U : 0;
+    if constexpr (Tile::kTransposed) chunk.store(tile.transposed(row_, column_));
+    if constexpr (Tile::kRowMajor) {
+      HIPATTN_UNROLL
+      for (int r = 0; r < kLength; ++r) *tile.row_major(row_ + r, column_) = chunk[r];
     }
   }
 
  private:
-  static HIPATTN_DEVICE unsigned thread() {
-    return static_cast<unsigned>(recomputed(thread_index())) % Threads;
-  }
-  static HIPATTN_DEVICE int own_column() { return static_cast<int>(thread() % kWords) * kPerWord; }
-  static HIPATTN_DEVICE unsigned own_first_row() { return thread() / kWords * kRows; }
-
-  Chunk<kType> chunks_[kChunks][kPerWord];
-  uint32_t kept_ = 0;
-  bool is_loading_ = false;
+  int row_, column_;
 };
 
 }  // namespace hipattn::kernels

@@ -12,16 +12,16 @@
 #include "hip/arch/async_copy.h"
 #include "hip/arch/hints.h"
 #include "hip/arch/load_or_zeros.h"
-#include "hip/tile/element_copy.h"
 #include "hip/tile/column_major_copy.h"
+#include "hip/tile/element_copy.h"
 #include "hip/tile/lds_tile.h"
 #include "hip/tile/tile_source.h"
 #include "hip/tile/unaligned_chunk.h"
 
 namespace hipattn::kernels {
 
-// With `PrefetchesUnaligned`, contiguous rows of any alignment stay in flight too, in five VGPRs a chunk.
-// Every other layout is copied by elements in `begin`.
+// With `PrefetchesUnaligned`, contiguous rows of any alignment stay in flight too, in five VGPRs a chunk, and
+// so do aligned columns. Every other layout is copied by elements in `begin`.
 template <class Tile, int Threads, class Hint = NoCacheHint, bool PrefetchesUnaligned = false>
 class TileLoader {
   static constexpr DType kType = Tile::kType;
@@ -41,12 +41,13 @@ class TileLoader {
   static constexpr int kPassColumns = Threads / kThreadsInStripe * kThreadsInRow * kLength;
   static constexpr int kRowPasses = Tile::kRows / kPassRows;
   static constexpr int kColumnPasses = ceil_div(Tile::kColumns, kPassColumns);
+  using ColumnMajor = ColumnMajorCopy<Tile, Threads>;
   static_assert(Tile::kRows % kPassRows == 0 && Threads % kThreadsInStripe == 0);
   static_assert(!PrefetchesUnaligned || kRowPasses * kColumnPasses * kGroup <= 32);
 
  public:
-  // Without direct copies, ColumnMajorCopy's registers would come on top of those in which chunks wait.
-  static constexpr bool kCopiesColumnMajor = kDirect && ColumnMajorCopy<Tile, Threads>::kFits;
+  // A direct loader has VGPRs to spare for a small tile.
+  static constexpr bool kCopiesColumnMajor = PrefetchesUnaligned || (kDirect && ColumnMajor::kChunks <= 2);
 
   HIPATTN_DEVICE explicit TileLoader(Hint hint = Hint()) : hint_(hint) {}
 
@@ -72,9 +73,16 @@ class TileLoader {
   }
 
   // See ColumnMajorCopy. If this returns false, call `begin`.
-  HIPATTN_DEVICE bool begin_column_major(const Element<kType>* first, int64_t row_stride, int64_t column_stride,
-                                 int columns) {
-    return column_major_.begin(first, row_stride, column_stride, columns);
+  HIPATTN_DEVICE bool begin_column_major(const Element<kType>* first, int64_t row_stride,
+                                         int64_t column_stride, int columns) {
+    if (columns <= 0 || !ColumnMajor::takes(first, row_stride, column_stride)) return false;
+    thread_ = recomputed(thread_index());
+    staged_ = false;
+    column_major_columns_ = columns;
+    HIPATTN_UNROLL
+    for (int index = 0; index < ColumnMajor::kChunks; ++index)
+      chunk_at(index) = ColumnMajor(thread_, index).load(first, column_stride, columns);
+    return true;
   }
 
   // `begin` in three parts, for chunks that wait in registers. Only the last needs the tile to be free. Loads
@@ -136,7 +144,7 @@ class TileLoader {
   HIPATTN_DEVICE void store(const Tile& tile) {
     const bool was_unaligned = PrefetchesUnaligned && unaligned_columns_ > 0;
     if (was_unaligned) realign_chunks();
-    if constexpr (kCopiesColumnMajor) column_major_.finish(tile);
+    if (kCopiesColumnMajor && column_major_columns_ > 0) store_column_major(tile);
     if (was_unaligned || (!kDirect && staged_)) {
       HIPATTN_UNROLL
       for (int pass = 0; pass < kRowPasses; ++pass) {
@@ -149,8 +157,9 @@ class TileLoader {
   }
 
  private:
-  struct Unused {};
-
+  HIPATTN_DEVICE Chunk<kType>& chunk_at(int index) {
+    return chunks_[index / kGroup / kColumnPasses][index / kGroup % kColumnPasses][index % kGroup];
+  }
   HIPATTN_DEVICE int first_row() const {
     return static_cast<int>(thread_ % kThreadsInStripe / kThreadsInRow) * kGroup;
   }
@@ -207,6 +216,7 @@ class TileLoader {
   }
 
   HIPATTN_DEVICE void realign_chunks() {
+    thread_ = recomputed(thread_index());
     HIPATTN_UNROLL
     for (int index = 0; index < kRowPasses * kGroup; ++index) {
       HIPATTN_UNROLL
@@ -219,6 +229,14 @@ class TileLoader {
       }
     }
     unaligned_columns_ = 0;
+  }
+
+  HIPATTN_DEVICE void store_column_major(const Tile& tile) {
+    thread_ = recomputed(thread_index());
+    HIPATTN_UNROLL
+    for (int index = 0; index < ColumnMajor::kChunks; ++index)
+      ColumnMajor(thread_, index).store(tile, chunk_at(index), column_major_columns_);
+    column_major_columns_ = 0;
   }
 
   // `start` is the thread's first chunk in the row.
@@ -252,7 +270,7 @@ class TileLoader {
   // Left unset on some path, these would hold their registers all round the caller's loop.
   Chunk<kType> chunks_[kRowPasses][kColumnPasses][kGroup] = {};
   const Element<kType>* starts_[kRowPasses * kGroup] = {};
-  Choose<kCopiesColumnMajor, ColumnMajorCopy<Tile, Threads>, Unused> column_major_;
+  int column_major_columns_ = 0;  // 0 unless such chunks wait, as with unaligned_columns_
   // For unaligned rows: see unaligned_chunk.h.
   uint32_t last_elements_[kRowPasses * kGroup][kColumnPasses] = {};
   uint32_t odd_rows_ = 0;  // a bit for each chunk

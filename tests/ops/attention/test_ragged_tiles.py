@@ -38,6 +38,17 @@ def test_rows_of_every_length_and_alignment(backend, queries, size):
             assert_same_bits(flash_attn(*(guarded(x, side) for x in qkv)), expected)
 
 
+@pytest.mark.parametrize(
+    ("backend", "size"),
+    [("gfx1151", 59), ("gfx1201", 64), *(("gpu-portable", size) for size in (27, 59, 64, 80, 100))],
+    indirect=["backend"],
+)
+def test_whole_tiles_of_aligned_columns(backend, size):
+    qkv = make_qkv(backend, 230, 200, batch=1, heads=compute_units(backend), size=size, dtype=F16)
+    columns = (x.movedim(1, 3).contiguous().movedim(3, 1) for x in qkv)
+    assert_same_bits(flash_attn(*columns), run_and_check(*qkv))
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("keys", [1, 16, 17, 193, 208, 209])
 @pytest.mark.parametrize(
