@@ -12,13 +12,13 @@ struct VectorOf {
 template <class Element, int Count>
 using Vector = typename VectorOf<Element, Count>::Type;
 
-// Read from one lane, so that the compiler keeps it and what follows from it in scalar registers.
-// The whole wave must call it.
+// Read from one lane, so that the compiler keeps it and what follows from it in SGPRs.
+// The whole wavefront must call it.
 HIPATTN_DEVICE int wave_index() {
   return static_cast<int>(__builtin_amdgcn_readfirstlane(static_cast<int>(threadIdx.x / kWaveSize)));
 }
 
-// Orders one wave's LDS accesses.
+// Orders one wavefront's LDS accesses.
 HIPATTN_DEVICE void wave_sync() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();
@@ -122,7 +122,7 @@ HIPATTN_DEVICE float with_packable_nan(float value) {
 }
 
 // Hides where `value` came from. What rare code computes from it is then not hoisted into registers that the
-// inner loop needs.
+// main loop needs.
 HIPATTN_DEVICE int recomputed(int value) {
 #if defined(__HIPCC__)
   asm volatile("" : "+v"(value));

@@ -14,7 +14,7 @@ struct NoCacheHint {
 
 inline constexpr bool kCopiesDirectly = true;
 
-// Has L2 evict first what is read only once, so that it keeps other tensors. The same in a whole wave.
+// Has L2 evict first what is read only once, so that it keeps other tensors. The same in a whole wavefront.
 struct CacheHint {
   static constexpr bool kSkipsL1 = true;
 

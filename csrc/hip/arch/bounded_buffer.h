@@ -11,7 +11,7 @@ inline constexpr bool kLoadsToLds = kFamily == Family::cdna4;
 // What one load to LDS writes: 16 bytes for each lane, in the lanes' order.
 inline constexpr int kLdsLoadBytes = 16 * kWaveSize;
 
-// The same in a whole wave. A load at an offset of `bytes` or more, such as kAbsent, touches nothing and
+// The same in a whole wavefront. A load at an offset of `bytes` or more, such as kAbsent, touches nothing and
 // gives zeros. No load may straddle the end.
 struct BoundedBuffer {
   const void* base;
@@ -36,8 +36,8 @@ struct BoundedBuffer {
 #endif
   }
 
-  // Where kLoadsToLds. The whole wave calls it with one place, `skipped` bytes past `lds`, which nobody may
-  // use from the last barrier until the barrier after await_lds_loads.
+  // Where kLoadsToLds. The whole wavefront calls it with one place, `skipped` bytes past `lds`, which nobody
+  // may use from the last barrier until the barrier after await_lds_loads.
   HIPATTN_DEVICE void load_to_lds([[maybe_unused]] uint32_t offset, [[maybe_unused]] void* lds,
                                   [[maybe_unused]] int skipped = 0) const {
 #if HIPATTN_MFMA == 4 && defined(__HIPCC__)
@@ -62,8 +62,8 @@ struct BoundedBuffer {
   }
 };
 
-// Waits until no more than the wave's latest `Pending` loads to LDS are in flight. Other waves may read what
-// has landed after a barrier. A wave must wait for all of them before it ends.
+// Waits until no more than the wavefront's latest `Pending` loads to LDS are in flight. Other wavefronts may
+// read what has landed after a barrier. A wavefront must wait for all of them before it ends.
 template <int Pending = 0>
 HIPATTN_DEVICE void await_lds_loads() {
   static_assert(Pending < 64);

@@ -5,7 +5,7 @@
 
 namespace hipattn::kernels {
 
-// The next kernel starts once every block of this one has called it, or ended.
+// The next kernel starts once every workgroup of this one has called it, or ended.
 HIPATTN_DEVICE void let_next_kernel_start() {
 #if HIPATTN_NVIDIA && __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -4,14 +4,15 @@
 //   static constexpr int kThreads;         // these two may differ between targets
 //   static constexpr int kWorkgroupsPerCu;  // the occupancy that its VGPRs should allow
 //   static constexpr int kLdsBytes;        // what its plan asks for, if it uses any
-//   static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds);
+//   static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds);
 #pragma once
 
 #include "hip/arch/target.h"
 
 namespace hipattn::kernels {
 
-// The second launch bound counts blocks for each multiprocessor in CUDA, and waves for each SIMD in HIP.
+// The second launch bound counts workgroups for each multiprocessor in CUDA, and wavefronts for each SIMD in
+// HIP.
 template <class Body>
 constexpr int occupancy_bound() {
   constexpr int kSimds = 4;

@@ -16,7 +16,7 @@ HIPATTN_DEVICE void end_batch_of_loads() {
 }
 
 // For a part of the kernel's arguments that rare or late code reads. AMD's compiler then loads its fields
-// where they are used. Held from the start, they would spill from the scalar registers.
+// where they are used. Held from the start, they would spill from the SGPRs.
 template <class Args>
 HIPATTN_DEVICE const Args& reread(const Args& kernel_arguments) {
 #if defined(__HIPCC__) && HIPATTN_DEVICE_PASS

@@ -1,6 +1,6 @@
 // What a lane can do besides multiplying tiles. Each vendor's header gives the same names:
 //
-//   wave_index, wave_sync, exchange<Mask>, any_lane   lanes and waves
+//   wave_index, wave_sync, exchange<Mask>, any_lane   lanes and wavefronts
 //   lanes_where, lowest_set_bit, count_atomically     sets of lanes, and counters in LDS
 //   fast_exp2, precise_log2, fast_reciprocal, ...     math
 //   half_to_float, pack_halves, pack_bfloats, ...     conversions, all to nearest
@@ -30,7 +30,7 @@ HIPATTN_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 HIPATTN_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWaveSize); }
 HIPATTN_DEVICE void workgroup_sync() { __syncthreads(); }
 
-// Lets the emulator count bank conflicts. The whole wave must call it, with the 8 or 16 bytes that each
+// Lets the emulator count bank conflicts. The whole wavefront must call it, with the 8 or 16 bytes that each
 // lane reads.
 HIPATTN_DEVICE void note_operand_read([[maybe_unused]] const void* lds, [[maybe_unused]] int bytes = 16) {
 #if defined(HIPATTN_ON_OPERAND_READ)

@@ -1,11 +1,11 @@
-// A barrier for a block that shares data through LDS alone.
+// A barrier for a workgroup that shares data through LDS alone.
 #pragma once
 
 #include "hip/arch/lanes.h"
 
 namespace hipattn::kernels {
 
-// On RDNA, workgroup_sync also waits for the wave's loads from memory, and then empties its first cache.
+// On RDNA, workgroup_sync also waits for the wavefront's loads from memory, and then empties its first cache.
 HIPATTN_DEVICE void lds_sync() {
 #if defined(HIPATTN_WMMA) && defined(__HIPCC__) && __clang_major__ >= 20
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");

@@ -7,7 +7,7 @@
 //   read_left, read_right               from LDS
 //   gather_left                         from anywhere, if the family keeps operands in registers
 //   left_from                           from an accumulator
-//   multiply                            adds one Left times one Right to a block's sums in one span
+//   multiply                            adds one Left times one Right to a workgroup's sums in one span
 //   kReadsAhead, keep_order, complete   how the reads from LDS and the matrix instructions are placed
 //   emit                                see tile/accumulator.h
 #pragma once

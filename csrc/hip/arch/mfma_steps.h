@@ -34,8 +34,8 @@ HIPATTN_DEVICE void mfma_32x32(MfmaSums<16>& sums, const Chunk<Type>& left, cons
 template <class Word>
 HIPATTN_DEVICE void swap_row_blocks(Word& first, Word& second);
 
-// For sums just before or after vector instructions use them, in a kernel of over 256 registers. Before clang
-// 22, its matrix instructions sum in the accumulator registers, and a loop would else copy them to and fro in
+// For sums just before or after vector instructions use them, in a kernel of over 256 VGPRs. Before clang
+// 22, its matrix instructions sum in the accumulation VGPRs, and a loop would else copy them to and fro in
 // every round.
 template <class Sums>
 HIPATTN_DEVICE void to_accumulator_registers([[maybe_unused]] Sums& sums) {

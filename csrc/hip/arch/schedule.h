@@ -28,7 +28,7 @@ HIPATTN_DEVICE void end_slot() {
 #endif
 }
 
-// From 0 to 3. Of a SIMD's waves that are ready, the one with the highest issues, and then the oldest.
+// From 0 to 3. Of a SIMD's wavefronts that are ready, the one with the highest issues, and then the oldest.
 template <int Priority>
 HIPATTN_DEVICE void set_priority() {
 #if defined(HIPATTN_MFMA)
@@ -36,8 +36,8 @@ HIPATTN_DEVICE void set_priority() {
 #endif
 }
 
-// For a value that is the same in the whole wave, which must call this. The compiler then keeps it, and what
-// follows from it, in scalar registers, even where it could not have proved that.
+// For a value that is the same in the whole wavefront, which must call this. The compiler then keeps it, and
+// what follows from it, in SGPRs, even where it could not have proved that.
 template <class Value>
 HIPATTN_DEVICE Value uniform(const Value& value) {
 #if defined(HIPATTN_MFMA) && defined(__HIPCC__)

@@ -1,4 +1,4 @@
-// Finds and lifts the subnormals in fragments of fp16, for the matrix units that read them as 0. See
+// Finds and scales the subnormals in fragments of fp16, for the matrix units that read them as 0. See
 // tile/subnormal_products.h. Only CDNA's targets define these.
 #pragma once
 
@@ -7,7 +7,7 @@
 namespace hipattn::kernels {
 
 // Brings the least subnormal to the least normal number.
-inline constexpr float kSubnormalLift = 1024;
+inline constexpr float kSubnormalScale = 1024;
 
 // A parameter that is DType::f16 keeps other targets from looking inside.
 template <DType Type>
@@ -30,7 +30,7 @@ class Subnormals<DType::f16> {
     }
   }
 
-  // In any lane. The whole wave must call it.
+  // In any lane. The whole wavefront must call it.
   HIPATTN_DEVICE bool found() const {
     return any_lane(bit_cast<uint32_t>(greatest_) != bit_cast<uint32_t>(both(kReversedLeastNormal)));
   }
@@ -42,18 +42,18 @@ class Subnormals<DType::f16> {
     return subnormals.found();
   }
 
-  // Subnormals times kSubnormalLift, and 0 for every other value.
+  // Subnormals times kSubnormalScale, and 0 for every other value.
   template <class Fragment>
-  static HIPATTN_DEVICE Fragment lifted(const Fragment& fragment) {
+  static HIPATTN_DEVICE Fragment scaled(const Fragment& fragment) {
     constexpr uint16_t kExponent = 0x7c00;
-    constexpr uint32_t kLiftAsHalves = 0x64006400;
+    constexpr uint32_t kScaleAsHalves = 0x64006400;
     auto pairs = bit_cast<PairsOf<Fragment>>(fragment);
     HIPATTN_UNROLL
     for (Pair& pair : pairs.at) {
       const Pair exponent = pair & both(kExponent);
       const Pair is_normal = exponent < opaque(1) ? exponent : opaque(1);
       const Pair subnormals = pair - pair * is_normal;
-      pair = bit_cast<Pair>(multiply_halves(bit_cast<uint32_t>(subnormals), kLiftAsHalves));
+      pair = bit_cast<Pair>(multiply_halves(bit_cast<uint32_t>(subnormals), kScaleAsHalves));
     }
     return bit_cast<Fragment>(pairs);
   }

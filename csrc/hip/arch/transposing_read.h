@@ -8,7 +8,7 @@ namespace hipattn::kernels {
 inline constexpr bool kReadsTransposed = kFamily == Family::cdna4;
 
 // Each 16 lanes read a block of 4 rows x 16 columns. Lane 4 r + p names the 4 aligned elements that are
-// columns 4 p to 4 p + 3 of row r, and lane c receives column c. The whole wave must call it.
+// columns 4 p to 4 p + 3 of row r, and lane c receives column c. The whole wavefront must call it.
 template <DType Type>
 HIPATTN_DEVICE Run<Type, 4> read_transposed(const Element<Type>* lds);
 

@@ -152,7 +152,7 @@ class SwizzledStream {
     const BoundedBuffer buffer =
         rows_in_buffer<Type>(data_ + uint64_t{row_stride_} * static_cast<unsigned>(next), row_stride_, rows);
     HIPATTN_UNROLL
-    for (int piece = 0; piece < Loader::kPieces; ++piece) loader_.fetch(piece, buffer, other());
+    for (int piece = 0; piece < Loader::kParts; ++piece) loader_.fetch(piece, buffer, other());
   }
 
   template <bool Interior>

@@ -1,8 +1,8 @@
 // Dropout's keep bits, which depend on the seed and a score's place alone, never on the tiles or the target.
 //
 // Philox4x32-10, keyed by seed[0], turns the counter (key / 8, query, sequence * heads + head, seed[1]) into
-// eight 16-bit numbers, low half first, one for each of 8 keys. A wave draws a byte for each query and 8 keys
-// into LDS of its own, and then reads the bits in its accumulator's order.
+// eight 16-bit numbers, low half first, one for each of 8 keys. A wavefront draws a byte for each query and 8
+// keys into LDS of its own, and then reads the bits in its accumulator's order.
 #pragma once
 
 #include "hip/attention/query_tile.h"
@@ -28,7 +28,7 @@ class KeepBits {
   static constexpr int kBytesInRow = Keys / 8;
 
  public:
-  // `lds` holds Queries * Keys / 8 bytes for each wave. `query_at(row)` gives a QueryRow.
+  // `lds` holds Queries * Keys / 8 bytes for each wavefront. `query_at(row)` gives a QueryRow.
   template <class QueryAt>
   HIPATTN_DEVICE KeepBits(const AttentionArgs& args, char* lds, int sequence, int first_key,
                           const QueryAt& query_at)
@@ -36,7 +36,7 @@ class KeepBits {
     const auto key = static_cast<uint64_t>(args.dropout.seed.at(0));
     const auto stream = static_cast<uint32_t>(args.dropout.seed.at(1));
     const uint32_t first_head = args.dropout.first_head + sequence * args.dropout.heads_per_sequence;
-    wave_sync();  // the wave has read the last tile's bits
+    wave_sync();  // the wavefront has read the last tile's bits
     HIPATTN_NO_UNROLL
     for (int byte = recomputed(lane_index()); byte < Queries * kBytesInRow; byte += kWaveSize) {
       const QueryRow query = query_at(byte / kBytesInRow);

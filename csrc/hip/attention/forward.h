@@ -28,9 +28,9 @@ class AttentionForward {
   static constexpr int kLdsBytes = kTiles.lds_bytes(Variant);
   static_assert(kLdsBytes <= lds_limit(kFamily));
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
     if constexpr (kGeneral) let_next_kernel_start();
-    const TileScheduler::Place place = args.order.place_of(block);
+    const TileScheduler::Place place = args.order.place_of(workgroup);
     if (place.head >= args.order.heads) return;
     int index = place.head;
     const int first_value = args.value_tiles.take_from(index) * kTiles.values;
@@ -41,14 +41,14 @@ class AttentionForward {
 
     MainLoop loop(args.inputs, queries, first_value, lds);
     const Sequence& sequence = queries.sequence();
-    const auto walk =
+    const auto tiles =
         TileRange<kTiles.keys>(queries.visible_to_any(0, kRows), queries.visible_to_all(0, kRows),
                                args.has_interior_tiles, sequence.keys.length)
             .share(split, reread(args.kv_splits));
-    const bool is_invalid = sequence.is_invalid || (kGeneral && has_bad_page(args.inputs, sequence, walk,
+    const bool is_invalid = sequence.is_invalid || (kGeneral && has_bad_page(args.inputs, sequence, tiles,
                                                                              split, args.kv_splits.value));
     if (is_invalid) loop.invalidate();
-    if (!is_invalid && !walk.is_empty()) loop.attend(walk);
+    if (!is_invalid && !tiles.is_empty()) loop.attend(tiles);
     loop.store(reread(args), split);
   }
 };

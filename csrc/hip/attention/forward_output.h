@@ -1,4 +1,4 @@
-// Stores a wave's rows at the end of the forward kernel: finished, or as one split's part for the merge
+// Stores a wavefront's rows at the end of the forward kernel: finished, or as one split's part for the merge
 // kernel.
 #pragma once
 
@@ -36,8 +36,9 @@ HIPATTN_DEVICE void store_finished(const ForwardArgs& args, const Queries& queri
 
   HIPATTN_UNROLL
   for (int r = 0; r < Out::kRowSlots; ++r) {
-    const float factor = Out::kRowSlots == 1 ? result.factor
-                                             : Out::reduce_row(Out::lane_in_row() == r ? result.factor : 0, Plus{});
+    const float factor = Out::kRowSlots == 1
+                             ? result.factor
+                             : Out::reduce_row(Out::lane_in_row() == r ? result.factor : 0, Plus{});
     HIPATTN_UNROLL
     for (float& sum : out.at[r]) sum = totals[r].sum == 0 ? 0 : sum * factor;
   }

@@ -1,5 +1,5 @@
-// What a wave keeps of its query rows through the forward's main loop, their softmax and output, and all that
-// happens to them between the two products and in the epilogue.
+// What a wavefront keeps of its query rows through the forward's main loop, their softmax and output, and all
+// that happens to them between the two products and in the epilogue.
 #pragma once
 
 #include "hip/attention/dropout.h"
@@ -11,7 +11,7 @@
 namespace hipattn::kernels {
 
 // Only `General` rows have masks, biases, dropout and split keys. `Queries` is the workgroup's QueryTile.
-// `Lazy` ones take LazySoftmax, for which the wave must have all of a tile's scores.
+// `Lazy` ones take LazySoftmax, for which the wavefront must have all of a tile's scores.
 template <class Product, class Queries, class Scores, class Out, bool General, bool Lazy = false>
 class ForwardRows {
   static constexpr DType kType = Product::kKind.dtype;
@@ -26,7 +26,7 @@ class ForwardRows {
   HIPATTN_DEVICE Out& out() { return out_; }
   HIPATTN_DEVICE void invalidate() { softmax_.invalidate(); }
 
-  // A wave that sees none of a tile's keys only helps to load. In decode that is most waves.
+  // A wavefront that sees none of a tile's keys only helps to load. In decode that is most wavefronts.
   template <bool Interior>
   HIPATTN_DEVICE bool sees_any(int first_key, int keys) const {
     if constexpr (Interior) return !General || first_row_ < queries_.real_rows();
@@ -71,7 +71,7 @@ class ForwardRows {
     if constexpr (!Interior && General) drop_out(scores, first_key, keep_bits);
   }
 
-  // Calls `visit(sum, row slot)` with each of the lane's sums over keys, for waves that divide the keys.
+  // Calls `visit(sum, row slot)` with each of the lane's sums over keys, for wavefronts that divide the keys.
   template <class Visit>
   HIPATTN_DEVICE void for_each_sum(const Visit& visit) {
     HIPATTN_UNROLL

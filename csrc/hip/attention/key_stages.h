@@ -1,10 +1,10 @@
 // K and V on their way through LDS for the pipelined forward, a stage of `Keys` keys at a time:
 //
-//   LDS    K, V [Keys, Width]    the stage that the block reads
+//   LDS    K, V [Keys, Width]    the stage that the workgroup reads
 //          K, V [Keys, Width]    the next, which it fills meanwhile; the two then trade places
 //
 // So one barrier serves a stage. Where loads pass through registers, those hold the stage after the next. A
-// stage's K lies kBeatKeys ahead of its V, as the pipeline's two products do, and the first keys of K come in
+// stage's K lies kStepKeys ahead of its V, as the pipeline's two products do, and the first keys of K come in
 // a stage of their own.
 #pragma once
 
@@ -12,18 +12,18 @@
 
 namespace hipattn::kernels {
 
-inline constexpr int kBeatKeys = 32;
+inline constexpr int kStepKeys = 32;
 
-template <DType Type, class Sums, int Waves, int Keys, int Width>
+template <DType Type, class Output, int Waves, int Keys, int Width>
 class KeyStages {
   using KeyTile = SwizzledTile<Type, Keys, Width>;
-  using ValueTile = typename Sums::template Tile<Keys, Width>;
+  using ValueTile = typename Output::template Tile<Keys, Width>;
   using KeyStream = RowStream<KeyTile, SwizzledLoader<KeyTile, Waves>>;
-  using ValueStream = RowStream<ValueTile, typename Sums::template Loader<ValueTile, Waves>>;
+  using ValueStream = RowStream<ValueTile, typename Output::template Loader<ValueTile, Waves>>;
   static constexpr int kStageBytes = KeyTile::kBytes + ValueTile::kBytes;
 
  public:
-  static constexpr int kPieces = KeyStream::kPieces + ValueStream::kPieces;
+  static constexpr int kParts = KeyStream::kParts + ValueStream::kParts;
   static constexpr int kBytes = 2 * kStageBytes;
 
   HIPATTN_DEVICE KeyStages(const AttentionArgs& args, const Tokens& tokens, int head, char* lds)
@@ -40,57 +40,58 @@ class KeyStages {
     next_key_ = range.begin;
     keys_.open(range);
     values_.open(range);
-    keys_.advance(kBeatKeys);
+    keys_.advance(kStepKeys);
     KeyStream first_keys = keys_;
     HIPATTN_UNROLL
-    for (int piece = 0; piece < KeyStream::kPieces; ++piece) first_keys.fetch(piece, keys());
+    for (int part = 0; part < KeyStream::kParts; ++part) first_keys.fetch(part, keys());
     HIPATTN_UNROLL
-    for (int piece = 0; piece < kPieces; ++piece) {
-      aim(piece);
-      fetch(piece);
+    for (int part = 0; part < kParts; ++part) {
+      advance(part);
+      fetch(part);
     }
     meanwhile();
     HIPATTN_UNROLL
-    for (int piece = 0; piece < KeyStream::kPieces; ++piece) first_keys.store(piece, keys());
+    for (int part = 0; part < KeyStream::kParts; ++part) first_keys.store(part, keys());
     await_lds_loads();
     keys_.gather(next_key_, keys());
-    if constexpr (!kLoadsToLds) pass_all();
+    if constexpr (!kLoadsToLds) copy_stage();
     workgroup_sync();
   }
 
-  // These three move a piece on. All must move in order, in every stage but the one that `open` brings.
-  HIPATTN_DEVICE void aim(int piece) {
-    if (piece == 0) keys_.advance();
-    if (piece == KeyStream::kPieces) values_.advance();
+  // These three move a part on. All must move in order, in every stage but the one that `open` brings.
+  HIPATTN_DEVICE void advance(int part) {
+    if (part == 0) keys_.advance();
+    if (part == KeyStream::kParts) values_.advance();
   }
-  HIPATTN_DEVICE void store(int piece) const {
-    if (piece < KeyStream::kPieces) {
-      keys_.store(piece, next_keys());
+  HIPATTN_DEVICE void store(int part) const {
+    if (part < KeyStream::kParts) {
+      keys_.store(part, next_keys());
     } else {
-      values_.store(piece - KeyStream::kPieces, next_values());
+      values_.store(part - KeyStream::kParts, next_values());
     }
   }
-  HIPATTN_DEVICE void fetch(int piece) {
-    if (piece < KeyStream::kPieces) {
-      keys_.fetch(piece, next_keys());
+  HIPATTN_DEVICE void fetch(int part) {
+    if (part < KeyStream::kParts) {
+      keys_.fetch(part, next_keys());
     } else {
-      values_.fetch(piece - KeyStream::kPieces, next_values());
+      values_.fetch(part - KeyStream::kParts, next_values());
     }
   }
-  HIPATTN_DEVICE void pass_all() {
+  HIPATTN_DEVICE void copy_stage() {
     HIPATTN_UNROLL
-    for (int piece = 0; piece < kPieces; ++piece) {
-      aim(piece);
-      store(piece);
-      fetch(piece);
+    for (int part = 0; part < kParts; ++part) {
+      advance(part);
+      store(part);
+      fetch(part);
     }
   }
 
-  // Ends a stage, after the wave's last read of it. All the block's waves call it equally often.
-  HIPATTN_DEVICE void turn() {
+  // Ends a stage, after the wavefront's last read of it. All the workgroup's wavefronts call it equally
+  // often.
+  HIPATTN_DEVICE void swap_stages() {
     await_lds_loads();
     if (HIPATTN_RARELY(!keys_.is_fetched() || !values_.is_fetched())) {
-      keys_.gather(next_key_ + kBeatKeys, next_keys());
+      keys_.gather(next_key_ + kStepKeys, next_keys());
       values_.gather(next_key_, next_values());
     }
     workgroup_sync();
@@ -107,7 +108,7 @@ class KeyStages {
   KeyStream keys_;
   ValueStream values_;
   char* lds_;
-  int read_ = kStageBytes;  // where the stage that the block reads starts
+  int read_ = kStageBytes;  // where the stage that the workgroup reads starts
   int next_key_ = 0;        // the first of the next stage's V
 };
 

@@ -7,7 +7,7 @@
 //
 // Between raises the exponent is one fused multiply-add, whose rounded `max * unit` costs as much accuracy as
 // one more rounding of a score. Rows past kLargestFused subtract first, as OnlineSoftmax does, and so does
-// the tile that raises a row. What a row computes never depends on the wave's other rows.
+// the tile that raises a row. What a row computes never depends on the wavefront's other rows.
 #pragma once
 
 #include "hip/arch/hints.h"
@@ -23,7 +23,7 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
   using Base::unit_;
   static constexpr int kRows = Scores::kRowSlots;
   static constexpr int kHeadroom = 3;
-  static constexpr int kBoost = max_of(0, kLog2WeightScale<Type> - kHeadroom);
+  static constexpr int kLog2Scale = max_of(0, kLog2WeightScale<Type> - kHeadroom);
   static constexpr float kLargestFused = 128;
 
  public:
@@ -37,14 +37,14 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
   // Starts a tile's row. If it is false in any lane, the tile needs `raise` before it is weighed.
   template <class Tile>
   HIPATTN_DEVICE bool admits(const Tile& scores, int r) {
-    offsets_[r] = unpaired(fused_multiply_add(-rows_[r].max, unit_, kBoost));
+    offsets_[r] = unpaired(fused_multiply_add(-rows_[r].max, unit_, kLog2Scale));
     float peak = ceilings_[r];  // starting from a score would take two more instructions, to quiet a NaN
     HIPATTN_UNROLL
     for (const float score : scores.at[r]) peak = larger(peak, score);
     return peak <= ceilings_[r];
   }
 
-  // The same for every row of the whole wave.
+  // The same for every row of the whole wavefront.
   template <class Tile>
   HIPATTN_DEVICE bool admits(const Tile& scores) {
     bool admitted = true;
@@ -53,7 +53,7 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
     return !any_lane(!admitted);
   }
 
-  // After `admits` for every row, but for the first tile. The whole wave must call it.
+  // After `admits` for every row, but for the first tile. The whole wavefront must call it.
   template <class Tile>
   HIPATTN_DEVICE Factors raise(Tile& scores) {
     Factors factors;
@@ -69,7 +69,7 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
       ceilings_[r] = magnitude(max * unit_) < kLargestFused
                          ? fused_multiply_add(kHeadroom, fast_reciprocal(unit_), max)
                          : kNaN;
-      offsets_[r] = stays ? offsets_[r] : kBoost;
+      offsets_[r] = stays ? offsets_[r] : kLog2Scale;
       HIPATTN_UNROLL
       for (float& score : scores.at[r]) score = unpaired(score - (stays ? 0 : max));
     }
@@ -96,13 +96,13 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
     for (int r = 0; r < kRows; ++r) pin(rows_[r].sum = unpaired(rows_[r].sum));
   }
 
-  // Gives the sums the boost that OnlineSoftmax's have.
+  // Gives the sums the scale that OnlineSoftmax's have.
   template <class Out>
   HIPATTN_DEVICE void finish(Out& out) {
-    constexpr float kLift = 1 << (kLog2WeightScale<Type> - kBoost);
-    out.for_each([](float& sum, int, int) HIPATTN_LAMBDA { sum *= kLift; });
+    constexpr float kRescale = 1 << (kLog2WeightScale<Type> - kLog2Scale);
+    out.for_each([](float& sum, int, int) HIPATTN_LAMBDA { sum *= kRescale; });
     HIPATTN_UNROLL
-    for (int r = 0; r < kRows; ++r) rows_[r].sum *= kLift;
+    for (int r = 0; r < kRows; ++r) rows_[r].sum *= kRescale;
   }
 
  private:

@@ -10,7 +10,7 @@
 
 namespace hipattn::kernels {
 
-// A wave's rows of a QueryTile, by the keys from `first_key`.
+// A wavefront's rows of a QueryTile, by the keys from `first_key`.
 template <class Scores>
 class QueriesByKeys {
  public:

@@ -1,7 +1,7 @@
-// Merges the forward kernel's key splits, in a fixed order. Path, size and variant mean nothing to it.
+// Merges the forward kernel's KV splits, in a fixed order. Path, size and variant mean nothing to it.
 //
-// A wave takes kMergeColumns columns of one row: 8 lanes across them with 4 each, and the rest across the
-// splits. It uses no LDS.
+// A wavefront takes kMergeColumns columns of one row: 8 lanes across them with 4 each, and the rest across
+// the splits. It uses no LDS.
 #pragma once
 
 #include "hip/arch/early_start.h"
@@ -16,13 +16,13 @@ struct AttentionMerge {
   static constexpr int kThreads = kMergeThreads;
   static constexpr int kWorkgroupsPerCu = 1;
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* /*lds*/) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* /*lds*/) {
     const AttentionArgs& inputs = args.inputs;
-    const int pieces = max_of(1, ceil_div(inputs.value_size, kMergeColumns));
-    const int wave = static_cast<int>(block) * (kThreads / kWaveSize) + wave_index();
-    const int row = wave / pieces;
+    const int waves_in_row = max_of(1, ceil_div(inputs.value_size, kMergeColumns));
+    const int wave = static_cast<int>(workgroup) * (kThreads / kWaveSize) + wave_index();
+    const int row = wave / waves_in_row;
     if (row >= args.partial_rows) return;
-    const int column = wave % pieces * kMergeColumns + lane_index() % kLanesAcross * kLength;
+    const int column = wave % waves_in_row * kMergeColumns + lane_index() % kLanesAcross * kLength;
 
     await_previous_kernel();
     float values[kLength] = {};

@@ -16,9 +16,9 @@ struct AttentionOffsetCheck {
   static constexpr int kThreads = kOffsetCheckThreads;
   static constexpr int kWorkgroupsPerCu = 1;
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* /*lds*/) {
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* /*lds*/) {
     const BatchArgs& batch = args.batch;
-    const int first = static_cast<int>(block) * kThreads + wave_index() * kWaveSize;
+    const int first = static_cast<int>(workgroup) * kThreads + wave_index() * kWaveSize;
     const int own = min_of(first + lane_index(), batch.sequences - 1);
     // With pages only the differences of the keys' offsets count, and sequence_at checks those.
     const bool checks_keys = batch.block_table.data == nullptr;

@@ -7,16 +7,16 @@
 namespace hipattn::kernels {
 
 // The splits of the keys check all the entries between them, so that every row of a sequence with a bad page
-// is NaN, whichever keys it sees. `walk` is this split's. The whole wave must call this, and every wave of
-// the workgroup gets the same answer.
-template <class Walk>
-HIPATTN_DEVICE bool has_bad_page(const AttentionArgs& args, const Sequence& sequence, const Walk& walk,
+// is NaN, whichever keys it sees. `tiles` is this split's. The whole wavefront must call this, and every
+// wavefront of the workgroup gets the same answer.
+template <class Tiles>
+HIPATTN_DEVICE bool has_bad_page(const AttentionArgs& args, const Sequence& sequence, const Tiles& tiles,
                                  int split, int splits) {
   const BatchArgs& batch = args.batch;
   if (batch.block_table.data == nullptr) return false;
   const Range seen = keys_seen_by(args, sequence, 0, sequence.queries.length - 1);
-  const int begin = split == 0 ? seen.begin : max_of(seen.begin, walk.first());
-  const int end = split == splits - 1 ? seen.end : min_of(seen.end, walk.end());
+  const int begin = split == 0 ? seen.begin : max_of(seen.begin, tiles.first());
+  const int end = split == splits - 1 ? seen.end : min_of(seen.end, tiles.end());
   if (begin >= end) return false;
 
   const int last = batch.page_size.quotient(sequence.keys.first + end - 1);

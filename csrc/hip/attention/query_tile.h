@@ -1,5 +1,5 @@
-// A block's query rows. The query heads that share a key head are packed as rows, head fastest, so that they
-// read each key tile once, and a single query still fills a tile.
+// A workgroup's query rows. The query heads that share a key head are packed as rows, head fastest, so that
+// they read each key tile once, and a single query still fills a tile.
 #pragma once
 
 #include "hip/attention/sequence.h"

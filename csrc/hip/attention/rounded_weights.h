@@ -36,7 +36,7 @@ class RoundedWeights {
 
   HIPATTN_DEVICE float& lane_excess(int r) { return excess_[r]; }
 
-  // The whole wave must call it.
+  // The whole wavefront must call it.
   template <class Softmax, class Out>
   HIPATTN_DEVICE void renormalize(const Softmax& softmax, Out& out) const {
     HIPATTN_UNROLL

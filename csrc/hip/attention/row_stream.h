@@ -1,5 +1,5 @@
-// One head's K or V on its way through two tiles of LDS, a stage at a time. While the block reads one tile,
-// the next stage goes to the other, and where it passes through registers, the stage after that goes to
+// One head's K or V on its way through two tiles of LDS, a stage at a time. While the workgroup reads one
+// tile, the next stage goes to the other, and where it passes through registers, the stage after that goes to
 // those.
 #pragma once
 
@@ -14,7 +14,7 @@ class RowStream {
   static constexpr DType kType = Tile::kType;
 
  public:
-  static constexpr int kPieces = Loader::kPieces;
+  static constexpr int kParts = Loader::kParts;
 
   HIPATTN_DEVICE RowStream(const HeadsView& view, const Tokens& tokens, int head, int columns)
       : view_(view),
@@ -44,8 +44,8 @@ class RowStream {
   // Any other layout fetches zeros, and needs `gather` afterwards.
   HIPATTN_DEVICE bool is_fetched() const { return row_bytes_ != 0; }
 
-  HIPATTN_DEVICE void fetch(int piece, const Tile& tile) { loader_.fetch(piece, rows_, tile); }
-  HIPATTN_DEVICE void store(int piece, const Tile& tile) const { loader_.store(piece, tile); }
+  HIPATTN_DEVICE void fetch(int part, const Tile& tile) { loader_.fetch(part, rows_, tile); }
+  HIPATTN_DEVICE void store(int part, const Tile& tile) const { loader_.store(part, tile); }
 
   HIPATTN_DEVICE void gather(int token, const Tile& tile) const {
     if (is_fetched()) return;

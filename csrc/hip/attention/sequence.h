@@ -106,7 +106,7 @@ struct TileOfSequence {
 };
 
 // Packed sequences need no longest length from the host. Each gets a tile more than its share of the rows, so
-// that its first tile is a rising function of its start, which a block can search.
+// that its first tile is a rising function of its start, which a workgroup can search.
 template <int TileRows>
 HIPATTN_DEVICE TileOfSequence find_packed_tile(const TableView<int32_t>& offsets, int count, int capacity,
                                                int rows_per_position, int tile) {

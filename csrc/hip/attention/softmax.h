@@ -1,8 +1,8 @@
 // Online softmax.
 //
-// A weight is 2^((score - max) * unit + boost). Subtracting first is exact for the largest score, however
-// large: fusing a rounded `max * unit` into the multiplication would be off by up to 64 at logits of 1e9, and
-// overflow.
+// A weight is 2^((score - max) * unit + kLog2WeightScale). Subtracting first is exact for the largest score,
+// however large: fusing a rounded `max * unit` into the multiplication would be off by up to 64 at logits of
+// 1e9, and overflow.
 #pragma once
 
 #include "hip/attention/args.h"
@@ -38,7 +38,7 @@ class OnlineSoftmax {
   // What the sums of the earlier tiles shrink by.
   struct Factors {
     float of_row[kRows];
-    bool any_rose;  // in the whole wave
+    bool any_rose;  // in the whole wavefront
 
     template <class Out>
     HIPATTN_DEVICE void apply_to(Out& out) const {
@@ -83,7 +83,7 @@ class OnlineSoftmax {
 
   HIPATTN_DEVICE float& lane_sum(int r) { return rows_[r].sum; }
 
-  // Each lane has summed its own columns so far. The whole wave must call this.
+  // Each lane has summed its own columns so far. The whole wavefront must call this.
   HIPATTN_DEVICE RowSums total(int r) const {
     return {rows_[r].max, Scores::reduce_row(rows_[r].sum, Plus{})};
   }

@@ -1,4 +1,4 @@
-// The tiles that a block streams past its own rows, and which of them can skip masks and bounds.
+// The tiles that a workgroup streams past its own rows, and which of them can skip masks and bounds.
 #pragma once
 
 #include "hip/arch/hints.h"
@@ -20,17 +20,17 @@ class TileRange {
       : tiles_{any.begin / Size, any.size() > 0 ? ceil_div(any.end, Size) : any.begin / Size},
         interior_{ceil_div(all.begin, Size), has_interior ? min_of(all.end / Size, length / Size - 1) : 0} {}
 
-  // For a kernel in which other waves load: any tile may follow an interior one.
+  // For a kernel in which other wavefronts load: any tile may follow an interior one.
   HIPATTN_DEVICE TileRange(Range any, Range all) : TileRange(any, all, true, all.end + Size) {}
 
   // One of `parts` nearly equal shares.
   HIPATTN_DEVICE TileRange share(int part, const Divisor& parts) const {
     int each = tiles_.size();
     const int longer = parts.take_from(each);
-    TileRange walk = *this;
-    walk.tiles_.begin += part * each + min_of(part, longer);
-    walk.tiles_.end = walk.tiles_.begin + each + (part < longer ? 1 : 0);
-    return walk;
+    TileRange range = *this;
+    range.tiles_.begin += part * each + min_of(part, longer);
+    range.tiles_.end = range.tiles_.begin + each + (part < longer ? 1 : 0);
+    return range;
   }
 
   HIPATTN_DEVICE bool is_empty() const { return tiles_.size() == 0; }

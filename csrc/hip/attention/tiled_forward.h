@@ -1,7 +1,8 @@
 // The forward's main loop with whole tiles of K and V in LDS.
 //
 // A workgroup takes `rows` packed query rows, one split of the keys and `values` columns of V
-// (forward_tiles.h). Each wave owns `wave_rows` of the rows, and keeps their output and softmax in registers.
+// (forward_tiles.h). Each wavefront owns `wave_rows` of the rows, and keeps their output and softmax in
+// registers.
 //
 //   LDS    Q [rows, depth]      unless the family keeps it in registers
 //          K [keys, depth]
@@ -11,8 +12,8 @@
 //
 // V loads while Q K^T is computed, and the next K while P V is, or along with V (kFetchesBoth). So one stage
 // is enough. With two, the V that loads is the next one as well, and one barrier serves a step. Tiles that
-// every row sees whole take an inner loop without masks or bounds. In float32 and on the scalar path, heads
-// wider than `depth` pass through in pieces.
+// every row sees whole take an main loop without masks or bounds. In float32 and on the scalar path, heads
+// wider than `depth` pass through in slices.
 #pragma once
 
 #include "hip/attention/forward_rows.h"
@@ -45,14 +46,14 @@ class TiledForward {
       Product::kKind.is_matrix() && Type != DType::f32 && (Size == 32 || (!kGeneral && !is_cdna(kFamily)));
   static constexpr int kTailKeys = kTiles.tail_keys;
   static constexpr bool kDoubleBuffered = kTiles.stages == 2;
-  static constexpr bool kInPieces = kDepth < Size;
+  static constexpr bool kInSlices = kDepth < Size;
   // A second form of the step would only slow the build, where it loads as the first does or no plan picks
   // it.
   static constexpr bool kHasInteriorLoop =
-      !kInPieces && (Path == KernelPath::matrix || !has_matrix_product(kFamily, Type));
+      !kInSlices && (Path == KernelPath::matrix || !has_matrix_product(kFamily, Type));
   // Decode waits on memory, and CDNA has the registers to keep V and the next K in flight together.
   static constexpr bool kFetchesBoth =
-      is_cdna(kFamily) && Product::kKind.is_matrix() && kGeneral && !kInPieces;
+      is_cdna(kFamily) && Product::kKind.is_matrix() && kGeneral && !kInSlices;
 
   using Queries = QueryTile<kTiles.rows()>;
   using Scores = Accumulator<Product, kWaveRows, kKeys>;
@@ -76,13 +77,13 @@ class TiledForward {
   HIPATTN_DEVICE void invalidate() { rows_.invalidate(); }
   HIPATTN_DEVICE void store(const ForwardArgs& args, int split) { rows_.store(args, first_value_, split); }
 
-  HIPATTN_DEVICE void attend(const TileRange<kKeys>& walk) {
-    if constexpr (!kInPieces) load_piece(walk.first(), 0);
-    walk.template for_each_tile<kHasInteriorLoop>(
+  HIPATTN_DEVICE void attend(const TileRange<kKeys>& tiles) {
+    if constexpr (!kInSlices) load_slice(tiles.first(), 0);
+    tiles.template for_each_tile<kHasInteriorLoop>(
         [&](auto interior, int first_key, bool is_last)
             HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });
     if constexpr (kTailKeys > 0) {
-      const int first_key = walk.end() - kKeys;
+      const int first_key = tiles.end() - kKeys;
       if (is_tail(first_key) && rows_.template sees_any<false>(first_key, kKeys)) attend_to_tail(first_key);
     }
   }
@@ -106,7 +107,7 @@ class TiledForward {
                       value_tile(stage_).template columns_from<kTailKeys>());
   }
 
-  HIPATTN_DEVICE void load_piece(int first_key, int first_column) {
+  HIPATTN_DEVICE void load_slice(int first_key, int first_column) {
     Loader<KeysTile> key_loader;
     Loader<ValuesTile> value_loader;
     key_loader.begin(key_tile(0), keys_.source(first_key, first_column));
@@ -131,17 +132,17 @@ class TiledForward {
                                             first_key + (kDoubleBuffered ? kKeys : 0));
     }
     Scores scores{};
-    if constexpr (kInPieces) {
+    if constexpr (kInSlices) {
       HIPATTN_NO_UNROLL
       for (int column = 0; column < args_.head_size; column += kDepth) {
         if (column > 0) workgroup_sync();
-        load_piece(first_key, column);
+        load_slice(first_key, column);
         if (computes) Product::multiply(scores, q_.operand(), key_tile(stage_).rows_from());
       }
     } else if (computes) {
       Product::multiply(scores, q_.operand(), key_tile(stage_).rows_from());
     } else {
-      // Or every wave would zero them, just ahead of a product that starts from zero anyway.
+      // Or every wavefront would zero them, just ahead of a product that starts from zero anyway.
       scores.for_each([](float& score, int, int) HIPATTN_LAMBDA { score = any_value(); });
     }
     if constexpr (kDoubleBuffered) {
@@ -157,18 +158,18 @@ class TiledForward {
     }
 
     // RDNA can't hold the next K in registers beside a mask's loads.
-    constexpr bool kRulesFirst = !Interior && is_rdna(kFamily);
-    if constexpr (kRulesFirst) {
+    constexpr bool kMasksFirst = !Interior && is_rdna(kFamily);
+    if constexpr (kMasksFirst) {
       if (computes) rows_.modify_scores(scores, first_key);
     }
-    const bool prefetches = !kInPieces && !is_last;
+    const bool prefetches = !kInSlices && !is_last;
     if constexpr (kFetchesBoth) {
       if (prefetches) key_loader.copy_unfetched(key_tile(next_stage()), keys_.source(first_key + kKeys));
     } else if (prefetches) {
       keys_.template begin_load<Interior>(key_loader, key_tile(next_stage()), first_key + kKeys);
     }
     if (computes) {
-      if constexpr (!Interior && !kRulesFirst) rows_.modify_scores(scores, first_key);
+      if constexpr (!Interior && !kMasksFirst) rows_.modify_scores(scores, first_key);
       rows_.template weigh<Interior>(scores, scores, first_key, lds_ + kKeepBits);
       Product::multiply(rows_.out(), Product::as_operand(scores, lds_ + kScratch),
                         value_tile(stage_).columns_from());

@@ -1,17 +1,17 @@
-// The forward's main loop for 16-bit heads too wide for one wave's registers. No product is computed twice.
+// The forward's main loop for 16-bit heads too wide for one wavefront's registers. No product is computed
+// twice.
 //
-// `peers` waves share each 16 query rows. For Q K^T and the softmax they divide the keys, so a score is one
-// sum over the whole depth, with the bits that backward recomputes. For P V they divide the columns. Q's
+// `peers` wavefronts share each 16 query rows. For Q K^T and the softmax they divide the keys, so a score is
+// one sum over the whole depth, with the bits that backward recomputes. For P V they divide the columns. Q's
 // first `held` columns stay in registers.
 //
 //   LDS    the rest of Q [rows, Size - held]
-//          two slots, each for a piece [keys, depth] of K or of V, transposed where the family needs that
-//          P [rows, keys]
-//          a float for each row and peer, through which the peers agree on the row's maximum
-//          dropout's keep bits
+//          two or three stages, each for a slice [keys, depth] of K or of V, transposed where the family
+//          needs that P [rows, keys] a float for each row and peer, through which the peers agree on the
+//          row's maximum dropout's keep bits
 //
-// A step passes K's pieces, then V's, through the slots in turn. Each piece loads during the product with the
-// one before, and takes one barrier. Sharing P takes one more.
+// A step passes K's slices, then V's, through the stages in turn. Each slice loads during the products with
+// the `stages` - 1 before it, and takes one barrier. Sharing P takes one more.
 #pragma once
 
 #include "hip/attention/forward_rows.h"
@@ -32,21 +32,21 @@ class WideForward {
   static constexpr int kPeers = kTiles.peers;
   static constexpr int kKeys = kTiles.keys;
   static constexpr int kWidth = kTiles.depth;
-  static constexpr int kPieces = Size / kWidth;
-  static constexpr int kHeldPieces = kTiles.held / kWidth;
+  static constexpr int kSlices = Size / kWidth;
+  static constexpr int kHeldSlices = kTiles.held / kWidth;
   static constexpr int kStages = kTiles.stages;
   static constexpr int kAhead = kStages - 1;  // slices that are in flight during a product
-  static_assert(kAhead >= 1 && kAhead <= kPieces);
+  static_assert(kAhead >= 1 && kAhead <= kSlices);
   static constexpr int kOwnKeys = kKeys / kPeers;
   static constexpr int kOwnColumns = kWidth / kPeers;
-  static constexpr int kSlots = kTiles.wide_stages();
-  static constexpr int kSlotBytes = kTiles.wide_stage_bytes();
+  static constexpr int kFirstStage = kTiles.wide_stages();
+  static constexpr int kStageBytes = kTiles.wide_stage_bytes();
   static constexpr int kWeights = kTiles.wide_weights();
   static constexpr int kRowValues = kTiles.wide_row_values();
   static constexpr int kKeepBits = kTiles.wide_keep_bits();
   static constexpr bool kGeneral = Variant == kGeneralForward;
 
-  // A wave's output holds its own columns of each piece.
+  // A wavefront's output holds its own columns of each slice.
   struct OwnColumns : Product {
     template <DType Out, class Tile, class Visit>
     static HIPATTN_DEVICE void emit(const Tile& tile, const Visit& visit) {
@@ -59,10 +59,10 @@ class WideForward {
   using Queries = QueryTile<kTiles.rows()>;
   using Scores = Accumulator<Product, 16, kOwnKeys>;
   using Weights = typename Product::template Registers<16, kKeys>;
-  using OutPiece = Accumulator<Product, 16, kOwnColumns>;
-  using QueryPiece = LdsTile<Product, kTiles.rows(), kWidth, Sum::over_columns>;
-  using KeyPiece = LdsTile<Product, kKeys, kWidth, Sum::over_columns>;
-  using ValuePiece = LdsTile<Product, kKeys, kWidth, Sum::over_rows>;
+  using OutSlice = Accumulator<Product, 16, kOwnColumns>;
+  using QuerySlice = LdsTile<Product, kTiles.rows(), kWidth, Sum::over_columns>;
+  using KeySlice = LdsTile<Product, kKeys, kWidth, Sum::over_columns>;
+  using ValueSlice = LdsTile<Product, kKeys, kWidth, Sum::over_rows>;
   using WeightsTile = LdsTile<Product, kTiles.rows(), kKeys, Sum::over_columns>;
 
  public:
@@ -71,7 +71,7 @@ class WideForward {
       : args_(args),
         queries_(queries),
         lds_(lds),
-        // Neighbouring waves go to different SIMDs, which decode's few rows then all keep busy.
+        // Neighbouring wavefronts go to different SIMDs, which decode's few rows then all keep busy.
         peer_(wave_index() % kPeers),
         keys_(args.batch, args.k, queries.sequence().keys, queries.key_head(), 0, args.head_size),
         values_(args.batch, args.v, queries.sequence().keys, queries.key_head(), 0, args.value_size),
@@ -82,14 +82,14 @@ class WideForward {
     rows_.store(args, peer_ * kOwnColumns, split);
   }
 
-  HIPATTN_DEVICE void attend(const TileRange<kKeys>& walk) {
+  HIPATTN_DEVICE void attend(const TileRange<kKeys>& tiles) {
     load_queries();
-    for_each_piece<false, 0, kAhead>([&](int piece) HIPATTN_LAMBDA {
-      load_during<false, KeyPiece>(keys_, walk.first(), piece, piece, []() HIPATTN_LAMBDA {});
+    for_each_slice<false, 0, kAhead>([&](int slice) HIPATTN_LAMBDA {
+      load_while<false, KeySlice>(keys_, tiles.first(), slice, slice, []() HIPATTN_LAMBDA {});
     });
     workgroup_sync();
-    walk.for_each_tile([&](auto interior, int first_key, bool is_last)
-                           HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });
+    tiles.for_each_tile([&](auto interior, int first_key, bool is_last)
+                            HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });
     rows_.for_each_sum([&](float& sum, int r) HIPATTN_LAMBDA { add_over_peers(sum, r); });
   }
 
@@ -99,60 +99,60 @@ class WideForward {
     static constexpr int kValue = Value;
   };
 
-  // Calls `use(Constant<piece>)`, since registers can't be indexed at run time.
-  template <int Count = kPieces, class Use>
-  static HIPATTN_DEVICE void with_constant(int piece, const Use& use) {
-    if constexpr (Count > 1) with_constant<Count - 1>(piece, use);
-    if (piece == Count - 1) use(Constant<Count - 1>{});
+  // Calls `use(Constant<slice>)`, since registers can't be indexed at run time.
+  template <int Count = kSlices, class Use>
+  static HIPATTN_DEVICE void with_constant(int slice, const Use& use) {
+    if constexpr (Count > 1) with_constant<Count - 1>(slice, use);
+    if (slice == Count - 1) use(Constant<Count - 1>{});
   }
 
   // Edge tiles keep the loop, so that their long loads are compiled once.
   template <bool Interior, int First, int End, class Visit>
-  static HIPATTN_DEVICE void for_each_piece(const Visit& visit) {
+  static HIPATTN_DEVICE void for_each_slice(const Visit& visit) {
     if constexpr (Interior || End - First <= 1) {
       HIPATTN_UNROLL
-      for (int piece = First; piece < End; ++piece) visit(piece);
+      for (int slice = First; slice < End; ++slice) visit(slice);
     } else {
       HIPATTN_NO_UNROLL
-      for (int piece = First; piece < End; ++piece) visit(piece);
+      for (int slice = First; slice < End; ++slice) visit(slice);
     }
   }
 
-  // The stages take turns. A step has 2 * kPieces turns.
-  HIPATTN_DEVICE char* slot(int turn) const {
-    return lds_ + kSlots + static_cast<unsigned>(first_turn_ + turn) % kStages * kSlotBytes;
+  // The stages take turns. A step has 2 * kSlices turns.
+  HIPATTN_DEVICE char* stage(int turn) const {
+    return lds_ + kFirstStage + static_cast<unsigned>(first_turn_ + turn) % kStages * kStageBytes;
   }
 
-  // A piece that is held passes through the slots.
-  HIPATTN_DEVICE QueryPiece query_piece(int piece) const {
-    return QueryPiece(piece < kHeldPieces ? slot(0) : lds_ + (piece - kHeldPieces) * QueryPiece::kBytes);
+  // A slice that is held passes through the stages.
+  HIPATTN_DEVICE QuerySlice query_slice(int slice) const {
+    return QuerySlice(slice < kHeldSlices ? stage(0) : lds_ + (slice - kHeldSlices) * QuerySlice::kBytes);
   }
 
   HIPATTN_DEVICE void load_queries() {
     HIPATTN_NO_UNROLL
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const QueryPiece tile = query_piece(piece);
-      TileLoader<QueryPiece, kThreads> loader;
-      loader.begin(tile, queries_.template source<Type>(args_.q, piece * kWidth, args_.head_size));
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const QuerySlice tile = query_slice(slice);
+      TileLoader<QuerySlice, kThreads> loader;
+      loader.begin(tile, queries_.template source<Type>(args_.q, slice * kWidth, args_.head_size));
       loader.finish(tile);
       workgroup_sync();
-      with_constant<kHeldPieces>(piece, [&](auto held) HIPATTN_LAMBDA {
+      with_constant<kHeldSlices>(slice, [&](auto held) HIPATTN_LAMBDA {
         held_[decltype(held)::kValue] = Product::template hold<16>(tile.rows_from(rows_.first_row()));
       });
       workgroup_sync();
     }
   }
 
-  // Fills the slot of `turn` while `work` reads the other one.
-  template <bool Interior, class Piece, class Work>
-  HIPATTN_DEVICE void load_during(const TokenRows<Type, kGeneral>& tokens, int first_key, int piece, int turn,
-                                  const Work& work, bool exists = true) {
-    const Piece tile(slot(turn));
-    TileLoader<Piece, kThreads> loader;
+  // Fills the stage of `turn` while `work` reads another.
+  template <bool Interior, class Slice, class Work>
+  HIPATTN_DEVICE void load_while(const TokenRows<Type, kGeneral>& tokens, int first_key, int slice, int turn,
+                                 const Work& work, bool exists = true) {
+    const Slice tile(stage(turn));
+    TileLoader<Slice, kThreads> loader;
     if constexpr (Interior) {
-      tokens.begin_whole(loader, tile, first_key, piece * kWidth);
+      tokens.begin_whole(loader, tile, first_key, slice * kWidth);
     } else if (exists) {
-      loader.begin(tile, tokens.source(first_key, piece * kWidth));
+      loader.begin(tile, tokens.source(first_key, slice * kWidth));
     }
     work();
     end_batch_of_loads();  // or transposing V would move up, and wait for its loads before the product
@@ -166,19 +166,19 @@ class WideForward {
     const bool computes = rows_.template sees_any<Interior>(first_key, kKeys);
     const int own_first_key = first_key + peer_ * kOwnKeys;
     Scores scores{};
-    const auto add_scores = [&](int piece) HIPATTN_LAMBDA {
+    const auto add_scores = [&](int slice) HIPATTN_LAMBDA {
       if (computes)
-        with_constant(piece, [&](auto constant) HIPATTN_LAMBDA { multiply_keys(scores, constant); });
+        with_constant(slice, [&](auto constant) HIPATTN_LAMBDA { multiply_keys(scores, constant); });
     };
-    for_each_piece<Interior, 0, kPieces - kAhead>([&](int piece) HIPATTN_LAMBDA {
-      load_during<Interior, KeyPiece>(keys_, first_key, piece + kAhead, piece + kAhead,
-                                      [&]() HIPATTN_LAMBDA { add_scores(piece); });
+    for_each_slice<Interior, 0, kSlices - kAhead>([&](int slice) HIPATTN_LAMBDA {
+      load_while<Interior, KeySlice>(keys_, first_key, slice + kAhead, slice + kAhead,
+                                     [&]() HIPATTN_LAMBDA { add_scores(slice); });
       workgroup_sync();
     });
-    for_each_piece<Interior, kPieces - kAhead, kPieces>([&](int piece) HIPATTN_LAMBDA {
-      load_during<Interior, ValuePiece>(values_, first_key, piece + kAhead - kPieces, piece + kAhead,
-                                        [&]() HIPATTN_LAMBDA { add_scores(piece); });
-      if (piece < kPieces - 1) workgroup_sync();
+    for_each_slice<Interior, kSlices - kAhead, kSlices>([&](int slice) HIPATTN_LAMBDA {
+      load_while<Interior, ValueSlice>(values_, first_key, slice + kAhead - kSlices, slice + kAhead,
+                                       [&]() HIPATTN_LAMBDA { add_scores(slice); });
+      if (slice < kSlices - 1) workgroup_sync();
     });
     if (computes) {
       if constexpr (!Interior) rows_.modify_scores(scores, own_first_key);
@@ -195,49 +195,49 @@ class WideForward {
       workgroup_sync();
       if (computes) weights = all_weights();
     };
-    const auto add_values = [&](int piece) HIPATTN_LAMBDA {
-      if (Interior && piece == 0) weigh();
-      const ValuePiece tile(slot(kPieces + piece));
+    const auto add_values = [&](int slice) HIPATTN_LAMBDA {
+      if (Interior && slice == 0) weigh();
+      const ValueSlice tile(stage(kSlices + slice));
       if constexpr (!Interior && kGeneral) {
         const AttentionArgs& args = reread(args_);
         if (may_hold_hidden_keys(args, queries_, first_key))
           clear_hidden_keys<kThreads>(args, queries_, tile, first_key);
       }
       if (computes)
-        with_constant(piece, [&](auto constant) HIPATTN_LAMBDA { multiply_values(weights, tile, constant); });
+        with_constant(slice, [&](auto constant) HIPATTN_LAMBDA { multiply_values(weights, tile, constant); });
     };
-    // Dropout leaves no registers for a piece on its way.
+    // Dropout leaves no registers for a slice on its way.
     if constexpr (!Interior) weigh();
-    for_each_piece<Interior, 0, kPieces - kAhead>([&](int piece) HIPATTN_LAMBDA {
-      load_during<Interior, ValuePiece>(values_, first_key, piece + kAhead, kPieces + piece + kAhead,
-                                        [&]() HIPATTN_LAMBDA { add_values(piece); });
+    for_each_slice<Interior, 0, kSlices - kAhead>([&](int slice) HIPATTN_LAMBDA {
+      load_while<Interior, ValueSlice>(values_, first_key, slice + kAhead, kSlices + slice + kAhead,
+                                       [&]() HIPATTN_LAMBDA { add_values(slice); });
       workgroup_sync();
     });
-    for_each_piece<Interior, kPieces - kAhead, kPieces>([&](int piece) HIPATTN_LAMBDA {
-      load_during<Interior, KeyPiece>(
-          keys_, first_key + kKeys, piece + kAhead - kPieces, kPieces + piece + kAhead,
-          [&]() HIPATTN_LAMBDA { add_values(piece); }, !is_last);
+    for_each_slice<Interior, kSlices - kAhead, kSlices>([&](int slice) HIPATTN_LAMBDA {
+      load_while<Interior, KeySlice>(
+          keys_, first_key + kKeys, slice + kAhead - kSlices, kSlices + slice + kAhead,
+          [&]() HIPATTN_LAMBDA { add_values(slice); }, !is_last);
       workgroup_sync();
     });
-    if constexpr (2 * kPieces % kStages != 0) first_turn_ = (first_turn_ + 2 * kPieces) % kStages;
+    if constexpr (2 * kSlices % kStages != 0) first_turn_ = (first_turn_ + 2 * kSlices) % kStages;
   }
 
-  template <int Piece>
-  HIPATTN_DEVICE void multiply_keys(Scores& scores, Constant<Piece> /*piece*/) const {
-    const auto keys = KeyPiece(slot(Piece)).rows_from(peer_ * kOwnKeys);
-    if constexpr (Piece < kHeldPieces) {
-      Product::multiply(scores, held_[Piece], keys);
+  template <int Slice>
+  HIPATTN_DEVICE void multiply_keys(Scores& scores, Constant<Slice> /*slice*/) const {
+    const auto keys = KeySlice(stage(Slice)).rows_from(peer_ * kOwnKeys);
+    if constexpr (Slice < kHeldSlices) {
+      Product::multiply(scores, held_[Slice], keys);
     } else {
-      Product::multiply(scores, query_piece(Piece).rows_from(rows_.first_row()), keys);
+      Product::multiply(scores, query_slice(Slice).rows_from(rows_.first_row()), keys);
     }
   }
 
-  template <int Piece>
-  HIPATTN_DEVICE void multiply_values(const Weights& weights, const ValuePiece& tile,
-                                      Constant<Piece> /*piece*/) {
+  template <int Slice>
+  HIPATTN_DEVICE void multiply_values(const Weights& weights, const ValueSlice& tile,
+                                      Constant<Slice> /*slice*/) {
     auto& out = rows_.out().at;
-    constexpr int kFirst = Piece * OutPiece::kColumnSlots;
-    OutPiece sums;
+    constexpr int kFirst = Slice * OutSlice::kColumnSlots;
+    OutSlice sums;
     sums.for_each([&](float& sum, int r, int c) HIPATTN_LAMBDA { sum = out[r][kFirst + c]; });
     Product::multiply(sums, weights, tile.columns_from(peer_ * kOwnColumns));
     sums.for_each([&](float sum, int r, int c) HIPATTN_LAMBDA { out[r][kFirst + c] = sum; });
@@ -310,7 +310,7 @@ class WideForward {
   int peer_;
   int first_turn_ = 0;  // of the step
   TokenRows<Type, kGeneral> keys_, values_;
-  typename Product::template Held<16, kWidth> held_[kHeldPieces]{};
+  typename Product::template Held<16, kWidth> held_[kHeldSlices]{};
   ForwardRows<Product, Queries, Scores, Accumulator<OwnColumns, 16, Size / kPeers>, kGeneral> rows_;
 };
 

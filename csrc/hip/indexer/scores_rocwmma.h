@@ -125,8 +125,8 @@ class LibraryHeadSums {
         const int k = tile % kKeyTiles;
         KeyFragment left;
         HeadFragment right;
-        if (!load_for_term(left, keys.address(k * kTile, depth), term.lifts_left()) ||
-            !load_for_term(right, heads.address(h * kTile, depth), term.lifts_right()))
+        if (!load_for_term(left, keys.address(k * kTile, depth), term.scales_left()) ||
+            !load_for_term(right, heads.address(h * kTile, depth), term.scales_right()))
           continue;
         Floats products;
         wmma_library::fill_fragment(products, 0.0F);

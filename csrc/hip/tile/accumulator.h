@@ -1,4 +1,4 @@
-// One wave's Rows x Columns of fp32 sums. A lane holds every pairing of some rows with some columns:
+// One wavefront's Rows x Columns of fp32 sums. A lane holds every pairing of some rows with some columns:
 // at[r][c] is the element at (row(r), column(c)), so masks and softmax are written once for every family.
 #pragma once
 
@@ -34,7 +34,7 @@ struct Accumulator {
   }
 
   // Rounds to `Out` and calls `visit(row_slot, column, run)`, with the longest runs that the layout allows.
-  // The whole wave must call it.
+  // The whole wavefront must call it.
   template <DType Out, class Visit>
   HIPATTN_DEVICE void emit(const Visit& visit) const {
     Product::template emit<Out>(*this, visit);

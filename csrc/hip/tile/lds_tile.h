@@ -1,4 +1,4 @@
-// A block of a matrix in LDS. Rows are padded (see layout.h). A product that can't read across rows gets a
+// A tile of a matrix in LDS. Rows are padded (see layout.h). A product that can't read across rows gets a
 // transposed copy, which the loader writes.
 #pragma once
 
@@ -31,7 +31,7 @@ struct LdsOperand {
     static_assert(DepthIsMinor);
     return Chunk<Type>::load(address(index, depth));
   }
-  // The same for a product, whose whole wave reads.
+  // The same for a product, whose whole wavefront reads.
   HIPATTN_DEVICE Chunk<Type> read(int index, int depth) const {
     note_operand_read(address(index, depth));
     return chunk(index, depth);

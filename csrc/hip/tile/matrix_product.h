@@ -87,7 +87,7 @@ struct MatrixProduct {
     }
   }
 
-  // Its subnormals may count as 0: callers lift their values to the top of fp16's range.
+  // Its subnormals may count as 0: callers scale their values to the top of fp16's range.
   template <class Tile>
   static HIPATTN_DEVICE auto as_operand(const Tile& tile, char* /*scratch*/) {
     return Registers<Tile::kRows, Tile::kColumns>::of(

@@ -1,4 +1,4 @@
-// The tile product, which is all that a kernel body knows of matrix units. A wave owns some rows of the
+// The tile product, which is all that a kernel body knows of matrix units. A wavefront owns some rows of the
 // result:
 //
 //   using Product = TileProduct<Type, Path>;
@@ -8,11 +8,11 @@
 // `right` comes from an LdsTile, by `rows_from` or `columns_from`. So may `left`, or else from
 //
 //   Product::hold<Rows>(lds_operand)           for one that many products use; its tile must stay as it is
-//   Product::as_operand(accumulator, scratch)  rounded to Type; `scratch` is the block's scratch_bytes of LDS
-//   ResidentOperand                            loaded from global memory
+//   Product::as_operand(accumulator, scratch)  rounded to Type; `scratch` is the workgroup's scratch_bytes of
+//   LDS ResidentOperand                            loaded from global memory
 //
 // Rows, columns and depths come in multiples of 16, and the last two in multiples of 32 for 16-bit MFMA. The
-// whole wave makes each call.
+// whole wavefront makes each call.
 #pragma once
 
 #include "hip/tile/accumulator.h"

@@ -1,4 +1,4 @@
-// A block of a 16-bit matrix in LDS, for products that sum over its rows on CDNA before gfx950:
+// A tile of a 16-bit matrix in LDS, for products that sum over its rows on CDNA before gfx950:
 //
 //   [quad of rows][column][4 rows]
 //
@@ -38,7 +38,7 @@ class QuadTile {
   Element<Type>* data_;
 };
 
-// Works as SwizzledLoader does. A lane's piece is one word of each row of a quad, which it transposes.
+// Works as SwizzledLoader does. A lane's part is one word of each row of a quad, which it transposes.
 template <class Tile, int Waves>
 class QuadLoader {
   static constexpr DType kType = Tile::kType;
@@ -47,38 +47,38 @@ class QuadLoader {
   static_assert(Tile::kBytes % (kThreads * kChunkBytes) == 0);
 
  public:
-  static constexpr int kPieces = Tile::kBytes / kChunkBytes / kThreads;
+  static constexpr int kParts = Tile::kBytes / kChunkBytes / kThreads;
 
   HIPATTN_DEVICE QuadLoader(uint32_t row_stride, int columns) {
     HIPATTN_UNROLL
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const Place own = place(piece, thread_index());
+    for (int part = 0; part < kParts; ++part) {
+      const Place own = place(part, thread_index());
       HIPATTN_UNROLL
       for (int r = 0; r < 4; ++r) {
-        offsets_[piece][r] =
+        offsets_[part][r] =
             own.column < columns ? ((own.row + r) * row_stride + own.column) * element_bytes(kType) : kAbsent;
       }
     }
   }
 
-  HIPATTN_DEVICE void fetch(int piece, const BoundedBuffer& rows, const Tile& /*tile*/) {
+  HIPATTN_DEVICE void fetch(int part, const BoundedBuffer& rows, const Tile& /*tile*/) {
     HIPATTN_UNROLL
-    for (int r = 0; r < 4; ++r) words_[piece][r] = rows.load<uint32_t>(offsets_[piece][r]);
+    for (int r = 0; r < 4; ++r) words_[part][r] = rows.load<uint32_t>(offsets_[part][r]);
   }
 
-  HIPATTN_DEVICE void store(int piece, const Tile& tile) const {
-    const uint32_t* rows = words_[piece];
+  HIPATTN_DEVICE void store(int part, const Tile& tile) const {
+    const uint32_t* rows = words_[part];
     const Chunk<kType> chunk{{low_halves(rows[0], rows[1]), low_halves(rows[2], rows[3]),
                               high_halves(rows[0], rows[1]), high_halves(rows[2], rows[3])}};
-    chunk.store(address(piece, thread_index(), tile));
+    chunk.store(address(part, thread_index(), tile));
   }
 
   template <class Source>
   HIPATTN_DEVICE void gather(const Source& source, const Tile& tile) const {
     const int thread = recomputed(thread_index());
     HIPATTN_NO_UNROLL
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const Place own = place(piece, thread);
+    for (int part = 0; part < kParts; ++part) {
+      const Place own = place(part, thread);
       if (source.rows <= 0 || own.column >= source.columns) continue;
       // As in TileSource::gather, what lies outside repeats a load from inside.
       const bool has_second = own.column + 1 < source.columns;
@@ -91,7 +91,7 @@ class QuadLoader {
         chunk.insert(r, own.row + r < source.rows ? pair[0] : 0);
         chunk.insert(4 + r, own.row + r < source.rows && has_second ? pair[1] : 0);
       }
-      chunk.store(address(piece, thread, tile));
+      chunk.store(address(part, thread, tile));
     }
   }
 
@@ -100,16 +100,16 @@ class QuadLoader {
     int row, column;
   };
 
-  static HIPATTN_DEVICE Place place(int piece, int thread) {
-    const auto index = static_cast<unsigned>(piece * kThreads + thread);
+  static HIPATTN_DEVICE Place place(int part, int thread) {
+    const auto index = static_cast<unsigned>(part * kThreads + thread);
     return {static_cast<int>(index / kWordsInRow) * 4, static_cast<int>(index % kWordsInRow) * 2};
   }
-  static HIPATTN_DEVICE Element<kType>* address(int piece, int thread, const Tile& tile) {
-    return tile.data() + thread * kChunkLength<kType> + piece * kThreads * kChunkLength<kType>;
+  static HIPATTN_DEVICE Element<kType>* address(int part, int thread, const Tile& tile) {
+    return tile.data() + thread * kChunkLength<kType> + part * kThreads * kChunkLength<kType>;
   }
 
-  uint32_t offsets_[kPieces][4];
-  uint32_t words_[kPieces][4] = {};
+  uint32_t offsets_[kParts][4];
+  uint32_t words_[kParts][4] = {};
 };
 
 }  // namespace hipattn::kernels

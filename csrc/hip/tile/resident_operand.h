@@ -1,5 +1,5 @@
-// A left operand that a block loads from global memory and keeps, each wave its own rows. Use it like a
-// TileLoader: begin(source), finish(), workgroup_sync(), and then operand().
+// A left operand that a workgroup loads from global memory and keeps, each wavefront its own rows. Use it
+// like a TileLoader: begin(source), finish(), workgroup_sync(), and then operand().
 //
 // AMD's matrix families read it straight into registers, because their LDS is small. The others keep it in
 // LDS.
@@ -50,7 +50,7 @@ class ResidentInLds {
 template <class Product, int Waves, int WaveRows, int Depth>
 class ResidentInRegisters {
   using Registers = typename Product::template Held<WaveRows, Depth>;
-  using Piece = Chunk<Product::kKind.dtype>;
+  using OwnChunk = Chunk<Product::kKind.dtype>;
 
  public:
   HIPATTN_DEVICE explicit ResidentInRegisters(char* /*lds*/) {}
@@ -85,7 +85,7 @@ class ResidentInRegisters {
         registers_.fragment[block][span] =
             Product::Atom::gather_left([&](int /*row*/, int depth) HIPATTN_LAMBDA {
               const int column = first_depth + Product::kSpan * span + depth;
-              return column < columns ? Piece::load(start + column) : Piece{};
+              return column < columns ? OwnChunk::load(start + column) : OwnChunk{};
             });
       }
     }

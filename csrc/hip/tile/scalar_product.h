@@ -1,7 +1,7 @@
 // The tile product made of FMAs, or of packed fp16 dot products. See product.h. Both operands stay in LDS,
 // and each chunk that a lane reads serves a whole row or column of its register tile:
 //
-//   lane l    every (wave size / 8)th row from l / 8, and every 8th column from l % 8
+//   lane l    every (wavefront size / 8)th row from l / 8, and every 8th column from l % 8
 #pragma once
 
 #include "hip/arch/hints.h"
@@ -36,7 +36,7 @@ struct ScalarProduct {
   static HIPATTN_DEVICE auto as_operand(const Tile& tile, char* scratch) {
     constexpr int kPitch = kKind.pitch(Tile::kColumns);
     auto* rows = reinterpret_cast<Element<Type>*>(scratch) + wave_index() * Tile::kRows * kPitch;
-    wave_sync();  // the wave has read the last operand that lay here
+    wave_sync();  // the wavefront has read the last operand that lay here
     emit<Type>(tile,
                [&](int r, int c, const auto& run) HIPATTN_LAMBDA { run.store(rows + row(r) * kPitch + c); });
     wave_sync();
@@ -70,7 +70,7 @@ struct ScalarProduct {
  private:
   static constexpr int kLength = kChunkLength<Type>;
   // fp32 sums each chunk apart, and each block of this depth, because the rounding error of one chain grows
-  // with its length. A product's bits are then the same in pieces of any multiple of this depth.
+  // with its length. A product's bits are then the same in slices of any multiple of this depth.
   static constexpr int kBlockDepth = 32;
   static constexpr int kMostInBlock = 32;  // a lane's sums
   static constexpr int kReadsAtOnce = 4;

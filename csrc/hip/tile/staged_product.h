@@ -5,7 +5,7 @@
 //   product.add_to(tile, left, after_reads);              // `left` is in registers
 //
 // `after_reads()` runs when all of `right` has been read, before the last matrix instructions. A barrier
-// there lets other waves start their reads under those. The sums have the bits of Product::multiply.
+// there lets other wavefronts start their reads under those. The sums have the bits of Product::multiply.
 #pragma once
 
 #include "hip/tile/product.h"

@@ -1,7 +1,7 @@
 // Makes subnormal fp16 operands count on matrix units that read them as 0.
 //
 // A product notes which of its fragments hold a subnormal, with no branch and no more matrix instructions.
-// The terms that those lost are added afterwards. With ' for an operand's subnormals alone, lifted into the
+// The terms that those lost are added afterwards. With ' for an operand's subnormals alone, scaled into the
 // normal range by L, they are exactly
 //
 //   (left' x right + left x right') / L + left' x right' / L^2
@@ -20,16 +20,16 @@ struct SubnormalTerm {
   static constexpr int kCount = 3;
   int index;
 
-  HIPATTN_DEVICE bool lifts_left() const { return index != 1; }
-  HIPATTN_DEVICE bool lifts_right() const { return index != 0; }
+  HIPATTN_DEVICE bool scales_left() const { return index != 1; }
+  HIPATTN_DEVICE bool scales_right() const { return index != 0; }
   HIPATTN_DEVICE float weight() const {
-    return index == 2 ? 1 / (kSubnormalLift * kSubnormalLift) : 1 / kSubnormalLift;
+    return index == 2 ? 1 / (kSubnormalScale * kSubnormalScale) : 1 / kSubnormalScale;
   }
 
   // An infinity is in the sums already, and would make NaN of the other side's zeros.
   template <class Fragment>
-  static HIPATTN_DEVICE Fragment operand(const Fragment& fragment, bool lifts) {
-    return lifts ? Subnormals<Type>::lifted(fragment) : Subnormals<Type>::clamped(fragment);
+  static HIPATTN_DEVICE Fragment operand(const Fragment& fragment, bool scales) {
+    return scales ? Subnormals<Type>::scaled(fragment) : Subnormals<Type>::clamped(fragment);
   }
 };
 
@@ -39,7 +39,7 @@ class SubnormalFragments {
   static_assert(Count * Steps <= 32 && Count < 32);
 
  public:
-  // The whole wave must call it.
+  // The whole wavefront must call it.
   template <class Fragment>
   HIPATTN_DEVICE void note(const Fragment& fragment, int index, int step) {
     bits_ |= Subnormals<Type>::are_in(fragment) ? 1U << (step * Count + index) : 0;
@@ -48,8 +48,8 @@ class SubnormalFragments {
   HIPATTN_DEVICE bool any() const { return bits_ != 0; }
 
   // A bit for each fragment of the step that a term needs.
-  HIPATTN_DEVICE uint32_t needed(int step, bool lifts) const {
-    return (lifts ? bits_ >> step * Count : ~0U) & ((1U << Count) - 1);
+  HIPATTN_DEVICE uint32_t needed(int step, bool scales) const {
+    return (scales ? bits_ >> step * Count : ~0U) & ((1U << Count) - 1);
   }
 
  private:
@@ -68,20 +68,20 @@ HIPATTN_DEVICE void add_subnormal_products(Tile& tile, SubnormalFragments<Type, 
   for (int index = 0; index < Steps * Term::kCount; ++index) {
     const int step = index / Term::kCount;
     const Term term{index % Term::kCount};
-    const uint32_t blocks = in_left.needed(step, term.lifts_left());
-    const uint32_t spans = in_right.needed(step, term.lifts_right());
+    const uint32_t blocks = in_left.needed(step, term.scales_left());
+    const uint32_t spans = in_right.needed(step, term.scales_right());
     if (blocks == 0 || spans == 0) continue;
     HIPATTN_UNROLL
     for (int span = 0; span < Spans; ++span) {
       if ((spans >> span & 1) == 0) continue;
-      const auto right = Term::operand(right_at(span, step), term.lifts_right());
+      const auto right = Term::operand(right_at(span, step), term.scales_right());
       HIPATTN_UNROLL
       for (int block = 0; block < Blocks; ++block) {
         if ((blocks >> block & 1) == 0) continue;
         struct {
           float at[1][kSlots];
         } products{};
-        Atom::multiply(products, 0, 0, Term::operand(left_at(block, step), term.lifts_left()), right);
+        Atom::multiply(products, 0, 0, Term::operand(left_at(block, step), term.scales_left()), right);
         HIPATTN_UNROLL
         for (int slot = 0; slot < kSlots; ++slot) {
           float& sum = tile.at[block][span * kSlots + slot];

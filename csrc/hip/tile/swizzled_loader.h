@@ -1,8 +1,9 @@
-// Streams rows of a matrix into SwizzledTiles with all of a block's waves. A wave takes a few pieces of 8
-// rows x 64 columns, one at a time, so that a pipeline can place each between its matrix instructions:
+// Streams rows of a matrix into SwizzledTiles with all of a workgroup's wavefronts. A wavefront takes a few
+// parts of 8 rows x 64 columns, one at a time, so that a pipeline can place each between its matrix
+// instructions:
 //
-//   loader.fetch(piece, rows, tile);   // on gfx950 straight to the tile, which must be free by now
-//   loader.store(piece, tile);         // elsewhere from registers, and only now need the tile be free
+//   loader.fetch(part, rows, tile);   // on gfx950 straight to the tile, which must be free by now
+//   loader.store(part, tile);         // elsewhere from registers, and only now need the tile be free
 //   await_lds_loads();
 //   if (!has whole chunks) loader.gather(source, tile);
 //   workgroup_sync();
@@ -31,37 +32,37 @@ template <class Tile, int Waves>
 class SwizzledLoader {
   static constexpr DType kType = Tile::kType;
   static constexpr int kLength = kChunkLength<kType>;
-  static constexpr int kPieceRows = 8;
-  static constexpr int kPiecesInPanel = Tile::kRows / kPieceRows;
+  static constexpr int kPartRows = 8;
+  static constexpr int kPartsInPanel = Tile::kRows / kPartRows;
   static_assert(Tile::kBytes % (Waves * kLdsLoadBytes) == 0);
   static_assert(Tile::kRows * kMaxWholeRowStride * element_bytes(kType) < kAbsent);
 
  public:
-  // Of each wave.
-  static constexpr int kPieces = Tile::kBytes / kLdsLoadBytes / Waves;
+  // Of each wavefront.
+  static constexpr int kParts = Tile::kBytes / kLdsLoadBytes / Waves;
 
   // Columns from `columns` on read as zeros.
   HIPATTN_DEVICE SwizzledLoader(uint32_t row_stride, int columns)
       : wave_(static_cast<int>(static_cast<unsigned>(wave_index()) % Waves)) {
     HIPATTN_UNROLL
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const Place own = place(piece, lane_index());
-      offsets_[piece] =
+    for (int part = 0; part < kParts; ++part) {
+      const Place own = place(part, lane_index());
+      offsets_[part] =
           own.column < columns ? (own.row * row_stride + own.column) * element_bytes(kType) : kAbsent;
     }
   }
 
-  HIPATTN_DEVICE void fetch(int piece, const BoundedBuffer& rows, const Tile& tile) {
+  HIPATTN_DEVICE void fetch(int part, const BoundedBuffer& rows, const Tile& tile) {
     if constexpr (kLoadsToLds) {
-      rows.load_to_lds(offsets_[piece], tile.data(), (piece * Waves + wave_) * kLdsLoadBytes);
+      rows.load_to_lds(offsets_[part], tile.data(), (part * Waves + wave_) * kLdsLoadBytes);
     } else {
-      chunks_[piece] = rows.load<Chunk<kType>>(offsets_[piece]);
+      chunks_[part] = rows.load<Chunk<kType>>(offsets_[part]);
     }
   }
 
-  HIPATTN_DEVICE void store(int piece, const Tile& tile) const {
+  HIPATTN_DEVICE void store(int part, const Tile& tile) const {
     if constexpr (!kLoadsToLds)
-      chunks_[piece].store(tile.data() + thread_index() * kLength + piece * Waves * kPieceLength);
+      chunks_[part].store(tile.data() + thread_index() * kLength + part * Waves * kPartLength);
   }
 
   // From a TileSource of any layout. A lane writes what it would have fetched, so this may follow a fetch of
@@ -70,32 +71,32 @@ class SwizzledLoader {
   HIPATTN_DEVICE void gather(const Source& source, const Tile& tile) const {
     const int lane = recomputed(lane_index());
     HIPATTN_NO_UNROLL
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const Place own = place(piece, lane);
-      source.gather(own.row, own.column).store(start(piece, tile) + lane * kLength);
+    for (int part = 0; part < kParts; ++part) {
+      const Place own = place(part, lane);
+      source.gather(own.row, own.column).store(start(part, tile) + lane * kLength);
     }
   }
 
  private:
-  static constexpr int kPieceLength = kPieceRows * Tile::kPanelColumns;
+  static constexpr int kPartLength = kPartRows * Tile::kPanelColumns;
 
   struct Place {
     int row, column;
   };
 
-  HIPATTN_DEVICE Place place(int piece, int lane) const {
-    const auto index = static_cast<unsigned>(piece * Waves + wave_);
-    const int row = static_cast<int>(index % kPiecesInPanel) * kPieceRows + lane / 8;
-    return {row, static_cast<int>(index / kPiecesInPanel) * Tile::kPanelColumns +
+  HIPATTN_DEVICE Place place(int part, int lane) const {
+    const auto index = static_cast<unsigned>(part * Waves + wave_);
+    const int row = static_cast<int>(index % kPartsInPanel) * kPartRows + lane / 8;
+    return {row, static_cast<int>(index / kPartsInPanel) * Tile::kPanelColumns +
                      (lane % 8 * kLength ^ Tile::swizzle(row))};
   }
-  HIPATTN_DEVICE Element<kType>* start(int piece, const Tile& tile) const {
-    return tile.data() + wave_ * kPieceLength + piece * Waves * kPieceLength;
+  HIPATTN_DEVICE Element<kType>* start(int part, const Tile& tile) const {
+    return tile.data() + wave_ * kPartLength + part * Waves * kPartLength;
   }
 
   int wave_;
-  uint32_t offsets_[kPieces];
-  Chunk<kType> chunks_[kLoadsToLds ? 1 : kPieces] = {};
+  uint32_t offsets_[kParts];
+  Chunk<kType> chunks_[kLoadsToLds ? 1 : kParts] = {};
 };
 
 }  // namespace hipattn::kernels

@@ -1,4 +1,4 @@
-// A block of a 16-bit matrix in CDNA's LDS, with no padding, so that gfx950 can load straight into it:
+// A tile of a 16-bit matrix in CDNA's LDS, with no padding, so that gfx950 can load straight into it:
 //
 //   [panel of 64 columns][row][8 chunks, in an order that depends on the row]
 //

@@ -1,4 +1,4 @@
-// Fills an LdsTile with all of a block's threads, in two steps so that the loads overlap other work:
+// Fills an LdsTile with all of a workgroup's threads, in two steps so that the loads overlap other work:
 //
 //   loader.begin(tile, source);   // nobody may still be reading the tile
 //   ...
@@ -6,7 +6,8 @@
 //   workgroup_sync();                 // now everybody may
 //
 // Chunks wait in registers in between, or go straight to LDS where the target can do that.
-// With `Threads` = kWaveSize, each wave fills a tile of its own, and wave_sync takes workgroup_sync's place.
+// With `Threads` = kWaveSize, each wavefront fills a tile of its own, and wave_sync takes workgroup_sync's
+// place.
 #pragma once
 
 #include "hip/arch/async_copy.h"
@@ -113,7 +114,7 @@ class TileLoader {
       ElementCopy<Tile, Threads>::template run<!PrefetchesUnaligned>(tile, source, thread_ % Threads);
   }
 
-  // For inner loops: every row exists, access is by chunks, `columns` is a multiple of their length, and
+  // For main loops: every row exists, access is by chunks, `columns` is a multiple of their length, and
   // `row_stride` is from 0 to kMaxWholeRowStride. An address is then a uniform base plus a 32-bit offset.
   HIPATTN_DEVICE void begin_whole(const Tile& tile, const Element<kType>* first, int64_t row_stride,
                                   int columns) {

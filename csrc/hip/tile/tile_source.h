@@ -1,4 +1,4 @@
-// A block of a matrix in global memory, with any strides. What lies outside it reads as 0 and is never
+// A tile of a matrix in global memory, with any strides. What lies outside it reads as 0 and is never
 // touched.
 #pragma once
 
@@ -20,7 +20,8 @@ struct TileSource {
 
   HIPATTN_DEVICE auto rows_from(int first) const {
     const auto address = [*this, first](int row) HIPATTN_LAMBDA { return row_address(first + row); };
-    return TileSource<Type, decltype(address), ReadsMemory>{address, rows - first, columns, column_stride, access};
+    return TileSource<Type, decltype(address), ReadsMemory>{address, rows - first, columns, column_stride,
+                                                            access};
   }
 
   // Whether the first `width` columns can be read in whole chunks.
@@ -45,8 +46,9 @@ struct TileSource {
 };
 
 template <DType Type, bool ReadsMemory = true, class RowAddress>
-HIPATTN_DEVICE TileSource<Type, RowAddress, ReadsMemory> tile_source(const RowAddress& row_address, int rows, int columns,
-                                                        int64_t column_stride, Access access) {
+HIPATTN_DEVICE TileSource<Type, RowAddress, ReadsMemory> tile_source(const RowAddress& row_address, int rows,
+                                                                     int columns, int64_t column_stride,
+                                                                     Access access) {
   return {row_address, rows, columns, column_stride, access};
 }
 

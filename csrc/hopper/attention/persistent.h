@@ -11,7 +11,7 @@ namespace hipattn::kernels {
 template <class Order, class Work>
 HIPATTN_DEVICE void for_each_head_tile(const Order& order, const Divisor& key_heads, unsigned workgroup,
                                        const Work& work) {
-  const auto count = static_cast<unsigned>(order.blocks());
+  const auto count = static_cast<unsigned>(order.workgroups());
   HIPATTN_NO_UNROLL
   for (unsigned first = 0, turn = workgroup; first + turn < count;
        first += block_count(), turn = block_count() - 1 - turn) {

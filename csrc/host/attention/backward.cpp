@@ -119,11 +119,11 @@ Launch side_launch(const Params& params, const Device& device, KernelPath path, 
   const auto* hook = hook_for<AttentionHook>(device);
   if (hook != nullptr && path == KernelPath::matrix && tuned == Candidate::standard) {
     if (const auto kernel = hook->backward_kernel(params, device, owned_rows(params, side), side))
-      return hook->backward_launch(*kernel, side_grid(params, device, *kernel).order.blocks(), device);
+      return hook->backward_launch(*kernel, side_grid(params, device, *kernel).order.workgroups(), device);
   }
   const KernelId kernel = portable_kernel(params, device, path, side, tuned);
   const SideGrid grid = side_grid(params, device, kernel);
-  return {kernel, grid.order.blocks(), grid.threads, grid.lds_bytes};
+  return {kernel, grid.order.workgroups(), grid.threads, grid.lds_bytes};
 }
 
 // The exact pass costs two products. Where every bias has the inputs' precision, the reference rounds its
@@ -150,7 +150,7 @@ kernels::TileScheduler deltas_scheduler(const Params& params, const Device& devi
 Launch deltas_launch(const Params& params, const Device& device, kernels::ProductKind kind) {
   const BackwardTiles tiles = kernels::exact_delta_tiles(kind);
   return {{"hip/attention/exact_deltas.h", "AttentionExactDeltas", kind.dtype, kind.path, 0, 0},
-          deltas_scheduler(params, device, tiles).blocks(),
+          deltas_scheduler(params, device, tiles).workgroups(),
           tiles.threads(),
           tiles.lds_bytes()};
 }

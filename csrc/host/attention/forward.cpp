@@ -38,10 +38,10 @@ host::PathObstacles obstacles_to(const AttentionParams& params, const Device& de
   return {host::matrix_obstacle(device, params.q.dtype)};
 }
 
-// How a launch of the forward kernel divides the work, before any split of the keys.
+// How a launch of the forward kernel divides the work, before split-KV.
 struct Grid {
   ForwardTiles tiles;
-  int64_t row_tiles, value_tiles, blocks;
+  int64_t row_tiles, value_tiles, workgroups;
 };
 
 ForwardTiles tiles_of(const Device& device, const KernelId& kernel) {
@@ -117,33 +117,35 @@ KernelId choose_kernel(const AttentionParams& params, const Device& device, Kern
   return is_large ? kernel : with_variant(kernels::kGeneralForward);
 }
 
-// The blocks that fill the device. A specialized block that alone reads its keys can use all of its unit's
-// bandwidth, and fewer splits leave less to merge. But only more blocks can even out sequences of several
-// lengths.
-int64_t room_for(const AttentionParams& params, const Device& device, const KernelId& kernel,
-                 const Grid& grid) {
-  const int64_t units = device.compute_units;
+// The workgroups that fill the device. A specialized workgroup that alone reads its keys can use all of its
+// compute unit's bandwidth, and fewer splits leave less to merge. But only more workgroups can even out
+// sequences of several lengths.
+int64_t workgroups_to_fill(const AttentionParams& params, const Device& device, const KernelId& kernel,
+                           const Grid& grid) {
+  const int64_t compute_units = device.compute_units;
   const bool has_one_length = !params.seqlens_k || params.q.size[0] == 1;
-  const bool leaves_few_idle = 8 * (units % grid.blocks) <= units;
-  if (kernel.is_specialized && grid.row_tiles == 1 && has_one_length && leaves_few_idle) return units;
-  return units * std::max(2, grid.tiles.occupancy);
+  const bool leaves_few_idle = 8 * (compute_units % grid.workgroups) <= compute_units;
+  if (kernel.is_specialized && grid.row_tiles == 1 && has_one_length && leaves_few_idle) return compute_units;
+  return compute_units * std::max(2, grid.tiles.occupancy);
 }
 
-// The scalar product of many rows is slow enough to repay several rounds of blocks. This many splits end
-// soonest. Costs count the time of one of the `tiles` of keys, on a unit that holds all its `slots` of
-// blocks.
-int splits_for_rounds(int64_t blocks, int64_t tiles, int64_t units, int64_t slots) {
+// The scalar product of many rows is slow enough to repay several rounds of workgroups. This many splits end
+// soonest. Costs count the time of one of the `tiles` of keys, on a compute unit that holds `occupancy`
+// workgroups.
+int splits_for_rounds(int64_t workgroups, int64_t tiles, int64_t compute_units, int64_t occupancy) {
   constexpr int64_t kMostRounds = 3;
   const auto cost = [&](int64_t splits) {
-    const int64_t in_unit = ceil_div(blocks * splits, units);
-    const int64_t whole_rounds = in_unit / slots, left = in_unit % slots;
-    // Fewer blocks hide fewer of each other's waits.
-    const double last_round = left == 0 ? 0 : static_cast<double>(left + 2) / static_cast<double>(slots + 2);
+    const int64_t per_cu = ceil_div(workgroups * splits, compute_units);
+    const int64_t whole_rounds = per_cu / occupancy, left = per_cu % occupancy;
+    // Fewer workgroups hide fewer of each other's waits.
+    const double last_round =
+        left == 0 ? 0 : static_cast<double>(left + 2) / static_cast<double>(occupancy + 2);
     const double merge = splits > 1 ? 1 : 0;
-    const double block = static_cast<double>(tiles) / static_cast<double>(splits) + 1 + merge / 2;
-    return (static_cast<double>(whole_rounds) + last_round) * block + merge;
+    const double workgroup = static_cast<double>(tiles) / static_cast<double>(splits) + 1 + merge / 2;
+    return (static_cast<double>(whole_rounds) + last_round) * workgroup + merge;
   };
-  const auto most = std::min<int64_t>({kMostRounds * units * slots / blocks, tiles / 2, kMaxKeySplits});
+  const auto most =
+      std::min<int64_t>({kMostRounds * compute_units * occupancy / workgroups, tiles / 2, kMaxKeySplits});
   int best = 1;
   for (int splits = 2; splits <= most; ++splits) {
     if (cost(splits) < 0.97 * cost(best)) best = splits;  // more workspace needs a clear gain
@@ -151,11 +153,11 @@ int splits_for_rounds(int64_t blocks, int64_t tiles, int64_t units, int64_t slot
   return best;
 }
 
-// Other splits fill an idle device once, and no more: a second, part-filled round of blocks costs more than
-// it gives.
-int choose_key_splits(const AttentionParams& params, const Device& device, const KernelId& kernel,
-                      const Grid& grid) {
-  if (grid.blocks == 0) return 1;
+// Other splits fill an idle device once, and no more: a second, part-filled round of workgroups costs more
+// than it gives.
+int choose_kv_splits(const AttentionParams& params, const Device& device, const KernelId& kernel,
+                     const Grid& grid) {
+  if (grid.workgroups == 0) return 1;
   if (params.key_splits > 0) return params.key_splits;
   // A split's part of the output should be small beside the keys that it reads.
   const bool has_few_rows = packed_rows(params) <= grid.tiles.wave_rows;
@@ -165,22 +167,22 @@ int choose_key_splits(const AttentionParams& params, const Device& device, const
     keys = std::min(
         keys, std::min(params.window_left, keys) + std::min(params.window_right, keys) + params.q.size[1]);
   }
-  const int64_t room = room_for(params, device, kernel, grid);
+  const int64_t room = workgroups_to_fill(params, device, kernel, grid);
   const int64_t tiles = ceil_div<int64_t>(keys, grid.tiles.keys);
   constexpr int kTilesWorthMerging = 4;
   if (tiles < kTilesWorthMerging) return 1;
-  // With lengths on the device, a block may have far fewer keys than that.
-  if ((params.offsets_q || params.seqlens_k) && 2 * grid.blocks > room) return 1;
+  // With lengths on the device, a workgroup may have far fewer keys than that.
+  if ((params.offsets_q || params.seqlens_k) && 2 * grid.workgroups > room) return 1;
   if (!has_few_rows && !grid.tiles.kind.is_matrix())
-    return splits_for_rounds(grid.blocks, tiles, device.compute_units, room / device.compute_units);
+    return splits_for_rounds(grid.workgroups, tiles, device.compute_units, room / device.compute_units);
   const int64_t most =
-      std::clamp<int64_t>(std::min(room / grid.blocks, tiles / fewest_tiles), 1, kMaxKeySplits);
+      std::clamp<int64_t>(std::min(room / grid.workgroups, tiles / fewest_tiles), 1, kMaxKeySplits);
   // The fewest that end as soon.
   return static_cast<int>(ceil_div(tiles, ceil_div(tiles, most)));
 }
 
-// A tile that waits reads its keys again, which costs more than the wait saves unless L2 still has most.
-bool last_tile_waits(const AttentionParams& params, const Device& device, const Grid& grid) {
+// A deferred tile reads its keys again, which costs more than deferring saves unless L2 still has most.
+bool defers_last_tile(const AttentionParams& params, const Device& device, const Grid& grid) {
   const auto* hook = hook_for<AttentionHook>(device);
   const int64_t most_bytes = hook != nullptr ? hook->reusable_kv_bytes() : int64_t{8} << 20;
   return host::has_short_last_tile(params, packed_rows(params), grid.tiles.rows()) &&
@@ -188,13 +190,13 @@ bool last_tile_waits(const AttentionParams& params, const Device& device, const 
                            params.k.size[3] + params.v.size[3], element_bytes(params.k.dtype)}) <= most_bytes;
 }
 
-kernels::ForwardScheduler forward_order(const AttentionParams& params, const Device& device, const Grid& grid,
+kernels::ForwardScheduler scheduler_for(const AttentionParams& params, const Device& device, const Grid& grid,
                                         int splits) {
-  const int64_t heads = grid.blocks == 0 ? 0 : grid.blocks / grid.row_tiles * splits;
-  const bool last_waits = last_tile_waits(params, device, grid);
-  const int64_t leading_tiles = grid.row_tiles - (last_waits ? 1 : 0);
+  const int64_t heads = grid.workgroups == 0 ? 0 : grid.workgroups / grid.row_tiles * splits;
+  const bool defers_last = defers_last_tile(params, device, grid);
+  const int64_t leading_tiles = grid.row_tiles - (defers_last ? 1 : 0);
   return kernels::ForwardScheduler::of(
-      host::tile_scheduler(params, heads, leading_tiles, device, grid.tiles.occupancy), last_waits);
+      host::tile_scheduler(params, heads, leading_tiles, device, grid.tiles.occupancy), defers_last);
 }
 
 int64_t partial_pitch(const AttentionParams& params) {
@@ -209,7 +211,7 @@ int64_t partial_out_bytes(const AttentionParams& params, int splits) {
 Launch merge_launch(const AttentionParams& params, const Device& device) {
   const int64_t waves =
       params.lse.numel() * std::max<int64_t>(1, ceil_div<int64_t>(params.v.size[3], kernels::kMergeColumns));
-  host::require_count("the number of row pieces to merge", waves);
+  host::require_count("the number of row slices to merge", waves);
   return {{"hip/attention/merge.h", "AttentionMerge", params.q.dtype, KernelPath::scalar, 0, 0},
           ceil_div<int64_t>(waves, kernels::kMergeThreads / wave_size(device.family)),
           kernels::kMergeThreads,
@@ -239,11 +241,11 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
   const KernelId kernel = choose_kernel(params, planned, plan.path);
   const Grid grid = grid_for(params, planned, kernel);
   if (kernel.variant == kernels::kGeneralForward)
-    plan.key_splits = choose_key_splits(params, planned, kernel, grid);
-  const int64_t blocks = forward_order(params, planned, grid, plan.key_splits).blocks();
+    plan.key_splits = choose_kv_splits(params, planned, kernel, grid);
+  const int64_t workgroups = scheduler_for(params, planned, grid, plan.key_splits).workgroups();
   plan.forward = kernel.is_specialized
-                     ? hook_for<AttentionHook>(kernel)->forward_launch(kernel, blocks, planned)
-                     : Launch{kernel, blocks, grid.tiles.threads(), grid.tiles.lds_bytes(kernel.variant)};
+                     ? hook_for<AttentionHook>(kernel)->forward_launch(kernel, workgroups, planned)
+                     : Launch{kernel, workgroups, grid.tiles.threads(), grid.tiles.lds_bytes(kernel.variant)};
 
   if (plan.key_splits > 1) {
     plan.merge = merge_launch(params, planned);
@@ -307,7 +309,7 @@ void host::enqueue_attention(const AttentionParams& params, const AttentionPlan&
     args.softmax_state = static_cast<kernels::SoftmaxState*>(params.softmax_state->data);
     args.state_batch_stride = params.softmax_state->stride[0] / 2;
   }
-  args.order = forward_order(params, device, grid, plan.key_splits);
+  args.order = scheduler_for(params, device, grid, plan.key_splits);
   args.has_interior_tiles = host::has_interior_tiles(params, params.k, params.v);
   args.value_tiles = Divisor::of(static_cast<int>(grid.value_tiles));
   args.kv_splits = Divisor::of(plan.key_splits);

@@ -231,7 +231,7 @@ TEST_CASE_FIXTURE(ForwardQueue,
   for (gpu.compute_units = 1; gpu.compute_units <= 4; ++gpu.compute_units) {
     for (int units = 1; units <= 4; ++units) {
       const AttentionPlan plan = run(params, describe_device("gfx942", units));
-      CHECK(plan.forward.workgroups == args.order.blocks());
+      CHECK(plan.forward.workgroups == args.order.workgroups());
     }
   }
 }
@@ -250,7 +250,7 @@ TEST_CASE("block order: each tile of each head comes once") {
     for (const int64_t section_blocks : {1, 20, 1000}) {
       const auto order = kernels::TileScheduler::of(heads, 7, section_blocks, 8);
       std::multiset<int> places;
-      for (unsigned block = 0; block < order.blocks(); ++block) {
+      for (unsigned block = 0; block < order.workgroups(); ++block) {
         const auto place = order.place_of(block);
         if (place.head < order.heads) places.insert(place.head * 7 + place.tile);
       }
@@ -265,7 +265,7 @@ TEST_CASE("block order: forward takes the last tile first, unless that waits for
   const auto tiles_of = [](bool last_waits) {
     const auto order = kernels::ForwardScheduler::of(kernels::TileScheduler::of(2, 2, 1, 1), last_waits);
     std::vector<int> places;
-    for (unsigned block = 0; block < order.blocks(); ++block)
+    for (unsigned block = 0; block < order.workgroups(); ++block)
       places.push_back(10 * order.place_of(block).head + order.place_of(block).tile);
     return places;
   };
@@ -278,7 +278,7 @@ TEST_CASE(
     "reread") {
   struct OrderQueue : DryQueue {
     void launch(const Launch& /*launch*/, const void* args) override {
-      waiting = static_cast<const kernels::ForwardArgs*>(args)->order.waiting_blocks;
+      waiting = static_cast<const kernels::ForwardArgs*>(args)->order.deferred_workgroups;
     }
     unsigned waiting = 0;
   };
@@ -304,7 +304,7 @@ TEST_CASE("block order: a head keeps to one die, unless there are too few to sha
   const auto dies_of_first_head = [](int heads, int64_t section_blocks) {
     const auto order = kernels::TileScheduler::of(heads, 16, section_blocks, 8);
     std::set<unsigned> dies;
-    for (unsigned block = 0; block < order.blocks(); ++block) {
+    for (unsigned block = 0; block < order.workgroups(); ++block) {
       if (order.place_of(block).head == 0) dies.insert(block % 8);
     }
     return dies.size();

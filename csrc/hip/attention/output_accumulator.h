@@ -1,5 +1,6 @@
-// P V for the pipelined forward: one wave's 32 rows of output, which take 32 keys at a time. A right fragment
-// is one half of those keys by one span of 32 columns, and takes as many slots of the pipeline as one of K.
+// P V for the pipelined forward: one wavefront's 32 rows of output, which take 32 keys at a time. A right
+// fragment is one half of those keys by one span of 32 columns, and takes as many slots of the pipeline as
+// one of K.
 #pragma once
 
 #include "hip/arch/mfma_steps.h"
@@ -17,7 +18,7 @@ struct PackedWeights {
 
 // Before gfx950: 16 x 16 instructions, from a tile that was transposed on its way to LDS.
 template <DType Type, int Columns>
-class ValueSums16 {
+class OutputAccumulator16 {
  public:
   template <int Keys, int Width>
   using Tile = QuadTile<Type, Keys, Width>;
@@ -57,7 +58,7 @@ class ValueSums16 {
 // gfx950: 32 x 32 instructions, from transposing reads. Weights are swapped into their layout, and the sums
 // back out of it at the end.
 template <DType Type, int Columns>
-class ValueSums32 {
+class OutputAccumulator32 {
  public:
   template <int Keys, int Width>
   using Tile = SwizzledTile<Type, Keys, Width>;
@@ -86,7 +87,7 @@ class ValueSums32 {
     for (auto& sums : sums_) to_accumulator_registers(sums);
   }
 
-  // The whole wave must call it.
+  // The whole wavefront must call it.
   HIPATTN_DEVICE Out finish() const {
     Out out;
     HIPATTN_UNROLL
@@ -103,6 +104,7 @@ class ValueSums32 {
 };
 
 template <DType Type, int Columns>
-using ValueSums = Choose<kReadsTransposed, ValueSums32<Type, Columns>, ValueSums16<Type, Columns>>;
+using OutputAccumulator =
+    Choose<kReadsTransposed, OutputAccumulator32<Type, Columns>, OutputAccumulator16<Type, Columns>>;
 
 }  // namespace hipattn::kernels
