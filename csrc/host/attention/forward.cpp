@@ -5,6 +5,7 @@
 
 #include "hip/attention/forward_tiles.h"
 #include "host/attention/checks.h"
+#include "host/attention/forward_kernels.h"
 #include "host/attention/hook.h"
 #include "host/attention/inputs.h"
 #include "host/attention/launch.h"
@@ -83,38 +84,33 @@ KernelId choose_kernel(const AttentionParams& params, const Device& device, Kern
   const bool has_all_kernels = path == KernelPath::matrix && dtype != DType::f32;
   const int size = has_all_kernels ? host::head_size_bucket(params, {32, 64, 96, 128, 192, 256})
                                    : host::head_size_bucket(params, {32, 64, 128});
-  const KernelId kernel{"hip/attention/forward.h", "AttentionForward", dtype, path, size,
-                        kernels::kPlainForward};
-  const auto with_variant = [&](int variant) {
-    KernelId other = kernel;
-    other.variant = variant;
-    return other;
-  };
+  const KernelId general = host::kGeneralForwardSpec.id(dtype, path, size, kernels::kGeneralForward);
   const auto* hook = has_all_kernels ? hook_for<AttentionHook>(device) : nullptr;
   const std::optional<KernelId> specialized =
       hook != nullptr ? hook->forward_kernel(params, device, packed_rows(params)) : std::nullopt;
-  if (params.key_splits > 1 || !has_all_kernels || size == kernels::kAnyHeadSize ||
-      host::needs_general_kernel(params)) {
-    return specialized.value_or(with_variant(kernels::kGeneralForward));
+  if (!has_all_kernels || size == kernels::kAnyHeadSize ||
+      !host::needs_of(params).are_met_by(host::kPlainForwardSpec)) {
+    return specialized.value_or(general);
   }
 
   // The taller tiles pay when they keep the device busy. Only such calls were timed by `tune`.
-  const auto keeps_busy = [&](int variant) {
-    const int rows = tiles_of(device, with_variant(variant)).rows();
-    return host::fills_tiles(params, packed_rows(params), rows, device.compute_units);
+  const auto keeps_busy = [&](const KernelId& kernel) {
+    return host::fills_tiles(params, packed_rows(params), tiles_of(device, kernel).rows(),
+                             device.compute_units);
   };
-  const bool is_large = keeps_busy(kernels::kPlainForward);
+  const KernelId plain = host::kPlainForwardSpec.id(dtype, path, size, kernels::kPlainForward);
+  const KernelId alternative = host::kPlainForwardSpec.id(dtype, path, size, kernels::kAlternativeForward);
+  const bool is_large = keeps_busy(plain);
+  const bool has_alternative = (size == 64 || size == 128) && keeps_busy(alternative);
   const Candidate tuned =
       is_large ? host::tuned_candidate(device, {host::Tunable::forward, size, dtype}) : Candidate::standard;
-  if (tuned == Candidate::short_tiles) return with_variant(kernels::kGeneralForward);
-  const KernelId alternative = with_variant(kernels::kAlternativeForward);
-  const bool has_alternative = (size == 64 || size == 128) && keeps_busy(kernels::kAlternativeForward);
+  if (tuned == Candidate::short_tiles) return general;
   if (tuned == Candidate::alternative && has_alternative) return alternative;
   if (specialized && tuned != Candidate::portable) return *specialized;
   if (has_alternative &&
-      suits_alternative(params, device, tiles_of(device, kernel), tiles_of(device, alternative)))
+      suits_alternative(params, device, tiles_of(device, plain), tiles_of(device, alternative)))
     return alternative;
-  return is_large ? kernel : with_variant(kernels::kGeneralForward);
+  return is_large ? plain : general;
 }
 
 // The workgroups that fill the device. A specialized workgroup that alone reads its keys can use all of its
@@ -269,6 +265,8 @@ Explanation explain_attention(const AttentionParams& params, const Device& devic
                            {"key_splits", plan.key_splits}},
                           plan.workspace_bytes,
                           host::paths_passed_over(path, plan.path, obstacles_to(params, device))};
+  if (plan.path == KernelPath::matrix && !plan.forward.kernel.is_specialized)
+    host::needs_of(params).explain(explanation, {host::kPlainForwardSpec, host::kGeneralForwardSpec});
   for (const Launch& launch : {plan.forward, plan.merge, plan.offset_check}) {
     if (launch.workgroups > 0) explanation.launches.push_back(launch);
   }

@@ -88,6 +88,13 @@ def test_lengths_and_windows(backend, keys, options):
     run_and_check(*large_qkv(backend, 330 if "window_left" in options else 170, keys), **options)
 
 
+@pytest.mark.parametrize("backend", ["gfx942", "gpu-portable"], indirect=True)
+def test_explain_names_what_the_plain_kernel_lacks(backend):
+    qkv = large_qkv(backend, 170, 140)
+    assert "lacks" not in str(hipattn.explain(flash_attn, *qkv))
+    assert "not plain: it lacks masks" in str(hipattn.explain(flash_attn, *qkv, mask=backend.randn(170, 140)))
+
+
 @on_both_pipelines
 def test_padding_is_never_read(backend):
     q, k, v = large_qkv(backend, 170, 140, batch=2)
