@@ -38,7 +38,7 @@ FAULTS = {
     ),
     "store-predicate": Fault(
         "indexer/scores.h",
-        "owned < kWaveKeys && key < args_.out_keys",
+        "owned < kWaveKeys && key < out_keys",
         "owned < kWaveKeys",
         "ops/indexer/test_scores.py test_tails and gfx942",
     ),

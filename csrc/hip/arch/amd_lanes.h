@@ -52,6 +52,7 @@ HIPATTN_DEVICE bool any_lane(bool condition) { return lanes_where(condition) != 
 
 // `bits` must not be 0.
 HIPATTN_DEVICE int lowest_set_bit(uint32_t bits) { return __builtin_ctz(bits); }
+HIPATTN_DEVICE int highest_set_bit(uint32_t bits) { return 31 - __builtin_clz(bits); }
 
 // Adds 1 to a counter in LDS, and returns what it held.
 HIPATTN_DEVICE int count_atomically(int* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }

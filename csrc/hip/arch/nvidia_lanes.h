@@ -21,6 +21,7 @@ HIPATTN_DEVICE uint64_t lanes_where(bool condition) { return __ballot_sync(kAllL
 HIPATTN_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
 
 HIPATTN_DEVICE int lowest_set_bit(uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
+HIPATTN_DEVICE int highest_set_bit(uint32_t bits) { return 31 - __clz(static_cast<int>(bits)); }
 HIPATTN_DEVICE int count_atomically(int* counter) { return atomicAdd(counter, 1); }
 
 HIPATTN_DEVICE float fast_exp2(float x) {

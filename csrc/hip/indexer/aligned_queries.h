@@ -27,21 +27,33 @@ class AlignedQueries {
       : q_(args.q.address<Stored>(batch, first_token)),
         token_stride_(args.q.stride[1]),
         head_stride_(static_cast<uint32_t>(args.q.stride[2])),
+        last_head_(args.padded_heads.value - kStepHeads),
+        last_bytes_((args.heads - last_head_) * head_stride_ * uint32_t{sizeof(Stored)}),
         format_(args.q.dtype),
-        lds_(lds) {
+        lds_(lds),
+        place_(recomputed(static_cast<int>(tile(0).row_major(row(0), column()) - tile(0).row_major(0, 0)))) {
     HIPATTN_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      offsets_[pass] =
-          column() < args.head_size ? (row(pass) * head_stride_ + column()) * sizeof(Stored) : kAbsent;
+      const uint32_t offset = (row(pass) * head_stride_ + column()) * sizeof(Stored);
+      offsets_[pass] = recomputed(static_cast<int>(column() < args.head_size ? offset : kAbsent));
     }
   }
 
-  // Starts to read `count` heads, from none to a step's. Nobody may still be reading `stage` if the copy is
-  // direct.
-  HIPATTN_DEVICE void fetch([[maybe_unused]] int stage, int token, int first_head, int count) {
-    const BoundedBuffer heads{q_ + static_cast<uint32_t>(token) * token_stride_ +
-                                  uint64_t{head_stride_} * static_cast<uint32_t>(first_head),
-                              count * head_stride_ * uint32_t{sizeof(Stored)}};
+  // Makes this token's first step the next that `fetch` reads.
+  HIPATTN_DEVICE void seek(int token) {
+    next_ = q_ + static_cast<uint32_t>(token) * token_stride_;
+    head_ = 0;
+  }
+
+  // Starts to read the next step, if it exists. Nobody may still be reading `stage` if the copy
+  // is direct.
+  HIPATTN_DEVICE void fetch([[maybe_unused]] int stage, bool exists = true) {
+    const bool ends_token = head_ == last_head_;
+    const uint32_t step_stride = kStepHeads * head_stride_;
+    const uint32_t bytes = ends_token ? last_bytes_ : step_stride * uint32_t{sizeof(Stored)};
+    const BoundedBuffer heads{next_, exists ? bytes : 0};
+    next_ += ends_token ? token_stride_ - int64_t{last_head_} * head_stride_ : step_stride;
+    head_ = ends_token ? 0 : head_ + kStepHeads;
     HIPATTN_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       if constexpr (kDirect) {
@@ -66,7 +78,7 @@ class AlignedQueries {
     }
   }
 
-  HIPATTN_DEVICE auto heads(int stage) const { return tile(stage).rows_from(); }
+  HIPATTN_DEVICE auto heads(int stage, int first) const { return tile(stage).rows_from(first); }
 
  private:
   static HIPATTN_DEVICE unsigned thread() { return static_cast<unsigned>(thread_index()); }
@@ -77,14 +89,19 @@ class AlignedQueries {
 
   HIPATTN_DEVICE Tile tile(int stage) const { return Tile(lds_ + stage * kStageBytes); }
   HIPATTN_DEVICE Element<Shape::kType>* place(int stage, int pass) const {
-    return tile(stage).row_major(row(pass), column());
+    return tile(stage).row_major(pass * kPassRows, 0) + place_;
   }
 
   const Stored* q_;
   int64_t token_stride_;
   uint32_t head_stride_;
+  int last_head_;        // the first of a token's last step
+  uint32_t last_bytes_;  // of that step
   DType format_;
   char* lds_;
+  int place_;  // of the thread's first chunk in a stage, in elements
+  const Stored* next_ = nullptr;
+  int head_ = 0;
   uint32_t offsets_[kPasses];
   Piece pieces_[kDirect ? 1 : kPasses] = {};
 };

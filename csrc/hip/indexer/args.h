@@ -36,6 +36,8 @@ struct KeyRange {
   }
 };
 
+using TokenSpan = KeyRange;  // of a workgroup's tokens
+
 // Which keys each token sees.
 struct Visibility {
   Strided<2> k_start, k_end, positions;  // [batch, token]
@@ -102,6 +104,7 @@ struct IndexerScoresArgs {
 
   int block_tokens;
   Divisor token_groups;  // of a batch
+  int first_tail_group;  // of all batches. It and each later group are cut into kTailParts.
   Divisor key_splits;    // split s takes the tiles of keys s, s + key_splits, and so on
   Divisor padded_heads;  // to whole steps, for a pipelined kernel
 };

@@ -13,6 +13,14 @@ constexpr DType stored_type(DType multiplied, int variant) {
   return variant == kStoredAsF32 ? DType::f32 : DType::e4m3fn;
 }
 
+// Only an fp8 q may have fp8 weights.
+template <DType Stored>
+HIPATTN_DEVICE float weight_from(uint32_t bits, DType dtype) {
+  if (is_fp8(Stored) && is_fp8(dtype)) return fp8_to_float(static_cast<uint8_t>(bits), dtype);
+  if (dtype == DType::f16) return half_to_float(static_cast<uint16_t>(bits));
+  return bit_cast<float>(dtype == DType::bf16 ? bits << 16 : bits);
+}
+
 // The stored elements that become one chunk of `Type`. With `InWords`, they need only 4-byte alignment.
 template <DType Type, DType Stored, bool InWords = false>
 struct StoredChunk {
@@ -99,15 +107,18 @@ class ConvertingLoader {
   HIPATTN_DEVICE void begin(const Tile& tile, const Source& source) {
     staged_ = Piece::can_load(source, Tile::kColumns);
     rows_ = column() < source.columns ? source.rows : 0;
-    if (staged_) {
-      HIPATTN_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) pieces_[pass] = Piece::load(source, row(pass), column());
-    } else {
-      HIPATTN_NO_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) {
-        store(tile, pass, Piece::gather(source, row(pass), recomputed(column())));
-      }
-    }
+    if (staged_) return begin_chunks(tile, source);
+    HIPATTN_NO_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass)
+      store(tile, pass, Piece::gather(source, row(pass), recomputed(column())));
+  }
+
+  template <class Source>
+  HIPATTN_DEVICE void begin_chunks(const Tile& /*tile*/, const Source& source) {
+    staged_ = true;
+    rows_ = column() < source.columns ? source.rows : 0;
+    HIPATTN_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) pieces_[pass] = Piece::load(source, row(pass), column());
   }
 
   // The columns must fill the tile.

@@ -93,12 +93,15 @@ class HeadSums : public KeyTotals<Shape, Shape::kTiles.is_pipelined> {
     Product::multiply(dots_, keys, heads);
   }
 
-  HIPATTN_DEVICE void add_heads(const float* weights) {
+  HIPATTN_DEVICE void add_heads(const float* weights) { add_heads(dots_, weights); }
+
+  template <class AnyDots>
+  HIPATTN_DEVICE void add_heads(const AnyDots& dots, const float* weights) {
     HIPATTN_UNROLL
-    for (int c = 0; c < Dots::kColumnSlots; ++c) {
-      const float weight = weights[Dots::column(c)];
+    for (int c = 0; c < AnyDots::kColumnSlots; ++c) {
+      const float weight = weights[AnyDots::column(c)];
       HIPATTN_UNROLL
-      for (int r = 0; r < Dots::kRowSlots; ++r) this->add(r, weight, dots_.at[r][c]);
+      for (int r = 0; r < AnyDots::kRowSlots; ++r) this->add(r, weight, dots.at[r][c]);
     }
   }
 

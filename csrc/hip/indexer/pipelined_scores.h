@@ -1,15 +1,17 @@
-// Indexer scores for q and k in aligned chunks, with scores.h's tiles and bits. The weights of all the
-// workgroup's tokens wait in LDS as fp32, so a step loads only q, and has no branch that depends on a type or
-// a layout:
+// Indexer scores for q and k in aligned chunks, with scores.h's layout and bits. The weights of all the
+// workgroup's tokens wait in LDS as fp32, so a step loads only q, and has no branch on a type or a layout:
 //
 //   fetch      the next step's heads
-//   multiply   this step's, by the wave's keys, ahead of other waves' arithmetic
-//   add        weight * relu(dot), beside the other waves' products
+//   multiply   this step's, by the wavefront's keys
+//   add        weight * relu(dot)
 //   deliver    the next step's heads, to the other stage
 //   store      a token's scores, after its last step
 //   barrier
 //
-// In decode the two stages hold all of q. It is then loaded once, and each wave runs by itself.
+// On AMD one wavefront's sums run beside another's product. Where the tiles cut a step into slots, each
+// slot's sums run beside the same wavefront's next product, so the last slot's wait until after the barrier.
+//
+// In decode the two stages hold all of q. It is then loaded once, and each wavefront runs by itself.
 #pragma once
 
 #include "hip/arch/schedule.h"
@@ -24,6 +26,8 @@ class PipelinedTokenLoop {
   static constexpr int kStagesAt = Shape::kTiles.stages_at();
   static constexpr int kWeightsAt = Shape::kTiles.weights_at();
   static constexpr int kThreadWeights = kMaxBlockWeights / Shape::kThreads;
+  static constexpr bool kDefers = Shape::kTiles.defers_sums;
+  static constexpr int kSlotHeads = kDefers ? kStepHeads / 2 : kStepHeads;
   static_assert(Shape::kSlices == 1);
 
  public:
@@ -39,15 +43,17 @@ class PipelinedTokenLoop {
         queries_(args, batch, first_token, lds + kStagesAt),
         weights_(reinterpret_cast<float*>(lds + kWeightsAt)) {}
 
-  HIPATTN_DEVICE void begin(uint32_t seers) {
-    if (!queries_stay_ || !has_weights_) fetch(stage_, seers, 0);
+  HIPATTN_DEVICE void begin(TokenSpan tokens) {
+    if (queries_stay_ && has_weights_) return;
+    queries_.seek(tokens.start);
+    queries_.fetch(stage_);
   }
 
   HIPATTN_DEVICE void publish() {
     if (queries_stay_ && has_weights_) return;
     if (queries_stay_) {
       if constexpr (!Queries::kDirect) queries_.deliver(0);
-      fetch(1, heads_ > kStepHeads ? 1 : 0, kStepHeads);
+      queries_.fetch(1, heads_ > kStepHeads);
     }
     if (!has_weights_) stage_weights();
     has_weights_ = true;
@@ -56,65 +62,88 @@ class PipelinedTokenLoop {
   }
 
   template <class Keys, class Sums, class Store>
-  HIPATTN_DEVICE void run(uint32_t seers, uint32_t wave_seers, const Keys& wave_keys, Sums& sums,
+  HIPATTN_DEVICE void run(TokenSpan tokens, TokenSpan wave_tokens, const Keys& keys, Sums& sums,
                           const Store& store) {
-    const auto score = [&](int stage, int token, int head) HIPATTN_LAMBDA {
-      if ((wave_seers >> token & 1) == 0) return;
-      sums.clear_dots();
-      set_priority<1>();
-      wave_keys.with_slice(
-          0, [&](const auto& keys) HIPATTN_LAMBDA { sums.multiply(keys, queries_.heads(stage)); });
-      set_priority<0>();
-      sums.add_heads(weights_ + (token * token_steps_ + head / kStepHeads) * kStepHeads);
-    };
+    const float* weights = weights_ + tokens.start * token_steps_ * kStepHeads;
     if (queries_stay_) {
-      score(0, 0, 0);
-      if (heads_ > kStepHeads) score(1, 0, kStepHeads);
-      return store(0);
+      const auto score = [&](int head) HIPATTN_LAMBDA {
+        sums.add_heads(multiply(keys, head / kStepHeads, head % kStepHeads), weights + head);
+      };
+      if constexpr (kDefers) {
+        HIPATTN_NO_UNROLL
+        for (int head = 0; head < heads_ && wave_tokens.holds(0); head += kSlotHeads) score(head);
+      } else if (wave_tokens.holds(0)) {
+        score(0);
+        if (heads_ > kStepHeads) score(kStepHeads);
+      }
+      return store();
     }
+
+    int until_store = token_steps_;
     await_all_loads();
-    HIPATTN_NO_UNROLL
-    for (int head = 0;;) {
-      const int token = lowest_set_bit(seers);
-      const bool ends_token = head + kStepHeads >= heads_;
-      const int next_head = ends_token ? 0 : head + kStepHeads;
-      seers &= seers - (ends_token ? 1 : 0);
-      fetch(stage_ ^ 1, seers, next_head);
-      score(stage_, token, head);
-      stage_ ^= 1;
-      queries_.deliver(stage_);
-      if (ends_token) store(token);
-      if (seers == 0) return;
-      head = next_head;
-      workgroup_sync();
+    if constexpr (kDefers) {
+      int steps = (tokens.end - tokens.start) * token_steps_;
+      queries_.fetch(stage_ ^ 1, steps > 1);
+      Dots first = multiply(keys, stage_, 0), second;
+      HIPATTN_NO_UNROLL
+      for (;; weights += kStepHeads) {
+        second = multiply(keys, stage_, kSlotHeads);
+        sums.add_heads(first, weights);
+        queries_.deliver(stage_ ^= 1);
+        if (--steps == 0) break;
+        // The compiler would move loads into registers down to their use, but not past a barrier.
+        if constexpr (!Queries::kDirect) queries_.fetch(stage_ ^ 1, steps > 1);
+        workgroup_sync();
+        if constexpr (Queries::kDirect) queries_.fetch(stage_ ^ 1, steps > 1);
+        first = multiply(keys, stage_, 0);
+        sums.add_heads(second, weights + kSlotHeads);
+        if (--until_store != 0) continue;
+        store();
+        until_store = token_steps_;
+      }
+      sums.add_heads(second, weights + kSlotHeads);
+      store();
+    } else {
+      HIPATTN_NO_UNROLL
+      for (int token = tokens.start;; weights += kStepHeads) {
+        queries_.fetch(stage_ ^ 1, until_store > 1 || token + 1 < tokens.end);
+        if (wave_tokens.holds(token)) sums.add_heads(multiply(keys, stage_, 0), weights);
+        queries_.deliver(stage_ ^= 1);
+        if (--until_store == 0) {
+          store();
+          if (++token == tokens.end) break;
+          until_store = token_steps_;
+        }
+        workgroup_sync();
+      }
     }
   }
 
  private:
   using Queries = AlignedQueries<Shape>;
+  using Dots = Accumulator<typename Shape::Product, Shape::kWaveKeys, kSlotHeads>;
 
-  // Of the first of `tokens`. With none, it reads nothing.
-  HIPATTN_DEVICE void fetch(int stage, uint32_t tokens, int head) {
-    const int token = tokens == 0 ? 0 : lowest_set_bit(tokens);
-    queries_.fetch(stage, token, head, tokens == 0 ? 0 : min_of(heads_ - head, kStepHeads));
+  template <class Keys>
+  HIPATTN_DEVICE Dots multiply(const Keys& keys, int stage, int first_head) const {
+    Dots dots{};
+    set_priority<1>();
+    keys.with_slice(0, [&](const auto& held) HIPATTN_LAMBDA {
+      Shape::Product::multiply(dots, held, queries_.heads(stage, first_head));
+    });
+    set_priority<0>();
+    return dots;
   }
 
   HIPATTN_DEVICE void stage_weights() const {
     const DType dtype = reread(args_).weights.dtype;
-    if (dtype == DType::f32) {
-      stage_weights<uint32_t>([](uint32_t bits) HIPATTN_LAMBDA { return bit_cast<float>(bits); });
-    } else if (is_fp8(Shape::kStored) && is_fp8(dtype)) {
-      stage_weights<uint8_t>([&](uint8_t bits) HIPATTN_LAMBDA { return fp8_to_float(bits, dtype); });
-    } else {
-      stage_weights<uint16_t>([&](uint16_t bits) HIPATTN_LAMBDA {
-        return dtype == DType::f16 ? to_float<DType::f16>(bits) : to_float<DType::bf16>(bits);
-      });
-    }
+    if (dtype == DType::f32) return stage_weights<uint32_t>(DType::f32);
+    if (is_fp8(Shape::kStored) && is_fp8(dtype)) return stage_weights<uint8_t>(dtype);
+    stage_weights<uint16_t>(dtype == DType::f16 ? DType::f16 : DType::bf16);
   }
 
   // Those that don't exist repeat another's load, so that all of a thread's are in flight at once.
-  template <class Bits, class Decode>
-  HIPATTN_DEVICE void stage_weights(const Decode& decode) const {
+  template <class Bits>
+  HIPATTN_DEVICE void stage_weights(DType dtype) const {
     const IndexerScoresArgs& args = reread(args_);
     const Bits* first = args.weights.address<Bits>(batch_, first_token_);
     const int thread = recomputed(thread_index());
@@ -129,7 +158,8 @@ class PipelinedTokenLoop {
     HIPATTN_UNROLL
     for (int i = 0; i < kThreadWeights; ++i) {
       const int index = thread + i * Shape::kThreads;
-      weights_[index] = args.padded_heads.remainder(index) < heads_ ? decode(loaded[i]) : 0;
+      const float weight = weight_from<Shape::kStored>(loaded[i], dtype);
+      weights_[index] = args.padded_heads.remainder(index) < heads_ ? weight : 0;
     }
   }
 

@@ -4,8 +4,8 @@
 //   loop.publish();      // the whole workgroup may now read it
 //   loop.run(seers, wave_seers, keys, sums, store);
 //
-// `seers` has a bit for each token that sees any of the workgroup's keys, and `wave_seers` for the wave's.
-// `store(token)` takes a token's finished sums.
+// `seers` spans the tokens that see any of the workgroup's keys, and `wave_seers` the wave's. `store()` takes
+// the finished sums of each token in turn.
 #pragma once
 
 #include "hip/indexer/query_stages.h"
@@ -22,8 +22,8 @@ class PlainTokenLoop {
                                 char* lds)
       : args_(args), tokens_(tokens), queries_(args, batch, first_token, lds + kStagesAt) {}
 
-  HIPATTN_DEVICE void begin(uint32_t seers) {
-    if (!queries_stay_) queries_.begin(stage_, Step{seers});
+  HIPATTN_DEVICE void begin(TokenSpan seers) {
+    if (!queries_stay_) queries_.begin(stage_, Step{seers.start});
   }
 
   HIPATTN_DEVICE void publish() {
@@ -33,27 +33,27 @@ class PlainTokenLoop {
   }
 
   template <class Keys, class Sums, class Store>
-  HIPATTN_DEVICE void run(uint32_t seers, uint32_t wave_seers, const Keys& wave_keys, Sums& sums,
+  HIPATTN_DEVICE void run(TokenSpan seers, TokenSpan wave_seers, const Keys& wave_keys, Sums& sums,
                           const Store& store) {
     int steps = 0;
     queries_.await_loads();
     HIPATTN_NO_UNROLL
-    for (Step step{seers};;) {
+    for (Step step{seers.start};;) {
       const Step next = step.next(args_);
-      if (next.tokens != 0 && !queries_stay_) queries_.begin(stage_ ^ 1, next);
+      if (next.token < seers.end && !queries_stay_) queries_.begin(stage_ ^ 1, next);
 
       if (step.slice == 0 || Shape::kSlices == 1) sums.clear_dots();
-      if ((wave_seers >> step.token() & 1) != 0) {
+      if (wave_seers.holds(step.token)) {
         wave_keys.with_slice(step.slice, [&](const auto& keys)
                                              HIPATTN_LAMBDA { sums.multiply(keys, queries_.heads(stage_)); });
         if (next.slice == 0) sums.add_heads(queries_.weights(stage_));
       }
       queries_.await_loads();
-      if (next.tokens != step.tokens) store(step.token());
+      if (next.token != step.token) store();
 
       stage_ ^= 1;
       ++steps;
-      if (next.tokens == 0) break;
+      if (next.token == seers.end) break;
       publish();
       step = next;
     }

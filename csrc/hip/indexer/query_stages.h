@@ -7,20 +7,18 @@
 
 namespace hipattn::kernels {
 
-// Walks a set of the block's tokens, each token's heads, and each head's slices.
+// Walks the block's tokens, each token's heads, and each head's slices.
 template <class Shape>
 struct IndexerStep {
-  uint32_t tokens;  // this one, and those to come
+  int token;
   int head = 0;
   int slice = 0;
 
-  HIPATTN_DEVICE int token() const { return lowest_set_bit(tokens); }
-
   HIPATTN_DEVICE IndexerStep next(const IndexerScoresArgs& args) const {
     if (Shape::kSlices > 1 && (slice + 1) * Shape::kStepDepth < args.head_size)
-      return {tokens, head, slice + 1};
-    if (head + kStepHeads < args.heads) return {tokens, head + kStepHeads, 0};
-    return {tokens & (tokens - 1), 0, 0};
+      return {token, head, slice + 1};
+    if (head + kStepHeads < args.heads) return {token, head + kStepHeads, 0};
+    return {token + 1, 0, 0};
   }
 };
 
@@ -45,7 +43,7 @@ class QueryStages {
   // Nobody may still be reading the stage.
   HIPATTN_DEVICE void begin(int stage, const IndexerStep<Shape>& step) {
     const Strided<4>& q = args_.q;
-    const int token = step.token();
+    const int token = step.token;
     const int depth = step.slice * Shape::kStepDepth;
     const int heads = args_.heads - step.head;
     const Stored* first = q_ + token * q.stride[1] + step.head * q.stride[2] + depth * q.stride[3];
@@ -73,7 +71,8 @@ class QueryStages {
 
   // After the next workgroup_sync, everybody may read the stage.
   HIPATTN_DEVICE void finish(int stage) {
-    if (thread_index() < kHeads) weights(stage)[thread_index()] = decode(weight_bits());
+    if (thread_index() < kHeads)
+      weights(stage)[thread_index()] = weight_from<Shape::kStored>(weight_bits(), args_.weights.dtype);
     loader_.finish(tile(stage));
   }
 
@@ -116,13 +115,6 @@ class QueryStages {
     if (dtype == DType::f32) return reinterpret_cast<const uint32_t*>(weights_)[index];
     if (is_fp8(Shape::kStored) && is_fp8(dtype)) return weights_[index];
     return reinterpret_cast<const uint16_t*>(weights_)[index];
-  }
-
-  HIPATTN_DEVICE float decode(uint32_t bits) const {
-    const DType dtype = args_.weights.dtype;
-    if (is_fp8(Shape::kStored) && is_fp8(dtype)) return fp8_to_float(static_cast<uint8_t>(bits), dtype);
-    if (dtype == DType::f16) return half_to_float(static_cast<uint16_t>(bits));
-    return bit_cast<float>(dtype == DType::bf16 ? bits << 16 : bits);
   }
 
   const IndexerScoresArgs& args_;

@@ -41,18 +41,26 @@ class ScoreBlock {
     if (args.keys.is_paged()) let_next_kernel_start();
     auto index = static_cast<int>(block);
     const int split = args.key_splits.take_from(index);
-    const int first_token = args.token_groups.take_from(index) * args.block_tokens;
-    ScoreBlock(args, index, first_token, lds).walk_tiles(split);
+    int first_token = 0;
+    int tokens = args.block_tokens;
+    if (const int past = index - args.first_tail_group; past >= 0) {
+      index = args.first_tail_group + past / kTailParts;
+      first_token = past % kTailParts * tokens / kTailParts;
+      tokens = (past % kTailParts + 1) * tokens / kTailParts - first_token;
+    }
+    first_token += args.token_groups.take_from(index) * args.block_tokens;
+    tokens = min_of(tokens, args.rows.tokens.value - first_token);
+    if (tokens > 0) ScoreBlock(args, index, first_token, tokens, lds).walk_tiles(split);
   }
 
  private:
   // `batch` and `first_token` count from the window's corner.
-  HIPATTN_DEVICE ScoreBlock(const Args& args, int batch, int first_token, char* lds)
+  HIPATTN_DEVICE ScoreBlock(const Args& args, int batch, int first_token, int tokens, char* lds)
       : args_(args),
         lds_(lds),
         wave_(wave_index()),
         batch_(args.rows.first_batch + batch),
-        tokens_(min_of(args.block_tokens, args.rows.tokens.value - first_token)),
+        tokens_(tokens),
         out_(args.out + batch * args.out_batch_stride + first_token * args.out_token_stride),
         keys_(args, lds + wave_ * kWaveKeyBytes),
         loop_(args, batch_, args.rows.first_token + first_token, tokens_, lds) {
@@ -71,8 +79,8 @@ class ScoreBlock {
     HIPATTN_NO_UNROLL
     for (int tile = split; tile < tiles; tile += stride) {
       const int first_key = tile * kKeys;
-      const uint32_t seers = tokens_that_see(first_key, kKeys);
-      if (seers != 0) {
+      const TokenSpan seers = tokens_that_see(first_key, kKeys);
+      if (seers.end != 0) {
         loop_.begin(seers);
         if (!prefetched) keys_.begin(locate_keys(first_key));
         float scales[kOwned];
@@ -80,7 +88,7 @@ class ScoreBlock {
         for (int index = 0; index < kOwned; ++index) scales[index] = located_scales_[index];
 
         prefetched = Keys::kPrefetches && tile + stride < tiles &&
-                     tokens_that_see((tile + stride) * kKeys, kKeys) != 0;
+                     tokens_that_see((tile + stride) * kKeys, kKeys).end != 0;
         const LocatedKeys next = prefetched ? locate_keys((tile + stride) * kKeys) : LocatedKeys{};
         loop_.publish();
         keys_.finish();
@@ -92,17 +100,36 @@ class ScoreBlock {
   }
 
   // The first step is in its stage already.
-  HIPATTN_DEVICE void score_tokens(uint32_t seers, int first_key, const float (&scales)[kOwned]) {
-    const uint32_t wave_seers = tokens_that_see(first_key, kWaveKeys);
+  HIPATTN_DEVICE void score_tokens(TokenSpan seers, int first_key, const float (&scales)[kOwned]) {
     Sums sums(lds_ + kScratchAt + wave_ * kWaveScratchBytes);
-    loop_.run(seers, wave_seers, keys_, sums,
-              [&](int token) HIPATTN_LAMBDA { store_scores(sums, token, first_key, scales); });
+    const int lane_key = recomputed(first_key + Sums::owned_key(0));
+    const KeyRange* range = ranges() + seers.start;
+    float* out = out_ + seers.start * args_.out_token_stride + lane_key;
+    HotArgument<int64_t> out_stride = args_.out_token_stride;
+    HotArgument<int> out_keys = args_.out_keys;
+    HotArgument<float> scale = args_.scale;
+    const auto store = [&]() HIPATTN_LAMBDA {
+      const KeyRange visible = *range++;
+      float doubled[kOwned];
+      sums.take(doubled);
+      HIPATTN_UNROLL
+      for (int index = 0; index < kOwned; ++index) {
+        const int owned = Sums::owned_key(index);
+        const int key = lane_key + owned - Sums::owned_key(0);
+        const float score = score_from<Shape::kVariant>(doubled[index], scales[index], scale);
+        if (owned < kWaveKeys && key < out_keys)
+          out[key - lane_key] = visible.holds(key) ? score : -kInfinity;
+      }
+      out += out_stride;
+    };
+    loop_.run(seers, tokens_that_see(first_key, kWaveKeys), keys_, sums, store);
   }
 
-  // A bit for each of the block's tokens that sees any of these keys.
-  HIPATTN_DEVICE uint32_t tokens_that_see(int first_key, int count) const {
-    return static_cast<uint32_t>(
-        lanes_where(ranges()[lane_index() % kMaxBlockTokens].meets(first_key, count)));
+  // From the first of the workgroup's tokens that sees any of these keys to the last.
+  HIPATTN_DEVICE TokenSpan tokens_that_see(int first_key, int count) const {
+    const auto bits =
+        static_cast<uint32_t>(lanes_where(ranges()[lane_index() % kMaxBlockTokens].meets(first_key, count)));
+    return bits == 0 ? TokenSpan{} : TokenSpan{lowest_set_bit(bits), highest_set_bit(bits) + 1};
   }
 
   // What the table holds for other keys means nothing.
@@ -136,26 +163,12 @@ class ScoreBlock {
     return {key_offsets(), any_lane(lacks_page) ? 0 : args_.head_size};
   }
 
-  HIPATTN_DEVICE void store_scores(Sums& sums, int token, int first_key,
-                                   const float (&scales)[kOwned]) const {
-    const KeyRange range = ranges()[token];
-    float* out = out_ + token * args_.out_token_stride + first_key;
-    float doubled[kOwned];
-    sums.take(doubled);
-    HIPATTN_UNROLL
-    for (int index = 0; index < kOwned; ++index) {
-      const int owned = Sums::owned_key(index);
-      const int key = first_key + owned;
-      const float score = score_from<Shape::kVariant>(doubled[index], scales[index], args_.scale);
-      auto* address = const_cast<float*>(add_bytes(out, owned * sizeof(float)));
-      if (owned < kWaveKeys && key < args_.out_keys) *address = range.holds(key) ? score : -kInfinity;
-    }
-  }
-
-  HIPATTN_DEVICE void hide_tile(uint32_t seers, int first_key) const {
+  HIPATTN_DEVICE void hide_tile(TokenSpan seers, int first_key) const {
     const int end = min_of(first_key + kKeys, args_.out_keys);
-    for (uint32_t blind = ~seers & (~0U >> (kMaxBlockTokens - tokens_)); blind != 0; blind &= blind - 1) {
-      float* row = out_ + lowest_set_bit(blind) * args_.out_token_stride;
+    HIPATTN_NO_UNROLL
+    for (int blind = 0; blind < tokens_ - (seers.end - seers.start); ++blind) {
+      float* row =
+          out_ + (blind < seers.start ? blind : blind - seers.start + seers.end) * args_.out_token_stride;
       HIPATTN_UNROLL
       for (int pass = 0; pass < kKeys; pass += kThreads) {
         if (const int key = first_key + pass + thread_index(); key < end) row[key] = -kInfinity;

@@ -14,6 +14,7 @@ inline constexpr int kStepHeads = 32;
 inline constexpr int kMaxBlockTokens = 32;  // a set of them is one word
 inline constexpr int kMaxBlockWeights =
     2048;                                // of a pipelined kernel, with each token's padded to whole steps
+inline constexpr int kTailParts = 4;     // the workgroups that share each of a launch's last groups of tokens
 inline constexpr int kLibraryTile = 16;  // the side of rocWMMA's fragments
 
 struct IndexerTiles {
@@ -23,10 +24,17 @@ struct IndexerTiles {
   int blocks_per_unit;
   bool uses_library;
   bool is_pipelined = false;
+  bool defers_sums = false;
+  int key_turns = 1;
 
   constexpr IndexerTiles pipelined(bool pipelines) const {
     IndexerTiles tiles = *this;
     tiles.is_pipelined = pipelines;
+    tiles.defers_sums = pipelines && kind.family == Family::nvidia;
+    if (tiles.defers_sums && waves == 8) {
+      tiles.wave_keys = 64;
+      tiles.key_turns = 4;
+    }
     return tiles;
   }
 
@@ -35,7 +43,8 @@ struct IndexerTiles {
   constexpr int slices() const { return depth / step_depth; }
 
   // The parts of LDS, in order.
-  constexpr int wave_key_bytes() const { return slices() * kind.resident_bytes(wave_keys, step_depth); }
+  constexpr int lds_wave_keys() const { return wave_keys / key_turns; }
+  constexpr int wave_key_bytes() const { return slices() * kind.resident_bytes(lds_wave_keys(), step_depth); }
   constexpr int stage_bytes() const {
     return kind.padded_bytes(kStepHeads, step_depth) + (is_pipelined ? 0 : kStepHeads * int{sizeof(float)});
   }

@@ -116,8 +116,13 @@ class KeysInLds {
     for (int index = 0; index < slices * kParts; ++index) {
       const Part part(lds_ + index * Part::kBytes);
       ConvertingLoader<Part, kWaveSize, Shape::kStored> loader(args_.keys.k.dtype);
-      loader.begin(part, key_source<Shape::kStored>(args_, keys, index % kParts * kPartRows, kPartRows,
-                                                    index / kParts * Shape::kStepDepth));
+      const auto source = key_source<Shape::kStored>(args_, keys, index % kParts * kPartRows, kPartRows,
+                                                     index / kParts * Shape::kStepDepth);
+      if constexpr (Shape::kTiles.is_pipelined) {
+        loader.begin_chunks(part, source);
+      } else {
+        loader.begin(part, source);
+      }
       if constexpr (!kCopiesAsync) loader.finish(part);
     }
   }
@@ -166,8 +171,49 @@ class KeysThroughLds : public KeysInLds<Shape> {
   typename Product::template Registers<Shape::kWaveKeys, Shape::kStepDepth> held_[Shape::kSlices];
 };
 
+// Aligned keys that are converted in registers can't be prefetched, so they take turns in a part of that LDS.
+template <class Shape>
+class ConvertedKeys {
+  using Product = typename Shape::Product;
+  static constexpr int kPartRows = Shape::kTiles.lds_wave_keys();
+  using Part = typename Shape::template Tile<kPartRows>;
+
+ public:
+  static constexpr bool kPrefetches = false;
+
+  HIPATTN_DEVICE ConvertedKeys(const IndexerScoresArgs& args, char* lds) : args_(args), part_(lds) {}
+
+  HIPATTN_DEVICE void begin(LocatedKeys keys) {
+    held_ =
+        Product::template hold<Shape::kWaveKeys, Shape::kStepDepth>([&](int block, int span) HIPATTN_LAMBDA {
+          const int row = 16 * block % kPartRows;
+          if (row == 0 && span == 0) {
+            ConvertingLoader<Part, kWaveSize, Shape::kStored> loader(args_.keys.k.dtype);
+            loader.begin_chunks(part_, key_source<Shape::kStored>(args_, keys, 16 * block, kPartRows, 0));
+            wave_sync();  // the wavefront has read the last part
+            loader.finish(part_);
+            wave_sync();
+          }
+          return Product::Atom::read_left(part_.rows_from(), row, Product::kSpan * span);
+        });
+  }
+  HIPATTN_DEVICE void finish() {}
+
+  template <class Use>
+  HIPATTN_DEVICE void with_slice(int /*slice*/, const Use& use) const {
+    use(held_);
+  }
+
+ private:
+  const IndexerScoresArgs& args_;
+  Part part_;
+  typename Product::template Registers<Shape::kWaveKeys, Shape::kStepDepth> held_;
+};
+
 template <class Shape>
 using WaveKeys = Choose<Shape::kTiles.kind.keeps_resident_in_registers(), KeysInRegisters<Shape>,
-                        Choose<Shape::kTiles.kind.is_matrix(), KeysThroughLds<Shape>, KeysInLds<Shape>>>;
+                        Choose<!Shape::kTiles.kind.is_matrix(), KeysInLds<Shape>,
+                               Choose<Shape::kTiles.lds_wave_keys() != Shape::kWaveKeys, ConvertedKeys<Shape>,
+                                      KeysThroughLds<Shape>>>>;
 
 }  // namespace hipattn::kernels

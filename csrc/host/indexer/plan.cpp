@@ -72,7 +72,7 @@ int64_t padded_heads(const IndexerInputs& inputs) {
   return ceil_div<int64_t>(inputs.q.size[2], kernels::kStepHeads) * kernels::kStepHeads;
 }
 
-// The pipelined kernel has the same tiles of keys as `plain`, and gives the same bits.
+// The pipelined kernel gives the same bits as `plain`.
 bool suits_pipeline(const KernelId& plain, const IndexerInputs& inputs, const Device& device) {
   if (plain.path != KernelPath::matrix || plain.dtype == DType::f32 || plain.size > 128 ||
       padded_heads(inputs) > kernels::kMaxBlockWeights ||
@@ -84,9 +84,12 @@ bool suits_pipeline(const KernelId& plain, const IndexerInputs& inputs, const De
   // Heads must not overlap, as the end of a buffer hides those past the last.
   const bool has_rows = args.q.access == kernels::Access::chunks && args.q.stride[2] >= args.head_size &&
                         args.q.stride[2] <= kernels::kMaxWholeRowStride;
-  return has_rows && args.head_size > 0 &&
-         args.head_size % (kernels::kChunkBytes / element_bytes(plain.dtype)) == 0 &&
-         args.keys.has_aligned_words;
+  const bool has_keys =
+      kernels::ProductKind{device.family, plain.path, plain.dtype}.keeps_resident_in_registers()
+          ? args.keys.has_aligned_words
+          : args.keys.k.access == kernels::Access::chunks;
+  return has_rows && has_keys && args.head_size > 0 &&
+         args.head_size % (kernels::kChunkBytes / element_bytes(plain.dtype)) == 0;
 }
 
 KernelId plain_kernel(KernelId kernel) {
@@ -135,7 +138,7 @@ IndexerTiles tiles_of(const KernelId& kernel, const Device& device) {
 }
 
 // A block pays once for its start and for each tile of keys, so large blocks are efficient. But the device
-// needs many rounds of them, or it idles through the last.
+// idles through the last round unless there are many, or its blocks are cut small.
 void divide_work(IndexerPlan& plan, const IndexerTiles& tiles, int64_t key_tiles, int64_t most_tokens,
                  const Device& device) {
   constexpr int64_t kRounds = 16;
@@ -147,12 +150,13 @@ void divide_work(IndexerPlan& plan, const IndexerTiles& tiles, int64_t key_tiles
   const auto share = static_cast<int64_t>(std::min(
       std::ceil(static_cast<double>(rows) * static_cast<double>(key_tiles) / static_cast<double>(room)),
       1e9));
-  const int64_t work =
-      std::clamp<int64_t>(std::max(share / kRounds, std::min(share, kEfficientWork)), 1, most_tokens);
+  const auto work_for = [&](int64_t rounds) {
+    return std::clamp<int64_t>(std::max(share / rounds, std::min(share, kEfficientWork)), 1, most_tokens);
+  };
 
-  const int64_t groups = ceil_div(plan.window_tokens, work);
+  const int64_t groups = ceil_div(plan.window_tokens, work_for(kFewRounds));
   plan.block_tokens = static_cast<int>(ceil_div(plan.window_tokens, groups));
-  int64_t splits = ceil_div(key_tiles, work / plan.block_tokens);
+  int64_t splits = ceil_div(key_tiles, std::max<int64_t>(work_for(kRounds) / plan.block_tokens, 1));
 
   // Where a few blocks would start a round of their own, the others grow by up to a quarter instead.
   const int64_t all_groups = plan.window_batches * groups;
@@ -164,10 +168,14 @@ void divide_work(IndexerPlan& plan, const IndexerTiles& tiles, int64_t key_tiles
       splits = fewer;
   }
   plan.key_splits = static_cast<int>(splits);
+  // Half a round of blocks is cut small.
+  if (plan.block_tokens >= 2 * kEfficientWork)
+    plan.tail_groups = static_cast<int>((room + splits) / (2 * splits));
 }
 
 int64_t score_blocks(const IndexerPlan& plan, int64_t batches, int64_t tokens) {
-  const int64_t groups = batches * ceil_div<int64_t>(tokens, plan.block_tokens);
+  int64_t groups = batches * ceil_div<int64_t>(tokens, plan.block_tokens);
+  groups += std::min<int64_t>(groups, plan.tail_groups) * (kernels::kTailParts - 1);
   host::require_count("the number of workgroups", groups);
   return groups * plan.key_splits;
 }
@@ -259,6 +267,8 @@ void launch_window(kernels::IndexerScoresArgs args, const IndexerInputs& inputs,
                         args.q.stride[2] <= kernels::kMaxWholeRowStride;
   args.block_tokens = plan.block_tokens;
   args.token_groups = Divisor::of(ceil_div(args.rows.tokens.value, plan.block_tokens));
+  args.first_tail_group =
+      std::max(static_cast<int>(out.size[0]) * args.token_groups.value - plan.tail_groups, 0);
   args.key_splits = Divisor::of(plan.key_splits);
   launch.workgroups = score_blocks(plan, out.size[0], out.size[1]);
   queue.launch(launch, &args);

@@ -66,6 +66,9 @@ TEST_CASE("indexer plan: unaligned tensors take the plain main loop") {
   params = scores_of(DType::bf16, 1, 9, 99);
   params.k.stride[1] += 1;
   CHECK(kernel_on("gfx942", params) == "IndexerScores<bf16, matrix, 128, 0>");
+  params.k.stride[1] += 1;
+  CHECK(kernel_on("gfx942", params) == "PipelinedIndexerScores<bf16, matrix, 128, 0>");
+  CHECK(kernel_on("sm_80", params) == "IndexerScores<bf16, matrix, 128, 0>");
 }
 
 TEST_CASE("indexer plan: a pipelined plan serves unaligned tensors too, with the plain kernel") {
@@ -202,7 +205,12 @@ TEST_CASE("indexer plan: blocks fill the device, in prefill and in decode") {
   const Device device = device_named("gfx942");
   const IndexerPlan prefill = plan_indexer_scores(scores_of(DType::bf16, 1, 4096, 65536), device);
   CHECK(prefill.block_tokens == 32);
+  CHECK(prefill.tail_groups == 0);
   CHECK(prefill.scores.workgroups == 4096 / 32 * (65536 / 256));
+  const IndexerPlan few_rounds = plan_indexer_scores(scores_of(DType::bf16, 1, 4096, 2560), device);
+  CHECK(few_rounds.block_tokens == 32);
+  CHECK(few_rounds.tail_groups * few_rounds.key_splits == device.compute_units);
+  CHECK(few_rounds.scores.workgroups == (4096 / 32 + 3 * few_rounds.tail_groups) * (2560 / 256));
   const IndexerPlan decode = plan_indexer_scores(scores_of(DType::bf16, 1, 1, 1 << 20), device);
   CHECK(decode.scores.workgroups >= 2 * device.compute_units);
   CHECK(decode.key_splits < (1 << 20) / 256);

@@ -56,6 +56,16 @@ TEST_CASE("indexer: the pipeline streams an odd number of steps past each of two
   check_scores(problem, scores);
 }
 
+TEST_CASE("indexer: the last groups of tokens are shared, though some parts get none") {
+  IndexerProblem problem{kBf16, kBf16, 2, 7, 20, 3, 72};
+  problem.options.causal = true;
+  const Values scores = problem.run_scores(KernelPath::portable, [](IndexerPlan& plan) {
+    plan.block_tokens = 5;
+    plan.tail_groups = 2;
+  });
+  check_scores(problem, scores);
+}
+
 TEST_CASE("indexer: fp32 keeps its accuracy, unless it may be rounded") {
   IndexerProblem problem{DType::f32, DType::f32, 1, 2, 21, 7, 72};
   check_scores(problem, problem.run_scores(), 1e-6);
