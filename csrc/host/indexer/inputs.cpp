@@ -1,56 +1,14 @@
 #include "host/indexer/inputs.h"
 
 #include <algorithm>
-#include <cmath>
 
-#include "host/common/limits.h"
+#include "host/common/checks.h"
 
 namespace hipattn::host {
 namespace {
 
 using kernels::Access;
 using kernels::Strided;
-
-void check_operands(const IndexerInputs& inputs) {
-  const auto& [batch, tokens, heads, head_size] = inputs.q.size;
-  const DType dtype = inputs.q.dtype;
-  require(is_float(dtype) || is_fp8(dtype), "q must be f16, bf16, f32, e4m3fn or e4m3fnuz, but is ", dtype);
-  require(inputs.k.dtype == dtype || (is_fp8(dtype) && is_fp8(inputs.k.dtype)), "k must be ",
-          is_fp8(dtype) ? "fp8" : name_of(dtype), " like q, but is ", inputs.k.dtype);
-  require(is_float(inputs.weights.dtype) || inputs.weights.dtype == dtype,
-          "weights must be f16, bf16, f32 or q's type, but is ", inputs.weights.dtype);
-  require(head_size <= kMaxIndexerHeadSize, "q has the head size ", head_size, ", but at most ",
-          kMaxIndexerHeadSize, " is supported");
-
-  const auto& k_size = inputs.k.size;
-  require_tensor("k", inputs.k, inputs.k.dtype,
-                 {inputs.block_table ? k_size[0] : batch, k_size[1], head_size});
-  require_tensor("weights", inputs.weights, inputs.weights.dtype, {batch, tokens, heads});
-  if (inputs.k_scale) require_tensor("k_scale", *inputs.k_scale, DType::f32, {k_size[0], k_size[1]});
-  require(std::isfinite(inputs.scale), "scale must be finite, but is ", inputs.scale);
-  require_count("the head size", head_size);
-  check_indexer_sizes(batch, tokens, heads, key_count(inputs));
-}
-
-void check_visibility(const IndexerInputs& inputs) {
-  const int64_t batch = inputs.q.size[0];
-  require(inputs.ratio >= 1, "ratio must be at least 1, but is ", inputs.ratio);
-  check_first_position(inputs.pos0);
-  if (inputs.positions) require_tensor("positions", *inputs.positions, DType::i32, {batch});
-  if (inputs.k_start) require_tensor("k_start", *inputs.k_start, DType::i32, {batch, inputs.q.size[1]});
-  if (inputs.k_end) require_tensor("k_end", *inputs.k_end, DType::i32, {batch, inputs.q.size[1]});
-}
-
-void check_pages(const IndexerInputs& inputs) {
-  if (!inputs.block_table) {
-    require(inputs.paged_keys == 0, "paged_keys is ", inputs.paged_keys, ", but there is no block_table");
-    return;
-  }
-  require_tensor("block_table", *inputs.block_table, DType::i32,
-                 {inputs.q.size[0], inputs.block_table->size[1]});
-  require(inputs.paged_keys >= 0, "paged_keys must not be negative, but is ", inputs.paged_keys);
-  check_indexer_page_sizes(inputs.k.size[0], inputs.k.size[1], inputs.block_table->size[1]);
-}
 
 // The keys of a row that have a place in k.
 int64_t stored_keys(const IndexerInputs& inputs) {
@@ -72,12 +30,6 @@ Strided<Rank> strided(const TensorView<Rank>& view) {
 Strided<2> strided(const std::optional<TensorView<2>>& view) { return view ? strided(*view) : Strided<2>{}; }
 
 }  // namespace
-
-void check_indexer_inputs(const IndexerInputs& inputs) {
-  check_pages(inputs);
-  check_operands(inputs);
-  check_visibility(inputs);
-}
 
 int64_t key_count(const IndexerInputs& inputs) {
   return inputs.block_table ? inputs.paged_keys : inputs.k.size[1];

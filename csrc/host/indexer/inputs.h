@@ -1,13 +1,10 @@
-// Checks the indexer's inputs and puts them in the kernels' form.
+// Puts the indexer's checked inputs in the kernels' form.
 #pragma once
 
 #include "hip/indexer/args.h"
 #include "hipattn/indexer.h"
 
 namespace hipattn::host {
-
-// Throws InvalidArgument.
-void check_indexer_inputs(const IndexerInputs& inputs);
 
 // N, the length of a row of scores.
 int64_t key_count(const IndexerInputs& inputs);

@@ -5,10 +5,10 @@
 #include <cmath>
 
 #include "hip/indexer/tiles.h"
-#include "host/common/limits.h"
 #include "host/common/path_choice.h"
 #include "host/common/plan_basis.h"
 #include "host/common/tuning.h"
+#include "host/indexer/checks.h"
 #include "host/indexer/hook.h"
 #include "host/indexer/inputs.h"
 #include "host/indexer/page_check.h"
@@ -239,7 +239,7 @@ Explanation explain(const IndexerInputs& inputs, const IndexerPlan& plan, const 
 template <class Params>
 void check_launch(const Params& params, const IndexerPlan& plan, const Device& device) {
   list_params(params, host::LaunchChecker(plan.basis, device));
-  host::check_first_position(params.pos0);
+  host::check_indexer_numbers(params.scale, params.ratio, params.pos0);
   host::require_contiguous_rows("out", params.out);
 }
 

@@ -1,9 +1,10 @@
 // torch.ops.hipattn.indexer_scores. Top-k and paged keys have private composites over the same private op.
 #include "hipattn/indexer.h"
 
+#include "host/indexer/checks.h"
 #include "torch/common/call.h"
 #include "torch/common/dispatch.h"
-#include "torch/indexer/checks.h"
+#include "torch/indexer/packed_cache.h"
 
 namespace hipattn::ops {
 namespace {
@@ -12,18 +13,6 @@ using at::Tensor;
 using c10::SymInt;
 using OptionalCount = std::optional<SymInt>;
 using OptionalType = std::optional<at::ScalarType>;
-
-// Each page holds its keys, and then their scales. Bytes take their format from `k_dtype`.
-void view_packed_cache(IndexerInputs& inputs, const Call& call, const Tensor& cache, at::ScalarType k_dtype) {
-  const int64_t pages = cache.size(0), slots = cache.size(1), head_size = inputs.q.size[3];
-  auto* bytes = static_cast<char*>(call.data_of("k_cache", cache));
-  const DType format = k_dtype == at::kFloat8_e4m3fn ? DType::e4m3fn : DType::e4m3fnuz;
-  inputs.k = {bytes, format, {pages, slots, head_size}, {cache.stride(0), head_size, 1}};
-  inputs.k_scale = {cache.numel() == 0 ? bytes : bytes + slots * head_size,
-                    DType::f32,
-                    {pages, slots},
-                    {cache.stride(0) / kScaleBytes, 1}};
-}
 
 // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes a SymInt by value
 Tensor indexer_kernel(const Tensor& q, const Tensor& k, const Tensor& weights, double scale, bool causal,
@@ -76,13 +65,14 @@ Tensor dense_indexer(const Tensor& q, const Tensor& k, const Tensor& weights, Op
                      double scale, bool causal, SymInt pos0, int64_t ratio, const OptionalTensor& k_start,
                      const OptionalTensor& k_end, const OptionalTensor& k_scale, bool round_to_half,
                      bool use_fast_accum, OptionalPath path) {
-  check_indexer_queries(q, weights);
-  check_indexer_keys(k, k_scale, q, /*paged=*/false);
-  check_indexer_range("k_start", k_start, q);
-  check_indexer_range("k_end", k_end, q);
-  check_indexer_numbers(scale, ratio, topk);
-  check_indexer_sizes(q, k.sym_size(1));
-  host::check_first_position(known(pos0));
+  const TorchApi api{"q", q};
+  const auto queries = api.operand("q", q);
+  host::check_indexer_queries(queries, api.operand("weights", weights));
+  host::check_indexer_keys(api.operand("k", k), api.operand("k_scale", k_scale), queries, /*is_paged=*/false);
+  host::check_key_bounds(api.operand("k_start", k_start), queries);
+  host::check_key_bounds(api.operand("k_end", k_end), queries);
+  host::check_indexer_numbers(scale, ratio, host::known(pos0));
+  if (topk) host::check_row_length("topk", "topk", *topk);
   return private_op().call(q, k, weights, scale, causal, std::move(pos0), ratio, k_start, k_end, k_scale,
                            round_to_half, use_fast_accum, std::nullopt, std::nullopt, 0, std::nullopt, topk,
                            resolve_path(path));
@@ -99,8 +89,10 @@ Tensor indexer_scores(const Tensor& q, const Tensor& k, const Tensor& weights, d
 Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weights, const Tensor& block_table,
                      const Tensor& seqlens_k, OptionalCount topk, double scale, const OptionalTensor& k_scale,
                      OptionalCount max_keys, bool round_to_half, bool use_fast_accum, OptionalPath path) {
-  check_indexer_queries(q, weights);
-  require_strided("k_cache", k_cache);
+  const TorchApi api{"q", q};
+  const auto queries = api.operand("q", q);
+  host::check_indexer_queries(queries, api.operand("weights", weights));
+  const auto cache = api.operand("k_cache", k_cache);
   OptionalType packed_dtype;
   if (k_cache.dim() == 4) {
     check_packed_cache(k_cache, k_scale, q);
@@ -109,15 +101,15 @@ Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weigh
     host::require(k_cache.scalar_type() != at::kByte,
                   "a uint8 k_cache must be packed, as [pages, page size, 1, head size + 4], but has shape ",
                   k_cache.sym_sizes());
-    check_indexer_keys(k_cache, k_scale, q, /*paged=*/true);
+    host::check_indexer_keys(cache, api.operand("k_scale", k_scale), queries, /*is_paged=*/true);
   }
-  check_indexer_pages(block_table, seqlens_k, q);
-  check_indexer_numbers(scale, 1, topk);
-  host::check_indexer_page_sizes(known(k_cache.sym_size(0)), known(k_cache.sym_size(1)),
-                                 known(block_table.sym_size(1)));
+  host::check_indexer_table(api.operand("block_table", block_table), cache, queries);
+  const auto lengths = api.operand("seqlens_k", seqlens_k);
+  host::check_key_bounds(lengths, queries, /*per_token=*/lengths.rank() > 1);
+  host::check_indexer_numbers(scale, /*ratio=*/1, /*pos0=*/0);
+  if (topk) host::check_row_length("topk", "topk", *topk);
   const SymInt keys = max_keys.value_or(block_table.sym_size(1) * k_cache.sym_size(1));
-  host::require(keys >= 0, "max_keys must not be negative, but is ", keys);
-  check_indexer_sizes(q, keys);
+  host::check_row_length("max_keys", "the number of keys", keys);
 
   // With one length for each sequence, its tokens stand at its end, and are causal.
   const bool causal = seqlens_k.dim() == 1;

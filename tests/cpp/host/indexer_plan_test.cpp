@@ -250,7 +250,8 @@ TEST_CASE("indexer plan: bad parameters are named") {
   };
   refuses("q must be", [](auto& params) { params.q.dtype = DType::i32; });
   refuses("k must be bf16", [](auto& params) { params.k.dtype = DType::e4m3fn; });
-  refuses("k must have shape [2, 5, 128]", [](auto& params) { params.k.size[0] = 1; });
+  refuses("k must have shape [batch, keys, head size] = [2, 5, 128]",
+          [](auto& params) { params.k.size[0] = 1; });
   refuses("head size 257", [](auto& params) { params.q.size[3] = 257; });
   refuses("weights must have shape", [](auto& params) { params.weights.size[2] = 8; });
   refuses("ratio must be at least 1", [](auto& params) { params.ratio = 0; });
