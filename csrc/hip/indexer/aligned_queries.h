@@ -3,7 +3,7 @@
 #pragma once
 
 #include "hip/arch/bounded_buffer.h"
-#include "hip/indexer/shape.h"
+#include "hip/indexer/traits.h"
 
 namespace hipattn::kernels {
 

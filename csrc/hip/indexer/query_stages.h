@@ -3,7 +3,7 @@
 #pragma once
 
 #include "hip/arch/hints.h"
-#include "hip/indexer/shape.h"
+#include "hip/indexer/traits.h"
 
 namespace hipattn::kernels {
 

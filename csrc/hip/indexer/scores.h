@@ -8,12 +8,12 @@
 //         each wave's scratch           rocWMMA alone
 //         each key's offset in k        [keys]
 //         each token's range of keys    [32 tokens]
-//         all the tokens' weights       [tokens][heads], in pipelined_scores.h alone
+//         all the tokens' weights       [tokens][heads], in scores_pipelined.h alone
 #pragma once
 
 #include "hip/arch/early_start.h"
+#include "hip/indexer/general_main_loop.h"
 #include "hip/indexer/head_sums.h"
-#include "hip/indexer/plain_token_loop.h"
 #include "hip/indexer/wave_keys.h"
 
 namespace hipattn::kernels {

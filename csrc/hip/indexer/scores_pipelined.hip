@@ -1,4 +1,4 @@
-#include "hip/indexer/pipelined_scores.h"
+#include "hip/indexer/scores_pipelined.h"
 #include "hip/runtime/kernel_set.h"
 
 namespace hipattn::kernels {

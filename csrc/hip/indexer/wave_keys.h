@@ -7,7 +7,7 @@
 // With kPrefetches, the next `begin` may follow `finish` at once, and overlaps the products.
 #pragma once
 
-#include "hip/indexer/shape.h"
+#include "hip/indexer/traits.h"
 
 namespace hipattn::kernels {
 

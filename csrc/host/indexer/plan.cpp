@@ -122,7 +122,7 @@ KernelId kernel_for(const IndexerInputs& inputs, const Device& device, KernelPat
     if (const std::optional<KernelId> specialized = hook->kernel(kernel, inputs)) return *specialized;
   }
   if (suits_pipeline(kernel, inputs, device)) {
-    kernel.header = "hip/indexer/pipelined_scores.h";
+    kernel.header = "hip/indexer/scores_pipelined.h";
     kernel.body = kPipelinedBody;
   } else if (path == KernelPath::matrix) {
     return plain_kernel(kernel);

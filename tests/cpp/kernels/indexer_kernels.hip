@@ -1,5 +1,5 @@
 #include "hip/indexer/page_check.h"
-#include "hip/indexer/pipelined_scores.h"
+#include "hip/indexer/scores_pipelined.h"
 #include "hip/indexer/select.h"
 #include "hip/runtime/kernel_set.h"
 
