@@ -7,21 +7,21 @@
 
 namespace hipattn::kernels {
 
-template <class Shape>
+template <class Traits>
 class AlignedQueries {
-  using Tile = typename Shape::QueryTile;
-  using Stored = Element<Shape::kStored>;
-  using Piece = StoredChunk<Shape::kType, Shape::kStored>;
-  using Part = typename Piece::Part;
-  static constexpr int kStageBytes = Shape::kTiles.stage_bytes();
-  static constexpr int kPiecesInRow = Tile::kColumns / Piece::kLength;
-  static constexpr int kPassRows = Shape::kThreads / kPiecesInRow;
+  using Tile = typename Traits::QueryTile;
+  using Stored = Element<Traits::kStored>;
+  using Staged = StoredChunk<Traits::kType, Traits::kStored>;
+  using Part = typename Staged::Part;
+  static constexpr int kStageBytes = Traits::kTiles.stage_bytes();
+  static constexpr int kChunksInRow = Tile::kColumns / Staged::kLength;
+  static constexpr int kPassRows = Traits::kThreads / kChunksInRow;
   static constexpr int kPasses = kStepHeads / kPassRows;
-  static_assert(kPasses * kPassRows == kStepHeads &&
+  static_assert(kPasses * kPassRows == kStepHeads && (!Tile::kHasGaps || kPassRows % 16 == 0) &&
                 kStepHeads * kMaxWholeRowStride * sizeof(Stored) < kAbsent);
 
  public:
-  static constexpr bool kDirect = kCopiesDirectly && Shape::kStored == Shape::kType;
+  static constexpr bool kDirect = kCopiesDirectly && Traits::kStored == Traits::kType;
 
   HIPATTN_DEVICE AlignedQueries(const IndexerScoresArgs& args, int batch, int first_token, char* lds)
       : q_(args.q.address<Stored>(batch, first_token)),
@@ -62,19 +62,20 @@ class AlignedQueries {
                                 offsets_[pass] < heads.bytes);
       } else {
         HIPATTN_UNROLL
-        for (int p = 0; p < Piece::kParts; ++p)
-          pieces_[pass].part[p] = heads.load<Part>(offsets_[pass] + p * sizeof(Part));
+        for (int p = 0; p < Staged::kParts; ++p)
+          staged_chunks_[pass].part[p] = heads.load<Part>(offsets_[pass] + p * sizeof(Part));
       }
     }
   }
 
   // After the next workgroup_sync, everybody may read the stage.
-  HIPATTN_DEVICE void deliver([[maybe_unused]] int stage) const {
+  HIPATTN_DEVICE void commit([[maybe_unused]] int stage) const {
     if constexpr (kDirect) {
       wait_for_copies();
     } else {
       HIPATTN_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) pieces_[pass].convert(format_).store(place(stage, pass));
+      for (int pass = 0; pass < kPasses; ++pass)
+        staged_chunks_[pass].convert(format_).store(place(stage, pass));
     }
   }
 
@@ -83,12 +84,12 @@ class AlignedQueries {
  private:
   static HIPATTN_DEVICE unsigned thread() { return static_cast<unsigned>(thread_index()); }
   static HIPATTN_DEVICE int row(int pass) {
-    return static_cast<int>(thread() / kPiecesInRow) + pass * kPassRows;
+    return static_cast<int>(thread() / kChunksInRow) + pass * kPassRows;
   }
-  static HIPATTN_DEVICE int column() { return static_cast<int>(thread() % kPiecesInRow) * Piece::kLength; }
+  static HIPATTN_DEVICE int column() { return static_cast<int>(thread() % kChunksInRow) * Staged::kLength; }
 
   HIPATTN_DEVICE Tile tile(int stage) const { return Tile(lds_ + stage * kStageBytes); }
-  HIPATTN_DEVICE Element<Shape::kType>* place(int stage, int pass) const {
+  HIPATTN_DEVICE Element<Traits::kType>* place(int stage, int pass) const {
     return tile(stage).row_major(pass * kPassRows, 0) + place_;
   }
 
@@ -103,7 +104,7 @@ class AlignedQueries {
   const Stored* next_ = nullptr;
   int head_ = 0;
   uint32_t offsets_[kPasses];
-  Piece pieces_[kDirect ? 1 : kPasses] = {};
+  Staged staged_chunks_[kDirect ? 1 : kPasses] = {};
 };
 
 }  // namespace hipattn::kernels

@@ -22,21 +22,20 @@ struct Strided {
   }
 };
 
-struct KeyRange {
+// Of keys, or of tokens.
+struct IndexRange {
   int start, end;  // never reversed
 
-  constexpr bool holds(int key) const { return key >= start && key < end; }
-  constexpr bool meets(int first_key, int count) const {
-    return max_of(start, first_key) < min_of(end, first_key + count);
+  constexpr bool holds(int index) const { return index >= start && index < end; }
+  constexpr bool meets(int first, int count) const {
+    return max_of(start, first) < min_of(end, first + count);
   }
-  // The shortest range that holds the keys of both.
-  constexpr KeyRange spanning(KeyRange other) const {
+  // The shortest range that holds both.
+  constexpr IndexRange spanning(IndexRange other) const {
     if (start == end) return other;
-    return other.start == other.end ? *this : KeyRange{min_of(start, other.start), max_of(end, other.end)};
+    return other.start == other.end ? *this : IndexRange{min_of(start, other.start), max_of(end, other.end)};
   }
 };
-
-using TokenSpan = KeyRange;  // of a workgroup's tokens
 
 // Which keys each token sees.
 struct Visibility {
@@ -45,7 +44,7 @@ struct Visibility {
   int keys;  // that k or the block table holds
   bool causal;
 
-  constexpr KeyRange of(int batch, int token) const {
+  constexpr IndexRange of(int batch, int token) const {
     int64_t end = keys;
     if (causal) {
       const int64_t position = pos0 + token + (positions.data ? *positions.address<int32_t>(batch, 0) : 0);
@@ -102,7 +101,7 @@ struct IndexerScoresArgs {
   int out_keys;
   bool writes_hidden_tiles;
 
-  int block_tokens;
+  int workgroup_tokens;
   Divisor token_groups;  // of a batch
   int first_tail_group;  // of all batches. It and each later group are cut into kTailParts.
   Divisor key_splits;    // split s takes the tiles of keys s, s + key_splits, and so on
@@ -122,8 +121,8 @@ struct IndexerSelectArgs {
 
 struct IndexerPageCheckArgs {
   KeyArgs keys;
-  Visibility visibility;  // whose `keys` may be more than the table reaches
-  int64_t reach;          // of a row of the table, in keys
+  Visibility visibility;   // whose `keys` may be more than table_capacity
+  int64_t table_capacity;  // the keys that a row of the table has entries for
   int scored_keys, tokens;
   Divisor parts;  // of a row of the table
 

@@ -94,8 +94,8 @@ struct StoredChunk {
 // A TileLoader for a source of the type `Stored`.
 template <class Tile, int Threads, DType Stored, bool Converts = Stored != Tile::kType>
 class ConvertingLoader {
-  using Piece = StoredChunk<Tile::kType, Stored>;
-  static constexpr int kChunksInRow = Tile::kColumns / Piece::kLength;
+  using Staged = StoredChunk<Tile::kType, Stored>;
+  static constexpr int kChunksInRow = Tile::kColumns / Staged::kLength;
   static constexpr int kPassRows = Threads / kChunksInRow;
   static constexpr int kPasses = Tile::kRows / kPassRows;
   static_assert(Threads % kChunksInRow == 0 && Tile::kRows % kPassRows == 0);
@@ -105,12 +105,12 @@ class ConvertingLoader {
 
   template <class Source>
   HIPATTN_DEVICE void begin(const Tile& tile, const Source& source) {
-    staged_ = Piece::can_load(source, Tile::kColumns);
+    staged_ = Staged::can_load(source, Tile::kColumns);
     rows_ = column() < source.columns ? source.rows : 0;
     if (staged_) return begin_chunks(tile, source);
     HIPATTN_NO_UNROLL
     for (int pass = 0; pass < kPasses; ++pass)
-      store(tile, pass, Piece::gather(source, row(pass), recomputed(column())));
+      store(tile, pass, Staged::gather(source, row(pass), recomputed(column())));
   }
 
   template <class Source>
@@ -118,7 +118,8 @@ class ConvertingLoader {
     staged_ = true;
     rows_ = column() < source.columns ? source.rows : 0;
     HIPATTN_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) pieces_[pass] = Piece::load(source, row(pass), column());
+    for (int pass = 0; pass < kPasses; ++pass)
+      staged_chunks_[pass] = Staged::load(source, row(pass), column());
   }
 
   // The columns must fill the tile.
@@ -129,13 +130,13 @@ class ConvertingLoader {
     const uint32_t offset = (row(0) * static_cast<uint32_t>(row_stride) + column()) * sizeof(*first);
     HIPATTN_UNROLL
     for (int pass = 0; pass < kPasses; ++pass)
-      pieces_[pass] = Piece::load(add_bytes(first + pass * kPassRows * row_stride, offset));
+      staged_chunks_[pass] = Staged::load(add_bytes(first + pass * kPassRows * row_stride, offset));
   }
 
   HIPATTN_DEVICE void finish(const Tile& tile) {
     if (!staged_) return;
     HIPATTN_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) store(tile, pass, pieces_[pass]);
+    for (int pass = 0; pass < kPasses; ++pass) store(tile, pass, staged_chunks_[pass]);
   }
 
  private:
@@ -143,13 +144,13 @@ class ConvertingLoader {
   static HIPATTN_DEVICE int row(int pass) {
     return static_cast<int>(thread() / kChunksInRow) + pass * kPassRows;
   }
-  static HIPATTN_DEVICE int column() { return static_cast<int>(thread() % kChunksInRow) * Piece::kLength; }
+  static HIPATTN_DEVICE int column() { return static_cast<int>(thread() % kChunksInRow) * Staged::kLength; }
 
-  HIPATTN_DEVICE void store(const Tile& tile, int pass, const Piece& piece) const {
-    piece.convert(format_, row(pass) < rows_).store(tile.row_major(row(pass), column()));
+  HIPATTN_DEVICE void store(const Tile& tile, int pass, const Staged& chunk) const {
+    chunk.convert(format_, row(pass) < rows_).store(tile.row_major(row(pass), column()));
   }
 
-  Piece pieces_[kPasses];
+  Staged staged_chunks_[kPasses];
   DType format_;
   int rows_ = 0;  // that exist in this thread's column
   bool staged_ = false;

@@ -1,5 +1,5 @@
-// Sums weight * relu(q . k) over a token's heads, for one wave's keys, with the tile product. Keys are the
-// rows and heads the columns, so the sum stays in a lane until the token ends.
+// Sums weight * relu(q . k) over a token's heads, for one wavefront's keys, with the tile product. Keys are
+// the rows and heads the columns, so the sum stays in a lane until the token ends.
 //
 //   clear_dots(), multiply(keys, heads) for each slice, add_heads(weights)     for each kStepHeads heads
 //   take(totals)                                                               for each token
@@ -22,10 +22,10 @@ HIPATTN_DEVICE float score_from(float doubled, float key_scale, float scale) {
 }
 
 // A lane's part of one token's score, for each of its keys.
-template <class Shape, bool AvoidsPacking = false>
+template <class Traits, bool AvoidsPacking = false>
 class KeyTotals {
-  using Product = typename Shape::Product;
-  using Keys = Accumulator<Product, Shape::kWaveKeys, kStepHeads>;
+  using Product = typename Traits::Product;
+  using Keys = Accumulator<Product, Traits::kWaveKeys, kStepHeads>;
   static constexpr int kPeers = Product::kLanesPerRow;
   static_assert((Keys::kRowSlots & (Keys::kRowSlots - 1)) == 0, "fold halves the rows");
 
@@ -40,7 +40,7 @@ class KeyTotals {
   HIPATTN_DEVICE void add(int row_slot, float weight, float dot) {
     float& sum = sums_[row_slot];
     if constexpr (AvoidsPacking) {
-      // A packed instruction can't run beside another wave's product.
+      // A packed instruction can't run beside another wavefront's product.
       sum = unpaired(fused_multiply_add(weight, dot + magnitude(dot), sum));
     } else {
       sum = fused_multiply_add(weight, doubled_relu(dot), sum);
@@ -78,10 +78,10 @@ class KeyTotals {
   float sums_[Keys::kRowSlots] = {};
 };
 
-template <class Shape>
-class HeadSums : public KeyTotals<Shape, Shape::kTiles.is_pipelined> {
-  using Product = typename Shape::Product;
-  using Dots = Accumulator<Product, Shape::kWaveKeys, kStepHeads>;
+template <class Traits>
+class HeadSums : public KeyTotals<Traits, Traits::kTiles.is_pipelined> {
+  using Product = typename Traits::Product;
+  using Dots = Accumulator<Product, Traits::kWaveKeys, kStepHeads>;
 
  public:
   HIPATTN_DEVICE explicit HeadSums(char* /*scratch*/) {}

@@ -1,6 +1,6 @@
-// Voids the results of each sequence that sees a key with no place in the cache: its page does not exist, or
-// the table is too short for it. This runs after the other kernels, whose workgroups each know too few of a
-// row's pages. Each wavefront checks its own part of a sequence's table, and uses no LDS.
+// Invalidates the results of each sequence that sees a key with no place in the cache: its page does not
+// exist, or the table is too short for it. This runs after the other kernels, whose workgroups each know too
+// few of a row's pages. Each wavefront checks its own part of a sequence's table, and uses no LDS.
 #pragma once
 
 #include "hip/arch/early_start.h"
@@ -18,19 +18,20 @@ class PageCheck {
   static constexpr int kThreads = kPageCheckThreads;
   static constexpr int kWorkgroupsPerCu = 2;
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* /*lds*/) {
-    auto batch = static_cast<int>(block);
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* /*lds*/) {
+    auto batch = static_cast<int>(workgroup);
     const int part = args.parts.take_from(batch) * kWaves + wave_index();
-    const KeyRange seen = seen_keys(args, batch);
-    const bool is_void = seen.end > args.reach ? part == 0 : finds_missing_page(args, batch, part, seen);
+    const IndexRange seen = seen_keys(args, batch);
+    const bool is_invalid =
+        seen.end > args.table_capacity ? part == 0 : finds_missing_page(args, batch, part, seen);
     await_previous_kernel();
-    if (is_void) void_sequence(args, batch);
+    if (is_invalid) invalidate_sequence(args, batch);
   }
 
  private:
-  // The whole wave must call it.
-  static HIPATTN_DEVICE KeyRange seen_keys(const Args& args, int batch) {
-    KeyRange seen{};
+  // The whole wavefront must call it.
+  static HIPATTN_DEVICE IndexRange seen_keys(const Args& args, int batch) {
+    IndexRange seen{};
     HIPATTN_NO_UNROLL
     for (int token = lane_index(); token < args.tokens; token += kWaveSize)
       seen = seen.spanning(args.visibility.of(batch, token));
@@ -38,7 +39,7 @@ class PageCheck {
   }
 
   template <int Peer>
-  static HIPATTN_DEVICE KeyRange spanning_lanes(KeyRange own) {
+  static HIPATTN_DEVICE IndexRange spanning_lanes(IndexRange own) {
     if constexpr (Peer == kWaveSize) {
       return own;
     } else {
@@ -47,7 +48,7 @@ class PageCheck {
     }
   }
 
-  static HIPATTN_DEVICE bool finds_missing_page(const Args& args, int batch, int part, KeyRange seen) {
+  static HIPATTN_DEVICE bool finds_missing_page(const Args& args, int batch, int part, IndexRange seen) {
     const KeyArgs& keys = args.keys;
     const int end = min_of(seen.end, args.scored_keys);
     if (seen.start >= end) return false;
@@ -59,12 +60,12 @@ class PageCheck {
   }
 
   // Several wavefronts may do this at once, and write the same values.
-  static HIPATTN_DEVICE void void_sequence(const Args& args, int batch) {
+  static HIPATTN_DEVICE void invalidate_sequence(const Args& args, int batch) {
     constexpr int32_t kNanBits = 0x7fc00000;
     HIPATTN_NO_UNROLL
     for (int token = 0; token < args.tokens; ++token) {
-      const KeyRange range =
-          args.holds_lists ? KeyRange{0, args.out_columns} : args.visibility.of(batch, token);
+      const IndexRange range =
+          args.holds_lists ? IndexRange{0, args.out_columns} : args.visibility.of(batch, token);
       int32_t* row = args.out + batch * args.out_batch_stride + token * args.out_token_stride;
       const int end = min_of(range.end, args.out_columns);
       for (int column = min_of(range.start, end) + lane_index(); column < end; column += kWaveSize)

@@ -7,26 +7,26 @@
 
 namespace hipattn::kernels {
 
-// Walks the block's tokens, each token's heads, and each head's slices.
-template <class Shape>
+// Walks the workgroup's tokens, each token's heads, and each head's slices.
+template <class Traits>
 struct IndexerStep {
   int token;
   int head = 0;
   int slice = 0;
 
   HIPATTN_DEVICE IndexerStep next(const IndexerScoresArgs& args) const {
-    if (Shape::kSlices > 1 && (slice + 1) * Shape::kStepDepth < args.head_size)
+    if (Traits::kSlices > 1 && (slice + 1) * Traits::kStepDepth < args.head_size)
       return {token, head, slice + 1};
     if (head + kStepHeads < args.heads) return {token, head + kStepHeads, 0};
     return {token + 1, 0, 0};
   }
 };
 
-template <class Shape>
+template <class Traits>
 class QueryStages {
-  using Tile = typename Shape::QueryTile;
+  using Tile = typename Traits::QueryTile;
   static constexpr int kHeads = Tile::kRows;
-  using Stored = Element<Shape::kStored>;
+  using Stored = Element<Traits::kStored>;
 
  public:
   HIPATTN_DEVICE QueryStages(const IndexerScoresArgs& args, int batch, int first_token, char* lds)
@@ -41,18 +41,18 @@ class QueryStages {
         loader_(args.q.dtype) {}
 
   // Nobody may still be reading the stage.
-  HIPATTN_DEVICE void begin(int stage, const IndexerStep<Shape>& step) {
+  HIPATTN_DEVICE void begin(int stage, const IndexerStep<Traits>& step) {
     const Strided<4>& q = args_.q;
     const int token = step.token;
-    const int depth = step.slice * Shape::kStepDepth;
+    const int depth = step.slice * Traits::kStepDepth;
     const int heads = args_.heads - step.head;
     const Stored* first = q_ + token * q.stride[1] + step.head * q.stride[2] + depth * q.stride[3];
     if (heads >= kHeads && has_whole_rows_) {
       loader_.begin_whole(tile(stage), first, q.stride[2], args_.head_size - depth);
     } else {
       const auto row_address = [&](int row) HIPATTN_LAMBDA { return first + row * q.stride[2]; };
-      loader_.begin(tile(stage), tile_source<Shape::kStored>(row_address, heads, args_.head_size - depth,
-                                                             q.stride[3], q.access));
+      loader_.begin(tile(stage), tile_source<Traits::kStored>(row_address, heads, args_.head_size - depth,
+                                                              q.stride[3], q.access));
     }
 
     HIPATTN_UNROLL
@@ -72,7 +72,7 @@ class QueryStages {
   // After the next workgroup_sync, everybody may read the stage.
   HIPATTN_DEVICE void finish(int stage) {
     if (thread_index() < kHeads)
-      weights(stage)[thread_index()] = weight_from<Shape::kStored>(weight_bits(), args_.weights.dtype);
+      weights(stage)[thread_index()] = weight_from<Traits::kStored>(weight_bits(), args_.weights.dtype);
     loader_.finish(tile(stage));
   }
 
@@ -82,11 +82,11 @@ class QueryStages {
   }
 
  private:
-  static constexpr int kStageBytes = Shape::kTiles.stage_bytes();
+  static constexpr int kStageBytes = Traits::kTiles.stage_bytes();
   // AMD's compiler waits between loads that stand in two branches. So there a weight of any type comes in
   // parts of the narrowest, and those past its end repeat the first.
   static constexpr bool kLoadsParts = kFamily != Family::nvidia;
-  using WeightPart = Choose<is_fp8(Shape::kStored), uint8_t, uint16_t>;
+  using WeightPart = Choose<is_fp8(Traits::kStored), uint8_t, uint16_t>;
   static constexpr int kPartBytes = sizeof(WeightPart);
   static constexpr int kWeightParts = kLoadsParts ? 4 / kPartBytes : 1;
 
@@ -113,7 +113,7 @@ class QueryStages {
   HIPATTN_DEVICE uint32_t whole_weight(int64_t index) const {
     const DType dtype = args_.weights.dtype;
     if (dtype == DType::f32) return reinterpret_cast<const uint32_t*>(weights_)[index];
-    if (is_fp8(Shape::kStored) && is_fp8(dtype)) return weights_[index];
+    if (is_fp8(Traits::kStored) && is_fp8(dtype)) return weights_[index];
     return reinterpret_cast<const uint16_t*>(weights_)[index];
   }
 
@@ -123,7 +123,7 @@ class QueryStages {
   const uint8_t* weights_;  // this thread's, in the first step
   int weight_bytes_;
   char* lds_;
-  ConvertingLoader<Tile, Shape::kThreads, Shape::kStored> loader_;
+  ConvertingLoader<Tile, Traits::kThreads, Traits::kStored> loader_;
   uint32_t weight_parts_[kWeightParts] = {};
 };
 

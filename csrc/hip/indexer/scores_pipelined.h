@@ -4,12 +4,13 @@
 //   fetch      the next step's heads
 //   multiply   this step's, by the wavefront's keys
 //   add        weight * relu(dot)
-//   deliver    the next step's heads, to the other stage
+//   commit     the next step's heads, to the other stage
 //   store      a token's scores, after its last step
 //   barrier
 //
-// On AMD one wavefront's sums run beside another's product. Where the tiles cut a step into slots, each
-// slot's sums run beside the same wavefront's next product, so the last slot's wait until after the barrier.
+// One wavefront's sums run beside another's product. Tiles with `overlaps_sums` also cut a step's heads into
+// halves, and sum each half beside the same wavefront's next product. The second half's sums, and the store,
+// then come after the barrier.
 //
 // In decode the two stages hold all of q. It is then loaded once, and each wavefront runs by itself.
 #pragma once
@@ -20,58 +21,58 @@
 
 namespace hipattn::kernels {
 
-// It is used as PlainTokenLoop is.
-template <class Shape>
-class PipelinedTokenLoop {
-  static constexpr int kStagesAt = Shape::kTiles.stages_at();
-  static constexpr int kWeightsAt = Shape::kTiles.weights_at();
-  static constexpr int kThreadWeights = kMaxBlockWeights / Shape::kThreads;
-  static constexpr bool kDefers = Shape::kTiles.defers_sums;
-  static constexpr int kSlotHeads = kDefers ? kStepHeads / 2 : kStepHeads;
-  static_assert(Shape::kSlices == 1);
+// It is used as GeneralMainLoop is.
+template <class Traits>
+class PipelinedMainLoop {
+  static constexpr int kStagesAt = Traits::kTiles.stages_at();
+  static constexpr int kWeightsAt = Traits::kTiles.weights_at();
+  static constexpr int kThreadWeights = kMaxWorkgroupWeights / Traits::kThreads;
+  static constexpr bool kOverlapsSums = Traits::kTiles.overlaps_sums;
+  static constexpr int kProductHeads = kOverlapsSums ? kStepHeads / 2 : kStepHeads;
+  static_assert(Traits::kSlices == 1);
 
  public:
-  HIPATTN_DEVICE PipelinedTokenLoop(const IndexerScoresArgs& args, int batch, int first_token, int tokens,
-                                    char* lds)
+  HIPATTN_DEVICE PipelinedMainLoop(const IndexerScoresArgs& args, int batch, int first_token, int tokens,
+                                   char* lds)
       : args_(args),
         batch_(batch),
         first_token_(first_token),
         tokens_(tokens),
         heads_(args.heads),
         token_steps_(args.padded_heads.value / kStepHeads),
-        queries_stay_(tokens == 1 && heads_ <= 2 * kStepHeads),
+        q_is_resident_(tokens == 1 && heads_ <= 2 * kStepHeads),
         queries_(args, batch, first_token, lds + kStagesAt),
         weights_(reinterpret_cast<float*>(lds + kWeightsAt)) {}
 
-  HIPATTN_DEVICE void begin(TokenSpan tokens) {
-    if (queries_stay_ && has_weights_) return;
+  HIPATTN_DEVICE void begin(IndexRange tokens) {
+    if (q_is_resident_ && has_weights_) return;
     queries_.seek(tokens.start);
     queries_.fetch(stage_);
   }
 
-  HIPATTN_DEVICE void publish() {
-    if (queries_stay_ && has_weights_) return;
-    if (queries_stay_) {
-      if constexpr (!Queries::kDirect) queries_.deliver(0);
+  HIPATTN_DEVICE void finish() {
+    if (q_is_resident_ && has_weights_) return;
+    if (q_is_resident_) {
+      if constexpr (!Queries::kDirect) queries_.commit(0);
       queries_.fetch(1, heads_ > kStepHeads);
     }
     if (!has_weights_) stage_weights();
     has_weights_ = true;
-    queries_.deliver(queries_stay_ ? 1 : stage_);
+    queries_.commit(q_is_resident_ ? 1 : stage_);
     workgroup_sync();
   }
 
   template <class Keys, class Sums, class Store>
-  HIPATTN_DEVICE void run(TokenSpan tokens, TokenSpan wave_tokens, const Keys& keys, Sums& sums,
+  HIPATTN_DEVICE void run(IndexRange tokens, IndexRange wave_tokens, const Keys& keys, Sums& sums,
                           const Store& store) {
     const float* weights = weights_ + tokens.start * token_steps_ * kStepHeads;
-    if (queries_stay_) {
+    if (q_is_resident_) {
       const auto score = [&](int head) HIPATTN_LAMBDA {
         sums.add_heads(multiply(keys, head / kStepHeads, head % kStepHeads), weights + head);
       };
-      if constexpr (kDefers) {
+      if constexpr (kOverlapsSums) {
         HIPATTN_NO_UNROLL
-        for (int head = 0; head < heads_ && wave_tokens.holds(0); head += kSlotHeads) score(head);
+        for (int head = 0; head < heads_ && wave_tokens.holds(0); head += kProductHeads) score(head);
       } else if (wave_tokens.holds(0)) {
         score(0);
         if (heads_ > kStepHeads) score(kStepHeads);
@@ -81,34 +82,34 @@ class PipelinedTokenLoop {
 
     int until_store = token_steps_;
     await_all_loads();
-    if constexpr (kDefers) {
+    if constexpr (kOverlapsSums) {
       int steps = (tokens.end - tokens.start) * token_steps_;
       queries_.fetch(stage_ ^ 1, steps > 1);
       Dots first = multiply(keys, stage_, 0), second;
       HIPATTN_NO_UNROLL
       for (;; weights += kStepHeads) {
-        second = multiply(keys, stage_, kSlotHeads);
+        second = multiply(keys, stage_, kProductHeads);
         sums.add_heads(first, weights);
-        queries_.deliver(stage_ ^= 1);
+        queries_.commit(stage_ ^= 1);
         if (--steps == 0) break;
         // The compiler would move loads into registers down to their use, but not past a barrier.
         if constexpr (!Queries::kDirect) queries_.fetch(stage_ ^ 1, steps > 1);
         workgroup_sync();
         if constexpr (Queries::kDirect) queries_.fetch(stage_ ^ 1, steps > 1);
         first = multiply(keys, stage_, 0);
-        sums.add_heads(second, weights + kSlotHeads);
+        sums.add_heads(second, weights + kProductHeads);
         if (--until_store != 0) continue;
         store();
         until_store = token_steps_;
       }
-      sums.add_heads(second, weights + kSlotHeads);
+      sums.add_heads(second, weights + kProductHeads);
       store();
     } else {
       HIPATTN_NO_UNROLL
       for (int token = tokens.start;; weights += kStepHeads) {
         queries_.fetch(stage_ ^ 1, until_store > 1 || token + 1 < tokens.end);
         if (wave_tokens.holds(token)) sums.add_heads(multiply(keys, stage_, 0), weights);
-        queries_.deliver(stage_ ^= 1);
+        queries_.commit(stage_ ^= 1);
         if (--until_store == 0) {
           store();
           if (++token == tokens.end) break;
@@ -120,15 +121,15 @@ class PipelinedTokenLoop {
   }
 
  private:
-  using Queries = AlignedQueries<Shape>;
-  using Dots = Accumulator<typename Shape::Product, Shape::kWaveKeys, kSlotHeads>;
+  using Queries = AlignedQueries<Traits>;
+  using Dots = Accumulator<typename Traits::Product, Traits::kWaveKeys, kProductHeads>;
 
   template <class Keys>
   HIPATTN_DEVICE Dots multiply(const Keys& keys, int stage, int first_head) const {
     Dots dots{};
     set_priority<1>();
     keys.with_slice(0, [&](const auto& held) HIPATTN_LAMBDA {
-      Shape::Product::multiply(dots, held, queries_.heads(stage, first_head));
+      Traits::Product::multiply(dots, held, queries_.heads(stage, first_head));
     });
     set_priority<0>();
     return dots;
@@ -137,7 +138,7 @@ class PipelinedTokenLoop {
   HIPATTN_DEVICE void stage_weights() const {
     const DType dtype = reread(args_).weights.dtype;
     if (dtype == DType::f32) return stage_weights<uint32_t>(DType::f32);
-    if (is_fp8(Shape::kStored) && is_fp8(dtype)) return stage_weights<uint8_t>(dtype);
+    if (is_fp8(Traits::kStored) && is_fp8(dtype)) return stage_weights<uint8_t>(dtype);
     stage_weights<uint16_t>(dtype == DType::f16 ? DType::f16 : DType::bf16);
   }
 
@@ -150,15 +151,15 @@ class PipelinedTokenLoop {
     Bits loaded[kThreadWeights];
     HIPATTN_UNROLL
     for (int i = 0; i < kThreadWeights; ++i) {
-      int token = thread + i * Shape::kThreads;
+      int token = thread + i * Traits::kThreads;
       const uint32_t head = min_of(args.padded_heads.take_from(token), heads_ - 1);
       loaded[i] = first[static_cast<uint32_t>(min_of(token, tokens_ - 1)) * args.weights.stride[1] +
                         head * args.weights.stride[2]];
     }
     HIPATTN_UNROLL
     for (int i = 0; i < kThreadWeights; ++i) {
-      const int index = thread + i * Shape::kThreads;
-      const float weight = weight_from<Shape::kStored>(loaded[i], dtype);
+      const int index = thread + i * Traits::kThreads;
+      const float weight = weight_from<Traits::kStored>(loaded[i], dtype);
       weights_[index] = args.padded_heads.remainder(index) < heads_ ? weight : 0;
     }
   }
@@ -166,20 +167,20 @@ class PipelinedTokenLoop {
   const IndexerScoresArgs& args_;
   int batch_, first_token_, tokens_;
   int heads_, token_steps_;
-  bool queries_stay_;
+  bool q_is_resident_;
   Queries queries_;
   float* weights_;
   int stage_ = 0;
   bool has_weights_ = false;
 };
 
-template <class Shape>
-using PipelinedScoreBlock = ScoreBlock<Shape, HeadSums<Shape>, PipelinedTokenLoop<Shape>>;
+template <class Traits>
+using PipelinedScoresKernel = ScoresKernel<Traits, HeadSums<Traits>, PipelinedMainLoop<Traits>>;
 
 // No plan chooses it where there are no matrix units.
 template <DType Type, KernelPath Path, int Depth, int Variant>
 struct PipelinedIndexerScores : Choose<has_matrix_product(kFamily, DType::f16),
-                                       PipelinedScoreBlock<IndexerShape<Type, Path, Depth, Variant, true>>,
+                                       PipelinedScoresKernel<IndexerTraits<Type, Path, Depth, Variant, true>>,
                                        IndexerScores<Type, Path, Depth, Variant>> {};
 
 }  // namespace hipattn::kernels

@@ -4,7 +4,7 @@
 // are loaded as one, with a leading dimension of 0 to repeat them for every key. Only the last sum, over 16
 // columns of heads, goes through LDS:
 //
-//   scratch   [16 heads][wave keys], for each wave
+//   scratch   [16 heads][wave keys], for each wavefront
 #pragma once
 
 #include "hip/arch/wmma_library.h"
@@ -15,18 +15,18 @@ namespace hipattn::kernels {
 #if HIPATTN_HAS_WMMA_LIBRARY
 
 // See HeadSums.
-template <class Shape>
-class LibraryHeadSums {
-  static constexpr int kTile = kLibraryTile;
-  static constexpr int kWaveKeys = Shape::kWaveKeys;
+template <class Traits>
+class RocwmmaHeadSums {
+  static constexpr int kTile = kRocwmmaTile;
+  static constexpr int kWaveKeys = Traits::kWaveKeys;
   static constexpr int kKeyTiles = kWaveKeys / kTile;
   static constexpr int kHeadTiles = kStepHeads / kTile;
-  static constexpr int kPitch = Shape::kTiles.kind.pitch(Shape::kStepDepth);
+  static constexpr int kPitch = Traits::kTiles.kind.pitch(Traits::kStepDepth);
   static constexpr bool kLosesSubnormals =
-      Shape::kMayBeSubnormal && ProductKind{kFamily, KernelPath::matrix, Shape::kType}.flushes_subnormals();
+      Traits::kMayBeSubnormal && ProductKind{kFamily, KernelPath::matrix, Traits::kType}.flushes_subnormals();
   static_assert(kWaveKeys <= kWaveSize);
 
-  using Input = Choose<Shape::kType == DType::f16, LibraryHalf, LibraryBfloat>;
+  using Input = Choose<Traits::kType == DType::f16, LibraryHalf, LibraryBfloat>;
   using KeyFragment =
       wmma_library::fragment<wmma_library::matrix_a, kTile, kTile, kTile, Input, wmma_library::row_major>;
   using HeadFragment =
@@ -37,7 +37,7 @@ class LibraryHeadSums {
   static constexpr int kOwnedKeys = 1;
   static HIPATTN_DEVICE int owned_key(int /*index*/) { return lane_index(); }
 
-  HIPATTN_DEVICE explicit LibraryHeadSums(char* scratch) : scratch_(reinterpret_cast<float*>(scratch)) {
+  HIPATTN_DEVICE explicit RocwmmaHeadSums(char* scratch) : scratch_(reinterpret_cast<float*>(scratch)) {
     clear(sums_);
   }
 
@@ -74,7 +74,7 @@ class LibraryHeadSums {
   }
 
   HIPATTN_DEVICE void take(float (&totals)[kOwnedKeys]) {
-    wave_sync();  // the wave has read the last token's sums
+    wave_sync();  // the wavefront has read the last token's sums
     HIPATTN_UNROLL
     for (int k = 0; k < kKeyTiles; ++k) {
       wmma_library::store_matrix_sync(scratch_ + k * kTile, sums_[k], kWaveKeys, wmma_library::mem_col_major);
@@ -88,13 +88,13 @@ class LibraryHeadSums {
   }
 
  private:
-  using Halves = Subnormals<Shape::kType>;
-  using Term = SubnormalTerm<Shape::kType>;
+  using Halves = Subnormals<Traits::kType>;
+  using Term = SubnormalTerm<Traits::kType>;
 
   template <class Operand, class Visit>
   HIPATTN_DEVICE void multiply_fragments(const Operand& keys, const Operand& heads, const Visit& visit) {
     HIPATTN_UNROLL
-    for (int depth = 0; depth < Shape::kStepDepth; depth += kTile) {
+    for (int depth = 0; depth < Traits::kStepDepth; depth += kTile) {
       KeyFragment left[kKeyTiles];
       HIPATTN_UNROLL
       for (int k = 0; k < kKeyTiles; ++k) {
@@ -116,7 +116,7 @@ class LibraryHeadSums {
   template <class Operand>
   HIPATTN_DEVICE void add_missing(const Operand& keys, const Operand& heads) {
     HIPATTN_NO_UNROLL
-    for (int index = 0; index < Shape::kStepDepth / kTile * Term::kCount; ++index) {
+    for (int index = 0; index < Traits::kStepDepth / kTile * Term::kCount; ++index) {
       const int depth = index / Term::kCount * kTile;
       const Term term{index % Term::kCount};
       HIPATTN_UNROLL
@@ -177,13 +177,13 @@ class LibraryHeadSums {
 #else
 
 // The other targets of a binary get the scalar body. The host refuses the path there.
-template <class Shape>
-using LibraryHeadSums = HeadSums<Shape>;
+template <class Traits>
+using RocwmmaHeadSums = HeadSums<Traits>;
 
 #endif
 
 template <DType Type, KernelPath Path, int Depth, int Variant>
-struct IndexerRocwmma : ScoreBlock<IndexerShape<Type, Path, Depth, Variant>,
-                                   LibraryHeadSums<IndexerShape<Type, Path, Depth, Variant>>> {};
+struct IndexerRocwmma : ScoresKernel<IndexerTraits<Type, Path, Depth, Variant>,
+                                     RocwmmaHeadSums<IndexerTraits<Type, Path, Depth, Variant>>> {};
 
 }  // namespace hipattn::kernels

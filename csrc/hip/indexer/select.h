@@ -1,4 +1,4 @@
-// The top keys of a row of scores, in order, with one block for each row.
+// A radix select of the top keys of a row of scores, in order, with one workgroup for each row.
 //
 // A key's rank joins its score's bits to its index, so no two are equal, and the result doesn't depend on the
 // order in which threads arrive. Passes over the row count 12 bits of the ranks at a time, until the wanted
@@ -35,16 +35,16 @@ class RowSelection {
   static constexpr int kWorkgroupsPerCu = 2;
   static constexpr int kLdsBytes = kSelectLdsBytes;
 
-  static HIPATTN_DEVICE void run(const Args& args, unsigned block, char* lds) {
-    auto batch = static_cast<int>(block);
+  static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
+    auto batch = static_cast<int>(workgroup);
     const int token = args.rows.first_token + args.rows.tokens.take_from(batch);
     batch += args.rows.first_batch;
-    RowSelection(args.scores + block * args.scores_stride, args.visibility.of(batch, token), lds)
+    RowSelection(args.scores + workgroup * args.scores_stride, args.visibility.of(batch, token), lds)
         .write(args.out + batch * args.out_batch_stride + token * args.out_token_stride, args.topk);
   }
 
  private:
-  HIPATTN_DEVICE RowSelection(const float* scores, KeyRange range, char* lds)
+  HIPATTN_DEVICE RowSelection(const float* scores, IndexRange range, char* lds)
       : scores_(scores),
         range_(range),
         ranks_(reinterpret_cast<uint64_t*>(lds)),
@@ -165,7 +165,7 @@ class RowSelection {
   }
 
   const float* scores_;
-  KeyRange range_;
+  IndexRange range_;
   uint64_t* ranks_;
   int* counts_;
 };

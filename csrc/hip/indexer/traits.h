@@ -1,4 +1,4 @@
-// What one score kernel is made of, on the target being compiled.
+// The types and tile sizes of one score kernel, on the target being compiled.
 #pragma once
 
 #include "hip/indexer/convert.h"
@@ -8,15 +8,14 @@
 namespace hipattn::kernels {
 
 template <DType Type, KernelPath Path, int Depth, int Variant, bool Pipelined = false>
-struct IndexerShape {
+struct IndexerTraits {
   // An fp8 kernel compiled for a target without that format's units widens, and so still has a real body.
   static constexpr bool kLacksUnits = is_fp8(Type) && !has_matrix_product(kFamily, Type);
   static constexpr DType kType = kLacksUnits ? DType::f16 : Type;
   static constexpr int kVariant = kLacksUnits ? kStoredAsFp8 : Variant;
   static constexpr DType kStored = stored_type(kType, kVariant);
 
-  static constexpr IndexerTiles kTiles =
-      indexer_tiles(kFamily, Path, kType, Depth, kVariant).pipelined(Pipelined);
+  static constexpr IndexerTiles kTiles = indexer_tiles(kFamily, Path, kType, Depth, kVariant, Pipelined);
   static constexpr int kThreads = kTiles.threads();
   static constexpr int kKeys = kTiles.keys();
   static constexpr int kWaveKeys = kTiles.wave_keys;

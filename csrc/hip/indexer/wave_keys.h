@@ -1,4 +1,4 @@
-// The keys that one wave multiplies with every token of its block. No other wave touches them.
+// The keys that one wavefront multiplies with every token of its workgroup. No other wavefront touches them.
 //
 //   keys.begin({offsets, columns});
 //   keys.finish();
@@ -12,7 +12,7 @@
 namespace hipattn::kernels {
 
 struct LocatedKeys {
-  const int64_t* offsets;  // where in k each of the wave's keys lies
+  const int64_t* offsets;  // where in k each of the wavefront's keys lies
   int columns;             // the head size, or 0 to read nothing
 };
 
@@ -37,12 +37,12 @@ HIPATTN_DEVICE void use_held_slice(const Operand (&held)[Slices], int slice, con
 }
 
 // AMD's matrix families read their fragments straight from memory, because their LDS is small.
-template <class Shape>
+template <class Traits>
 class KeysInRegisters {
-  using Product = typename Shape::Product;
-  using Held = typename Product::template Held<Shape::kWaveKeys, Shape::kStepDepth>;
+  using Product = typename Traits::Product;
+  using Held = typename Product::template Held<Traits::kWaveKeys, Traits::kStepDepth>;
   // AMD's wide loads need only aligned words, which is all that aiter's pages of one key and its scale have.
-  using Piece = StoredChunk<Shape::kType, Shape::kStored, true>;
+  using Staged = StoredChunk<Traits::kType, Traits::kStored, true>;
 
  public:
   static constexpr bool kPrefetches = false;
@@ -50,18 +50,18 @@ class KeysInRegisters {
   HIPATTN_DEVICE KeysInRegisters(const IndexerScoresArgs& args, char* /*lds*/) : args_(args) {}
 
   HIPATTN_DEVICE void begin(LocatedKeys keys) {
-    auto source = key_source<Shape::kStored>(args_, keys, 0, Shape::kWaveKeys, 0);
+    auto source = key_source<Traits::kStored>(args_, keys, 0, Traits::kWaveKeys, 0);
     if (args_.keys.has_aligned_words) source.access = Access::chunks;
     const DType format = args_.keys.k.dtype;
-    if (Piece::can_load(source, Shape::kSlices * Shape::kStepDepth)) {
+    if (Staged::can_load(source, Traits::kSlices * Traits::kStepDepth)) {
       load([&](int row, int depth) HIPATTN_LAMBDA {
-        return Piece::load(source, row, depth).convert(format, depth < source.columns);
+        return Staged::load(source, row, depth).convert(format, depth < source.columns);
       });
-    } else if constexpr (Shape::kTiles.is_pipelined) {  // its keys are aligned, so a page is missing
-      load([](int /*row*/, int /*depth*/) HIPATTN_LAMBDA { return Chunk<Shape::kType>{}; });
+    } else if constexpr (Traits::kTiles.is_pipelined) {  // its keys are aligned, so a page is missing
+      load([](int /*row*/, int /*depth*/) HIPATTN_LAMBDA { return Chunk<Traits::kType>{}; });
     } else {
       load([&](int row, int depth)
-               HIPATTN_LAMBDA { return Piece::gather(source, row, recomputed(depth)).convert(format); });
+               HIPATTN_LAMBDA { return Staged::gather(source, row, recomputed(depth)).convert(format); });
     }
   }
   HIPATTN_DEVICE void finish() {}
@@ -75,16 +75,16 @@ class KeysInRegisters {
   template <class Read>
   HIPATTN_DEVICE void load(const Read& read) {
     // The fp8 atom counts depth in pairs.
-    constexpr int kDepthUnit = is_fp8(Shape::kType) ? 2 : 1;
-    using Words = Chunk<is_fp8(Shape::kType) ? DType::f16 : Shape::kType>;
+    constexpr int kDepthUnit = is_fp8(Traits::kType) ? 2 : 1;
+    using Words = Chunk<is_fp8(Traits::kType) ? DType::f16 : Traits::kType>;
     // Otherwise each load's offset is computed before the loop over tiles, and keeps a register.
     const int zero = recomputed(0);
     HIPATTN_UNROLL
-    for (int s = 0; s < Shape::kSlices; ++s) {
-      held_[s] = Product::template hold<Shape::kWaveKeys, Shape::kStepDepth>(
+    for (int s = 0; s < Traits::kSlices; ++s) {
+      held_[s] = Product::template hold<Traits::kWaveKeys, Traits::kStepDepth>(
           [&](int block, int span) HIPATTN_LAMBDA {
             return Product::Atom::gather_left([&](int row, int unit) HIPATTN_LAMBDA {
-              const int depth = zero + s * Shape::kStepDepth + (Product::kSpan * span + unit) * kDepthUnit;
+              const int depth = zero + s * Traits::kStepDepth + (Product::kSpan * span + unit) * kDepthUnit;
               return bit_cast<Words>(read(16 * block + row, depth));
             });
           });
@@ -92,16 +92,16 @@ class KeysInRegisters {
   }
 
   const IndexerScoresArgs& args_;
-  Held held_[Shape::kSlices];
+  Held held_[Traits::kSlices];
 };
 
 // The scalar product and rocWMMA read their keys from LDS at every step.
-template <class Shape>
+template <class Traits>
 class KeysInLds {
   static constexpr int kPartRows = 16;
-  static constexpr bool kCopiesAsync = kCopiesDirectly && Shape::kStored == Shape::kType;
-  using Part = typename Shape::template Tile<kPartRows>;
-  using Slice = typename Shape::template Tile<Shape::kWaveKeys>;
+  static constexpr bool kCopiesAsync = kCopiesDirectly && Traits::kStored == Traits::kType;
+  using Part = typename Traits::template Tile<kPartRows>;
+  using Slice = typename Traits::template Tile<Traits::kWaveKeys>;
 
  public:
   static constexpr bool kPrefetches = false;
@@ -109,16 +109,16 @@ class KeysInLds {
   HIPATTN_DEVICE KeysInLds(const IndexerScoresArgs& args, char* lds) : args_(args), lds_(lds) {}
 
   HIPATTN_DEVICE void begin(LocatedKeys keys) {
-    constexpr int kParts = Shape::kWaveKeys / kPartRows;
-    const int slices = Shape::kSlices == 1 ? 1 : max_of(1, ceil_div(args_.head_size, Shape::kStepDepth));
-    wave_sync();  // the wave has read its last keys
+    constexpr int kParts = Traits::kWaveKeys / kPartRows;
+    const int slices = Traits::kSlices == 1 ? 1 : max_of(1, ceil_div(args_.head_size, Traits::kStepDepth));
+    wave_sync();  // the wavefront has read its last keys
     HIPATTN_NO_UNROLL
     for (int index = 0; index < slices * kParts; ++index) {
       const Part part(lds_ + index * Part::kBytes);
-      ConvertingLoader<Part, kWaveSize, Shape::kStored> loader(args_.keys.k.dtype);
-      const auto source = key_source<Shape::kStored>(args_, keys, index % kParts * kPartRows, kPartRows,
-                                                     index / kParts * Shape::kStepDepth);
-      if constexpr (Shape::kTiles.is_pipelined) {
+      ConvertingLoader<Part, kWaveSize, Traits::kStored> loader(args_.keys.k.dtype);
+      const auto source = key_source<Traits::kStored>(args_, keys, index % kParts * kPartRows, kPartRows,
+                                                      index / kParts * Traits::kStepDepth);
+      if constexpr (Traits::kTiles.is_pipelined) {
         loader.begin_chunks(part, source);
       } else {
         loader.begin(part, source);
@@ -143,21 +143,21 @@ class KeysInLds {
 };
 
 // NVIDIA's fragments come through LDS, which is then free for the next keys.
-template <class Shape>
-class KeysThroughLds : public KeysInLds<Shape> {
-  using Product = typename Shape::Product;
+template <class Traits>
+class KeysThroughLds : public KeysInLds<Traits> {
+  using Product = typename Traits::Product;
 
  public:
-  static constexpr bool kPrefetches = Shape::kStored == Shape::kType;
+  static constexpr bool kPrefetches = Traits::kStored == Traits::kType;
 
-  using KeysInLds<Shape>::KeysInLds;
+  using KeysInLds<Traits>::KeysInLds;
 
   HIPATTN_DEVICE void finish() {
-    KeysInLds<Shape>::finish();
+    KeysInLds<Traits>::finish();
     HIPATTN_UNROLL
-    for (int s = 0; s < Shape::kSlices; ++s) {
-      KeysInLds<Shape>::with_slice(s, [&](const auto& operand) HIPATTN_LAMBDA {
-        held_[s] = Product::template hold<Shape::kWaveKeys>(operand);
+    for (int s = 0; s < Traits::kSlices; ++s) {
+      KeysInLds<Traits>::with_slice(s, [&](const auto& operand) HIPATTN_LAMBDA {
+        held_[s] = Product::template hold<Traits::kWaveKeys>(operand);
       });
     }
   }
@@ -168,15 +168,16 @@ class KeysThroughLds : public KeysInLds<Shape> {
   }
 
  private:
-  typename Product::template Registers<Shape::kWaveKeys, Shape::kStepDepth> held_[Shape::kSlices];
+  typename Product::template Registers<Traits::kWaveKeys, Traits::kStepDepth> held_[Traits::kSlices];
 };
 
-// Aligned keys that are converted in registers can't be prefetched, so they take turns in a part of that LDS.
-template <class Shape>
+// Keys that are converted in registers can't be prefetched, so they reuse one part of that LDS. They must be
+// aligned.
+template <class Traits>
 class ConvertedKeys {
-  using Product = typename Shape::Product;
-  static constexpr int kPartRows = Shape::kTiles.lds_wave_keys();
-  using Part = typename Shape::template Tile<kPartRows>;
+  using Product = typename Traits::Product;
+  static constexpr int kPartRows = Traits::kTiles.lds_wave_keys();
+  using Part = typename Traits::template Tile<kPartRows>;
 
  public:
   static constexpr bool kPrefetches = false;
@@ -184,12 +185,12 @@ class ConvertedKeys {
   HIPATTN_DEVICE ConvertedKeys(const IndexerScoresArgs& args, char* lds) : args_(args), part_(lds) {}
 
   HIPATTN_DEVICE void begin(LocatedKeys keys) {
-    held_ =
-        Product::template hold<Shape::kWaveKeys, Shape::kStepDepth>([&](int block, int span) HIPATTN_LAMBDA {
+    held_ = Product::template hold<Traits::kWaveKeys, Traits::kStepDepth>(
+        [&](int block, int span) HIPATTN_LAMBDA {
           const int row = 16 * block % kPartRows;
           if (row == 0 && span == 0) {
-            ConvertingLoader<Part, kWaveSize, Shape::kStored> loader(args_.keys.k.dtype);
-            loader.begin_chunks(part_, key_source<Shape::kStored>(args_, keys, 16 * block, kPartRows, 0));
+            ConvertingLoader<Part, kWaveSize, Traits::kStored> loader(args_.keys.k.dtype);
+            loader.begin_chunks(part_, key_source<Traits::kStored>(args_, keys, 16 * block, kPartRows, 0));
             wave_sync();  // the wavefront has read the last part
             loader.finish(part_);
             wave_sync();
@@ -207,13 +208,13 @@ class ConvertedKeys {
  private:
   const IndexerScoresArgs& args_;
   Part part_;
-  typename Product::template Registers<Shape::kWaveKeys, Shape::kStepDepth> held_;
+  typename Product::template Registers<Traits::kWaveKeys, Traits::kStepDepth> held_;
 };
 
-template <class Shape>
-using WaveKeys = Choose<Shape::kTiles.kind.keeps_resident_in_registers(), KeysInRegisters<Shape>,
-                        Choose<!Shape::kTiles.kind.is_matrix(), KeysInLds<Shape>,
-                               Choose<Shape::kTiles.lds_wave_keys() != Shape::kWaveKeys, ConvertedKeys<Shape>,
-                                      KeysThroughLds<Shape>>>>;
+template <class Traits>
+using WaveKeys =
+    Choose<Traits::kTiles.kind.keeps_resident_in_registers(), KeysInRegisters<Traits>,
+           Choose<!Traits::kTiles.kind.is_matrix(), KeysInLds<Traits>,
+                  Choose<Traits::kTiles.key_passes != 1, ConvertedKeys<Traits>, KeysThroughLds<Traits>>>>;
 
 }  // namespace hipattn::kernels

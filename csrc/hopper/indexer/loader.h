@@ -34,10 +34,10 @@ class IndexerLoader {
  private:
   HIPATTN_DEVICE void load_share(int index, int split) {
     const int group = args_.token_groups.take_from(index);
-    const int tokens = args_.block_tokens + (group < args_.larger_groups ? 1 : 0);
+    const int tokens = args_.workgroup_tokens + (group < args_.larger_groups ? 1 : 0);
     batch_ = index;
-    first_token_ = group * args_.block_tokens + min_of(group, args_.larger_groups);
-    range_ = lane_index() < tokens ? args_.visibility.of(batch(), token(lane_index())) : KeyRange{};
+    first_token_ = group * args_.workgroup_tokens + min_of(group, args_.larger_groups);
+    range_ = lane_index() < tokens ? args_.visibility.of(batch(), token(lane_index())) : IndexRange{};
 
     const int64_t step = int64_t{args_.key_splits.value} * args_.tile_keys;
     int64_t at = int64_t{split} * args_.tile_keys;
@@ -51,7 +51,7 @@ class IndexerLoader {
       HIPATTN_NO_UNROLL
       for (; t >= tokens; t -= tokens) at += step;
       if (at >= args_.out_keys) break;
-      hide(t, static_cast<int>(at), KeyRange{});
+      hide(t, static_cast<int>(at), IndexRange{});
     }
   }
 
@@ -59,7 +59,7 @@ class IndexerLoader {
     const int end = first + keys_in_tile(first);
     const bool sees = range_.meets(first, end - first);
     const auto seers = static_cast<uint32_t>(lanes_where(sees));
-    KeyRange scored{};
+    IndexRange scored{};
     if (seers != 0) {
       // The keys that any token sees, from a strip's start.
       const int start = max_of(first, least_in_wave(sees ? range_.start : end) & -kStripKeys);
@@ -71,7 +71,7 @@ class IndexerLoader {
     if (scored.end - scored.start == end - first && !any_lane(lane_index() < tokens && !sees)) return;
     HIPATTN_NO_UNROLL
     for (int t = wave_; t < tokens; t += kGroupWaves)
-      hide(t, first, (seers >> t & 1) != 0 ? scored : KeyRange{});
+      hide(t, first, (seers >> t & 1) != 0 ? scored : IndexRange{});
   }
 
   HIPATTN_DEVICE void load_keys(int start, int count) {
@@ -176,7 +176,7 @@ class IndexerLoader {
   }
 
   // A token's scores in the tile from `first`, but for the strips that hold any `scored`.
-  HIPATTN_DEVICE void hide(int t, int first, KeyRange scored) const {
+  HIPATTN_DEVICE void hide(int t, int first, IndexRange scored) const {
     const int keys = keys_in_tile(first);
     float* row = out_row(t) + first + lane_index();
     HIPATTN_NO_UNROLL
@@ -211,7 +211,7 @@ class IndexerLoader {
   char* staging_;
   unsigned turn_ = 0;
   int batch_ = 0, first_token_ = 0;  // from the window's corner
-  KeyRange range_{};                 // of the lane's token
+  IndexRange range_{};               // of the lane's token
 };
 
 }  // namespace hipattn::kernels

@@ -68,7 +68,7 @@ Division divide(const KernelId& kernel, const IndexerInputs& inputs, int64_t bat
   int64_t splits = takes_whole_rows ? 1 : ceil_div(keys, tile_keys);
   const int64_t round = takes_whole_rows ? 2 * workgroups : workgroups;
   // Packed sequences make a group's work hard to foresee, and more of them average out.
-  const int64_t most_tokens = kernels::kMaxBlockTokens / (takes_whole_rows && inputs.k_start ? 2 : 1);
+  const int64_t most_tokens = kernels::kMaxWorkgroupTokens / (takes_whole_rows && inputs.k_start ? 2 : 1);
   const int64_t fewest_groups = ceil_div(tokens, most_tokens);
   require_count("the number of workgroups", product_of({batches * fewest_groups, splits}));
   const int64_t room =
@@ -112,7 +112,7 @@ class HopperIndexer final : public Registered<IndexerHook> {
   void divide_work(IndexerPlan& plan, const IndexerInputs& inputs) const override {
     const Division division = divide(plan, inputs);
     plan.scores = division.launch;
-    plan.block_tokens = static_cast<int>(ceil_div<int64_t>(plan.window_tokens, division.token_groups));
+    plan.workgroup_tokens = static_cast<int>(ceil_div<int64_t>(plan.window_tokens, division.token_groups));
     plan.key_splits = division.key_splits;
   }
 
@@ -130,7 +130,7 @@ class HopperIndexer final : public Registered<IndexerHook> {
         // Otherwise neighbouring workgroups share their tokens, whose q then stays in L2.
         Divisor::of(may_end_early(inputs) ? groups : 1), division.tile_keys, copy_bytes(inputs.q),
         copy_bytes(inputs.k), division.token_groups == 1};
-    args.block_tokens = tokens / division.token_groups;
+    args.workgroup_tokens = tokens / division.token_groups;
     args.token_groups = Divisor::of(division.token_groups);
     args.key_splits = Divisor::of(division.key_splits);
     queue.launch(division.launch, &args);

@@ -101,7 +101,7 @@ class HopperScores {
       add_heads(slot, keys, doubled);
       ends = any_lane(metadata.ends_tile);
       const bool ends_token = metadata.ends_token;
-      const KeyRange visible = metadata.visible;
+      const IndexRange visible = metadata.visible;
       const int out_keys = ends_token ? metadata.out_keys : 0;
       float* out = metadata.out;
       HIPATTN_UNROLL

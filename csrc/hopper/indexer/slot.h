@@ -14,7 +14,7 @@ struct SlotMetadata {
   float factors[kSlotRows];     // the keys' scales, or the heads' weights
 
   float* out;
-  KeyRange visible;
+  IndexRange visible;
   int out_keys;
   bool ends_token, ends_tile;
 

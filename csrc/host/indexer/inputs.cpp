@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "hip/indexer/tiles.h"
 #include "host/common/checks.h"
 
 namespace hipattn::host {
@@ -13,7 +14,7 @@ using kernels::Strided;
 // The keys of a row that have a place in k.
 int64_t stored_keys(const IndexerInputs& inputs) {
   if (!inputs.block_table) return inputs.k.size[1];
-  return inputs.k.size[0] == 0 ? 0 : std::min(inputs.paged_keys, table_reach(inputs));
+  return inputs.k.size[0] == 0 ? 0 : std::min(inputs.paged_keys, table_capacity(inputs));
 }
 
 template <int Rank>
@@ -35,8 +36,12 @@ int64_t key_count(const IndexerInputs& inputs) {
   return inputs.block_table ? inputs.paged_keys : inputs.k.size[1];
 }
 
-int64_t table_reach(const IndexerInputs& inputs) {
+int64_t table_capacity(const IndexerInputs& inputs) {
   return inputs.block_table ? inputs.block_table->size[1] * inputs.k.size[1] : 0;
+}
+
+int64_t padded_heads(const IndexerInputs& inputs) {
+  return kernels::ceil_div<int64_t>(inputs.q.size[2], kernels::kStepHeads) * kernels::kStepHeads;
 }
 
 kernels::IndexerScoresArgs indexer_args(const IndexerInputs& inputs) {

@@ -14,7 +14,7 @@ using kernels::ceil_div;
 
 // The parts of a sequence's table that hold the keys of a row of scores.
 int table_parts(const IndexerInputs& inputs) {
-  const int64_t keys = std::min(inputs.paged_keys, table_reach(inputs));
+  const int64_t keys = std::min(inputs.paged_keys, table_capacity(inputs));
   if (keys == 0) return 1;
   return static_cast<int>(ceil_div<int64_t>(ceil_div(keys, inputs.k.size[1]), kernels::kPageCheckEntries));
 }
@@ -23,7 +23,7 @@ int table_parts(const IndexerInputs& inputs) {
 // sequence's. A list would silently lack the keys past that end, even where a row of scores stops short of
 // it.
 int64_t keys_that_matter(const IndexerInputs& inputs, bool holds_lists) {
-  if (!inputs.causal && !inputs.k_end) return std::min(inputs.paged_keys, table_reach(inputs));
+  if (!inputs.causal && !inputs.k_end) return std::min(inputs.paged_keys, table_capacity(inputs));
   return holds_lists ? std::numeric_limits<int>::max() : inputs.paged_keys;
 }
 
@@ -47,7 +47,7 @@ void launch_page_check(const Launch& launch, const IndexerInputs& inputs, const 
   const bool holds_lists = out.dtype == DType::i32;
   kernels::IndexerPageCheckArgs args{scores.keys,
                                      scores.visibility,
-                                     table_reach(inputs),
+                                     table_capacity(inputs),
                                      scores.out_keys,
                                      static_cast<int>(out.size[1]),
                                      kernels::Divisor::of(table_parts(inputs)),

@@ -1,11 +1,11 @@
-// Plans and launches the kernel that voids the results of sequences with keys that the cache lacks.
+// Plans and launches the kernel that invalidates the results of sequences with keys that the cache lacks.
 #pragma once
 
 #include "hipattn/indexer.h"
 
 namespace hipattn::host {
 
-// Has no blocks for dense keys.
+// Has no workgroups for dense keys.
 Launch plan_page_check(const IndexerInputs& inputs);
 
 // `out` holds scores or lists, by its type.

@@ -63,7 +63,7 @@ struct IndexerPlan {
   Launch select;      // has workgroups only for top-k
   Launch page_check;  // has workgroups only for paged keys, and runs once
   int64_t window_batches = 0, window_tokens = 0;
-  int block_tokens = 1;
+  int workgroup_tokens = 1;
   int tail_groups = 0;  // the last groups of tokens, which several workgroups share
   int key_splits = 1;
   detail::PlanBasis basis;

@@ -59,7 +59,7 @@ TEST_CASE("indexer plan: fp8 units take their own format, and all else is widene
   CHECK(kernel_on("gfx942", fnuz) == widened);
 }
 
-TEST_CASE("indexer plan: unaligned tensors take the plain main loop") {
+TEST_CASE("indexer plan: unaligned tensors take the general main loop") {
   IndexerScoresParams params = scores_of(DType::bf16, 1, 9, 99, 64);
   params.q.stride[2] += 1;
   CHECK(kernel_on("gfx942", params) == "IndexerScores<bf16, matrix, 128, 0>");
@@ -71,7 +71,20 @@ TEST_CASE("indexer plan: unaligned tensors take the plain main loop") {
   CHECK(kernel_on("sm_80", params) == "IndexerScores<bf16, matrix, 128, 0>");
 }
 
-TEST_CASE("indexer plan: a pipelined plan serves unaligned tensors too, with the plain kernel") {
+TEST_CASE("indexer plan: explain names what the pipelined kernel lacks") {
+  const auto lacks = [](const IndexerScoresParams& params) {
+    const auto unsupported = explain_indexer_scores(params, device_named("gfx942")).unsupported;
+    return unsupported.empty() ? std::string() : std::string(unsupported.front().second);
+  };
+  CHECK(lacks(scores_of(DType::f32, 1, 9, 99)) == "float32 without round_to_half");
+  CHECK(lacks(scores_of(DType::bf16, 1, 9, 99, 136)) == "head sizes over 128");
+  IndexerScoresParams params = scores_of(DType::bf16, 1, 9, 99);
+  CHECK(lacks(params).empty());
+  params.k.stride[1] += 1;
+  CHECK(lacks(params) == "unaligned keys");
+}
+
+TEST_CASE("indexer plan: a pipelined plan serves unaligned tensors too, with the general kernel") {
   struct : test::DryQueue {
     void launch(const Launch& launch, const void* /*args*/) override { last = launch; }
     Launch last;
@@ -94,7 +107,7 @@ TEST_CASE("indexer plan: a workgroup takes no more tokens than it can hold the w
   IndexerScoresParams params = scores_of(DType::bf16, 1, 8192, 65536);
   params.q = dense_view<4>(nullptr, DType::bf16, {1, 8192, 130, 128});
   params.weights = dense_view<3>(nullptr, DType::f32, {1, 8192, 130});
-  CHECK(plan_indexer_scores(params, device_named("gfx942")).block_tokens == 2048 / 160);
+  CHECK(plan_indexer_scores(params, device_named("gfx942")).workgroup_tokens == 2048 / 160);
 }
 
 Device hopper() {
@@ -148,7 +161,7 @@ TEST_CASE("indexer plan: Hopper's tiles fit its registers, and its groups a wave
           const int64_t tile = tile_keys(params, hopper());
           INFO(batch, " x ", tokens, " x ", keys, ", sight ", sight);
           CHECK((tile % 128 == 0 && tile >= 128 && tile <= 512));
-          CHECK((plan.block_tokens >= 1 && plan.block_tokens <= 32));
+          CHECK((plan.workgroup_tokens >= 1 && plan.workgroup_tokens <= 32));
           CHECK((plan.key_splits >= 1 && (plan.key_splits - 1) * tile < keys));
           CHECK((plan.scores.workgroups >= 1 && plan.scores.workgroups <= 132));
         }
@@ -201,14 +214,14 @@ TEST_CASE("indexer plan: every kernel fits its target's LDS") {
   }
 }
 
-TEST_CASE("indexer plan: blocks fill the device, in prefill and in decode") {
+TEST_CASE("indexer plan: workgroups fill the device, in prefill and in decode") {
   const Device device = device_named("gfx942");
   const IndexerPlan prefill = plan_indexer_scores(scores_of(DType::bf16, 1, 4096, 65536), device);
-  CHECK(prefill.block_tokens == 32);
+  CHECK(prefill.workgroup_tokens == 32);
   CHECK(prefill.tail_groups == 0);
   CHECK(prefill.scores.workgroups == 4096 / 32 * (65536 / 256));
   const IndexerPlan few_rounds = plan_indexer_scores(scores_of(DType::bf16, 1, 4096, 2560), device);
-  CHECK(few_rounds.block_tokens == 32);
+  CHECK(few_rounds.workgroup_tokens == 32);
   CHECK(few_rounds.tail_groups * few_rounds.key_splits == device.compute_units);
   CHECK(few_rounds.scores.workgroups == (4096 / 32 + 3 * few_rounds.tail_groups) * (2560 / 256));
   const IndexerPlan decode = plan_indexer_scores(scores_of(DType::bf16, 1, 1, 1 << 20), device);
@@ -216,7 +229,7 @@ TEST_CASE("indexer plan: blocks fill the device, in prefill and in decode") {
   CHECK(decode.key_splits < (1 << 20) / 256);
 }
 
-TEST_CASE("indexer plan: one more key starts no new round of blocks") {
+TEST_CASE("indexer plan: one more key starts no new round of workgroups") {
   const Device device = device_named("gfx942");
   const int room = 2 * device.compute_units;
   for (const int64_t keys : {20 * 8 * 256, 20 * 8 * 256 + 1})

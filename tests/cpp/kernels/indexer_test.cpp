@@ -16,9 +16,9 @@ std::vector<KernelPath> fast_paths() {
   return {KernelPath::automatic, KernelPath::rocwmma};
 }
 
-// One block for each batch, however large the device is.
-void use_one_block(IndexerPlan& plan) {
-  plan.block_tokens = static_cast<int>(plan.window_tokens);
+// One workgroup for each batch, however large the device is.
+void use_one_workgroup(IndexerPlan& plan) {
+  plan.workgroup_tokens = static_cast<int>(plan.window_tokens);
   plan.key_splits = 1;
 }
 
@@ -30,7 +30,7 @@ TEST_CASE("indexer: writes every score at the models' sizes") {
   problem.options.scale = 0.25;
   for (const KernelPath path : fast_paths()) {
     INFO(std::string(name_of(path)));
-    check_scores(problem, problem.run_scores(path, use_one_block));
+    check_scores(problem, problem.run_scores(path, use_one_workgroup));
   }
 }
 
@@ -51,7 +51,7 @@ TEST_CASE("indexer: the pipeline streams an odd number of steps past each of two
   const Values scores = problem.run_scores(KernelPath::portable, [](IndexerPlan& plan) {
     const bool has_units = has_matrix_product(test_queue().device().family, kBf16);
     CHECK(std::string(plan.scores.kernel.body) == (has_units ? "PipelinedIndexerScores" : "IndexerScores"));
-    use_one_block(plan);
+    use_one_workgroup(plan);
   });
   check_scores(problem, scores);
 }
@@ -60,7 +60,7 @@ TEST_CASE("indexer: the last groups of tokens are shared, though some parts get 
   IndexerProblem problem{kBf16, kBf16, 2, 7, 20, 3, 72};
   problem.options.causal = true;
   const Values scores = problem.run_scores(KernelPath::portable, [](IndexerPlan& plan) {
-    plan.block_tokens = 5;
+    plan.workgroup_tokens = 5;
     plan.tail_groups = 2;
   });
   check_scores(problem, scores);
@@ -77,7 +77,7 @@ TEST_CASE("indexer: fp32 keeps its accuracy, unless it may be rounded") {
   many_heads.options.round_to_half = true;
   const Values scores = many_heads.run_scores(KernelPath::automatic, [](IndexerPlan& plan) {
     CHECK(name_of(plan.scores.kernel) == "HopperIndexerScores<f16, matrix, 128, 1>");
-    use_one_block(plan);
+    use_one_workgroup(plan);
   });
   check_scores(many_heads, scores, 2e-3);
 }
@@ -96,7 +96,7 @@ TEST_CASE("indexer: decode walks over tiles of paged keys") {
   problem.page_size = 24;
   problem.k_start = {-5, 520};
   problem.k_end = {515, 9999};
-  check_scores(problem, problem.run_scores(KernelPath::automatic, use_one_block));
+  check_scores(problem, problem.run_scores(KernelPath::automatic, use_one_workgroup));
 }
 
 TEST_CASE("indexer: a page that does not exist voids the sequence that sees it") {
