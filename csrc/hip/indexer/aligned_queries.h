@@ -45,8 +45,7 @@ class AlignedQueries {
     head_ = 0;
   }
 
-  // Starts to read the next step, if it exists. Nobody may still be reading `stage` if the copy
-  // is direct.
+  // Starts to read the next step, if it exists. Nobody may still be reading `stage` if the copy is direct.
   HIPATTN_DEVICE void fetch([[maybe_unused]] int stage, bool exists = true) {
     const bool ends_token = head_ == last_head_;
     const uint32_t step_stride = kStepHeads * head_stride_;

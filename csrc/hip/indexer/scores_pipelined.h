@@ -67,15 +67,15 @@ class PipelinedMainLoop {
                           const Store& store) {
     const float* weights = weights_ + tokens.start * token_steps_ * kStepHeads;
     if (q_is_resident_) {
-      const auto score = [&](int head) HIPATTN_LAMBDA {
-        sums.add_heads(multiply(keys, head / kStepHeads, head % kStepHeads), weights + head);
+      const auto score = [&](int stage) HIPATTN_LAMBDA {
+        const Dots first = multiply(keys, stage, 0);
+        const Dots second = kOverlapsSums ? multiply(keys, stage, kProductHeads) : Dots{};
+        sums.add_heads(first, weights + stage * kStepHeads);
+        if constexpr (kOverlapsSums) sums.add_heads(second, weights + stage * kStepHeads + kProductHeads);
       };
-      if constexpr (kOverlapsSums) {
-        HIPATTN_NO_UNROLL
-        for (int head = 0; head < heads_ && wave_tokens.holds(0); head += kProductHeads) score(head);
-      } else if (wave_tokens.holds(0)) {
+      if (wave_tokens.holds(0)) {
         score(0);
-        if (heads_ > kStepHeads) score(kStepHeads);
+        if (heads_ > kStepHeads) score(1);
       }
       return store();
     }

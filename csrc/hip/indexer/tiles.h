@@ -33,8 +33,10 @@ inline constexpr TileRow<IndexerTileChoice> kPipelinedIndexerRows[] = {
     {.families = Family::nvidia, .variants = kStoredAsMultiplied,
      .tiles = {.waves = 4, .wave_keys = 64, .overlaps_sums = true}},
     // A q that must be converted waits in registers, so more threads share it.
-    {.families = Family::nvidia,
+    {.families = Family::nvidia, .variants = kStoredAsF32,
      .tiles = {.waves = 8, .wave_keys = 64, .workgroups_per_cu = 1, .overlaps_sums = true, .key_passes = 4}},
+    {.families = Family::nvidia, .variants = kStoredAsFp8,
+     .tiles = {.waves = 8, .wave_keys = 64, .workgroups_per_cu = 1, .overlaps_sums = true, .key_passes = 2}},
 };
 
 inline constexpr TileRow<IndexerTileChoice> kGeneralIndexerRows[] = {

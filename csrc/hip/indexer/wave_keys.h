@@ -171,8 +171,7 @@ class KeysThroughLds : public KeysInLds<Traits> {
   typename Product::template Registers<Traits::kWaveKeys, Traits::kStepDepth> held_[Traits::kSlices];
 };
 
-// Keys that are converted in registers can't be prefetched, so they reuse one part of that LDS. They must be
-// aligned.
+// Aligned keys that are converted in registers can't be prefetched, so they all reuse one part of that LDS.
 template <class Traits>
 class ConvertedKeys {
   using Product = typename Traits::Product;
