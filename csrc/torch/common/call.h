@@ -10,7 +10,7 @@
 
 #include "hipattn/queue.h"
 #include "hipattn/tensor.h"
-#include "host/common/limits.h"
+#include "host/common/checks.h"
 #include "torch/common/operand.h"
 #include "torch/common/thread_state.h"
 
