@@ -1,5 +1,6 @@
-"""The file of tuned choices, which docs/command-line.md describes. The ops read it at a device's first call.
+"""The file of tuned choices, which the ops read at a device's first call.
 
+docs/reference/command-line.md has its format.
 A `gpu_index` is the current GPU's index, or None for this thread's emulator.
 """
 

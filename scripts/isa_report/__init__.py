@@ -1,1 +1,1 @@
-"""Compiles the kernels for AMD targets, and counts what their machine code holds. See docs/amd-code.md."""
+"""Compiles the kernels for AMD targets, and counts their instructions. See docs/internals/amd-code.md."""

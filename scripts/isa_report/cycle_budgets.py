@@ -1,4 +1,4 @@
-"""The least matrix use that the cycle model must give the main loops. See docs/cycle-model.md."""
+"""The least matrix use that the cycle model must give the main loops. See docs/internals/cycle-model.md."""
 
 from dataclasses import dataclass
 from enum import Enum, auto

@@ -1,4 +1,4 @@
-"""The largest sizes, and calls that are refused whole. docs/promise.md has the table."""
+"""The largest sizes, and calls that are refused whole. docs/reference/rules.md has the table."""
 
 import contextlib
 

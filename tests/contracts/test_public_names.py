@@ -8,7 +8,7 @@ import torch
 import hipattn
 from tests import PROJECT
 
-DOCS = " ".join(page.read_text("utf-8") for page in (PROJECT / "docs").glob("*.md"))
+DOCS = " ".join(page.read_text("utf-8") for page in (PROJECT / "docs").rglob("*.md"))
 WORDS = set(re.findall(r"\w+", DOCS))
 
 
@@ -30,3 +30,17 @@ def test_the_ops_take_only_documented_arguments():
     for op in ops:
         schema = getattr(torch.ops.hipattn, op).default._schema
         assert public(each.name for each in schema.arguments) - WORDS == set()
+
+
+def test_the_docs_link_to_files_and_headings_that_exist():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in (*PROJECT.glob("*.md"), *(PROJECT / "docs").rglob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []

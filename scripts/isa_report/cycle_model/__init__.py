@@ -1,1 +1,1 @@
-"""A model of the cycles that a main loop takes on one compute unit. See docs/cycle-model.md."""
+"""A model of the cycles that a main loop takes on one compute unit. See docs/internals/cycle-model.md."""

@@ -1,4 +1,4 @@
-"""The model's constants. docs/cycle-model.md gives the source of each."""
+"""The model's constants. docs/internals/cycle-model.md gives the source of each."""
 
 from dataclasses import dataclass, replace
 

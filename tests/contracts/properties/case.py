@@ -41,7 +41,7 @@ class Inaccurate(AssertionError):
 
 
 def beside_torch(actual, exact, baseline, slack=0.0):
-    """The rule of docs/accuracy.md."""
+    """The rule of docs/reference/accuracy.md."""
     return Error(accuracy.largest_error(actual, exact), 2 * accuracy.torch_error(baseline, exact) + slack)
 
 

@@ -196,7 +196,7 @@ def test_asking_for_gradients_raises(one_of_each):
 
 
 def test_the_examples_in_the_manual_run():
-    manual = (PROJECT / "docs/indexer.md").read_text()
+    manual = (PROJECT / "docs/guide/deepseek.md").read_text()
     examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     assert len(examples) == 3
     exec("\n".join(examples), {})

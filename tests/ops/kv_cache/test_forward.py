@@ -326,7 +326,7 @@ def test_odd_sizes_beside_unmapped_pages(backend, side, page_size):
 
 
 def test_the_example_in_the_docs(one_of_each):
-    page = (PROJECT / "docs" / "kv-cache.md").read_text()
+    page = (PROJECT / "docs/guide/decoding.md").read_text()
     example = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
     names = {}
     exec(re.sub(r"(?m)^device = .*$", f'device = "{one_of_each.device}"', example), names)
