@@ -16,8 +16,6 @@
 
 namespace hipattn::ops {
 
-using host::known;
-
 // It may be freed right after the launch: torch's allocator reuses memory in the order of the stream.
 struct Workspace {
   at::Tensor bytes;
