@@ -15,7 +15,6 @@ from setuptools import Extension
 
 from build_support import BuildError, offload_jobs, recipe
 from build_support.selection import Backend, InstalledTorch, Selection, select
-from build_support.targets import has_matrix_units
 from build_support.toolkits import Toolkit, find_cuda, find_rocm, keep_to_rocm
 
 # torch turns these off for its own headers' sake. Kernel files include none, and compile as under CMake.
@@ -57,12 +56,11 @@ def prepare_extension(name: str, csrc: Path, build_temp: Path) -> tuple[Extensio
     )
     print(f"hipattn: {_summary(selection, device.rocwmma_targets)}", flush=True)
 
-    alternatives = device.alternatives if any(map(has_matrix_units, selection.targets)) else []
     source_dirs = [csrc.absolute(), csrc.absolute() / "include"]
     command = [*compiler, *device.flags, *(f"-I{folder}" for folder in (*source_dirs, generated))]
     write_unit = partial(write_device_unit, selection.backend, command, csrc, generated)
     with ThreadPoolExecutor(offload_jobs.most_jobs(os.environ)) as pool:
-        units = list(pool.map(write_unit, [*alternatives, *device.kernels, *device.runtime]))
+        units = list(pool.map(write_unit, [*device.kernels, *device.runtime]))
 
     host_flags, device_flags, libraries = extension_flags(selection.backend, sys.platform)
     device_flags += [*device.flags, *(toolkit.flags if toolkit else ())]

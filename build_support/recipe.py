@@ -25,7 +25,6 @@ class DeviceBuild(NamedTuple):
     rocwmma_targets: list[str]
     runtime: list[Path]  # what every program that launches kernels needs
     kernels: list[Path]
-    alternatives: list[Path]  # kernels that only tuned choices launch
 
 
 def host_sources(csrc: Path) -> list[Path]:
@@ -57,7 +56,7 @@ def configure(
     is_windows = platform == "win32"
     if selection.backend == "cpu":
         write_if_changed(header_dir / CONFIG_HEADER, config_header(selection, []))
-        return DeviceBuild([], [], [], [], [])
+        return DeviceBuild([], [], [], [])
     if selection.backend == "cuda":
         # In C++17, nvcc gives 0 to a field that a designated initialiser skips, whatever its default.
         flags = ["-O3", "-std=c++20", "--expt-relaxed-constexpr"]
@@ -70,14 +69,13 @@ def configure(
         rocwmma_targets = probe_rocwmma([*compiler, *flags], selection.targets, log_dir / "rocwmma_probe")
     write_if_changed(header_dir / CONFIG_HEADER, config_header(selection, rocwmma_targets))
 
-    alternatives = sorted(csrc.glob("hip/alternatives/*.hip"))
     kernels = [
         path
         for path in sorted(csrc.glob("hip/**/*.hip"))
-        if path not in (*runtime, *alternatives) and (rocwmma_targets or "rocwmma" not in path.name)
+        if path not in runtime and (rocwmma_targets or "rocwmma" not in path.name)
     ]
     flags += [flag for target in selection.targets for flag in target_flags(target)]
-    return DeviceBuild(flags, rocwmma_targets, runtime, kernels, alternatives)
+    return DeviceBuild(flags, rocwmma_targets, runtime, kernels)
 
 
 def _rocwmma_include_flags(folder: str) -> list[str]:

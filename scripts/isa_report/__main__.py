@@ -76,9 +76,7 @@ def report(target: str, options: argparse.Namespace) -> list[str]:
     command = [options.hipcc, *device.flags, "--cuda-device-only", "--no-gpu-bundle-output"]
     command += ["-DHIPATTN_ISA_REPORT", *(f"-I{path}" for path in (CSRC, CSRC / "include", folder))]
     units = [
-        source
-        for source in (*device.alternatives, *device.kernels)
-        if any(part in source.as_posix() for part in options.only or [""])
+        source for source in device.kernels if any(part in source.as_posix() for part in options.only or [""])
     ]
     if options.budgeted:
         units = budgeted_units(units, target, folder)

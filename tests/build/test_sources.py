@@ -11,7 +11,7 @@ import torch
 from setuptools import Distribution, Extension
 from setuptools.command.build_ext import build_ext
 
-from build_support import BuildError, commands, extension, recipe, targets, torch_command
+from build_support import BuildError, commands, extension, recipe, torch_command
 from build_support.selection import Selection
 from tests import PROJECT
 
@@ -90,14 +90,9 @@ def test_the_rocwmma_variable_must_name_an_include_folder(tmp_path):
 
 def test_every_device_file_is_in_one_list_and_every_target_in_the_flags(tmp_path):
     device = configure(Selection("rocm", ("gfx90a:xnack-", "gfx1201")), PROJECT / "csrc", tmp_path)
-    listed = [*device.runtime, *device.kernels, *device.alternatives]
+    listed = [*device.runtime, *device.kernels]
     assert sorted(listed) == sorted(PROJECT.glob("csrc/hip/**/*.hip"))
     assert device.flags[-2:] == ["--offload-arch=gfx90a:xnack-", "--offload-arch=gfx1201"]
-
-
-def test_only_targets_with_matrix_units_need_the_alternative_tiles():
-    assert not any(map(targets.has_matrix_units, ["gfx1030", "gfx908:xnack-", "gfx1250", "gfx110"]))
-    assert all(map(targets.has_matrix_units, ["gfx1151", "gfx1102", "gfx90a:xnack-", "sm_80+PTX"]))
 
 
 @pytest.mark.parametrize("selection", [GFX942, Selection("cuda", ("sm_90",))], ids=["rocm", "cuda"])

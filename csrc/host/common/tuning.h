@@ -16,7 +16,7 @@ enum class Candidate : uint8_t {
   standard,
   portable,     // in place of a specialized kernel
   short_tiles,  // what small calls run
-  alternative,  // from hip/alternatives, or else the op's plain main loop
+  alternative,  // the op's unpipelined main loop, or the forward's other tiles
   rocwmma,
 };
 
