@@ -65,13 +65,13 @@ class PipelinedMainLoop {
   template <class Keys, class Sums, class Store>
   HIPATTN_DEVICE void run(IndexRange tokens, IndexRange wave_tokens, const Keys& keys, Sums& sums,
                           const Store& store) {
-    const float* weights = weights_ + tokens.start * token_steps_ * kStepHeads;
+    int step = tokens.start * token_steps_;
     if (q_is_resident_) {
       const auto score = [&](int stage) HIPATTN_LAMBDA {
         const Dots first = multiply(keys, stage, 0);
         const Dots second = kOverlapsSums ? multiply(keys, stage, kProductHeads) : Dots{};
-        sums.add_heads(first, weights + stage * kStepHeads);
-        if constexpr (kOverlapsSums) sums.add_heads(second, weights + stage * kStepHeads + kProductHeads);
+        sums.add_heads(first, weights(step + stage));
+        if constexpr (kOverlapsSums) sums.add_heads(second, weights(step + stage) + kProductHeads);
       };
       if (wave_tokens.holds(0)) {
         score(0);
@@ -87,9 +87,9 @@ class PipelinedMainLoop {
       queries_.fetch(stage_ ^ 1, steps > 1);
       Dots first = multiply(keys, stage_, 0), second;
       HIPATTN_NO_UNROLL
-      for (;; weights += kStepHeads) {
+      for (;; ++step) {
         second = multiply(keys, stage_, kProductHeads);
-        sums.add_heads(first, weights);
+        sums.add_heads(first, weights(step));
         queries_.commit(stage_ ^= 1);
         if (--steps == 0) break;
         // The compiler would move loads into registers down to their use, but not past a barrier.
@@ -97,18 +97,18 @@ class PipelinedMainLoop {
         workgroup_sync();
         if constexpr (Queries::kDirect) queries_.fetch(stage_ ^ 1, steps > 1);
         first = multiply(keys, stage_, 0);
-        sums.add_heads(second, weights + kProductHeads);
+        sums.add_heads(second, weights(step) + kProductHeads);
         if (--until_store != 0) continue;
         store();
         until_store = token_steps_;
       }
-      sums.add_heads(second, weights + kProductHeads);
+      sums.add_heads(second, weights(step) + kProductHeads);
       store();
     } else {
       HIPATTN_NO_UNROLL
-      for (int token = tokens.start;; weights += kStepHeads) {
+      for (int token = tokens.start;; ++step) {
         queries_.fetch(stage_ ^ 1, until_store > 1 || token + 1 < tokens.end);
-        if (wave_tokens.holds(token)) sums.add_heads(multiply(keys, stage_, 0), weights);
+        if (wave_tokens.holds(token)) sums.add_heads(multiply(keys, stage_, 0), weights(step));
         queries_.commit(stage_ ^= 1);
         if (--until_store == 0) {
           store();
@@ -123,6 +123,9 @@ class PipelinedMainLoop {
  private:
   using Queries = AlignedQueries<Traits>;
   using Dots = Accumulator<typename Traits::Product, Traits::kWaveKeys, kProductHeads>;
+
+  // Of a pointer that the loop advanced, the compiler would lose the alignment, and read single words.
+  HIPATTN_DEVICE const float* weights(int step) const { return weights_ + step * kStepHeads; }
 
   template <class Keys>
   HIPATTN_DEVICE Dots multiply(const Keys& keys, int stage, int first_head) const {
