@@ -21,17 +21,12 @@ _NVIDIA_NAMES = {
 
 def table_rows() -> list[tuple[str, str, str]]:
     """Each target's name, family and emulated compute units."""
-    return re.findall(r"ROW\((\w+), +(\w+), +(\d+)\)", _TABLE.read_text(encoding="utf-8"))
+    return re.findall(r"ROW\((\w+), +(\w+), +\d+, +(\d+)\)", _TABLE.read_text(encoding="utf-8"))
 
 
 def emulated_targets() -> dict[str, str]:
     """With their families."""
     return {name: family for name, family, compute_units in table_rows() if compute_units != "0"}
-
-
-def has_matrix_units(target: str) -> bool:
-    names = [name for name, family, _ in table_rows() if not family.startswith("scalar")]
-    return target.startswith("sm_") or without_features(target) in names
 
 
 def split_list(text: str) -> list[str]:

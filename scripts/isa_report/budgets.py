@@ -31,7 +31,7 @@ def _by_family(cdna: Budget, gfx950: Budget, gfx11: Budget, gfx12: Budget) -> di
 
 BUDGETS = {
     "AttentionForward<bf16, matrix, 128, 1>": _by_family(
-        Budget(6, 1.25, 2), Budget(5.2, 1.6, 2, overlapped=0.85), Budget(13, 5, 4), Budget(11, 3, 4)
+        Budget(6, 1.25, 2), Budget(5.2, 1.6, 2, overlapped=0.85), Budget(8.5, 4.6, 6), Budget(6.2, 2.5, 6)
     ),
     # The rest guard against regressions, a little above what clang 22 gives.
     "AttentionForward<bf16, matrix, 128, 0>": _by_family(

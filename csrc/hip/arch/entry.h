@@ -11,12 +11,18 @@
 
 namespace hipattn::kernels {
 
-// The second launch bound counts workgroups for each multiprocessor in CUDA, and wavefronts for each SIMD in
-// HIP.
+// A tile table's occupancy is that of its family's largest GPUs. The smaller ones would spill at it.
+#if defined(HIPATTN_WMMA) && (0 HIPATTN_FOR_EACH_TARGET(HIPATTN_OR_VGPRS)) == 1024
+inline constexpr int kThirdsOfVgprs = 2;
+#else
+inline constexpr int kThirdsOfVgprs = 3;
+#endif
+
+// The second launch bound counts workgroups on a multiprocessor in CUDA, and wavefronts on a SIMD in HIP.
 template <class Body>
 constexpr int occupancy_bound() {
   constexpr int kSimds = 4;
-  constexpr int kWaves = Body::kWorkgroupsPerCu * Body::kThreads / kWaveSize;
+  constexpr int kWaves = Body::kWorkgroupsPerCu * Body::kThreads / kWaveSize * kThirdsOfVgprs / 3;
   return HIPATTN_NVIDIA ? Body::kWorkgroupsPerCu : (kWaves + kSimds - 1) / kSimds;
 }
 

@@ -24,7 +24,8 @@
 #define HIPATTN_ID_cdna4 3
 #define HIPATTN_ID_rdna3 4
 #define HIPATTN_ID_rdna4 5
-#define HIPATTN_OR_FAMILY_ID(name, family, compute_units) | (__##name##__ * HIPATTN_ID_##family)
+#define HIPATTN_OR_FAMILY_ID(name, family, vgprs, compute_units) | (__##name##__ * HIPATTN_ID_##family)
+#define HIPATTN_OR_VGPRS(name, family, vgprs, compute_units) | (__##name##__ * (vgprs))
 #define HIPATTN_FAMILY_IS(family) ((0 HIPATTN_FOR_EACH_TARGET(HIPATTN_OR_FAMILY_ID)) == HIPATTN_ID_##family)
 
 #if HIPATTN_NVIDIA

@@ -88,7 +88,7 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
     {.families = kRdna, .up_to_size = 64, .variants = kGeneralForward},
     {.families = kRdna, .variants = kGeneralForward, .tiles = {.keys = 32}},
     {.families = Family::rdna3, .up_to_size = 96, .variants = kPlainForward, .tiles = {.waves = 8, .tail_keys = 16, .prefetches_unaligned = true}},
-    {.families = Family::rdna3, .variants = kPlainForward, .tiles = {.waves = 8, .tail_keys = 16}},
+    {.families = Family::rdna3, .variants = kPlainForward, .tiles = {.waves = 8, .occupancy = 3, .tail_keys = 16}},
     {.families = Family::rdna4, .up_to_size = 128, .variants = kPlainForward, .tiles = {.waves = 8, .tail_keys = 16, .prefetches_unaligned = true}},
     // Q and the output take most of a lane's VGPRs.
     {.families = Family::rdna4, .up_to_size = 192, .variants = kPlainForward, .tiles = {.waves = 8, .keys = 32}},

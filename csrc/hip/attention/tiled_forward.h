@@ -12,7 +12,7 @@
 //
 // V loads while Q K^T is computed, and the next K while P V is, or along with V (kFetchesBoth). So one stage
 // is enough. With two, the V that loads is the next one as well, and one barrier serves a step. Tiles that
-// every row sees whole take an main loop without masks or bounds. In float32 and on the scalar path, heads
+// every row sees whole take a main loop without masks or bounds. In float32 and on the scalar path, heads
 // wider than `depth` pass through in slices.
 #pragma once
 

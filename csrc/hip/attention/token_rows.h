@@ -23,8 +23,8 @@ class TokenRows {
     const auto row_address = [*this, first, skipped](int row) HIPATTN_LAMBDA {
       return data_ + offset_of(first + row) + skipped * view_.column_stride;
     };
-    return tile_source<Type, MayBePaged>(row_address, tokens_.length - first, columns_ - skipped, view_.column_stride,
-                             view_.access);
+    return tile_source<Type, MayBePaged>(row_address, tokens_.length - first, columns_ - skipped,
+                                         view_.column_stride, view_.access);
   }
 
   // `Interior` promises a whole tile of tokens, in whole chunks.
@@ -36,7 +36,7 @@ class TokenRows {
       if constexpr (Loader::kCopiesColumnMajor) {
         if (view_.access == Access::along_columns && !is_paged() && tokens_.length - first >= Tile::kRows &&
             loader.begin_column_major(data_ + offset_of(first), view_.position_stride, view_.column_stride,
-                              columns_)) {
+                                      columns_)) {
           return;
         }
       }

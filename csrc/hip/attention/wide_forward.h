@@ -6,9 +6,10 @@
 // first `held` columns stay in registers.
 //
 //   LDS    the rest of Q [rows, Size - held]
-//          two or three stages, each for a slice [keys, depth] of K or of V, transposed where the family
-//          needs that P [rows, keys] a float for each row and peer, through which the peers agree on the
-//          row's maximum dropout's keep bits
+//          two or three stages     each a slice [keys, depth] of K or V, transposed where that is needed
+//          P [rows, keys]
+//          floats [rows, peers]    through which the peers agree on a row's maximum
+//          dropout's keep bits
 //
 // A step passes K's slices, then V's, through the stages in turn. Each slice loads during the products with
 // the `stages` - 1 before it, and takes one barrier. Sharing P takes one more.

@@ -8,8 +8,8 @@
 // `right` comes from an LdsTile, by `rows_from` or `columns_from`. So may `left`, or else from
 //
 //   Product::hold<Rows>(lds_operand)           for one that many products use; its tile must stay as it is
-//   Product::as_operand(accumulator, scratch)  rounded to Type; `scratch` is the workgroup's scratch_bytes of
-//   LDS ResidentOperand                            loaded from global memory
+//   Product::as_operand(accumulator, scratch)  rounded to Type, through scratch_bytes of the workgroup's LDS
+//   ResidentOperand                            loaded from global memory
 //
 // Rows, columns and depths come in multiples of 16, and the last two in multiples of 32 for 16-bit MFMA. The
 // whole wavefront makes each call.

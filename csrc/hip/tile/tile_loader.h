@@ -3,7 +3,7 @@
 //   loader.begin(tile, source);   // nobody may still be reading the tile
 //   ...
 //   loader.finish(tile);
-//   workgroup_sync();                 // now everybody may
+//   workgroup_sync();             // now everybody may
 //
 // Chunks wait in registers in between, or go straight to LDS where the target can do that.
 // With `Threads` = kWaveSize, each wavefront fills a tile of its own, and wave_sync takes workgroup_sync's

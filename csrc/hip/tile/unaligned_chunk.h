@@ -23,8 +23,8 @@ HIPATTN_DEVICE uint32_t load_unaligned(const Element<Type>* first, Chunk<Type>& 
 
 // The chunk from what load_unaligned gave, less its first `skipped` elements. Zeros fill its end.
 template <DType Type>
-HIPATTN_DEVICE Chunk<Type> realign(const Chunk<Type>& words, uint32_t last, uint32_t is_odd,
-                                   unsigned skipped, bool exists) {
+HIPATTN_DEVICE Chunk<Type> realign(const Chunk<Type>& words, uint32_t last, uint32_t is_odd, unsigned skipped,
+                                   bool exists) {
   constexpr unsigned kPerWord = Chunk<Type>::kPerWord;
   uint32_t moved[7] = {words.word[0], words.word[1], words.word[2], words.word[3], is_odd != 0 ? last : 0};
   HIPATTN_UNROLL

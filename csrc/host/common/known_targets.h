@@ -14,7 +14,7 @@ struct KnownTarget {
   int emulated_compute_units;  // 0 if it is not emulated
 };
 
-#define HIPATTN_KNOWN_TARGET(name, family, compute_units) {#name, Family::family, compute_units},
+#define HIPATTN_KNOWN_TARGET(name, family, vgprs, compute_units) {#name, Family::family, compute_units},
 inline constexpr KnownTarget kKnownTargets[] = {HIPATTN_FOR_EACH_TARGET(HIPATTN_KNOWN_TARGET)};
 #undef HIPATTN_KNOWN_TARGET
 

@@ -20,9 +20,8 @@ struct AttentionInputs {
   TensorView<4> v;             // [B, Sk, Hk, Dv]
   std::optional<float> scale;  // 1 / sqrt(D) unless it is given
 
-  // Query i has the position p = i + Sk - Sq, or at p = i with `top_left`. It sees the keys from p -
-  // window_left to p + window_right, where a negative side has no limit. Causal attention is window_right =
-  // 0.
+  // Query i has the position p = i + Sk - Sq, or p = i with `top_left`. It sees the keys from
+  // p - window_left to p + window_right, where a negative side has no limit. Causal is window_right = 0.
   int64_t window_left = -1;
   int64_t window_right = -1;
   bool top_left = false;
