@@ -29,8 +29,8 @@ configure = cmake -S . -B build/$(1) -G Ninja -DHIPATTN_BACKEND=$(1) '-DHIPATTN_
             -DHIPATTN_DOCTEST_INCLUDE=$(abspath $(DOCTEST_INCLUDE)) -DCMAKE_CXX_FLAGS_RELEASE=-O1 $(3) $(CMAKE_ARGS)
 
 .PHONY: demo install dev-install quick test full python-tests cpp-tests sanitizer-tests planted-faults install-tests \
-        rocm-extension device-tests other-targets cuda-tests cuda-syntax isa-report lint lint-python lint-cpp \
-        lint-kernels format clean configure-cpu configure-rocm
+        rocm-extension device-tests other-targets cuda-tests cuda-syntax oldest-torch isa-report lint lint-python \
+        lint-cpp lint-kernels format clean configure-cpu configure-rocm
 .NOTPARALLEL:
 
 demo: install $(VENV)/has-example-packages
@@ -54,7 +54,7 @@ test: python-tests cpp-tests
 # Everything that needs no GPU. .ci/run takes a part of each.
 full:
 	$(MAKE) EXHAUSTIVE=1 test lint sanitizer-tests planted-faults install-tests rocm-extension isa-report \
-	  device-tests other-targets cuda-syntax
+	  device-tests other-targets cuda-syntax oldest-torch
 
 python-tests: dev-install
 	$(PYTEST) $(if $(EXHAUSTIVE),,-m 'not exhaustive') $(PYTEST_ARGS)
@@ -98,6 +98,12 @@ other-targets: $(HIPCC)
 
 cuda-syntax: $(NVCC)
 	JOBS=$(JOBS) scripts/check_cuda_syntax.sh $(PYTHON) $(NVCC)
+
+# The tests run with one torch, so this compiles the ops against the headers of the oldest that is supported.
+oldest-torch: build/oldest-torch/torch/version.py configure-cpu
+	printf '%s\n' csrc/torch/*/*.cpp | xargs -P $(JOBS) -n 1 $(CXX) -std=c++17 -fsyntax-only -Icsrc -Icsrc/include \
+	  -I$(<D)/include -I$(<D)/include/torch/csrc/api/include -DTORCH_EXTENSION_NAME=_C \
+	  -I$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))') -Ibuild/cpu/generated
 
 cuda-tests: $(CMAKE_TOOLS)
 	$(call configure,cuda,$(CUDA_TARGETS))
@@ -162,3 +168,6 @@ $(FETCHED_ROCM)/bin/hipcc:
 build/nvcc/nvidia/cu13/bin/nvcc: | $(VENV)/has-torch
 	$(VENV_PYTHON) -m pip install --quiet --target build/nvcc \
 	  $(patsubst %,'nvidia-%==13.0.*',cuda-nvcc cuda-runtime cuda-cccl cuda-crt nvvm)
+
+build/oldest-torch/torch/version.py: | $(VENV)/has-torch
+	$(VENV_PYTHON) -m pip install --quiet --no-deps --target build/oldest-torch torch==2.7.1

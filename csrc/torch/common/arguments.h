@@ -50,10 +50,20 @@ void for_each_argument(Value& value, const Visit& visit) {
   }
 }
 
+template <class Value>
+void unbox(c10::IValue boxed, Value& value) {
+  value = std::move(boxed).to<Value>();
+}
+// In torch 2.11 and earlier, `to` takes no DimVector.
+inline void unbox(const c10::IValue& boxed, at::DimVector& value) { value = boxed.toDimVector(); }
+inline void unbox(const c10::IValue& boxed, std::optional<at::DimVector>& value) {
+  if (!boxed.isNone()) value = boxed.toDimVector();
+}
+
 // Fills `values` in turn from the IValues at `next`, which may be a move_iterator.
 template <class Iterator, class... Values>
 void read_arguments(Iterator next, Values&... values) {
-  const auto read = [&](auto& value) { value = (*next++).template to<std::decay_t<decltype(value)>>(); };
+  const auto read = [&](auto& value) { unbox(*next++, value); };
   (for_each_argument(values, read), ...);
 }
 
