@@ -10,7 +10,6 @@
 #include "host/attention/inputs.h"
 #include "host/attention/offset_check.h"
 #include "host/common/path_choice.h"
-#include "host/common/plan_basis.h"
 #include "host/common/tuning.h"
 
 namespace hipattn {
@@ -24,19 +23,20 @@ using kernels::ceil_div;
 using kernels::Divisor;
 using Params = AttentionBackwardParams;
 
-template <class Visitor>
-void list_params(const Params& params, Visitor visitor) {
-  host::list_attention_inputs(params, visitor);
-  visitor.input("out", params.out);
-  visitor.input("out_residual", params.out_residual);
-  visitor.input("softmax_state", params.softmax_state);
-  visitor.input("grad_out", params.grad_out);
-  visitor.input("grad_lse", params.grad_lse);
-  visitor.output("grad_q", params.grad_q);
-  visitor.output("grad_k", params.grad_k);
-  visitor.output("grad_v", params.grad_v);
-  visitor.output("grad_mask", params.grad_mask);
-  visitor.output("grad_sinks", params.grad_sinks);
+void check_against_plan(const Params& params, const AttentionBackwardPlan& plan, const Device& device) {
+  const Params& planned = plan.basis.params;
+  host::LaunchChecker check(plan.basis.device, device);
+  host::compare_attention_inputs(check, planned, params);
+  check.input("out", planned.out, params.out);
+  check.input("out_residual", planned.out_residual, params.out_residual);
+  check.input("softmax_state", planned.softmax_state, params.softmax_state);
+  check.input("grad_out", planned.grad_out, params.grad_out);
+  check.input("grad_lse", planned.grad_lse, params.grad_lse);
+  check.output("grad_q", planned.grad_q, params.grad_q);
+  check.output("grad_k", planned.grad_k, params.grad_k);
+  check.output("grad_v", planned.grad_v, params.grad_v);
+  check.output("grad_mask", planned.grad_mask, params.grad_mask);
+  check.output("grad_sinks", planned.grad_sinks, params.grad_sinks);
 }
 
 int64_t query_rows(const Params& params) { return params.softmax_state.numel() / 2; }
@@ -256,9 +256,8 @@ void launch_offset_check(const Params& params, const Launch& launch, const kerne
 AttentionBackwardPlan plan_attention_backward(const Params& params, const Device& device, KernelPath path) {
   host::check_attention_params(params);
   const DType dtype = params.q.dtype;
-  AttentionBackwardPlan plan;
-  const Device& planned = host::record_device(plan.basis, device, path);
-  list_params(params, host::BasisRecorder(plan.basis));
+  AttentionBackwardPlan plan{.basis = {host::device_for_path(device, path), params}};
+  const Device& planned = plan.basis.device;
   plan.path =
       host::choose_path("flash_attn's backward", path, {host::matrix_obstacle(planned, dtype)}, planned);
   const kernels::ProductKind kind{planned.family, plan.path, dtype};
@@ -308,7 +307,7 @@ Explanation explain_attention_backward(const Params& params, const Device& devic
 
 void launch_attention_backward(const Params& params, const AttentionBackwardPlan& plan, void* workspace,
                                Queue& queue) {
-  list_params(params, host::LaunchChecker(plan.basis, queue.device()));
+  check_against_plan(params, plan, queue.device());
   host::require_workspace(workspace, plan.workspace_bytes);
   const TensorView<4> grad_out =
       plan.row_terms.kernel.variant == 1

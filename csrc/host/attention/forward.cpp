@@ -12,7 +12,6 @@
 #include "host/attention/offset_check.h"
 #include "host/common/checks.h"
 #include "host/common/path_choice.h"
-#include "host/common/plan_basis.h"
 #include "host/common/tuning.h"
 
 namespace hipattn {
@@ -24,16 +23,6 @@ using host::hook_for;
 using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::ForwardTiles;
-
-template <class Visitor>
-void list_params(const AttentionParams& params, Visitor visitor) {
-  host::list_attention_inputs(params, visitor);
-  visitor.option("key_splits", params.key_splits);
-  visitor.output("out", params.out);
-  visitor.output("lse", params.lse);
-  visitor.output("out_residual", params.out_residual);
-  visitor.output("softmax_state", params.softmax_state);
-}
 
 host::PathObstacles obstacles_to(const AttentionParams& params, const Device& device) {
   return {host::matrix_obstacle(device, params.q.dtype)};
@@ -229,9 +218,8 @@ void enqueue_offset_check(const AttentionParams& params, const Launch& launch,
 
 AttentionPlan plan_attention(const AttentionParams& params, const Device& device, KernelPath path) {
   host::check_attention_params(params);
-  AttentionPlan plan;
-  const Device& planned = host::record_device(plan.basis, device, path);
-  list_params(params, host::BasisRecorder(plan.basis));
+  AttentionPlan plan{.basis = {host::device_for_path(device, path), params}};
+  const Device& planned = plan.basis.device;
   plan.path = host::choose_path("flash_attn", path, obstacles_to(params, planned), planned);
 
   const KernelId kernel = choose_kernel(params, planned, plan.path);
@@ -282,7 +270,14 @@ void launch_attention(const AttentionParams& params, const AttentionPlan& plan, 
 
 void host::check_attention_launch(const AttentionParams& params, const AttentionPlan& plan,
                                   const Device& device) {
-  list_params(params, LaunchChecker(plan.basis, device));
+  const AttentionParams& planned = plan.basis.params;
+  LaunchChecker check(plan.basis.device, device);
+  compare_attention_inputs(check, planned, params);
+  check.option("key_splits", planned.key_splits, params.key_splits);
+  check.output("out", planned.out, params.out);
+  check.output("lse", planned.lse, params.lse);
+  check.output("out_residual", planned.out_residual, params.out_residual);
+  check.output("softmax_state", planned.softmax_state, params.softmax_state);
   if (params.softmax_state) require_dense_state(*params.softmax_state);
   require_contiguous_rows("out", params.out);
   require(!params.out_residual || params.out_residual->stride == params.out.stride || params.out.numel() == 0,

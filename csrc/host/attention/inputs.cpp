@@ -7,7 +7,6 @@
 
 #include "hip/attention/forward_tiles.h"
 #include "host/attention/features.h"
-#include "host/common/plan_basis.h"
 #include "host/common/xcds.h"
 
 namespace hipattn::host {
@@ -61,36 +60,34 @@ int window_side(int64_t side) {
 
 }  // namespace
 
-template <class Visitor>
-void list_attention_inputs(const AttentionInputs& inputs, Visitor& visitor) {
-  visitor.input("q", inputs.q);
-  visitor.input("k", inputs.k);
-  visitor.input("v", inputs.v);
-  visitor.input("mask", inputs.mask);
-  visitor.input("alibi_slopes", inputs.alibi_slopes);
-  visitor.input("sinks", inputs.sinks);
-  visitor.input("dropout_seed", inputs.dropout_seed);
-  visitor.input("seqlens_q", inputs.seqlens_q);
-  visitor.input("seqlens_k", inputs.seqlens_k);
-  visitor.input("offsets_q", inputs.offsets_q);
-  visitor.input("offsets_k", inputs.offsets_k);
-  visitor.input("cache_index", inputs.cache_index);
-  visitor.input("left_padding", inputs.left_padding);
-  visitor.input("block_table", inputs.block_table);
-  visitor.option("scale", scale_of(inputs));
-  visitor.option("window_left", inputs.window_left);
-  visitor.option("window_right", inputs.window_right);
-  visitor.option("top_left", inputs.top_left);
-  visitor.option("softcap", inputs.softcap);
-  visitor.option("dropout", inputs.dropout);
-  visitor.option("dropout_first_sequence", inputs.dropout_first_sequence);
-  visitor.option("dropout_sequence_step", inputs.dropout_sequence_step);
-  visitor.option("batch_slices", inputs.batch_slices);
-  visitor.option("is_cache", inputs.is_cache);
-  visitor.option("appended_keys", inputs.appended_keys);
+void compare_attention_inputs(LaunchChecker& check, const AttentionInputs& planned,
+                              const AttentionInputs& inputs) {
+  check.input("q", planned.q, inputs.q);
+  check.input("k", planned.k, inputs.k);
+  check.input("v", planned.v, inputs.v);
+  check.input("mask", planned.mask, inputs.mask);
+  check.input("alibi_slopes", planned.alibi_slopes, inputs.alibi_slopes);
+  check.input("sinks", planned.sinks, inputs.sinks);
+  check.input("dropout_seed", planned.dropout_seed, inputs.dropout_seed);
+  check.input("seqlens_q", planned.seqlens_q, inputs.seqlens_q);
+  check.input("seqlens_k", planned.seqlens_k, inputs.seqlens_k);
+  check.input("offsets_q", planned.offsets_q, inputs.offsets_q);
+  check.input("offsets_k", planned.offsets_k, inputs.offsets_k);
+  check.input("cache_index", planned.cache_index, inputs.cache_index);
+  check.input("left_padding", planned.left_padding, inputs.left_padding);
+  check.input("block_table", planned.block_table, inputs.block_table);
+  check.option("scale", scale_of(planned), scale_of(inputs));
+  check.option("window_left", planned.window_left, inputs.window_left);
+  check.option("window_right", planned.window_right, inputs.window_right);
+  check.option("top_left", planned.top_left, inputs.top_left);
+  check.option("softcap", planned.softcap, inputs.softcap);
+  check.option("dropout", planned.dropout, inputs.dropout);
+  check.option("dropout_first_sequence", planned.dropout_first_sequence, inputs.dropout_first_sequence);
+  check.option("dropout_sequence_step", planned.dropout_sequence_step, inputs.dropout_sequence_step);
+  check.option("batch_slices", planned.batch_slices, inputs.batch_slices);
+  check.option("is_cache", planned.is_cache, inputs.is_cache);
+  check.option("appended_keys", planned.appended_keys, inputs.appended_keys);
 }
-template void list_attention_inputs(const AttentionInputs&, BasisRecorder&);
-template void list_attention_inputs(const AttentionInputs&, LaunchChecker&);
 
 float scale_of(const AttentionInputs& inputs) {
   if (inputs.scale) return *inputs.scale;

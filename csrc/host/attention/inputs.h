@@ -3,14 +3,15 @@
 
 #include "hip/attention/args.h"
 #include "hipattn/attention.h"
+#include "host/common/plan_basis.h"
 
 namespace hipattn::host {
 
 float scale_of(const AttentionInputs& inputs);
 
-// What a launch must share with its plan. The visitor is a BasisRecorder or a LaunchChecker (plan_basis.h).
-template <class Visitor>
-void list_attention_inputs(const AttentionInputs& inputs, Visitor& visitor);
+// What a launch must share with its plan.
+void compare_attention_inputs(LaunchChecker& check, const AttentionInputs& planned,
+                              const AttentionInputs& inputs);
 
 int64_t sequence_count(const AttentionInputs& inputs);
 int64_t key_capacity(const AttentionInputs& inputs);  // the most keys that one sequence can have

@@ -8,6 +8,7 @@
 #include <limits>
 #include <sstream>
 #include <string>
+#include <tuple>
 
 #include "hipattn/error.h"
 #include "hipattn/tensor.h"
@@ -47,6 +48,16 @@ constexpr bool is_float(DType dtype) {
   return dtype == DType::f16 || dtype == DType::bf16 || dtype == DType::f32;
 }
 
+template <size_t Rank>
+bool has_negative(const std::array<int64_t, Rank>& values) {
+  return std::apply([](auto... value) { return (value | ...) < 0; }, values);
+}
+
+template <size_t Rank>
+bool has_zero(const std::array<int64_t, Rank>& values) {
+  return std::apply([](auto... value) { return ((value == 0) || ...); }, values);
+}
+
 template <int Rank>
 void require_tensor(const char* name, const TensorView<Rank>& view, DType dtype,
                     const decltype(TensorView<Rank>::size)& size) {
@@ -56,12 +67,9 @@ void require_tensor(const char* name, const TensorView<Rank>& view, DType dtype,
 
 template <int Rank>
 void require_writable(const char* name, const TensorView<Rank>& view) {
-  bool repeats = false, has_elements = true;
-  for (int dim = 0; dim < Rank; ++dim) {
-    repeats |= view.size[dim] > 1 && view.stride[dim] == 0;
-    has_elements &= view.size[dim] > 0;
-  }
-  require(!repeats || !has_elements, name, " is written, so it can't be broadcast, but has strides ",
+  bool repeats = false;
+  for (int dim = 0; dim < Rank; ++dim) repeats |= view.size[dim] > 1 && view.stride[dim] == 0;
+  require(!repeats || has_zero(view.size), name, " is written, so it can't be broadcast, but has strides ",
           view.stride);
 }
 

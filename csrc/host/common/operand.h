@@ -107,6 +107,7 @@ struct CppApi {
 
   template <int Rank>
   static Operand<CppApi> operand(const char* name, const TensorView<Rank>& view) {
+    require(!has_negative(view.size), name, " has a negative size: ", view.size);
     return {name, true, view.dtype, Shape(view.size.data(), Rank), Shape(view.stride.data(), Rank)};
   }
   template <int Rank>

@@ -1,26 +1,17 @@
 #include "host/common/plan_basis.h"
 
-#include <stdexcept>
-
 namespace hipattn::host {
 
-const Device& record_device(detail::PlanBasis& basis, const Device& device, KernelPath requested) {
+Device device_for_path(const Device& device, KernelPath requested) {
   require(!device.target.empty(), "the device has no target: take it from a queue, or from describe_device");
   require(device.compute_units > 0, "compute_units must be positive, but is ", device.compute_units);
-  Device& record = basis.device;
-  // Not the model, whose long name would cost an allocation.
-  record.target = device.target;
-  record.family = device.family;
-  record.compute_units = device.compute_units;
-  record.has_rocwmma = device.has_rocwmma;
-  record.is_specialized = device.is_specialized && requested != KernelPath::portable;
-  record.tuning = device.tuning;
-  return record;
+  const bool is_specialized = device.is_specialized && requested != KernelPath::portable;
+  // Without the model, whose long name would cost an allocation.
+  return {device.target, device.family, device.compute_units, device.has_rocwmma, is_specialized, {},
+          device.tuning};
 }
 
-void BasisRecorder::overflow() { throw std::length_error("PlanBasis has too few words for this op"); }
-
-void LaunchChecker::check_device(const Device& planned, const Device& device) {
+LaunchChecker::LaunchChecker(const Device& planned, const Device& device) {
   require(!planned.target.empty(), "the plan is empty: it must come from the op's plan function");
   require(planned.target == device.target, "the plan was made for ", planned.target,
           ", but the queue's device is ", device.target);
@@ -29,8 +20,9 @@ void LaunchChecker::check_device(const Device& planned, const Device& device) {
           "the plan was made for a family, or for kernels, that the queue's ", device.target, " lacks");
 }
 
-void LaunchChecker::refuse_absence(const char* name) {
-  refuse("the plan was made with ", name, ", but there is none");
+void LaunchChecker::refuse_presence(const char* name, bool is_given) {
+  refuse("the plan was made ", is_given ? "without " : "with ", name, ", but there is ",
+         is_given ? "one" : "none");
 }
 
 }  // namespace hipattn::host

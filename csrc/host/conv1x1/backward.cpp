@@ -6,7 +6,6 @@
 //   grad_bias     the sums of that GEMM's left rows
 #include <algorithm>
 
-#include "host/common/plan_basis.h"
 #include "host/conv1x1/inputs.h"
 
 namespace hipattn {
@@ -16,13 +15,14 @@ using host::Gemm;
 using kernels::ceil_div;
 using Params = Conv1x1BackwardParams;
 
-template <class Visitor>
-void list_params(const Params& params, Visitor visitor) {
-  host::list_conv1x1_inputs(params, visitor);
-  visitor.input("grad_out", params.grad_out);
-  visitor.output("grad_x", params.grad_x);
-  visitor.output("grad_weight", params.grad_weight);
-  visitor.output("grad_bias", params.grad_bias);
+void check_against_plan(const Params& params, const Conv1x1BackwardPlan& plan, const Device& device) {
+  const Params& planned = plan.basis.params;
+  host::LaunchChecker check(plan.basis.device, device);
+  host::compare_conv1x1_inputs(check, planned, params);
+  check.input("grad_out", planned.grad_out, params.grad_out);
+  check.output("grad_x", planned.grad_x, params.grad_x);
+  check.output("grad_weight", planned.grad_weight, params.grad_weight);
+  check.output("grad_bias", planned.grad_bias, params.grad_bias);
 }
 
 Gemm clearing_gemm(const TensorView<4>& grad_x) {
@@ -149,9 +149,8 @@ Conv1x1BackwardPlan plan_conv1x1_backward(const Params& params, const Device& de
   if (params.grad_weight) host::require_tensor("grad_weight", *params.grad_weight, dtype, params.weight.size);
   if (params.grad_bias) host::require_tensor("grad_bias", *params.grad_bias, dtype, {size[1]});
 
-  Conv1x1BackwardPlan plan;
-  const Device& planned = host::record_device(plan.basis, device, path);
-  list_params(params, host::BasisRecorder(plan.basis));
+  Conv1x1BackwardPlan plan{.basis = {host::device_for_path(device, path), params}};
+  const Device& planned = plan.basis.device;
   plan.path = host::choose_conv1x1_path(params, planned, path);
   if (params.grad_x) {
     if (size[2] != params.x.size[2] || size[3] != params.x.size[3]) {
@@ -179,7 +178,7 @@ Explanation explain_conv1x1_backward(const Params& params, const Device& device,
 void launch_conv1x1_backward(const Params& params, const Conv1x1BackwardPlan& plan, void* workspace,
                              Queue& queue) {
   // Every check comes before the first launch.
-  list_params(params, host::LaunchChecker(plan.basis, queue.device()));
+  check_against_plan(params, plan, queue.device());
   const Device& device = plan.basis.device;
   kernels::GemmArgs grad_weight{};
   kernels::MergeArgs merge{};

@@ -1,16 +1,16 @@
 #include "hipattn/conv1x1.h"
 
-#include "host/common/plan_basis.h"
 #include "host/conv1x1/inputs.h"
 
 namespace hipattn {
 namespace {
 
-template <class Visitor>
-void list_params(const Conv1x1Params& params, Visitor visitor) {
-  host::list_conv1x1_inputs(params, visitor);
-  visitor.input("bias", params.bias);
-  visitor.output("out", params.out);
+void check_against_plan(const Conv1x1Params& params, const Conv1x1Plan& plan, const Device& device) {
+  const Conv1x1Params& planned = plan.basis.params;
+  host::LaunchChecker check(plan.basis.device, device);
+  host::compare_conv1x1_inputs(check, planned, params);
+  check.input("bias", planned.bias, params.bias);
+  check.output("out", planned.out, params.out);
 }
 
 host::Gemm forward_gemm(const Conv1x1Params& params) {
@@ -23,9 +23,8 @@ host::Gemm forward_gemm(const Conv1x1Params& params) {
 Conv1x1Plan plan_conv1x1(const Conv1x1Params& params, const Device& device, KernelPath path) {
   host::require_tensor("out", params.out, params.x.dtype, host::checked_output_size(params, params.bias));
 
-  Conv1x1Plan plan;
-  const Device& planned = host::record_device(plan.basis, device, path);
-  list_params(params, host::BasisRecorder(plan.basis));
+  Conv1x1Plan plan{.basis = {host::device_for_path(device, path), params}};
+  const Device& planned = plan.basis.device;
   plan.path = host::choose_conv1x1_path(params, planned, path);
   plan.product = host::plan_gemm(forward_gemm(params), planned, plan.path);
   return plan;
@@ -38,7 +37,7 @@ Explanation explain_conv1x1(const Conv1x1Params& params, const Device& device, K
 }
 
 void launch_conv1x1(const Conv1x1Params& params, const Conv1x1Plan& plan, void* /*workspace*/, Queue& queue) {
-  list_params(params, host::LaunchChecker(plan.basis, queue.device()));
+  check_against_plan(params, plan, queue.device());
   const host::Gemm gemm = forward_gemm(params);
   host::check_gemm_layout(gemm, plan.product, plan.basis.device);
   host::enqueue_gemm(gemm, plan.product, plan.basis.device, queue);

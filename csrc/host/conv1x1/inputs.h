@@ -3,19 +3,19 @@
 
 #include <initializer_list>
 
-#include "host/common/checks.h"
 #include "host/common/path_choice.h"
+#include "host/common/plan_basis.h"
 #include "host/conv1x1/dispatch.h"
 
 namespace hipattn::host {
 
-// See plan_basis.h.
-template <class Visitor>
-void list_conv1x1_inputs(const Conv1x1Inputs& inputs, Visitor& visitor) {
-  visitor.input("x", inputs.x);
-  visitor.input("weight", inputs.weight);
-  visitor.option("stride[0]", inputs.stride[0]);
-  visitor.option("stride[1]", inputs.stride[1]);
+// What a launch must share with its plan.
+inline void compare_conv1x1_inputs(LaunchChecker& check, const Conv1x1Inputs& planned,
+                                   const Conv1x1Inputs& inputs) {
+  check.input("x", planned.x, inputs.x);
+  check.input("weight", planned.weight, inputs.weight);
+  check.option("stride[0]", planned.stride[0], inputs.stride[0]);
+  check.option("stride[1]", planned.stride[1], inputs.stride[1]);
 }
 
 // Checks the inputs, and returns the shape of `out`.

@@ -22,34 +22,29 @@ using kernels::Divisor;
 using kernels::IndexerTiles;
 
 // No plan reads pos0, which moves with each step of decoding.
-template <class Visitor>
-void list_params(const IndexerInputs& inputs, const TensorView<3>& out, Visitor& visitor) {
-  visitor.input("q", inputs.q);
-  visitor.input("k", inputs.k);
-  visitor.input("weights", inputs.weights);
-  visitor.input("k_scale", inputs.k_scale);
-  visitor.input("positions", inputs.positions);
-  visitor.input("k_start", inputs.k_start);
-  visitor.input("k_end", inputs.k_end);
-  visitor.input("block_table", inputs.block_table);
-  visitor.option("scale", inputs.scale);
-  visitor.option("round_to_half", inputs.round_to_half);
-  visitor.option("use_fast_accum", inputs.use_fast_accum);
-  visitor.option("causal", inputs.causal);
-  visitor.option("ratio", inputs.ratio);
-  visitor.option("paged_keys", inputs.paged_keys);
-  visitor.output("out", out);
-}
-
-template <class Visitor>
-void list_params(const IndexerScoresParams& params, Visitor visitor) {
-  list_params(params, params.out, visitor);
-}
-
-template <class Visitor>
-void list_params(const IndexerTopkParams& params, Visitor visitor) {
-  list_params(params, params.out, visitor);
-  visitor.option("workspace_limit", params.workspace_limit);
+template <class Params>
+void check_launch(const Params& params, const IndexerPlan& plan, const Device& device) {
+  const IndexerTopkParams& planned = plan.basis.params;
+  host::LaunchChecker check(plan.basis.device, device);
+  check.input("q", planned.q, params.q);
+  check.input("k", planned.k, params.k);
+  check.input("weights", planned.weights, params.weights);
+  check.input("k_scale", planned.k_scale, params.k_scale);
+  check.input("positions", planned.positions, params.positions);
+  check.input("k_start", planned.k_start, params.k_start);
+  check.input("k_end", planned.k_end, params.k_end);
+  check.input("block_table", planned.block_table, params.block_table);
+  check.option("scale", planned.scale, params.scale);
+  check.option("round_to_half", planned.round_to_half, params.round_to_half);
+  check.option("use_fast_accum", planned.use_fast_accum, params.use_fast_accum);
+  check.option("causal", planned.causal, params.causal);
+  check.option("ratio", planned.ratio, params.ratio);
+  check.option("paged_keys", planned.paged_keys, params.paged_keys);
+  check.output("out", planned.out, params.out);
+  if constexpr (std::is_same_v<Params, IndexerTopkParams>)
+    check.option("workspace_limit", planned.workspace_limit, params.workspace_limit);
+  host::check_indexer_numbers(params.scale, params.ratio, params.pos0);
+  host::require_contiguous_rows("out", params.out);
 }
 
 // A workgroup pays once for its prologue and for each tile of keys, so large ones are efficient. But the
@@ -95,12 +90,10 @@ int64_t score_workgroups(const IndexerPlan& plan, int64_t batches, int64_t token
   return groups * plan.key_splits;
 }
 
-template <class Params>
-IndexerPlan plan_window(const char* op, const Params& inputs, int64_t batches, int64_t tokens,
+IndexerPlan plan_window(const char* op, const IndexerTopkParams& inputs, int64_t batches, int64_t tokens,
                         const Device& device, KernelPath path) {
-  IndexerPlan plan;
-  const Device& planned = host::record_device(plan.basis, device, path);
-  list_params(inputs, host::BasisRecorder(plan.basis));
+  IndexerPlan plan{.basis = {host::device_for_path(device, path), inputs}};
+  const Device& planned = plan.basis.device;
   plan.path = host::choose_path(op, path, indexer::obstacles_to(inputs, planned), planned);
   plan.window_batches = batches;
   plan.window_tokens = tokens;
@@ -154,13 +147,6 @@ Explanation explain(const IndexerInputs& inputs, const IndexerPlan& plan, const 
   return explanation;
 }
 
-template <class Params>
-void check_launch(const Params& params, const IndexerPlan& plan, const Device& device) {
-  list_params(params, host::LaunchChecker(plan.basis, device));
-  host::check_indexer_numbers(params.scale, params.ratio, params.pos0);
-  host::require_contiguous_rows("out", params.out);
-}
-
 void launch_window(kernels::IndexerScoresArgs args, const IndexerInputs& inputs, const IndexerPlan& plan,
                    const TensorView<3>& out, Queue& queue) {
   args.out = static_cast<float*>(out.data);
@@ -203,7 +189,7 @@ IndexerPlan plan_indexer_scores(const IndexerScoresParams& params, const Device&
   const int64_t batches = params.q.size[0];
   const int64_t tokens = params.q.size[1];
   host::require_tensor("out", params.out, DType::f32, {batches, tokens, host::key_count(params)});
-  return plan_window("indexer_scores", params, batches, tokens, device, path);
+  return plan_window("indexer_scores", {params, params.out}, batches, tokens, device, path);
 }
 
 IndexerPlan plan_indexer_topk(const IndexerTopkParams& params, const Device& device, KernelPath path) {

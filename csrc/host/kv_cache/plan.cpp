@@ -6,7 +6,6 @@
 #include "hip/kv_cache/args.h"
 #include "host/attention/inputs.h"
 #include "host/attention/launch.h"
-#include "host/common/plan_basis.h"
 #include "host/kv_cache/checks.h"
 
 namespace hipattn {
@@ -17,14 +16,15 @@ using kernels::Divisor;
 using kernels::RowCopy;
 
 // Attention's plan has the rest.
-template <class Visitor>
-void list_own_params(const KvCacheParams& params, Visitor visitor) {
-  visitor.input("new_k", params.new_k);
-  visitor.input("new_v", params.new_v);
-  visitor.input("rotary_cos", params.rotary_cos);
-  visitor.input("rotary_sin", params.rotary_sin);
-  visitor.option("rotary_interleaved", params.rotary_interleaved);
-  visitor.option("appended_keys", params.appended_keys);
+void check_against_plan(const KvCacheParams& params, const KvCachePlan& plan, const Device& device) {
+  const KvCacheParams& planned = plan.basis.params;
+  host::LaunchChecker check(plan.basis.device, device);
+  check.input("new_k", planned.new_k, params.new_k);
+  check.input("new_v", planned.new_v, params.new_v);
+  check.input("rotary_cos", planned.rotary_cos, params.rotary_cos);
+  check.input("rotary_sin", planned.rotary_sin, params.rotary_sin);
+  check.option("rotary_interleaved", planned.rotary_interleaved, params.rotary_interleaved);
+  check.option("appended_keys", planned.appended_keys, params.appended_keys);
 }
 
 int rotated_columns(const KvCacheParams& params) {
@@ -106,14 +106,12 @@ kernels::RotaryArgs rotary_args(const KvCacheParams& params) {
 
 KvCachePlan plan_kv_cache(const KvCacheParams& params, const Device& device, KernelPath path) {
   host::check_kv_cache_params(params);
-  KvCachePlan plan{plan_attention(attention_params(params), device, path), 0, {}, {}};
-  host::record_device(plan.basis, device, path);
-  list_own_params(params, host::BasisRecorder(plan.basis));
+  KvCachePlan plan{.attention = plan_attention(attention_params(params), device, path),
+                   .basis = {host::device_for_path(device, path), params}};
   kernels::AppendArgs args{};
-  plan.append = {{"hip/kv_cache/append.h", "CacheAppend", params.q.dtype, KernelPath::scalar, 0, 0},
+  plan.append = {{"hip/kv_cache/append.h", "CacheAppend", params.q.dtype},
                  set_copies(args, params, nullptr),
-                 kernels::kAppendThreads,
-                 0};
+                 kernels::kAppendThreads};
   plan.workspace_bytes = rotated_query_bytes(params) + plan.attention.workspace_bytes;
   return plan;
 }
@@ -127,7 +125,7 @@ Explanation explain_kv_cache(const KvCacheParams& params, const Device& device, 
 }
 
 void launch_kv_cache(const KvCacheParams& params, const KvCachePlan& plan, void* workspace, Queue& queue) {
-  list_own_params(params, host::LaunchChecker(plan.basis, queue.device()));
+  check_against_plan(params, plan, queue.device());
   AttentionParams attention = attention_params(params);
   host::check_attention_launch(attention, plan.attention, queue.device());
   host::require_workspace(workspace, plan.workspace_bytes);

@@ -77,7 +77,7 @@ struct AttentionPlan {
   Launch forward;
   Launch merge;         // has workgroups only with split-KV
   Launch offset_check;  // and this only for packed sequences
-  detail::PlanBasis basis;
+  detail::PlanBasis<AttentionParams> basis;
 };
 
 // Reads shapes, types and options, never data. It serves any strides with the same bits, and those it is

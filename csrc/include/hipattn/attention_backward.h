@@ -29,7 +29,7 @@ struct AttentionBackwardPlan {
 
   // Internal. A launch that is not needed has no workgroups.
   Launch row_terms, queries, keys, deltas, mask, sinks, offset_check;
-  detail::PlanBasis basis;
+  detail::PlanBasis<AttentionBackwardParams> basis;
 };
 
 // `path` must be the one that the forward's plan took: only then are the recomputed scores the same.

@@ -36,7 +36,7 @@ struct Conv1x1Plan {
 
   // Internal.
   Launch product;
-  detail::PlanBasis basis;
+  detail::PlanBasis<Conv1x1Params> basis;
 };
 
 struct Conv1x1BackwardPlan {
@@ -49,7 +49,7 @@ struct Conv1x1BackwardPlan {
   Launch grad_weight;  // and the bias's, in splits of the pixels
   Launch merge;
   int pixel_splits = 1;
-  detail::PlanBasis basis;
+  detail::PlanBasis<Conv1x1BackwardParams> basis;
 };
 
 // The shape of `out`. Throws InvalidArgument for bad inputs.

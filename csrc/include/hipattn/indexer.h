@@ -66,7 +66,7 @@ struct IndexerPlan {
   int workgroup_tokens = 1;
   int tail_groups = 0;  // the last groups of tokens, which several workgroups share
   int key_splits = 1;
-  detail::PlanBasis basis;
+  detail::PlanBasis<IndexerTopkParams> basis;  // for scores too
 };
 
 // These read shapes, types and options, never data or strides. They throw InvalidArgument for bad parameters,

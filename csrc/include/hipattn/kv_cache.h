@@ -28,7 +28,7 @@ struct KvCachePlan {
 
   // Internal.
   Launch append;  // has no workgroups when there is nothing to append or rotate
-  detail::PlanBasis basis;
+  detail::PlanBasis<KvCacheParams> basis;
 };
 
 // These three act as attention's do. Every check of the arguments comes before the cache is written.

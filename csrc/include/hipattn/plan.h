@@ -4,7 +4,6 @@
 // throws InvalidArgument.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -54,10 +53,11 @@ struct Explanation {
 
 namespace detail {
 
-// What a plan was made for.
+// What a plan was made for. The tensors' addresses are never used.
+template <class Params>
 struct PlanBasis {
   Device device;
-  std::array<int64_t, 100> words{};  // enough for attention's backward, which has the most parameters
+  Params params;
 };
 
 }  // namespace detail

@@ -226,7 +226,7 @@ TEST_CASE("conv1x1 plan: bad parameters are named") {
     CHECK_THROWS_WITH_AS(plan_conv1x1(params, kMi300), Contains(message), InvalidArgument);
   };
   check_refused([](auto& p) { p.x.dtype = DType::i32; }, "x must be f16, bf16 or f32");
-  check_refused([](auto& p) { p.x.size[2] = -1; }, "a size of x must not be negative");
+  check_refused([](auto& p) { p.x.size[2] = -1; }, "x has a negative size");
   check_refused([](auto& p) { p.weight.size[1] = 7; }, "weight must have x's 8 input channels");
   check_refused([](auto& p) { p.bias = dense_view<1>(nullptr, DType::f32, {6}); },
                 "bias must have x's type, bf16");

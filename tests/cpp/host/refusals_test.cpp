@@ -200,7 +200,7 @@ TEST_CASE("refusals: attention") {
     op.launch_refuses("softmax_state must be dense",
                       [&](Params& p) { p.softmax_state->stride[dim] += dim == 0 ? 1 : 2; });
   }
-  op.plan_refuses("the key length must not be negative", [](Params& p) { p.k.size[1] = p.v.size[1] = -3; });
+  op.plan_refuses("k has a negative size", [](Params& p) { p.k.size[1] = p.v.size[1] = -3; });
   op.plan_refuses("v has a negative size",
                   [](Params& p) { p.v.size[3] = p.out.size[3] = p.out_residual->size[3] = -1; });
   op.plan_refuses("batch_slices must be positive", [](Params& p) { p.batch_slices = 0; });
