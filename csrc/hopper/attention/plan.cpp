@@ -5,17 +5,17 @@
 #include "hopper/attention/tensor_maps.h"
 #include "hopper/attention/tiles.h"
 #include "hopper/common/target.h"
-#include "host/attention/features.h"
 #include "host/attention/hook.h"
 #include "host/attention/inputs.h"
+#include "host/attention/kernels.h"
 
 namespace hipattn::host {
 namespace {
 
-constexpr KernelSpec kPersistent{"persistent", "hopper/attention/forward.h", "HopperAttentionForward", {}};
+constexpr KernelSpec kPersistent{"persistent", "hopper/attention/forward.h", "HopperAttentionForward"};
 constexpr KernelSpec kCompact{
     "compact", "hopper/attention/compact_forward.h", "HopperCompactForward", {kPagedKv, kSplitKv}};
-constexpr KernelSpec kBackward{"backward", "hopper/attention/backward.h", "HopperAttentionBackward", {}};
+constexpr KernelSpec kBackward{"backward", "hopper/attention/backward.h", "HopperAttentionBackward"};
 
 bool is_compact(const KernelId& kernel) { return std::string_view(kernel.body) == kCompact.body; }
 

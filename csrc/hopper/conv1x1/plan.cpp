@@ -18,38 +18,31 @@ using kernels::kGroupPixels;
 using kernels::kLeft;
 using kernels::kWholeImages;
 
-constexpr KernelSpec kGemm{"persistent", "hopper/conv1x1/gemm.h", "HopperConv1x1", {}};
+constexpr KernelSpec kGemm{"persistent", "hopper/conv1x1/gemm.h", "HopperConv1x1"};
 constexpr int kMostLds = 227 << 10;
 constexpr int kLdsBesideL1 = 195 << 10;
 
 // The kernel's rows are always the pixels.
-Gemm pixels_first(Gemm gemm) {
+Gemm pixels_first(const Gemm& gemm) {
   if (gemm.pixel_side == kLeft) return gemm;
-  std::swap(gemm.left, gemm.right);
-  gemm.out = gemm.out.transposed();
-  gemm.bias_index = gemm.bias ? Index::inner : Index::neither;
-  gemm.pixel_side = kLeft;
-  return gemm;
+  return {gemm.right, gemm.left, gemm.out.transposed(), gemm.bias};
 }
 
 bool needs_gathering(const Matrix& matrix) { return matrix.vector_bytes() < kChunkBytes / 2; }
 
-// The pixels of each image, if images are small, dense and aligned, as images.h needs. Else 0.
-int64_t small_image_pixels(const Matrix& matrix) {
+// As images.h needs.
+bool has_small_images(const Matrix& matrix) {
   constexpr int64_t kMostImageStride = int64_t{1} << 24;
-  const Axis::Dim pixels = matrix.outer[0], images = matrix.outer[1], channels = matrix.inner[0];
-  const bool is_dense = matrix.outer.rank() == 2 && pixels.stride == 1 && channels.stride == pixels.size;
-  const bool is_aligned = reinterpret_cast<uintptr_t>(matrix.data) % kChunkBytes == 0 &&
-                          channels.size % 8 == 0 && images.stride % 8 == 0;
-  const bool is_small =
-      pixels.size <= kGroupPixels && images.stride >= 0 && images.stride <= kMostImageStride;
-  return is_dense && is_aligned && is_small ? pixels.size : 0;
+  return matrix.has_dense_images() && matrix.outer.rank() == 2 && matrix.outer[0].size <= kGroupPixels &&
+         matrix.outer[1].stride <= kMostImageStride;
 }
 
+// Which calls the kernel takes depends on its variant, so this says it and kGemm lists no features.
 bool can_run(const Gemm& gemm, int variant) {
   if (needs_gathering(gemm.right) || !gemm.right.has_even_lines()) return false;
   if (variant == kWholeImages) {
-    return small_image_pixels(gemm.left) > 0 && small_image_pixels(gemm.left) == small_image_pixels(gemm.out);
+    return has_small_images(gemm.left) && has_small_images(gemm.out) &&
+           gemm.left.outer[0].size == gemm.out.outer[0].size;
   }
   if (!gemm.out.has_even_lines() && gemm.out.vector_bytes() < kChunkBytes) return false;
   if (variant == 0) return !needs_gathering(gemm.left);
@@ -107,8 +100,7 @@ LdsLayout lay_out(const Gemm& gemm, const Grid& grid, bool keeps_weights, bool s
 
 // Whether it runs in chunks, and every other line starts inside a sector.
 bool splits_sectors(const Matrix& matrix) {
-  const Axis& lines = matrix.minor() == Index::inner ? matrix.outer : matrix.inner;
-  return matrix.vector_bytes() == kChunkBytes && 2 * lines[0].stride % kernels::kSectorBytes != 0;
+  return matrix.vector_bytes() == kChunkBytes && 2 * matrix.lines()[0].stride % kernels::kSectorBytes != 0;
 }
 
 bool has_misaligned_rows(const Matrix& matrix) {

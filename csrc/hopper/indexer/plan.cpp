@@ -7,6 +7,7 @@
 #include "host/common/checks.h"
 #include "host/indexer/hook.h"
 #include "host/indexer/inputs.h"
+#include "host/indexer/kernels.h"
 
 namespace hipattn::host {
 namespace {
@@ -15,7 +16,10 @@ using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::kStripKeys;
 
-constexpr KernelSpec kScores{"persistent", "hopper/indexer/scores.h", "HopperIndexerScores", {}};
+constexpr KernelSpec kScores{"persistent",
+                             "hopper/indexer/scores.h",
+                             "HopperIndexerScores",
+                             {indexer::kManyHeads, indexer::kUnalignedQueries, indexer::kUnalignedKeys}};
 
 // A smaller group would mostly wait for its keys.
 constexpr int64_t kFewestTokens = 3;
@@ -92,32 +96,26 @@ Division divide(const KernelId& kernel, const IndexerInputs& inputs, int64_t bat
       static_cast<int>(splits)};
 }
 
-Division divide(const IndexerPlan& plan, const IndexerInputs& inputs) {
-  return divide(plan.scores.kernel, inputs, plan.window_batches, plan.window_tokens, plan.basis.device);
-}
-
 class HopperIndexer final : public Registered<IndexerHook> {
  public:
   using Registered::Registered;
 
   // wgmma's fp8 units keep too few bits of a sum where large products cancel, so they must be asked for.
-  std::optional<KernelId> kernel(KernelId portable, const IndexerInputs& inputs) const override {
+  std::optional<KernelId> kernel(const KernelId& portable, const IndexerInputs& inputs,
+                                 const Needs& needs) const override {
     const bool pays = is_fp8(portable.dtype) ? inputs.use_fast_accum : inputs.q.size[2] > kernels::kStepHeads;
-    if (!pays || portable.path != KernelPath::matrix || portable.size > 128 ||
-        portable.variant == kernels::kStoredAsFp8)
-      return std::nullopt;
+    if (!pays || !needs.are_met_by(kScores) || portable.variant == kernels::kStoredAsFp8) return std::nullopt;
     return hopper_kernel(kScores, portable.dtype, portable.size, portable.variant);
   }
 
   void divide_work(IndexerPlan& plan, const IndexerInputs& inputs) const override {
-    const Division division = divide(plan, inputs);
+    const Division division =
+        divide(plan.scores.kernel, inputs, plan.window_batches, plan.window_tokens, plan.basis.device);
     plan.scores = division.launch;
     plan.workgroup_tokens = static_cast<int>(ceil_div<int64_t>(plan.window_tokens, division.token_groups));
     plan.key_splits = division.key_splits;
-  }
-
-  Tile tile(const IndexerPlan& plan, const IndexerInputs& inputs) const override {
-    return {divide(plan, inputs).tile_keys, kernels::kSlotRows};
+    plan.tile_keys = division.tile_keys;
+    plan.tile_heads = kernels::kSlotRows;
   }
 
   void enqueue(const KernelId& kernel, const IndexerInputs& inputs, int64_t batches,

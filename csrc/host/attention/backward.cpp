@@ -4,10 +4,10 @@
 #include <algorithm>
 
 #include "hip/attention/backward_pipeline_tiles.h"
-#include "host/attention/backward_kernels.h"
 #include "host/attention/checks.h"
 #include "host/attention/hook.h"
 #include "host/attention/inputs.h"
+#include "host/attention/kernels.h"
 #include "host/attention/offset_check.h"
 #include "host/common/path_choice.h"
 #include "host/common/tuning.h"
@@ -44,16 +44,6 @@ int64_t row_terms_bytes(const Params& params) {
   return query_rows(params) * int64_t{sizeof(kernels::RowTerms)};
 }
 
-// The scaled dO, whose rows are padded to whole chunks.
-TensorView<4> scaled_view(const Params& params, void* data) {
-  constexpr int64_t kLength = kernels::kChunkBytes / element_bytes(DType::f16);
-  std::array<int64_t, 4> size = params.out.size;
-  size[3] = ceil_div(size[3], kLength) * kLength;
-  TensorView<4> view = dense_view<4>(data, DType::f16, size);
-  view.size = params.out.size;
-  return view;
-}
-
 bool is_pipeline(const KernelId& kernel) {
   return std::string_view(kernel.body) == host::kPipelinedBackward.body;
 }
@@ -68,11 +58,13 @@ struct SideGrid {
   int threads, lds_bytes;
   int slices;
   kernels::TileScheduler order;
+
+  Launch launch(const KernelId& kernel) const { return {kernel, order.workgroups(), threads, lds_bytes}; }
 };
 
+// Each slice of the heads' `columns` has its own workgroups.
 template <class Tiles>
-SideGrid grid_of(const Params& params, const Device& device, const Tiles& tiles) {
-  const int64_t columns = std::max(params.q.size[3], tiles.side == kernels::kKeySide ? params.v.size[3] : 0);
+SideGrid grid_of(const Params& params, const Device& device, const Tiles& tiles, int64_t columns) {
   const int64_t slices = ceil_div<int64_t>(columns, tiles.width);
   return {tiles.threads(), tiles.lds_bytes(), static_cast<int>(slices),
           host::tile_scheduler(params, params.q.size[0] * params.k.size[2] * slices,
@@ -81,12 +73,19 @@ SideGrid grid_of(const Params& params, const Device& device, const Tiles& tiles)
 }
 
 SideGrid side_grid(const Params& params, const Device& device, const KernelId& kernel) {
+  const int side = kernel.variant;
+  const int64_t columns = std::max(params.q.size[3], side == kernels::kKeySide ? params.v.size[3] : 0);
   if (const auto* hook = hook_for<AttentionHook>(kernel))
-    return grid_of(params, device, hook->backward_tiles(kernel));
+    return grid_of(params, device, hook->backward_tiles(kernel), columns);
   const kernels::ProductKind kind{device.family, kernel.path, kernel.dtype};
   if (is_pipeline(kernel))
-    return grid_of(params, device, kernels::backward_pipeline_tiles(kind, kernel.size, kernel.variant));
-  return grid_of(params, device, kernels::backward_tiles(kind, kernel.size, kernel.variant));
+    return grid_of(params, device, kernels::backward_pipeline_tiles(kind, kernel.size, side), columns);
+  return grid_of(params, device, kernels::backward_tiles(kind, kernel.size, side), columns);
+}
+
+// One workgroup passes through all slices.
+SideGrid deltas_grid(const Params& params, const Device& device, KernelPath path) {
+  return grid_of(params, device, kernels::exact_delta_tiles({device.family, path, params.q.dtype}), 1);
 }
 
 int size_bucket(const Params& params) { return host::head_size_bucket(params, {32, 64, 128, 256}); }
@@ -122,8 +121,7 @@ Launch side_launch(const Params& params, const Device& device, KernelPath path, 
       return hook->backward_launch(*kernel, side_grid(params, device, *kernel).order.workgroups(), device);
   }
   const KernelId kernel = portable_kernel(params, device, path, side, tuned);
-  const SideGrid grid = side_grid(params, device, kernel);
-  return {kernel, grid.order.workgroups(), grid.threads, grid.lds_bytes};
+  return side_grid(params, device, kernel).launch(kernel);
 }
 
 // The exact pass costs two products. Where every bias has the inputs' precision, the reference rounds its
@@ -140,28 +138,13 @@ bool needs_exact_deltas(const Params& params) {
           host::is_finer_than_q(params, params.grad_sinks));
 }
 
-kernels::TileScheduler deltas_scheduler(const Params& params, const Device& device,
-                                        const BackwardTiles& tiles) {
-  return host::tile_scheduler(params, params.q.size[0] * params.k.size[2],
-                              host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows()), device,
-                              tiles.occupancy);
-}
-
-Launch deltas_launch(const Params& params, const Device& device, kernels::ProductKind kind) {
-  const BackwardTiles tiles = kernels::exact_delta_tiles(kind);
-  return {{"hip/attention/exact_deltas.h", "AttentionExactDeltas", kind.dtype, kind.path, 0, 0},
-          deltas_scheduler(params, device, tiles).workgroups(),
-          tiles.threads(),
-          tiles.lds_bytes()};
-}
-
 Launch mask_launch(const TensorView<4>& grad, kernels::ProductKind kind) {
   const BackwardTiles tiles = kernels::mask_gradient_tiles(kind);
   const auto& [batches, heads, queries, keys] = grad.size;
   const int64_t workgroups =
       batches * heads * ceil_div<int64_t>(queries, tiles.rows()) * ceil_div<int64_t>(keys, tiles.streamed);
   host::require_count("the number of workgroups", workgroups);
-  return {{"hip/attention/mask_gradient.h", "AttentionMaskGradient", kind.dtype, kind.path, 0, 0},
+  return {{"hip/attention/mask_gradient.h", "AttentionMaskGradient", kind.dtype, kind.path},
           workgroups,
           tiles.threads(),
           kernels::mask_gradient_lds(tiles)};
@@ -214,7 +197,7 @@ void launch_side(const Params& params, const Launch& launch, const Device& devic
   // Heads in slices load their owned tiles in the main loop too.
   if (!is_pipeline(launch.kernel) && launch.kernel.size == kernels::kAnyHeadSize)
     args.has_whole_chunks &= host::has_whole_chunks(*owned[0]) && host::has_whole_chunks(*owned[1]);
-  args.changes_scores = host::needs_general_kernel(params);
+  args.changes_scores = host::needs_of(params).any();
   args.has_interior_tiles = args.has_whole_chunks && !args.changes_scores;
   if (const auto* hook = hook_for<AttentionHook>(launch.kernel))
     return hook->enqueue_backward(launch, args, owned, streamed, queue);
@@ -224,9 +207,7 @@ void launch_side(const Params& params, const Launch& launch, const Device& devic
 void launch_deltas(const Params& params, const Launch& launch, const Device& device,
                    kernels::BackwardArgs args, Queue& queue) {
   if (launch.workgroups == 0) return;
-  const KernelId& kernel = launch.kernel;
-  args.order = deltas_scheduler(params, device,
-                                kernels::exact_delta_tiles({device.family, kernel.path, kernel.dtype}));
+  args.order = deltas_grid(params, device, launch.kernel.path).order;
   args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
   queue.launch(launch, &args);
 }
@@ -240,15 +221,6 @@ void launch_mask(const TensorView<4>& grad, const Launch& launch, kernels::Backw
   args.mask_queries = static_cast<int>(grad.size[2]);
   args.mask_keys = static_cast<int>(grad.size[3]);
   queue.launch(launch, &args);
-}
-
-void launch_offset_check(const Params& params, const Launch& launch, const kernels::BackwardArgs& args,
-                         Queue& queue) {
-  host::OffsetCheck check(args.inputs.batch);
-  check.cover_queries(args.grad_q, params.q.size[2], params.q.size[3]);
-  check.cover_keys(args.grad_k, params.k.size[2], params.k.size[3]);
-  check.cover_keys(args.grad_v, params.v.size[2], params.v.size[3]);
-  check.enqueue(launch, queue);
 }
 
 }  // namespace
@@ -266,42 +238,36 @@ AttentionBackwardPlan plan_attention_backward(const Params& params, const Device
   plan.row_terms = {
       {"hip/attention/row_terms.h", "AttentionRowTerms", dtype, KernelPath::scalar, 0, scales ? 1 : 0},
       ceil_div<int64_t>(query_rows(params), kernels::kRowTermThreads / kernels::kLanesInRowTerm),
-      kernels::kRowTermThreads,
-      0};
+      kernels::kRowTermThreads};
   if (params.grad_q) plan.queries = side_launch(params, planned, plan.path, kernels::kQuerySide);
   if (params.grad_k) plan.keys = side_launch(params, planned, plan.path, kernels::kKeySide);
   plan.queries.starts_early = plan.queries.kernel.is_specialized && plan.keys.kernel.is_specialized;
-  if (needs_exact_deltas(params)) plan.deltas = deltas_launch(params, planned, kind);
+  if (needs_exact_deltas(params)) {
+    plan.deltas = deltas_grid(params, planned, plan.path)
+                      .launch({"hip/attention/exact_deltas.h", "AttentionExactDeltas", dtype, plan.path});
+  }
   if (params.grad_mask) plan.mask = mask_launch(*params.grad_mask, kind);
   if (params.grad_sinks) {
-    plan.sinks = {
-        {"hip/attention/sink_gradient.h", "AttentionSinkGradient", DType::f32, KernelPath::scalar, 0, 0},
-        params.q.size[2],
-        kernels::kSinkThreads,
-        kernels::kSinkThreads / wave_size(planned.family) * element_bytes(DType::f32)};
+    plan.sinks = {{"hip/attention/sink_gradient.h", "AttentionSinkGradient"},
+                  params.q.size[2],
+                  kernels::kSinkThreads,
+                  kernels::kSinkThreads / wave_size(planned.family) * element_bytes(DType::f32)};
   }
   plan.offset_check = host::offset_check_launch(params);
   plan.workspace_bytes = row_terms_bytes(params);
-  if (scales)
-    plan.workspace_bytes += params.q.size[0] * scaled_view(params, nullptr).stride[0] * element_bytes(dtype);
+  if (scales) plan.workspace_bytes += host::padded_bytes(params.grad_out);
   return plan;
 }
 
 Explanation explain_attention_backward(const Params& params, const Device& device, KernelPath path) {
   const AttentionBackwardPlan plan = plan_attention_backward(params, device, path);
-  Explanation explanation;
-  explanation.path = plan.path;
-  explanation.workspace_bytes = plan.workspace_bytes;
-  explanation.passed_over =
-      host::paths_passed_over(path, plan.path, {host::matrix_obstacle(device, params.q.dtype)});
+  const bool deltas_first = sides_need_exact_deltas(params);
+  Explanation explanation = host::explain_plan(
+      path, plan.path, {host::matrix_obstacle(device, params.q.dtype)}, plan.workspace_bytes,
+      {plan.row_terms, deltas_first ? plan.deltas : Launch{}, plan.keys, plan.queries,
+       deltas_first ? Launch{} : plan.deltas, plan.mask, plan.sinks, plan.offset_check});
   if (const auto* pipeline = pipeline_for({device.family, plan.path, params.q.dtype}, size_bucket(params)))
     host::needs_of(params).explain(explanation, {*pipeline});
-  const bool deltas_first = sides_need_exact_deltas(params);
-  for (const Launch& launch :
-       {plan.row_terms, deltas_first ? plan.deltas : Launch{}, plan.keys, plan.queries,
-        deltas_first ? Launch{} : plan.deltas, plan.mask, plan.sinks, plan.offset_check}) {
-    if (launch.workgroups > 0) explanation.launches.push_back(launch);
-  }
   return explanation;
 }
 
@@ -311,7 +277,7 @@ void launch_attention_backward(const Params& params, const AttentionBackwardPlan
   host::require_workspace(workspace, plan.workspace_bytes);
   const TensorView<4> grad_out =
       plan.row_terms.kernel.variant == 1
-          ? scaled_view(params, static_cast<char*>(workspace) + row_terms_bytes(params))
+          ? host::padded_like(params.grad_out, static_cast<char*>(workspace) + row_terms_bytes(params))
           : params.grad_out;
   const kernels::BackwardArgs args = shared_args(params, grad_out, workspace);
   queue.launch(plan.row_terms, &args);
@@ -324,7 +290,13 @@ void launch_attention_backward(const Params& params, const AttentionBackwardPlan
   if (!deltas_first) launch_deltas(params, plan.deltas, device, args, queue);
   if (params.grad_mask) launch_mask(*params.grad_mask, plan.mask, args, queue);
   queue.launch(plan.sinks, &args);
-  if (plan.offset_check.workgroups > 0) launch_offset_check(params, plan.offset_check, args, queue);
+  if (plan.offset_check.workgroups == 0) return;
+  const int key_heads = static_cast<int>(params.k.size[2]);
+  host::enqueue_offset_check(plan.offset_check, args.inputs.batch,
+                             {{args.grad_q, args.inputs.heads, args.inputs.head_size},
+                              {args.grad_k, key_heads, args.inputs.head_size, /*has_key_rows=*/true},
+                              {args.grad_v, key_heads, args.inputs.value_size, /*has_key_rows=*/true}},
+                             queue);
 }
 
 }  // namespace hipattn

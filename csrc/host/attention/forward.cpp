@@ -5,9 +5,9 @@
 
 #include "hip/attention/forward_tiles.h"
 #include "host/attention/checks.h"
-#include "host/attention/forward_kernels.h"
 #include "host/attention/hook.h"
 #include "host/attention/inputs.h"
+#include "host/attention/kernels.h"
 #include "host/attention/launch.h"
 #include "host/attention/offset_check.h"
 #include "host/common/checks.h"
@@ -23,10 +23,6 @@ using host::hook_for;
 using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::ForwardTiles;
-
-host::PathObstacles obstacles_to(const AttentionParams& params, const Device& device) {
-  return {host::matrix_obstacle(device, params.q.dtype)};
-}
 
 // How a launch of the forward kernel divides the work, before split-KV.
 struct Grid {
@@ -197,21 +193,11 @@ Launch merge_launch(const AttentionParams& params, const Device& device) {
   const int64_t waves =
       params.lse.numel() * std::max<int64_t>(1, ceil_div<int64_t>(params.v.size[3], kernels::kMergeColumns));
   host::require_count("the number of row slices to merge", waves);
-  return {{"hip/attention/merge.h", "AttentionMerge", params.q.dtype, KernelPath::scalar, 0, 0},
+  return {{"hip/attention/merge.h", "AttentionMerge", params.q.dtype},
           ceil_div<int64_t>(waves, kernels::kMergeThreads / wave_size(device.family)),
           kernels::kMergeThreads,
           0,
           device.is_specialized};
-}
-
-void enqueue_offset_check(const AttentionParams& params, const Launch& launch,
-                          const kernels::ForwardArgs& args, Queue& queue) {
-  host::OffsetCheck check(args.inputs.batch);
-  const int64_t heads = params.q.size[2];
-  check.cover_queries(args.out, heads, params.v.size[3]);
-  check.cover_queries(args.lse, heads, 1);
-  if (params.softmax_state) check.cover_queries(host::heads_first_view(*params.softmax_state), heads, 2);
-  check.enqueue(launch, queue);
 }
 
 }  // namespace
@@ -220,10 +206,12 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
   host::check_attention_params(params);
   AttentionPlan plan{.basis = {host::device_for_path(device, path), params}};
   const Device& planned = plan.basis.device;
-  plan.path = host::choose_path("flash_attn", path, obstacles_to(params, planned), planned);
+  plan.path =
+      host::choose_path("flash_attn", path, {host::matrix_obstacle(planned, params.q.dtype)}, planned);
 
   const KernelId kernel = choose_kernel(params, planned, plan.path);
   const Grid grid = grid_for(params, planned, kernel);
+  // Of portable and specialized kernels alike, this variant alone supports kSplitKv.
   if (kernel.variant == kernels::kGeneralForward)
     plan.key_splits = choose_kv_splits(params, planned, kernel, grid);
   const int64_t workgroups = scheduler_for(params, planned, grid, plan.key_splits).workgroups();
@@ -242,22 +230,18 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
 
 Explanation explain_attention(const AttentionParams& params, const Device& device, KernelPath path) {
   const AttentionPlan plan = plan_attention(params, device, path);
-  const ForwardTiles tiles = grid_for(params, device, plan.forward.kernel).tiles;
-  Explanation explanation{plan.path,
-                          {},
-                          {{"query_rows", tiles.rows()},
-                           {"keys", tiles.keys},
-                           {"depth", tiles.depth},
-                           {"value_columns", tiles.values},
-                           {"packed_heads", host::group_size(params)},
-                           {"key_splits", plan.key_splits}},
-                          plan.workspace_bytes,
-                          host::paths_passed_over(path, plan.path, obstacles_to(params, device))};
+  Explanation explanation =
+      host::explain_plan(path, plan.path, {host::matrix_obstacle(device, params.q.dtype)},
+                         plan.workspace_bytes, {plan.forward, plan.merge, plan.offset_check});
+  const ForwardTiles tiles = tiles_of(device, plan.forward.kernel);
+  explanation.tiles = {{"query_rows", tiles.rows()},
+                       {"keys", tiles.keys},
+                       {"depth", tiles.depth},
+                       {"value_columns", tiles.values},
+                       {"packed_heads", host::group_size(params)},
+                       {"key_splits", plan.key_splits}};
   if (plan.path == KernelPath::matrix && !plan.forward.kernel.is_specialized)
     host::needs_of(params).explain(explanation, {host::kPlainForwardSpec, host::kGeneralForwardSpec});
-  for (const Launch& launch : {plan.forward, plan.merge, plan.offset_check}) {
-    if (launch.workgroups > 0) explanation.launches.push_back(launch);
-  }
   return explanation;
 }
 
@@ -291,19 +275,21 @@ void host::enqueue_attention(const AttentionParams& params, const AttentionPlan&
   const Grid grid = grid_for(params, device, plan.forward.kernel);
 
   kernels::ForwardArgs args{};
-  args.inputs = host::attention_args(params);
-  args.out = host::heads_view(params.out);
-  args.lse = host::heads_first_view(params.lse);
+  args.inputs = attention_args(params);
+  args.out = heads_view(params.out);
+  args.lse = heads_first_view(params.lse);
   if (params.out_residual) {
     args.out_residual = params.out_residual->data;
-    if (!host::has_aligned_runs(*params.out_residual, 3)) args.out.access = kernels::Access::along_rows;
+    if (!has_aligned_runs(*params.out_residual, 3)) args.out.access = kernels::Access::along_rows;
   }
   if (params.softmax_state) {
     args.softmax_state = static_cast<kernels::SoftmaxState*>(params.softmax_state->data);
     args.state_batch_stride = params.softmax_state->stride[0] / 2;
   }
   args.order = scheduler_for(params, device, grid, plan.key_splits);
-  args.has_interior_tiles = host::has_interior_tiles(params, params.k, params.v);
+  const AttentionInputs& inputs = params;  // split-KV does not count
+  args.has_interior_tiles =
+      !needs_of(inputs).any() && has_whole_chunks(params.k) && has_whole_chunks(params.v);
   args.value_tiles = Divisor::of(static_cast<int>(grid.value_tiles));
   args.kv_splits = Divisor::of(plan.key_splits);
   args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
@@ -320,7 +306,12 @@ void host::enqueue_attention(const AttentionParams& params, const AttentionPlan&
     queue.launch(plan.forward, &args);
   }
   if (plan.key_splits > 1) queue.launch(plan.merge, &args);
-  if (plan.offset_check.workgroups > 0) enqueue_offset_check(params, plan.offset_check, args, queue);
+  if (plan.offset_check.workgroups == 0) return;
+  const int heads = args.inputs.heads;
+  const auto state = params.softmax_state ? heads_first_view(*params.softmax_state) : kernels::HeadsView{};
+  enqueue_offset_check(plan.offset_check, args.inputs.batch,
+                       {{args.out, heads, args.inputs.value_size}, {args.lse, heads, 1}, {state, heads, 2}},
+                       queue);
 }
 
 }  // namespace hipattn

@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <limits>
 
 #include "hip/attention/forward_tiles.h"
-#include "host/attention/features.h"
+#include "host/attention/kernels.h"
 #include "host/common/xcds.h"
 
 namespace hipattn::host {
@@ -121,8 +120,6 @@ Needs needs_of(const AttentionInputs& inputs) {
   return needs;
 }
 
-bool needs_general_kernel(const AttentionInputs& inputs) { return needs_of(inputs).unmet_by({}) != nullptr; }
-
 bool has_fine_bias(const AttentionInputs& inputs) {
   return is_finer_than_q(inputs, inputs.mask) || is_finer_than_q(inputs, inputs.alibi_slopes);
 }
@@ -144,12 +141,7 @@ bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int
 
 bool has_whole_chunks(const TensorView<4>& view) {
   return has_aligned_runs(view, 3) && view.size[3] * element_bytes(view.dtype) % kernels::kChunkBytes == 0 &&
-         view.stride[1] >= 0 && view.stride[1] <= kernels::kMaxWholeRowStride;
-}
-
-bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& first,
-                        const TensorView<4>& second) {
-  return !needs_general_kernel(inputs) && has_whole_chunks(first) && has_whole_chunks(second);
+         view.stride[1] <= kernels::kMaxWholeRowStride;
 }
 
 bool has_short_last_tile(const AttentionInputs& inputs, int64_t rows, int tile_rows) {
@@ -159,8 +151,8 @@ bool has_short_last_tile(const AttentionInputs& inputs, int64_t rows, int tile_r
 
 kernels::TileScheduler tile_scheduler(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
                                       const Device& device, int occupancy) {
-  require_count("the number of workgroups", product_of({heads, tiles}),
-                kMaxCount / 2);  // an order rounds the heads up
+  // A scheduler rounds the heads up.
+  require_count("the number of workgroups", product_of({heads, tiles}), kMaxCount / 2);
   if (heads == 0 || tiles == 0) return {};
   // A causal tile has up to twice the mean work, so a section needs a few rounds of workgroups to even out.
   return kernels::TileScheduler::of(heads, tiles,
@@ -176,12 +168,18 @@ int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> s
   return kernels::kAnyHeadSize;
 }
 
+TensorView<4> padded_like(const TensorView<4>& view, void* workspace) {
+  const int64_t chunk = kernels::kChunkBytes / element_bytes(view.dtype);
+  std::array<int64_t, 4> padded = view.size;
+  padded[3] = kernels::ceil_div(padded[3], chunk) * chunk;
+  return {workspace, view.dtype, view.size, dense_view<4>(nullptr, view.dtype, padded).stride};
+}
+
 kernels::HeadsView heads_view(const TensorView<4>& view) {
   const auto& [batch_stride, position_stride, head_stride, column_stride] = view.stride;
   kernels::Access access = kernels::Access::chunks;
   if (!has_aligned_runs(view, 3)) {
-    access = std::abs(position_stride) < std::abs(column_stride) ? kernels::Access::along_columns
-                                                                 : kernels::Access::along_rows;
+    access = position_stride < column_stride ? kernels::Access::along_columns : kernels::Access::along_rows;
   }
   return {view.data, batch_stride, position_stride, head_stride, column_stride, access, view.dtype};
 }

@@ -23,9 +23,6 @@ int64_t tiles_for(const AttentionInputs& inputs, int64_t rows, int tile_rows);
 // One for each such tile of every key head and sequence.
 int64_t workgroup_count(const AttentionInputs& inputs, int64_t rows, int tile_rows);
 
-// Whether the call needs any of the features in features.h.
-bool needs_general_kernel(const AttentionInputs& inputs);
-
 // Whether the reference would keep the softmax in a finer type than q's, because of this bias.
 template <int Rank>
 bool is_finer_than_q(const AttentionInputs& inputs, const std::optional<TensorView<Rank>>& bias) {
@@ -43,10 +40,6 @@ bool fills_tiles(const AttentionInputs& inputs, int64_t rows, int tile_rows, int
 // Whether TileLoader::begin_whole can read it.
 bool has_whole_chunks(const TensorView<4>& view);
 
-// Whether a kernel that streams these two tensors can run its main loop without masks or bounds checks.
-bool has_interior_tiles(const AttentionInputs& inputs, const TensorView<4>& first,
-                        const TensorView<4>& second);
-
 // Whether the last tile has few of the `rows`, and no causal mask gives it more keys than the others.
 bool has_short_last_tile(const AttentionInputs& inputs, int64_t rows, int tile_rows);
 
@@ -56,6 +49,12 @@ kernels::TileScheduler tile_scheduler(const AttentionInputs& inputs, int64_t hea
 
 // The first of `sizes` that takes both head sizes, or else kAnyHeadSize.
 int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> sizes);
+
+// A tensor like `view` in the workspace, whose rows are padded to whole chunks.
+TensorView<4> padded_like(const TensorView<4>& view, void* workspace);
+inline int64_t padded_bytes(const TensorView<4>& view) {
+  return view.size[0] * padded_like(view, nullptr).stride[0] * element_bytes(view.dtype);
+}
 
 kernels::HeadsView heads_view(const TensorView<4>& view);
 // For a tensor whose heads come before its positions.

@@ -2,29 +2,18 @@
 // the call needs, and `explain` names what the others lack.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <initializer_list>
+#include <string_view>
 
 #include "hipattn/plan.h"
 
 namespace hipattn::host {
 
-// Each op numbers its own features, from 0 to 31, in its kernels.h.
-struct Feature {
-  int number;
-  const char* name;  // as in "it lacks ..."
-};
-
-class Features {
- public:
-  constexpr Features(std::initializer_list<Feature> features = {}) {
-    for (const Feature& feature : features) bits_ |= 1U << feature.number;
-  }
-  constexpr bool has(const Feature& feature) const { return (bits_ >> feature.number & 1U) != 0; }
-
- private:
-  uint32_t bits_ = 0;
-};
+// Its name, as in "it lacks ...". Each op lists its own in its kernels.h.
+using Feature = std::string_view;
+using Features = std::array<Feature, 8>;  // the rest are empty
 
 // A kernel body, for every type and size.
 struct KernelSpec {
@@ -33,6 +22,9 @@ struct KernelSpec {
   const char* body;
   Features supports;
 
+  bool has(Feature feature) const {
+    return std::find(supports.begin(), supports.end(), feature) != supports.end();
+  }
   KernelId id(DType dtype, KernelPath path, int size, int variant) const {
     return {header, body, dtype, path, size, variant};
   }
@@ -41,28 +33,28 @@ struct KernelSpec {
 // The features that one call needs.
 class Needs {
  public:
-  void add_if(bool is_needed, const Feature& feature) {
+  void add_if(bool is_needed, Feature feature) {
     if (is_needed) features_.at(count_++) = feature;
   }
 
-  // The first that `supported` lacks, or null.
-  const char* unmet_by(Features supported) const {
-    for (size_t index = 0; index < count_; ++index) {
-      if (!supported.has(features_[index])) return features_[index].name;
-    }
-    return nullptr;
-  }
-  bool are_met_by(const KernelSpec& kernel) const { return unmet_by(kernel.supports) == nullptr; }
+  bool any() const { return count_ > 0; }
+  bool are_met_by(const KernelSpec& kernel) const { return first_unmet_by(kernel).empty(); }
 
   void explain(Explanation& explanation, std::initializer_list<KernelSpec> kernels) const {
     for (const KernelSpec& kernel : kernels) {
-      if (const char* feature = unmet_by(kernel.supports))
-        explanation.unsupported.emplace_back(kernel.name, feature);
+      if (!are_met_by(kernel)) explanation.unsupported.emplace_back(kernel.name, first_unmet_by(kernel));
     }
   }
 
  private:
-  std::array<Feature, 32> features_;
+  Feature first_unmet_by(const KernelSpec& kernel) const {
+    for (size_t index = 0; index < count_; ++index) {
+      if (!kernel.has(features_[index])) return features_[index];
+    }
+    return {};
+  }
+
+  Features features_;
   size_t count_ = 0;
 };
 

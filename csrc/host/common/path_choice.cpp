@@ -1,6 +1,5 @@
 #include "host/common/path_choice.h"
 
-#include "hipattn/error.h"
 #include "host/common/checks.h"
 
 namespace hipattn::host {
@@ -35,9 +34,13 @@ KernelPath choose_path(const char* op, KernelPath requested, const PathObstacles
   return requested;
 }
 
-std::vector<std::pair<KernelPath, std::string>> paths_passed_over(KernelPath requested, KernelPath chosen,
-                                                                  const PathObstacles& obstacles) {
-  std::vector<std::pair<KernelPath, std::string>> reasons;
+Explanation explain_plan(KernelPath requested, KernelPath chosen, const PathObstacles& obstacles,
+                         int64_t workspace_bytes, std::initializer_list<Launch> launches) {
+  Explanation explanation{.path = chosen, .workspace_bytes = workspace_bytes};
+  for (const Launch& launch : launches) {
+    if (launch.workgroups > 0) explanation.launches.push_back(launch);
+  }
+  auto& reasons = explanation.passed_over;
   for (const KernelPath path : {KernelPath::matrix, KernelPath::scalar, KernelPath::rocwmma}) {
     if (path == chosen) continue;
     if (const char* obstacle = obstacle_to(path, obstacles)) {
@@ -51,7 +54,7 @@ std::vector<std::pair<KernelPath, std::string>> paths_passed_over(KernelPath req
                                                              : "the matrix units can take this call");
     }
   }
-  return reasons;
+  return explanation;
 }
 
 }  // namespace hipattn::host

@@ -1,11 +1,9 @@
 // Chooses between an op's paths, and says why.
 #pragma once
 
-#include <string>
-#include <utility>
-#include <vector>
+#include <initializer_list>
 
-#include "hipattn/device.h"
+#include "hipattn/plan.h"
 
 namespace hipattn::host {
 
@@ -23,7 +21,8 @@ const char* matrix_obstacle(const Device& device, DType dtype);
 KernelPath choose_path(const char* op, KernelPath requested, const PathObstacles& obstacles,
                        const Device& device);
 
-std::vector<std::pair<KernelPath, std::string>> paths_passed_over(KernelPath requested, KernelPath chosen,
-                                                                  const PathObstacles& obstacles);
+// What every op explains: why each other path was passed over, and the launches that have workgroups.
+Explanation explain_plan(KernelPath requested, KernelPath chosen, const PathObstacles& obstacles,
+                         int64_t workspace_bytes, std::initializer_list<Launch> launches);
 
 }  // namespace hipattn::host

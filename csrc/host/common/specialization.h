@@ -6,8 +6,6 @@
 
 #include <string_view>
 
-#include "hipattn/plan.h"
-
 namespace hipattn::host {
 
 // Empty in a build without specialized kernels.
@@ -24,16 +22,10 @@ struct Registered : Hook {
   }
 };
 
-// Null unless the device has specialized kernels, and the requested path allows them.
-template <class Hook>
-const Hook* hook_for(const Device& device) {
-  return device.is_specialized ? registered_hook<Hook> : nullptr;
-}
-
-// Null for a portable kernel.
-template <class Hook>
-const Hook* hook_for(const KernelId& kernel) {
-  return kernel.is_specialized ? registered_hook<Hook> : nullptr;
+// Null for a portable KernelId, and for a Device whose plans take only those.
+template <class Hook, class DeviceOrKernel>
+const Hook* hook_for(const DeviceOrKernel& subject) {
+  return subject.is_specialized ? registered_hook<Hook> : nullptr;
 }
 
 }  // namespace hipattn::host

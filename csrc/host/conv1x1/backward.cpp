@@ -151,7 +151,7 @@ Conv1x1BackwardPlan plan_conv1x1_backward(const Params& params, const Device& de
 
   Conv1x1BackwardPlan plan{.basis = {host::device_for_path(device, path), params}};
   const Device& planned = plan.basis.device;
-  plan.path = host::choose_conv1x1_path(params, planned, path);
+  plan.path = host::choose_path("conv1x1", path, {host::matrix_obstacle(planned, params.x.dtype)}, planned);
   if (params.grad_x) {
     if (size[2] != params.x.size[2] || size[3] != params.x.size[3]) {
       plan.clear_grad_x = host::plan_gemm(clearing_gemm(*params.grad_x), planned, plan.path);

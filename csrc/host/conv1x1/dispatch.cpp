@@ -37,15 +37,11 @@ std::optional<int> pipelined_variant(const Gemm& gemm, const Device& device) {
   return std::nullopt;
 }
 
-// Whether `pixels`, a matrix of pixels x channels, holds dense images that fill most of kImageColumns, and in
-// which any 8 channels make whole chunks.
+// Whether its images fill most of kImageColumns.
 bool has_small_images(const Matrix& pixels) {
   constexpr int kFewestPixels = 41;
-  const Axis::Dim image = pixels.outer[0], batch = pixels.outer[1], channels = pixels.inner[0];
-  const bool is_dense = pixels.outer.rank() <= 2 && image.stride == 1 && channels.stride == image.size;
-  const bool is_aligned = reinterpret_cast<uintptr_t>(pixels.data) % kernels::kChunkBytes == 0 &&
-                          channels.size % 8 == 0 && batch.stride % 8 == 0;
-  return is_dense && is_aligned && image.size >= kFewestPixels && image.size <= kernels::kImageColumns &&
+  const Axis::Dim image = pixels.outer[0], batch = pixels.outer[1];
+  return pixels.has_dense_images() && image.size >= kFewestPixels && image.size <= kernels::kImageColumns &&
          batch.size <= kMaxCount / kernels::kImageColumns;
 }
 

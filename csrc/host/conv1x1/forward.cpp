@@ -25,7 +25,7 @@ Conv1x1Plan plan_conv1x1(const Conv1x1Params& params, const Device& device, Kern
 
   Conv1x1Plan plan{.basis = {host::device_for_path(device, path), params}};
   const Device& planned = plan.basis.device;
-  plan.path = host::choose_conv1x1_path(params, planned, path);
+  plan.path = host::choose_path("conv1x1", path, {host::matrix_obstacle(planned, params.x.dtype)}, planned);
   plan.product = host::plan_gemm(forward_gemm(params), planned, plan.path);
   return plan;
 }

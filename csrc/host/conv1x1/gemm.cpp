@@ -68,15 +68,8 @@ Gemm gemm_over_channels(const TensorView<4>& in, const Matrix& weight,
                         const std::optional<TensorView<1>>& bias, const TensorView<4>& out) {
   const int64_t strip = strip_width(in, out);
   const Matrix result = pixel_matrix(out, strip);
-  if (result.minor() == Index::inner) {
-    return {pixel_matrix(in, strip), weight, result, bias, bias ? Index::inner : Index::neither};
-  }
-  return {weight,
-          pixel_matrix(in, strip),
-          result.transposed(),
-          bias,
-          bias ? Index::outer : Index::neither,
-          kernels::kRight};
+  if (result.minor() == Index::inner) return {pixel_matrix(in, strip), weight, result, bias};
+  return {weight, pixel_matrix(in, strip), result.transposed(), bias, kernels::kRight};
 }
 
 Launch gemm_launch(const Gemm& gemm, const KernelId& kernel, const Device& device, int splits) {
@@ -101,7 +94,7 @@ kernels::GemmArgs tensor_args(const Gemm& gemm) {
   args.rows = static_cast<int>(gemm.rows());
   args.columns = static_cast<int>(gemm.columns());
   args.depth = static_cast<int>(gemm.depth());
-  args.bias_index = gemm.bias_index;
+  args.bias_index = !gemm.bias ? Index::neither : gemm.pixel_side == kLeft ? Index::inner : Index::outer;
   if (gemm.bias) {
     args.bias = gemm.bias->data;
     args.bias_stride = gemm.bias->stride[0];

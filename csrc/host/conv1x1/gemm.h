@@ -9,11 +9,10 @@
 
 namespace hipattn::host {
 
-// out = left * right^T, plus a bias along one index of `out`.
+// out = left * right^T, plus a bias for each filter.
 struct Gemm {
   Matrix left, right, out;
   std::optional<TensorView<1>> bias;
-  kernels::Index bias_index = kernels::Index::neither;
   int pixel_side = kernels::kLeft;
   bool writes_partials = false;  // in place of `out`, for splits of the depth
 

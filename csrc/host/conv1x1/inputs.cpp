@@ -1,8 +1,5 @@
 #include "host/conv1x1/inputs.h"
 
-#include <algorithm>
-#include <iterator>
-
 #include "host/conv1x1/checks.h"
 
 namespace hipattn {
@@ -32,17 +29,11 @@ TensorView<4> visited_pixels(TensorView<4> image, const std::array<int64_t, 2>& 
   return image;
 }
 
-KernelPath choose_conv1x1_path(const Conv1x1Inputs& inputs, const Device& device, KernelPath requested) {
-  return choose_path("conv1x1", requested, {matrix_obstacle(device, inputs.x.dtype)}, device);
-}
-
 Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, const Gemm& gemm,
                                      const KernelId& product, const Device& device, KernelPath requested) {
   const kernels::GemmTiles tiles = tiles_of(product, device);
-  Explanation explanation;
-  explanation.path = product.path;
-  std::copy_if(launches.begin(), launches.end(), std::back_inserter(explanation.launches),
-               [](const Launch& launch) { return launch.workgroups > 0; });
+  Explanation explanation =
+      explain_plan(requested, product.path, {matrix_obstacle(device, product.dtype)}, 0, launches);
   const int gathered = tiles.gathers(kernels::kLeft) + tiles.gathers(kernels::kRight);
   explanation.tiles = {{"rows", tiles.rows},
                        {"columns", tiles.columns},
@@ -50,8 +41,6 @@ Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, con
                        {"gathered_operands", gathered}};
   // A specialized kernel's stages vary with the launch.
   if (!product.is_specialized) explanation.tiles.emplace_back("stages", tiles.stages);
-  explanation.passed_over =
-      paths_passed_over(requested, product.path, {matrix_obstacle(device, product.dtype)});
   needs_of(gemm, device, product.path).explain(explanation, {kPipelinedGemm, kGeneralGemm});
   return explanation;
 }

@@ -25,8 +25,6 @@ std::array<int64_t, 4> checked_output_size(const Conv1x1Inputs& inputs,
 // The pixels of `image` that the stride visits.
 TensorView<4> visited_pixels(TensorView<4> image, const std::array<int64_t, 2>& stride);
 
-KernelPath choose_conv1x1_path(const Conv1x1Inputs& inputs, const Device& device, KernelPath requested);
-
 // Lists the launches that have workgroups, and describes the kernel `product`, which computes `gemm`.
 Explanation explain_conv1x1_launches(std::initializer_list<Launch> launches, const Gemm& gemm,
                                      const KernelId& product, const Device& device, KernelPath requested);

@@ -1,6 +1,5 @@
 #include "host/conv1x1/matrix.h"
 
-#include <cstdlib>
 #include <limits>
 
 #include "hip/tile/layout.h"
@@ -29,7 +28,7 @@ bool has_vectors_along(const Matrix& matrix, Index minor, int bytes) {
 }
 
 int64_t step_of(const Axis& axis) {
-  return axis.rank() == 0 ? std::numeric_limits<int64_t>::max() : std::abs(axis[0].stride);
+  return axis.rank() == 0 ? std::numeric_limits<int64_t>::max() : axis[0].stride;
 }
 
 }  // namespace
@@ -60,9 +59,8 @@ int Matrix::vector_bytes() const {
 }
 
 bool Matrix::has_even_lines() const {
-  const Axis& lines = minor() == Index::inner ? outer : inner;
-  return lines.rank() <= 1 && static_cast<uint64_t>(lines[0].stride * element_bytes(dtype)) <=
-                                  std::numeric_limits<uint32_t>::max();
+  const Axis& axis = lines();
+  return axis.rank() <= 1 && axis[0].stride * element_bytes(dtype) <= std::numeric_limits<uint32_t>::max();
 }
 
 bool Matrix::lies_within(int64_t bytes) const {
@@ -75,6 +73,13 @@ bool Matrix::lies_within(int64_t bytes) const {
     }
   }
   return last < bytes / element_bytes(dtype);
+}
+
+bool Matrix::has_dense_images() const {
+  const Axis::Dim pixels = outer[0], images = outer[1], channels = inner[0];
+  return outer.rank() <= 2 && pixels.stride == 1 && channels.stride == pixels.size &&
+         reinterpret_cast<uintptr_t>(data) % kChunkBytes == 0 && channels.size % 8 == 0 &&
+         images.stride % 8 == 0;
 }
 
 kernels::StridedMatrix Matrix::for_kernel() const {

@@ -43,10 +43,14 @@ struct Matrix {
   kernels::Index minor() const;
   // The size of the aligned vectors that it runs in: 16, 8, or one element.
   int vector_bytes() const;
-  // Whether the other index has one stride, which fits 32 bits.
+  // The other index, which steps from line to line.
+  const Axis& lines() const { return minor() == kernels::Index::inner ? outer : inner; }
+  // Whether they have one stride, which fits 32 bits.
   bool has_even_lines() const;
   // Whether all of it lies within so many bytes from its first element on. No stride is negative.
   bool lies_within(int64_t bytes) const;
+  // Whether it is pixels x channels of dense images, in which any 8 channels make whole chunks.
+  bool has_dense_images() const;
   kernels::StridedMatrix for_kernel() const;
 };
 

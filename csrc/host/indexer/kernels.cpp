@@ -60,10 +60,12 @@ KernelId choose_kernel(const IndexerInputs& inputs, const Device& device, Kernel
     return (path == KernelPath::rocwmma ? kRocwmma : kGeneral).id(multiplied, path, size, variant);
 
   const KernelId pipelined = kPipelined.id(multiplied, path, size, variant);
+  const Needs needs = needs_of(inputs, device, multiplied);
   if (const auto* hook = hook_for<IndexerHook>(device)) {
-    if (const std::optional<KernelId> specialized = hook->kernel(pipelined, inputs)) return *specialized;
+    if (const std::optional<KernelId> specialized = hook->kernel(pipelined, inputs, needs))
+      return *specialized;
   }
-  const bool pipelines = needs_of(inputs, device, multiplied).are_met_by(kPipelined) &&
+  const bool pipelines = needs.are_met_by(kPipelined) &&
                          tuned_candidate(device, {Tunable::indexer, size, dtype}) != Candidate::alternative;
   return pipelines ? pipelined : general_kernel(pipelined);
 }

@@ -8,17 +8,17 @@
 
 namespace hipattn::host::indexer {
 
-inline constexpr Feature kUnroundedF32{0, "float32 without round_to_half"};
-inline constexpr Feature kWideHeads{1, "head sizes over 128"};
-inline constexpr Feature kManyHeads{2, "more than 2048 heads"};
-inline constexpr Feature kUnalignedQueries{3, "a q whose heads are not aligned rows of 16-byte chunks"};
-inline constexpr Feature kUnalignedKeys{4, "unaligned keys"};
+inline constexpr Feature kUnroundedF32 = "float32 without round_to_half";
+inline constexpr Feature kWideHeads = "head sizes over 128";
+inline constexpr Feature kManyHeads = "more than 2048 heads";
+inline constexpr Feature kUnalignedQueries = "a q whose heads are not aligned rows of 16-byte chunks";
+inline constexpr Feature kUnalignedKeys = "unaligned keys";
 inline constexpr Features kEveryFeature{kUnroundedF32, kWideHeads, kManyHeads, kUnalignedQueries,
                                         kUnalignedKeys};
 
 // The first two give the same bits.
-inline constexpr KernelSpec kPipelined{
-    "pipelined", "hip/indexer/scores_pipelined.h", "PipelinedIndexerScores", {}};
+inline constexpr KernelSpec kPipelined{"pipelined", "hip/indexer/scores_pipelined.h",
+                                       "PipelinedIndexerScores"};
 inline constexpr KernelSpec kGeneral{"general", "hip/indexer/scores.h", "IndexerScores", kEveryFeature};
 inline constexpr KernelSpec kRocwmma{"rocwmma", "hip/indexer/scores_rocwmma.h", "IndexerRocwmma",
                                      kEveryFeature};

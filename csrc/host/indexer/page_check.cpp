@@ -31,7 +31,7 @@ int64_t keys_that_matter(const IndexerInputs& inputs, bool holds_lists) {
 
 Launch plan_page_check(const IndexerInputs& inputs) {
   if (!inputs.block_table) return {};
-  const Launch launch{{"hip/indexer/page_check.h", "IndexerPageCheck", DType::f32, KernelPath::scalar, 0, 0},
+  const Launch launch{{"hip/indexer/page_check.h", "IndexerPageCheck"},
                       inputs.q.size[0] * table_parts(inputs),
                       kernels::kPageCheckThreads,
                       /*lds_bytes=*/0,

@@ -100,6 +100,8 @@ IndexerPlan plan_window(const char* op, const IndexerTopkParams& inputs, int64_t
   const KernelId kernel = indexer::choose_kernel(inputs, planned, plan.path);
   const IndexerTiles tiles = indexer::tiles_of(kernel, planned);
   plan.scores = {kernel, 0, tiles.threads(), tiles.lds_bytes()};
+  plan.tile_keys = tiles.keys();
+  plan.tile_heads = kernels::kStepHeads;
 
   const int64_t key_tiles = ceil_div<int64_t>(host::key_count(inputs), tiles.keys());
   if (batches == 0 || tokens == 0 || key_tiles == 0) return plan;
@@ -117,33 +119,19 @@ IndexerPlan plan_window(const char* op, const IndexerTopkParams& inputs, int64_t
   return plan;
 }
 
-decltype(Explanation::tiles) tile_sizes(const IndexerInputs& inputs, const IndexerPlan& plan,
-                                        const Device& device) {
-  const KernelId& kernel = plan.scores.kernel;
-  const IndexerTiles tiles = indexer::tiles_of(kernel, device);
-  const auto* hook = plan.scores.workgroups > 0 ? hook_for<IndexerHook>(kernel) : nullptr;
-  const auto tile =
-      hook != nullptr ? hook->tile(plan, inputs) : IndexerHook::Tile{tiles.keys(), kernels::kStepHeads};
-  return {{"keys", tile.keys},
-          {"tokens", plan.workgroup_tokens},
-          {"heads", tile.heads},
-          {"depth", tiles.step_depth},
-          {"key_splits", plan.key_splits}};
-}
-
 Explanation explain(const IndexerInputs& inputs, const IndexerPlan& plan, const Device& device,
                     KernelPath requested) {
-  Explanation explanation{
-      plan.path,
-      {},
-      tile_sizes(inputs, plan, device),
-      plan.workspace_bytes,
-      host::paths_passed_over(requested, plan.path, indexer::obstacles_to(inputs, device))};
-  for (const Launch& launch : {plan.scores, plan.select, plan.page_check}) {
-    if (launch.workgroups > 0) explanation.launches.push_back(launch);
-  }
-  if (plan.path == KernelPath::matrix && hook_for<IndexerHook>(plan.scores.kernel) == nullptr)
-    indexer::needs_of(inputs, device, plan.scores.kernel.dtype).explain(explanation, {indexer::kPipelined});
+  const KernelId& kernel = plan.scores.kernel;
+  Explanation explanation =
+      host::explain_plan(requested, plan.path, indexer::obstacles_to(inputs, device), plan.workspace_bytes,
+                         {plan.scores, plan.select, plan.page_check});
+  explanation.tiles = {{"keys", plan.tile_keys},
+                       {"tokens", plan.workgroup_tokens},
+                       {"heads", plan.tile_heads},
+                       {"depth", indexer::tiles_of(kernel, device).step_depth},
+                       {"key_splits", plan.key_splits}};
+  if (plan.path == KernelPath::matrix && !kernel.is_specialized)
+    indexer::needs_of(inputs, device, kernel.dtype).explain(explanation, {indexer::kPipelined});
   return explanation;
 }
 
@@ -171,8 +159,7 @@ void launch_window(kernels::IndexerScoresArgs args, const IndexerInputs& inputs,
                        ? kernels::kChunkBytes / element_bytes(kernel.dtype)
                        : tiles.step_depth;
   args.has_whole_rows = args.q.access == kernels::Access::chunks && args.head_size > 0 &&
-                        args.head_size % unit == 0 && args.q.stride[2] >= 0 &&
-                        args.q.stride[2] <= kernels::kMaxWholeRowStride;
+                        args.head_size % unit == 0 && args.q.stride[2] <= kernels::kMaxWholeRowStride;
   args.workgroup_tokens = plan.workgroup_tokens;
   args.token_groups = Divisor::of(ceil_div(args.rows.tokens.value, plan.workgroup_tokens));
   args.first_tail_group =
@@ -208,7 +195,7 @@ IndexerPlan plan_indexer_topk(const IndexerTopkParams& params, const Device& dev
   IndexerPlan plan =
       plan_window("indexer_topk", params, even_part(batches, std::max<int64_t>(rows / tokens, 1)),
                   even_part(tokens, rows), device, path);
-  plan.select = {{"hip/indexer/select.h", "IndexerSelect", DType::f32, KernelPath::scalar, 0, 0},
+  plan.select = {{"hip/indexer/select.h", "IndexerSelect"},
                  plan.window_batches * plan.window_tokens,
                  kernels::kSelectThreads,
                  kernels::kSelectLdsBytes};

@@ -11,7 +11,6 @@
 namespace hipattn {
 namespace {
 
-using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::RowCopy;
 
@@ -31,19 +30,9 @@ int rotated_columns(const KvCacheParams& params) {
   return params.rotary_cos ? static_cast<int>(2 * params.rotary_cos->size[1]) : 0;
 }
 
-// Where attention finds the queries when they are rotated. Rows are padded to whole chunks.
-TensorView<4> rotated_queries(const KvCacheParams& params, void* workspace) {
-  const int64_t chunk = kernels::kChunkBytes / element_bytes(params.q.dtype);
-  std::array<int64_t, 4> padded = params.q.size;
-  padded[3] = ceil_div(padded[3], chunk) * chunk;
-  TensorView<4> view = dense_view<4>(workspace, params.q.dtype, padded);
-  view.size = params.q.size;
-  return view;
-}
-
+// Attention finds the rotated queries at the start of the workspace.
 int64_t rotated_query_bytes(const KvCacheParams& params) {
-  if (rotated_columns(params) == 0) return 0;
-  return params.q.size[0] * rotated_queries(params, nullptr).stride[0] * element_bytes(params.q.dtype);
+  return rotated_columns(params) == 0 ? 0 : host::padded_bytes(params.q);
 }
 
 AttentionParams attention_params(const KvCacheParams& params) {
@@ -75,7 +64,7 @@ int64_t set_copies(kernels::AppendArgs& args, const KvCacheParams& params, void*
   if (!params.new_k || !params.new_v) return 0;
   auto& [queries, keys, values] = args.copies;
   if (rotated_columns(params) > 0) {
-    queries = row_copy(params.q, rotated_queries(params, workspace), rotated_columns(params));
+    queries = row_copy(params.q, host::padded_like(params.q, workspace), rotated_columns(params));
     queries.position_step = params.window_left >= 0 || params.window_right >= 0 ? 1 : 0;
   }
   keys = row_copy(*params.new_k, params.k, rotated_columns(params));
@@ -141,7 +130,7 @@ void launch_kv_cache(const KvCacheParams& params, const KvCachePlan& plan, void*
     queue.launch(plan.append, &args);
   }
   const int64_t query_bytes = rotated_query_bytes(params);
-  if (query_bytes > 0) attention.q = rotated_queries(params, workspace);
+  if (query_bytes > 0) attention.q = host::padded_like(params.q, workspace);
   host::enqueue_attention(attention, plan.attention, static_cast<char*>(workspace) + query_bytes, queue);
 }
 

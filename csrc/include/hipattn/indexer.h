@@ -64,13 +64,14 @@ struct IndexerPlan {
   Launch page_check;  // has workgroups only for paged keys, and runs once
   int64_t window_batches = 0, window_tokens = 0;
   int workgroup_tokens = 1;
+  int tile_keys = 0, tile_heads = 0;
   int tail_groups = 0;  // the last groups of tokens, which several workgroups share
   int key_splits = 1;
   detail::PlanBasis<IndexerTopkParams> basis;  // for scores too
 };
 
-// These read shapes, types and options, never data or strides. They throw InvalidArgument for bad parameters,
-// and DeviceError for a forced path that can't be used.
+// These never read data. A plan serves any strides with the same bits, and those it is given fastest. They
+// throw InvalidArgument for bad parameters, and DeviceError for a forced path that can't be used.
 IndexerPlan plan_indexer_scores(const IndexerScoresParams& params, const Device& device,
                                 KernelPath path = KernelPath::automatic);
 IndexerPlan plan_indexer_topk(const IndexerTopkParams& params, const Device& device,

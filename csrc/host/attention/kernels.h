@@ -1,0 +1,41 @@
+// Attention's kernels, and the features that only some of them support. All take any strides, windows,
+// lengths, packed batches, grouped heads and sinks.
+#pragma once
+
+#include "hipattn/attention.h"
+#include "host/common/features.h"
+
+namespace hipattn::host {
+
+inline constexpr Feature kMask = "masks";
+inline constexpr Feature kLogitTransforms = "biases, softcap and extreme scales";
+inline constexpr Feature kDropout = "dropout";
+inline constexpr Feature kPagedKv = "paged K and V";
+inline constexpr Feature kSplitKv = "split-KV";
+
+inline constexpr KernelSpec kGeneralForwardSpec{"general",
+                                                "hip/attention/forward.h",
+                                                "AttentionForward",
+                                                {kMask, kLogitTransforms, kDropout, kPagedKv, kSplitKv}};
+// With either of its tiles. It is built for 16-bit heads of up to 256 on matrix units.
+inline constexpr KernelSpec kPlainForwardSpec{"plain", kGeneralForwardSpec.header, kGeneralForwardSpec.body};
+
+// Each of these computes dQ, or dK and dV. The pipeline supports more with heads wider than 128.
+inline constexpr Features kScoreMods{kMask, kLogitTransforms, kDropout};
+inline constexpr KernelSpec kTiledBackward{"tiled", "hip/attention/backward.h", "AttentionBackward",
+                                           kScoreMods};
+inline constexpr KernelSpec kPipelinedBackward{"pipelined", "hip/attention/backward_pipeline.h",
+                                               "AttentionBackwardPipeline"};
+inline constexpr KernelSpec kWidePipelinedBackward{"pipelined", kPipelinedBackward.header,
+                                                   kPipelinedBackward.body, kScoreMods};
+
+// Without kSplitKv, which is an option of the forward alone.
+Needs needs_of(const AttentionInputs& inputs);
+
+inline Needs needs_of(const AttentionParams& params) {
+  Needs needs = needs_of(static_cast<const AttentionInputs&>(params));
+  needs.add_if(params.key_splits > 1, kSplitKv);
+  return needs;
+}
+
+}  // namespace hipattn::host
