@@ -43,14 +43,13 @@ HIPATTN_DEVICE void store_matrices(uint32_t address, const uint32_t (&words)[4])
 }
 
 // Copies whole aligned chunks from LDS to global memory while the thread goes on. Whoever wrote them must
-// call publish_to_bulk_copies before the last barrier.
+// call fence_async_proxy before the last barrier.
 HIPATTN_DEVICE void store_in_bulk(void* global, uint32_t address, int bytes) {
   asm volatile(
       "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(global),
       "r"(address), "r"(bytes)
       : "memory");
 }
-HIPATTN_DEVICE void publish_to_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Waits until this thread's bulk stores have read their LDS.
 HIPATTN_DEVICE void wait_for_bulk_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }

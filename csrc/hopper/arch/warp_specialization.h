@@ -7,9 +7,9 @@
 namespace hipattn::kernels {
 
 // In LDS. A phase ends when `arrivals` have come, and the next one starts.
-class PhaseBarrier {
+class Mbarrier {
  public:
-  HIPATTN_DEVICE explicit PhaseBarrier(const void* lds) : address_(lds_address(lds)) {}
+  HIPATTN_DEVICE explicit Mbarrier(const void* lds) : address_(lds_address(lds)) {}
 
   HIPATTN_DEVICE void initialize(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address_), "r"(arrivals) : "memory");
@@ -75,11 +75,11 @@ HIPATTN_DEVICE bool is_elected() {
 
 // Barriers 1 to 15, on which `Threads` meet. Those that only arrive don't wait.
 template <int Threads>
-HIPATTN_DEVICE void wait_at(int barrier) {
+HIPATTN_DEVICE void named_barrier_sync(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 template <int Threads>
-HIPATTN_DEVICE void arrive_at(int barrier) {
+HIPATTN_DEVICE void named_barrier_arrive(int barrier) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 

@@ -6,7 +6,7 @@
 
 namespace hipattn::kernels {
 
-// A build's other NVIDIA targets compile a portable body in place of each of Hopper's.
+// A build's other NVIDIA targets compile a portable body in place of each of Hopper's, and never run it.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 inline constexpr bool kHasWgmma = true;
 #else
@@ -31,8 +31,8 @@ HIPATTN_DEVICE void wgmma_wait() {
 // Keeps the compiler from moving a register's use across a wait.
 HIPATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
-// Lets wgmma see what other instructions wrote to LDS before the last barrier.
-HIPATTN_DEVICE void acquire_for_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Lets wgmma and bulk copies see what other instructions wrote to LDS.
+HIPATTN_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // clang-format off
 #define HIPATTN_SUMS_8(c) "+f"(top[c]), "+f"(top[(c) + 1]), "+f"(bottom[c]), "+f"(bottom[(c) + 1])
@@ -59,7 +59,7 @@ HIPATTN_DEVICE void acquire_for_wgmma() { asm volatile("fence.proxy.async.shared
 
 // 64 rows x `Columns`, over 32 bytes of depth. `top` and `bottom` are a lane's two rows of sums, which it
 // overwrites unless it `Adds`.
-template <DType Type, int Columns, bool Adds, bool RightIsDepthMinor, bool LeftIsDepthMinor, DType Held>
+template <DType Type, int Columns, bool Adds, bool RightIsDepthMinor, DType Held>
 HIPATTN_DEVICE void wgmma(float* top, float* bottom, const Run<Held, 8>& left, uint64_t right) {
 #define HIPATTN_INPUTS "r"(left.word[0]), "r"(left.word[1]), "r"(left.word[2]), "r"(left.word[3]), "l"(right), \
                        "n"(Adds ? 1 : 0), "n"(RightIsDepthMinor ? 0 : 1)

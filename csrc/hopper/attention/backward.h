@@ -119,7 +119,7 @@ class HopperBackward {
     for (int member = 0; member < streamed_heads(); ++member) {
       const int head = owned.key_head() * streamed_heads() + member;
       walk.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA {
-        const auto begin = [&](char* slot, const PhaseBarrier& filled, int which) HIPATTN_LAMBDA {
+        const auto begin = [&](char* slot, const Mbarrier& filled, int which) HIPATTN_LAMBDA {
           const HeadsView& view = Side::streamed_view(args_, which == 1);
           const int capacity = kOwnsKeys ? inputs.batch.query_capacity : inputs.batch.key_capacity;
           loader.template begin<Pace::stream>(
@@ -157,7 +157,7 @@ class HopperBackward {
         const StreamedTile first_tile(slot);
         const StreamedTile second_tile(second_.await());
         if constexpr (kOwnsKeys) side.read_terms_from(slot + StreamedTile::kBytes);
-        acquire_for_wgmma();
+        fence_async_proxy();
         Scores scores;
         Scores grads;
         Product::template start<false>(scores, first_owned, first_tile.rows_from());
@@ -202,7 +202,6 @@ class HopperBackward {
   SecondRing second_;
 };
 
-// Other NVIDIA targets of the same build get the portable kernel, which their plans don't name.
 template <DType Type, KernelPath Path, int Size, int Variant>
 struct HopperAttentionBackward
     : Choose<kHasWgmma, HopperBackward<Type, Size, Variant>, AttentionBackward<Type, Path, 32, Variant>> {

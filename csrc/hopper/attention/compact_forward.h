@@ -25,7 +25,7 @@ class CompactForward {
   using WaveQueries = LdsTile<Product, 16, Size, Sum::over_columns>;
   using Tile = WgmmaTile<Type, kKeys, Size>;
   using Stream = KeyStream<Tile, Queries>;
-  using Shortcuts = typename Stream::Shortcut[2];
+  using FastPaths = typename Stream::FastPath[2];
   using Scores = Accumulator<Product, 16, kKeys>;
   static_assert(kRows / 16 * WaveQueries::kBytes <= 2 * Tile::kBytes);
 
@@ -84,7 +84,7 @@ class CompactForward {
   // The first rounds only fill the stages.
   HIPATTN_DEVICE void attend(const TileRange<kKeys>& walk) {
     begin_queries();
-    const Shortcuts shortcuts{stream_of(kK).shortcut(), stream_of(kV).shortcut()};
+    const FastPaths fast_paths{stream_of(kK).fast_path(), stream_of(kV).fast_path()};
     const Range seen_by_wave = queries_.visible_to_all(first_row_, 16);
     const bool has_rows = first_row_ < queries_.real_rows();
     typename Product::template Registers<16, Size> q{};
@@ -99,10 +99,10 @@ class CompactForward {
           wave_sync();
           q = Product::template hold<16>(staged_queries().rows_from());
         }
-        publish(shortcuts, stage, first);
+        publish(fast_paths, stage, first);
       }
       if (const int ahead = first + (kStages - 1) * kKeys; ahead < walk.end())
-        fetch(shortcuts, filled, ahead);
+        fetch(fast_paths, filled, ahead);
       close_copy_group();
       filled = stage;
       if (!computes) continue;
@@ -150,26 +150,26 @@ class CompactForward {
     }
   }
 
-  static HIPATTN_DEVICE bool apply_to(const Shortcuts& shortcuts, int first) {
-    return first <= min_of(shortcuts[kK].last_start, shortcuts[kV].last_start);
+  static HIPATTN_DEVICE bool is_fast(const FastPaths& fast_paths, int first) {
+    return first <= min_of(fast_paths[kK].last_start, fast_paths[kV].last_start);
   }
 
-  HIPATTN_DEVICE void fetch(const Shortcuts& shortcuts, int stage, int first) const {
-    if (HIPATTN_RARELY(!apply_to(shortcuts, first))) {
+  HIPATTN_DEVICE void fetch(const FastPaths& fast_paths, int stage, int first) const {
+    if (HIPATTN_RARELY(!is_fast(fast_paths, first))) {
       for_both_streams(stage, [&](const Stream& stream, const Tile& tile)
                                   HIPATTN_LAMBDA { stream.begin(tile, first, hint_); });
       return;
     }
-    Stream::begin_by(shortcuts[kK], tile_of(kK, stage), first, hint_);
-    Stream::begin_by(shortcuts[kV], tile_of(kV, stage), first, hint_);
+    Stream::begin_fast(fast_paths[kK], tile_of(kK, stage), first, hint_);
+    Stream::begin_fast(fast_paths[kV], tile_of(kV, stage), first, hint_);
   }
 
-  HIPATTN_DEVICE void publish(const Shortcuts& shortcuts, int stage, int first) const {
-    if (HIPATTN_RARELY(!apply_to(shortcuts, first))) {
+  HIPATTN_DEVICE void publish(const FastPaths& fast_paths, int stage, int first) const {
+    if (HIPATTN_RARELY(!is_fast(fast_paths, first))) {
       for_both_streams(
           stage, [&](const Stream& stream, const Tile& tile) HIPATTN_LAMBDA { stream.finish(tile, first); });
     }
-    acquire_for_wgmma();
+    fence_async_proxy();
     workgroup_sync();
   }
 
@@ -196,7 +196,6 @@ class CompactForward {
   Accumulator<Product, 16, Size> out_{};
 };
 
-// Other NVIDIA targets of the same build get the portable kernel, which their plans don't name.
 template <DType Type, KernelPath Path, int Size, int Variant>
 struct HopperCompactForward : Choose<kHasWgmma, CompactForward<Type, Size>,
                                      AttentionForward<Type, Path, kAnyHeadSize, kGeneralForward>> {};

@@ -7,9 +7,6 @@
 #include "hopper/attention/tensor_maps.h"
 
 namespace hipattn::host {
-
-#if CUDART_VERSION >= 12000
-
 namespace {
 
 // Looked up, so that the library need not link against the driver.
@@ -40,11 +37,5 @@ bool encode_tensor_map(const TensorBoxes& boxes, void* map) {
                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
-
-#else
-
-bool encode_tensor_map(const TensorBoxes& /*boxes*/, void* /*map*/) { return false; }
-
-#endif
 
 }  // namespace hipattn::host

@@ -3,7 +3,7 @@
 // number of warpgroups that compute (tiles.h).
 //
 // A persistent workgroup takes tile after tile of query rows, 64 for each of those groups. One more group
-// loads. Two groups take turns: one's P V and next Q K^T run during the other's softmax. Four hide more of a
+// loads. Two groups ping-pong: one's P V and next Q K^T run during the other's softmax. Four hide more of a
 // narrow head's waits.
 //
 //   LDS    Q [rows, Size], `query_stages` times
@@ -47,7 +47,7 @@ class HopperForward {
   using Weights = typename Product::template Registers<16, kKeys>;
   static constexpr int kProducerRegisters = kGroups == 4 ? 64 : Size <= 64 ? 120 : Size == 256 ? 56 : 88;
   using Loader = Producer<kProducerRegisters>;
-  static constexpr bool kTakesTurns = kGroups == 2;
+  static constexpr bool kPingPongs = kGroups == 2;
   static_assert(sizeof(Metadata) == kTiles.metadata_bytes());
   static constexpr int kOutput = QueryRing::kBytes + 2 * KeyRing::kBytes;
   static constexpr int kMetadata = kOutput + kRows / 16 * kStagedRowsBytes;
@@ -154,17 +154,17 @@ class HopperForward {
         continue;
       }
       const TilePlace last = keys_from(walk.end() - kKeys);
-      const bool uses_engine_alone = rows.suits_engine(args_.q, transposes(args_.q)) &&
-                                     last.suits_engine(args_.k, transposes(args_.k)) &&
-                                     last.suits_engine(args_.v, transposes(args_.v));
+      const bool uses_tma_alone = rows.suits_tma(args_.q, transposes(args_.q)) &&
+                                  last.suits_tma(args_.k, transposes(args_.k)) &&
+                                  last.suits_tma(args_.v, transposes(args_.v));
       metadata_.fill([&](char* slot) HIPATTN_LAMBDA {
-        reinterpret_cast<Metadata*>(slot)->write(args_, queries, walk, uses_engine_alone);
+        reinterpret_cast<Metadata*>(slot)->write(args_, queries, walk, uses_tma_alone);
       });
     }
   }
 
   HIPATTN_DEVICE void compute_tiles(int first_row, char* output_lds) {
-    const Turns turns(kTakesTurns ? first_row / 64 : 0);
+    const PingPong ping_pong(kPingPongs ? first_row / 64 : 0);
     HIPATTN_NO_UNROLL
     for (;; metadata_.release()) {
       const auto& metadata = *reinterpret_cast<const Metadata*>(metadata_.await());
@@ -172,10 +172,10 @@ class HopperForward {
       Softmax softmax(args_.inputs);
       Out out{};
       if (metadata.first_key < metadata.end_key) {
-        if (!kTakesTurns && HIPATTN_RARELY((first_row & -64) >= metadata.real_rows)) {
+        if (!kPingPongs && HIPATTN_RARELY((first_row & -64) >= metadata.real_rows)) {
           pass_tiles(metadata);
         } else {
-          attend(turns, metadata, first_row, softmax, out);
+          attend(ping_pong, metadata, first_row, softmax, out);
         }
       }
       HopperOutput<Type, Out, Metadata>(args_, metadata, first_row, output_lds).store(softmax, out);
@@ -192,21 +192,21 @@ class HopperForward {
     }
   }
 
-  HIPATTN_DEVICE void attend(const Turns& turns, const Metadata& metadata, int first_row, Softmax& softmax,
-                             Out& out) {
+  HIPATTN_DEVICE void attend(const PingPong& ping_pong, const Metadata& metadata, int first_row,
+                             Softmax& softmax, Out& out) {
     char* const queries = q_.await();
     const bool needs_fence = metadata.needs_fence;
     const int end = metadata.end_key;
     const EdgeSoftmax<Product, Scores, Metadata> edge(metadata, first_row);
     const auto await = [&](KeyRing& ring) HIPATTN_LAMBDA {
       char* const slot = ring.await();
-      if (needs_fence) acquire_for_wgmma();
+      if (needs_fence) fence_async_proxy();
       return slot;
     };
     const int begin = metadata.first_key;
-    Product::template wait<0>(
-        out);  // or its zeros are written while a product runs, and all then run one by one
-    if constexpr (kTakesTurns) turns.take();
+    // Or its zeros are written while a product runs, and all then run one by one.
+    Product::template wait<0>(out);
+    if constexpr (kPingPongs) ping_pong.take();
     HIPATTN_NO_UNROLL
     for (int first = begin; first < end; first += kKeys) {
       Scores scores;
@@ -216,7 +216,7 @@ class HopperForward {
           Product::template start<false, Size>(scores, q, k);
         });
       });
-      if constexpr (kTakesTurns) turns.pass();
+      if constexpr (kPingPongs) ping_pong.pass();
       Product::template wait<0>(scores, out);
       k_.release();
       if (first != begin) v_.release();
@@ -233,16 +233,16 @@ class HopperForward {
         weights = Product::as_operand(scores, nullptr);
       }
       char* const values = await(v_);
-      if constexpr (kTakesTurns) turns.take();
+      if constexpr (kPingPongs) ping_pong.take();
       if (transposes(args_.v)) {
         Product::template start<true>(out, weights, Transposed<kKeys>(values).rows_from());
       } else {
         Product::template start<true>(out, weights, RowMajor<kKeys>(values).columns_from());
       }
-      if constexpr (kGroups == 4)
-        Product::template wait<0>(out);  // the next scores need the weights' registers
+      // The next scores need the weights' registers.
+      if constexpr (kGroups == 4) Product::template wait<0>(out);
     }
-    if constexpr (kTakesTurns) turns.pass();
+    if constexpr (kPingPongs) ping_pong.pass();
     q_.release();
     Product::template wait<0>(out);
     v_.release();
@@ -254,7 +254,6 @@ class HopperForward {
   KeyRing k_, v_;
 };
 
-// Other NVIDIA targets of the same build get the portable kernel, which their plans don't name.
 template <DType Type, KernelPath Path, int Size, int Variant>
 struct HopperAttentionForward : Choose<kHasWgmma, HopperForward<Type, Size, Variant>,
                                        AttentionForward<Type, Path, kAnyHeadSize, kGeneralForward>> {

@@ -26,26 +26,25 @@ class KeyStream {
   }
 
   // What the usual tile needs: one that is whole, and comes in chunks.
-  struct Shortcut {
+  struct FastPath {
     ChunkShare<Tile> share;
     uint32_t key_bytes;
     int last_start;
   };
 
-  HIPATTN_DEVICE Shortcut shortcut() const {
+  HIPATTN_DEVICE FastPath fast_path() const {
     const Lines all = lines_from(0);
     const bool applies = has_lines() && ChunkShare<Tile>::takes(all);
     return {ChunkShare<Tile>(all), 2 * static_cast<uint32_t>(view().position_stride),
             applies ? queries_.sequence().keys.length - Tile::kRows : -1};
   }
 
-  template <class Hint>
-  static HIPATTN_DEVICE void begin_by(const Shortcut& shortcut, const Tile& tile, int first, Hint hint) {
-    shortcut.share.begin(tile, uint64_t{shortcut.key_bytes} * static_cast<uint32_t>(first), hint);
+  static HIPATTN_DEVICE void begin_fast(const FastPath& fast_path, const Tile& tile, int first,
+                                        ThroughL1 hint) {
+    fast_path.share.begin(tile, uint64_t{fast_path.key_bytes} * static_cast<uint32_t>(first), hint);
   }
 
-  template <class Hint>
-  HIPATTN_DEVICE void begin(const Tile& tile, int first, Hint hint) const {
+  HIPATTN_DEVICE void begin(const Tile& tile, int first, ThroughL1 hint) const {
     if (has_lines()) {
       const Lines lines = lines_from(first);
       if (ChunkShare<Tile>::takes(lines)) return ChunkShare<Tile>(lines).begin(tile, 0, hint);
@@ -55,13 +54,13 @@ class KeyStream {
                                                      recomputed(queries_.key_head()), 0, size())
                             .source(first);
     if (source.has_whole_chunks(Tile::kColumns)) {
-      TileLoader<Tile, kGroupThreads, Hint>(hint).begin_chunks(tile, source);
+      TileLoader<Tile, kGroupThreads, ThroughL1>(hint).begin_chunks(tile, source);
     } else {
       gather_tile<kGroupThreads, 1>(tile, source);
     }
   }
 
-  // After the copies have landed. A tile that took the shortcut does not need it.
+  // After the copies have landed. A tile that took the fast path does not need it.
   HIPATTN_DEVICE void finish(const Tile& tile, int first) const {
     const Lines lines = lines_from(first);
     if (has_lines() && Words::leaves_ends(lines))

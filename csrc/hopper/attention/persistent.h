@@ -6,8 +6,8 @@
 
 namespace hipattn::kernels {
 
-// Calls `work(sequence, key head, tile)` for one place of `order` in each round. The rounds run to and fro
-// across the workgroups, which evens out tiles that shrink.
+// Calls `work(sequence, key head, tile)` for one place of `order` in each round. The rounds run back and
+// forth across the workgroups, which evens out tiles that shrink.
 template <class Order, class Work>
 HIPATTN_DEVICE void for_each_head_tile(const Order& order, const Divisor& key_heads, unsigned workgroup,
                                        const Work& work) {

@@ -21,12 +21,12 @@ struct TilePlace {
   bool is_whole;
 
   // The TMA would read on into padding, or the next sequence.
-  HIPATTN_DEVICE bool suits_engine(const TensorMap& map) const {
+  HIPATTN_DEVICE bool suits_tma(const TensorMap& map) const {
     return map.exists && (is_whole || tokens.first + tokens.length == capacity);
   }
   // A transposed box must also start on a chunk.
-  HIPATTN_DEVICE bool suits_engine(const TensorMap& map, bool is_transposed) const {
-    return suits_engine(map) && (!is_transposed || tokens.first % (kChunkBytes / 2) == 0);
+  HIPATTN_DEVICE bool suits_tma(const TensorMap& map, bool is_transposed) const {
+    return suits_tma(map) && (!is_transposed || tokens.first % (kChunkBytes / 2) == 0);
   }
 };
 
@@ -53,9 +53,9 @@ class Producer {
  public:
   // Inside Ring::fill. `source_in(view)` gives the same rows as a TileSource.
   template <Pace Wanted, class Tile, class SourceIn>
-  HIPATTN_DEVICE void begin(const Tile& tile, const PhaseBarrier& filled, const TensorMap& map,
+  HIPATTN_DEVICE void begin(const Tile& tile, const Mbarrier& filled, const TensorMap& map,
                             const HeadsView& view, const TilePlace& place, const SourceIn& source_in) {
-    if (HIPATTN_RARELY(!place.suits_engine(map))) {
+    if (HIPATTN_RARELY(!place.suits_tma(map))) {
       // Or else all that follows from its strides is computed ahead of the loops, and spills.
       const auto& unknown =
           *reinterpret_cast<const HeadsView*>(reinterpret_cast<const char*>(&view) + recomputed(0));
@@ -67,10 +67,10 @@ class Producer {
 
   // The same, for a map that `is_transposed`.
   template <Pace Wanted, class Tile, class SourceIn>
-  HIPATTN_DEVICE void begin_transposed(const Tile& tile, const PhaseBarrier& filled, const TensorMap& map,
+  HIPATTN_DEVICE void begin_transposed(const Tile& tile, const Mbarrier& filled, const TensorMap& map,
                                        const HeadsView& view, const TilePlace& place,
                                        const SourceIn& source_in) {
-    if (place.suits_engine(map, true)) {
+    if (place.suits_tma(map, true)) {
       if (wave_ == 0) begin_boxes<true>(tile, filled, map, place);
       return;
     }
@@ -106,7 +106,7 @@ class Producer {
   }
 
   template <bool Transposed, class Tile>
-  static HIPATTN_DEVICE void begin_boxes(const Tile& tile, const PhaseBarrier& filled, const TensorMap& map,
+  static HIPATTN_DEVICE void begin_boxes(const Tile& tile, const Mbarrier& filled, const TensorMap& map,
                                          const TilePlace& place) {
     if (is_elected()) {
       filled.expect_bytes(Tile::kBytes);

@@ -22,14 +22,14 @@ struct alignas(16) TileMetadata {
 
   template <class Walk>
   HIPATTN_DEVICE void write(const ForwardArgs& args, const QueryTile<Rows>& queries, const Walk& walk,
-                            bool uses_engine_alone) {
+                            bool uses_tma_alone) {
     const Tokens& tokens = queries.sequence().queries;
     HIPATTN_UNROLL
     for (int skipped = 0; skipped < Rows; skipped += kGroupThreads) {
       const int row = skipped + thread_index();
       const QueryRow query = queries.at(row);
-      const int seer = min_of(query.position, tokens.length - 1);
-      keys[row] = keys_seen_by(args.inputs, queries.sequence(), seer, seer);
+      const int position = min_of(query.position, tokens.length - 1);
+      keys[row] = keys_seen_by(args.inputs, queries.sequence(), position, position);
       places[row] = {tokens.first + query.position, query.head};
       out_offsets[row] = queries.offset_in(args.out, row);
     }
@@ -39,7 +39,7 @@ struct alignas(16) TileMetadata {
     real_rows = queries.real_rows();
     written_rows = queries.written_rows();
     batch = tokens.batch;
-    needs_fence = !uses_engine_alone;
+    needs_fence = !uses_tma_alone;
     is_invalid = queries.sequence().is_invalid;
   }
 };

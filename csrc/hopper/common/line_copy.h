@@ -13,13 +13,11 @@ struct Lines {
   int64_t stride;
   int count, length;
 
-  HIPATTN_DEVICE bool are_aligned_to(unsigned bytes) const {
-    const auto address = static_cast<unsigned>(reinterpret_cast<uintptr_t>(first));
-    return (address | 2 * static_cast<unsigned>(stride)) % bytes == 0;
-  }
   // Whether their first `width` elements are whole, aligned vectors of `bytes`.
   HIPATTN_DEVICE bool come_in(unsigned bytes, int width) const {
-    return are_aligned_to(bytes) && (length >= width || 2 * length % bytes == 0);
+    const auto address = static_cast<unsigned>(reinterpret_cast<uintptr_t>(first));
+    return (address | 2 * static_cast<unsigned>(stride)) % bytes == 0 &&
+           (length >= width || 2 * length % bytes == 0);
   }
 };
 
@@ -39,7 +37,6 @@ class ChunkShare {
     return lines.come_in(kChunkBytes, Tile::kColumns) && lines.stride <= kMaxWholeRowStride;
   }
 
-  ChunkShare() = default;
   HIPATTN_DEVICE explicit ChunkShare(const Lines& lines) {
     const unsigned thread = static_cast<unsigned>(recomputed(thread_index())) % kGroupThreads;
     const auto line = static_cast<int>(thread / kAcross);
@@ -56,8 +53,7 @@ class ChunkShare {
   }
 
   // From lines that lie `skipped` bytes further on.
-  template <class Hint>
-  HIPATTN_DEVICE void begin(const Tile& tile, uint64_t skipped, Hint hint) const {
+  HIPATTN_DEVICE void begin(const Tile& tile, uint64_t skipped, ThroughL1 hint) const {
     const unsigned thread = static_cast<unsigned>(thread_index()) % kGroupThreads;
     uint16_t* to = tile.row_major(thread / kAcross, thread % kAcross * kLength);
     HIPATTN_UNROLL

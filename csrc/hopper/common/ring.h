@@ -11,15 +11,75 @@ namespace hipattn::kernels {
 inline constexpr int kConsumerGroups = 2;
 static_assert(kHopperThreads == (1 + kConsumerGroups) * kGroupThreads);
 
-// `Stages` slots of `Bytes`, each with two barriers. Every thread has its own copy, and counts the slots
-// itself. `FillingWaves` of the producer warpgroup work on a slot.
+// The full and the empty barrier of each stage, and the stage in hand. Every thread has its own copy, and
+// counts the stages itself.
+class StageBarriers {
+ public:
+  static constexpr int kStageBytes = 16;
+
+  HIPATTN_DEVICE StageBarriers(char* barriers, int stages) : barriers_(barriers), stages_(stages) {}
+
+  // By one thread, before a barrier for the whole workgroup.
+  HIPATTN_DEVICE void initialize_stage(int stage, int filling_waves, int consumer_groups) const {
+    full(stage).initialize(filling_waves);
+    empty(stage).initialize(consumer_groups * kGroupThreads);
+  }
+
+  // Waits for the stage to be empty and calls `begin_loads(stage)`. It is full when they land.
+  template <class Loads>
+  HIPATTN_DEVICE void fill_stage(const Loads& begin_loads) const {
+    empty(stage_).wait(parity_ ^ 1U);
+    begin_loads(stage_);
+    full(stage_).expect_copies();
+    full(stage_).arrive();
+  }
+
+  // While filling, for copies that tell the barrier themselves.
+  HIPATTN_DEVICE Mbarrier filling() const { return full(stage_); }
+
+  // Call fence_async_proxy before a product reads the stage.
+  HIPATTN_DEVICE int await_stage() const {
+    full(stage_).wait(parity_);
+    return stage_;
+  }
+
+  HIPATTN_DEVICE void release() {
+    empty(stage_).arrive_each();
+    advance();
+  }
+
+  // Gives back a stage unread.
+  HIPATTN_DEVICE void pass() {
+    await_stage();
+    release();
+  }
+
+  HIPATTN_DEVICE void advance() {
+    const bool wraps = stage_ == stages_ - 1;
+    stage_ = wraps ? 0 : stage_ + 1;
+    parity_ ^= wraps ? 1U : 0U;
+  }
+
+  HIPATTN_DEVICE char* barriers() const { return barriers_; }
+
+ private:
+  HIPATTN_DEVICE Mbarrier full(int stage) const { return Mbarrier(barriers_ + kStageBytes * stage); }
+  HIPATTN_DEVICE Mbarrier empty(int stage) const { return Mbarrier(barriers_ + kStageBytes * stage + 8); }
+
+  char* barriers_;
+  int stages_;
+  int stage_ = 0;
+  uint32_t parity_ = 0;
+};
+
+// A slot of `Bytes` for each stage. `FillingWaves` of the producer warpgroup work on a slot.
 template <int Bytes, int Stages, int FillingWaves = kGroupWaves>
-class Ring {
+class Ring : public StageBarriers {
  public:
   static constexpr int kBytes = Stages * Bytes;
-  static constexpr int kBarrierBytes = Stages * 16;
+  static constexpr int kBarrierBytes = Stages * kStageBytes;
 
-  HIPATTN_DEVICE Ring(char* slots, char* barriers) : slots_(slots), barriers_(barriers) {}
+  HIPATTN_DEVICE Ring(char* slots, char* barriers) : StageBarriers(barriers, Stages), slots_(slots) {}
 
   // Lies after `before`.
   template <class Other>
@@ -27,38 +87,19 @@ class Ring {
     return {before.slots() + Other::kBytes, before.barriers() + Other::kBarrierBytes};
   }
   HIPATTN_DEVICE char* slots() const { return slots_; }
-  HIPATTN_DEVICE char* barriers() const { return barriers_; }
 
-  // By one thread, before a barrier for the whole workgroup.
   HIPATTN_DEVICE void initialize(int consumer_groups) const {
     HIPATTN_UNROLL
-    for (int stage = 0; stage < Stages; ++stage) {
-      filled(stage).initialize(FillingWaves);
-      drained(stage).initialize(consumer_groups * kGroupThreads);
-    }
+    for (int stage = 0; stage < Stages; ++stage) initialize_stage(stage, FillingWaves, consumer_groups);
   }
 
-  // Waits for an empty slot and calls `begin_loads(slot)`. The slot is filled when they land.
+  // These two give the stage's slot.
   template <class Loads>
   HIPATTN_DEVICE void fill(const Loads& begin_loads) {
-    drained(stage_).wait(parity_ ^ 1U);
-    begin_loads(slots_ + stage_ * Bytes);
-    filled(stage_).expect_copies();
-    filled(stage_).arrive();
+    fill_stage([&](int stage) HIPATTN_LAMBDA { begin_loads(slots_ + stage * Bytes); });
     advance();
   }
-
-  // Within `fill`, for copies that tell the barrier themselves.
-  HIPATTN_DEVICE PhaseBarrier filling() const { return filled(stage_); }
-
-  // Leaves a slot for other waves to fill.
-  HIPATTN_DEVICE void skip() { advance(); }
-
-  // Call acquire_for_wgmma before a product reads the slot.
-  HIPATTN_DEVICE char* await() const {
-    filled(stage_).wait(parity_);
-    return slots_ + stage_ * Bytes;
-  }
+  HIPATTN_DEVICE char* await() const { return slots_ + await_stage() * Bytes; }
 
   // Keeps the arithmetic that makes `sums` ahead of a later wait for wgmma, so that the two overlap. The
   // assembler hoists such a wait over all arithmetic, but not over a loop: so this waits again for the slot
@@ -69,42 +110,19 @@ class Ring {
     await();
   }
 
-  HIPATTN_DEVICE void release() {
-    drained(stage_).arrive_each();
-    advance();
-  }
-
-  // Gives back a slot unread.
-  HIPATTN_DEVICE void pass() {
-    await();
-    release();
-  }
-
  private:
-  HIPATTN_DEVICE PhaseBarrier filled(int stage) const { return PhaseBarrier(barriers_ + 16 * stage); }
-  HIPATTN_DEVICE PhaseBarrier drained(int stage) const { return PhaseBarrier(barriers_ + 16 * stage + 8); }
-
-  HIPATTN_DEVICE void advance() {
-    const bool wraps = stage_ == Stages - 1;
-    stage_ = wraps ? 0 : stage_ + 1;
-    parity_ ^= wraps ? 1U : 0U;
-  }
-
   char* slots_;
-  char* barriers_;
-  int stage_ = 0;
-  uint32_t parity_ = 0;
 };
 
 // Makes the two consumer warpgroups issue their products in turn, so that one's run during the other's
 // softmax.
-class Turns {
+class PingPong {
  public:
-  HIPATTN_DEVICE explicit Turns(int group) : group_(group) {
+  HIPATTN_DEVICE explicit PingPong(int group) : group_(group) {
     if (group == 1) pass();
   }
-  HIPATTN_DEVICE void take() const { wait_at<2 * kGroupThreads>(1 + group_); }
-  HIPATTN_DEVICE void pass() const { arrive_at<2 * kGroupThreads>(2 - group_); }
+  HIPATTN_DEVICE void take() const { named_barrier_sync<2 * kGroupThreads>(1 + group_); }
+  HIPATTN_DEVICE void pass() const { named_barrier_arrive<2 * kGroupThreads>(2 - group_); }
 
  private:
   int group_;
@@ -113,11 +131,11 @@ class Turns {
 // Runs `load()` in the first group, and `compute(wave)` in the others, whose waves count from 0.
 template <int ProducerRegisters, int Groups = kConsumerGroups, class Load, class Compute, class... Rings>
 HIPATTN_DEVICE void specialize_warps(const Load& load, const Compute& compute, const Rings&... rings) {
-  constexpr int kAtLaunch =
-      65536 / ((1 + Groups) * kGroupThreads) / 8 * 8;  // a thread's share of the registers
+  // A thread's share of the registers.
+  constexpr int kAtLaunch = 65536 / ((1 + Groups) * kGroupThreads) / 8 * 8;
   if (thread_index() == 0) {
     (rings.initialize(Groups), ...);
-    publish_to_bulk_copies();
+    fence_async_proxy();
   }
   workgroup_sync();
   const int wave = wave_index();

@@ -60,8 +60,7 @@ struct WarpgroupProduct
   template <bool Adds, int Depth = 0, class Tile, class Left, class Right>
   static HIPATTN_DEVICE void start(Tile& tile, const Left& left, const Right& right) {
     constexpr int kDepth = Depth > 0 ? Depth : Left::kDepth;
-    static_assert(kDepth <= Left::kDepth && kDepth / 16 <= Right::kDepth / kStepDepth &&
-                  (Left::kInRegisters || Tile::kRows == 16));
+    static_assert(kDepth <= Left::kDepth && kDepth / 16 <= Right::kDepth / kStepDepth && Tile::kRows == 16);
     wgmma_begin();
     issue_step<Adds>(tile, left, right, 0);
     HIPATTN_UNROLL
@@ -75,15 +74,6 @@ struct WarpgroupProduct
  private:
   static constexpr int kStepDepth = 2 * kChunkLength<Type>;
 
-  template <class Left>
-  static constexpr bool depth_is_minor() {
-    if constexpr (Left::kInRegisters) {
-      return true;
-    } else {
-      return Left::kDepthIsMinor;
-    }
-  }
-
   template <bool Adds, class Tile, class Left, class Right>
   static HIPATTN_DEVICE void issue_step(Tile& tile, const Left& left, const Right& right, int step) {
     // Each instruction reads a left operand in LDS again, so those are as wide as they come. With the
@@ -92,25 +82,21 @@ struct WarpgroupProduct
     constexpr int kColumns = !Left::kInRegisters && Tile::kColumns == 192 ? 192 : kDivisor;
     static_assert(Tile::kColumns % kColumns == 0);
     HIPATTN_UNROLL
-    for (int workgroup = 0; workgroup < Tile::kRows / 16; ++workgroup) {
-      HIPATTN_UNROLL
-      for (int column = 0; column < Tile::kColumns; column += kColumns) {
-        const auto with_left = [&](const auto& piece) HIPATTN_LAMBDA {
-          wgmma<Type, kColumns, Adds, Right::kDepthIsMinor, depth_is_minor<Left>()>(
-              &tile.at[2 * workgroup][column / 4], &tile.at[2 * workgroup + 1][column / 4], piece,
-              right.descriptor(column, kStepDepth * step));
-        };
-        if constexpr (Left::kInRegisters) {
-          with_left(left.fragment[workgroup][step]);
-        } else {
-          with_left(left.descriptor(0, 16 * step));
-        }
+    for (int column = 0; column < Tile::kColumns; column += kColumns) {
+      float *top = &tile.at[0][column / 4], *bottom = &tile.at[1][column / 4];
+      if constexpr (Left::kInRegisters) {
+        wgmma<Type, kColumns, Adds, Right::kDepthIsMinor>(top, bottom, left.fragment[0][step],
+                                                          right.descriptor(column, kStepDepth * step));
+      } else {
+        const uint64_t rows = left.descriptor(0, 16 * step);
+        wgmma<Type, kColumns, Adds, Right::kDepthIsMinor, Left::kDepthIsMinor>(
+            top, bottom, rows, right.descriptor(column, kStepDepth * step));
       }
     }
   }
 };
 
-// An LdsTile for WarpgroupProduct, which reads it in either orientation. See acquire_for_wgmma.
+// An LdsTile for WarpgroupProduct, which reads it in either orientation. See fence_async_proxy.
 template <DType Type, int Rows, int Columns>
 class WgmmaTile {
   static_assert(Rows % 8 == 0 && Columns % kPanelColumns<Type> == 0);

@@ -12,7 +12,6 @@
 
 #include "hip/conv1x1/general_gemm.h"
 #include "hopper/conv1x1/images.h"
-#include "hopper/conv1x1/stages.h"
 #include "hopper/conv1x1/strided_writer.h"
 
 namespace hipattn::kernels {
@@ -32,7 +31,7 @@ class HopperGemm {
   using ExtraSums = typename Output::ExtraSums;
 
   static constexpr int kBarrierOffset = kConsumerGroups * Output::kBiasBytes;
-  static_assert(kBarrierOffset + GemmStages::kBarrierBytes <= kGemmSlotsOffset);
+  static_assert(kBarrierOffset + kMostGemmStages * StageBarriers::kStageBytes <= kGemmSlotsOffset);
 
   // A producer and a consumer thread share 256 registers. A gathering one holds a whole step.
   static constexpr int kProducerRegisters = kByImages ? 56 : !kGathers ? 72 : Width == 256 ? 80 : 96;
@@ -44,8 +43,10 @@ class HopperGemm {
   static constexpr int kWorkgroupsPerCu = 1;
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
-    GemmStages stages(lds + kBarrierOffset, args.plan.stages);
-    stages.initialize();
+    StageBarriers stages(lds + kBarrierOffset, args.plan.stages);
+    if (const int stage = wave_index(); stage < kMostGemmStages && lane_index() == 0)
+      stages.initialize_stage(stage, kGroupWaves, kConsumerGroups);
+    workgroup_sync();
     const int group = wave_index() / kGroupWaves;
     if (group < kProducerGroups) {
       lower_registers_to<kProducerRegisters>();
@@ -92,7 +93,7 @@ class HopperGemm {
     return pixel_slot(lds, plan.stages) + slot * plan.weight_slot_bytes;
   }
 
-  static HIPATTN_DEVICE void load(const Args& args, unsigned workgroup, GemmStages& stages, char* lds,
+  static HIPATTN_DEVICE void load(const Args& args, unsigned workgroup, StageBarriers& stages, char* lds,
                                   int group) {
     unsigned turn = group;
     for_each_tile(args, workgroup, [&](const Tile& tile) HIPATTN_LAMBDA {
@@ -101,7 +102,7 @@ class HopperGemm {
       HIPATTN_NO_UNROLL
       for (int depth = 0; depth < args.depth; depth += kGemmStepDepth, stages.advance()) {
         if (turn++ % kProducerGroups != 0) continue;
-        stages.fill([&](int stage) HIPATTN_LAMBDA {
+        stages.fill_stage([&](int stage) HIPATTN_LAMBDA {
           if (!kGathers) pixels.load(pixel_slot(lds, stage), depth);
           if (tile.is_first || !args.plan.keeps_weights) {
             weights.load(weight_slot(args.plan, lds, stage, depth), depth);
@@ -114,7 +115,7 @@ class HopperGemm {
     wait_for_copies();
   }
 
-  static HIPATTN_DEVICE void compute(const Args& args, unsigned workgroup, GemmStages& stages, char* lds,
+  static HIPATTN_DEVICE void compute(const Args& args, unsigned workgroup, StageBarriers& stages, char* lds,
                                      int group) {
     for_each_tile(args, workgroup, [&](const Tile& tile) HIPATTN_LAMBDA {
       const int first_pixel = tile.first_pixel + group * group_pixels(args);
@@ -124,15 +125,15 @@ class HopperGemm {
       ExtraSums extra{};
       // While one group waits for its product, the other's runs.
       const auto step = [&](auto length, int depth) HIPATTN_LAMBDA {
-        stages.drain([&](int stage) HIPATTN_LAMBDA {
-          if (!has_pixels) return;
-          acquire_for_wgmma();
+        const int stage = stages.await_stage();
+        if (has_pixels) {
+          fence_async_proxy();
           Pixels::read(args, pixel_slot(lds, stage), group, [&](const auto& pixels) HIPATTN_LAMBDA {
             multiply(length, args, sums, extra, pixels, weight_slot(args.plan, lds, stage, depth),
                      tile.filters);
           });
-        });
-        stages.advance();
+        }
+        stages.release();
       };
       int depth = 0;
       HIPATTN_NO_UNROLL
@@ -168,7 +169,6 @@ class HopperGemm {
   }
 };
 
-// Other NVIDIA targets of the same build get the portable kernel, which their plans don't name.
 template <DType Type, KernelPath Path, int Width, int Variant>
 struct HopperConv1x1
     : Choose<kHasWgmma, HopperGemm<Type, Width, Variant>, Conv1x1<Type, Path, kSmallTile, 0>> {

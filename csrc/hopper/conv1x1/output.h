@@ -73,14 +73,14 @@ class GroupOutput {
     for (int first = 0; first < Width; first += kPartSide)
       stage(round<kPartSide>(sums, first, biases + first), first);
     if (filters_ > Width) stage(round<kExtraFilters>(extra, 0, biases + Width), Width);
-    publish_to_bulk_copies();
+    fence_async_proxy();
     group_sync();
     if (lane_index() < 16 && first_pixel + row < args.rows)
       store_in_bulk(to, staged, filters_ * element_bytes(Type));
   }
 
  private:
-  HIPATTN_DEVICE void group_sync() const { wait_at<kGroupThreads>(1 + group_); }
+  HIPATTN_DEVICE void group_sync() const { named_barrier_sync<kGroupThreads>(1 + group_); }
 
   // Returns the place of the lane's first. They can be read after a barrier.
   HIPATTN_DEVICE const float* share_biases() const {

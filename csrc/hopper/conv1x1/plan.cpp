@@ -157,7 +157,10 @@ class HopperGemm final : public Registered<GemmHook> {
   }
 
   kernels::GemmTiles tiles(const KernelId& kernel) const override {
-    return kernels::hopper_gemm_tiles(kernel.dtype, kernel.size, kernel.variant);
+    return {.columns = kernel.size,
+            .depth = kGemmStepDepth,
+            .rows = kernels::kGemmPixels,
+            .variant = kernel.variant};
   }
 
   Launch launch(const Gemm& given, const KernelId& kernel, const Device& device) const override {

@@ -30,12 +30,6 @@ inline constexpr int kPartBytes = kPartSide * kPartSide * 2;
 // A plan keeps weights only if that leaves this many stages. Others have what their LDS holds.
 inline constexpr int kAmpleGemmStages = 4;
 
-// A launch has its own number of stages, which depends on its tensors.
-constexpr GemmTiles hopper_gemm_tiles(DType dtype, int width, int variant) {
-  const ProductKind kind{Family::nvidia, KernelPath::matrix, dtype};
-  return {.columns = width, .depth = kGemmStepDepth, .kind = kind, .rows = kGemmPixels, .variant = variant};
-}
-
 // How a workgroup of gemm.h works, and shares out its LDS.
 struct HopperGemmPlan {
   int group_pixels;

@@ -18,21 +18,21 @@ class IndexerLoader {
                                char* staging)
       : args_(args), slots_(slots), wave_(wave_index()), staging_(staging + wave_ * kStagingBytes) {}
 
-  // The rounds run to and fro across the workgroups, which evens out shares that grow.
+  // The rounds run back and forth across the workgroups, which evens out work items that grow.
   HIPATTN_DEVICE void run(unsigned workgroup) {
     HIPATTN_NO_UNROLL
-    for (unsigned first = 0, place = workgroup; first + place < static_cast<unsigned>(args_.shares);
+    for (unsigned first = 0, place = workgroup; first + place < static_cast<unsigned>(args_.work_items);
          first += block_count(), place = block_count() - 1 - place) {
       auto index = static_cast<int>(first + place);
       const int in_section = args_.section_groups.take_from(index);
       const int split = args_.key_splits.take_from(index);
-      load_share(index + in_section, split);
+      load_work_item(index + in_section, split);
     }
     fill_in_turn([](const Slot& slot) HIPATTN_LAMBDA { slot.metadata().strips = 0; });
   }
 
  private:
-  HIPATTN_DEVICE void load_share(int index, int split) {
+  HIPATTN_DEVICE void load_work_item(int index, int split) {
     const int group = args_.token_groups.take_from(index);
     const int tokens = args_.workgroup_tokens + (group < args_.larger_groups ? 1 : 0);
     batch_ = index;
@@ -58,20 +58,20 @@ class IndexerLoader {
   HIPATTN_DEVICE void load_tile(int tokens, int first) {
     const int end = first + keys_in_tile(first);
     const bool sees = range_.meets(first, end - first);
-    const auto seers = static_cast<uint32_t>(lanes_where(sees));
+    const auto active_tokens = static_cast<uint32_t>(lanes_where(sees));
     IndexRange scored{};
-    if (seers != 0) {
+    if (active_tokens != 0) {
       // The keys that any token sees, from a strip's start.
       const int start = max_of(first, least_in_wave(sees ? range_.start : end) & -kStripKeys);
       scored = {start, min_of(end, -least_in_wave(sees ? -range_.end : 0))};
       load_keys(start, scored.end - start);
-      load_queries(seers, start);
+      load_queries(active_tokens, start);
     }
     if (!args_.writes_hidden_tiles) return;
     if (scored.end - scored.start == end - first && !any_lane(lane_index() < tokens && !sees)) return;
     HIPATTN_NO_UNROLL
     for (int t = wave_; t < tokens; t += kGroupWaves)
-      hide(t, first, (seers >> t & 1) != 0 ? scored : IndexRange{});
+      hide(t, first, (active_tokens >> t & 1) != 0 ? scored : IndexRange{});
   }
 
   HIPATTN_DEVICE void load_keys(int start, int count) {
@@ -91,7 +91,7 @@ class IndexerLoader {
           places[r] = keys.place_of(batch(), max_of(start + min_of(first + own_row(r), count - 1), lowest));
           lacks_page |= !keys.has_page(places[r].page);
         }
-        // Then no key is read, and indexer/page_check.h voids the sequence.
+        // Then no key is read, and indexer/page_check.h invalidates the sequence.
         lacks_page = any_lane(lacks_page);
         HIPATTN_UNROLL
         for (int r = 0; r < kLaneRows; ++r) {
@@ -113,14 +113,14 @@ class IndexerLoader {
     }
   }
 
-  HIPATTN_DEVICE void load_queries(uint32_t seers, int start) {
+  HIPATTN_DEVICE void load_queries(uint32_t active_tokens, int start) {
     bool is_first = true;
     HIPATTN_NO_UNROLL
-    for (int head = 0; seers != 0;) {
-      const int t = lowest_set_bit(seers);
+    for (int head = 0; active_tokens != 0;) {
+      const int t = lowest_set_bit(active_tokens);
       const int heads = args_.heads - head;
       const bool ends_token = heads <= kSlotRows;
-      if (ends_token) seers &= seers - 1;
+      if (ends_token) active_tokens &= active_tokens - 1;
       fill_in_turn([&](const Slot& slot) HIPATTN_LAMBDA {
         SlotMetadata& metadata = slot.metadata();
         if (lane_index() == t) {
@@ -128,14 +128,14 @@ class IndexerLoader {
           metadata.visible = {range_.start - start, range_.end - start};
           metadata.out_keys = args_.out_keys - start;
           metadata.ends_token = ends_token;
-          metadata.ends_tile = seers == 0;
+          metadata.ends_tile = active_tokens == 0;
         }
         load_heads(slot, token(t), head, heads);
         // In a consumer wave, this fence would wait for its stores. Those have none at a tile's first step,
         // which in decode is the only one.
         if (is_first) return;
         wait_for_copies();
-        acquire_for_wgmma();
+        fence_async_proxy();
       });
       is_first = false;
       head = ends_token ? 0 : head + kSlotRows;
@@ -191,7 +191,7 @@ class IndexerLoader {
 
   template <class Fill>
   HIPATTN_DEVICE void fill_in_turn(const Fill& fill) {
-    if (turn_++ % kGroupWaves != wave_) return slots_.skip();
+    if (turn_++ % kGroupWaves != wave_) return slots_.advance();
     slots_.fill([&](char* slot) HIPATTN_LAMBDA { fill(Slot(slot)); });
   }
 

@@ -49,13 +49,13 @@ int copy_bytes(const TensorView<Rank>& rows) {
   return 0;
 }
 
-struct Division {
+struct Schedule {
   Launch launch;
   int token_groups;  // of a batch
   int tile_keys, key_splits;
 };
 
-Division divide(const KernelId& kernel, const IndexerInputs& inputs, int64_t batches, int64_t tokens,
+Schedule divide(const KernelId& kernel, const IndexerInputs& inputs, int64_t batches, int64_t tokens,
                 const Device& device) {
   const auto tiles = kernels::hopper_indexer_tiles(kernel.dtype, kernel.size, kernel.variant);
   const int64_t keys = key_count(inputs);
@@ -82,8 +82,8 @@ Division divide(const KernelId& kernel, const IndexerInputs& inputs, int64_t bat
     tile_keys = kStripKeys * ceil_div(keys, room / groups * kStripKeys);
     splits = ceil_div(keys, tile_keys);
   }
-  // Decode takes less time for an empty tile than for a share's start. Memory bounds it, so workgroups that
-  // have finished leave the rest more speed, and it can do with a few long shares.
+  // Decode takes less time for an empty tile than for a work item's start. Memory bounds it, so workgroups
+  // that have finished leave the rest more speed, and it can do with a few long work items.
   constexpr int64_t kDecodeRounds = 8;
   if (spreads_rows && tokens < 2 * kFewestTokens)
     splits = std::min(splits, std::max(kDecodeRounds * workgroups / batches, kDecodeRounds));
@@ -109,29 +109,29 @@ class HopperIndexer final : public Registered<IndexerHook> {
   }
 
   void divide_work(IndexerPlan& plan, const IndexerInputs& inputs) const override {
-    const Division division =
+    const Schedule schedule =
         divide(plan.scores.kernel, inputs, plan.window_batches, plan.window_tokens, plan.basis.device);
-    plan.scores = division.launch;
-    plan.workgroup_tokens = static_cast<int>(ceil_div<int64_t>(plan.window_tokens, division.token_groups));
-    plan.key_splits = division.key_splits;
-    plan.tile_keys = division.tile_keys;
+    plan.scores = schedule.launch;
+    plan.workgroup_tokens = static_cast<int>(ceil_div<int64_t>(plan.window_tokens, schedule.token_groups));
+    plan.key_splits = schedule.key_splits;
+    plan.tile_keys = schedule.tile_keys;
     plan.tile_heads = kernels::kSlotRows;
   }
 
   void enqueue(const KernelId& kernel, const IndexerInputs& inputs, int64_t batches,
                const kernels::IndexerScoresArgs& common, Queue& queue) const override {
     const int tokens = common.rows.tokens.value;
-    const Division division = divide(kernel, inputs, batches, tokens, queue.device());
-    const int groups = static_cast<int>(batches) * division.token_groups;
+    const Schedule schedule = divide(kernel, inputs, batches, tokens, queue.device());
+    const int groups = static_cast<int>(batches) * schedule.token_groups;
     kernels::HopperIndexerArgs args{
-        common, groups * division.key_splits, tokens % division.token_groups,
+        common, groups * schedule.key_splits, tokens % schedule.token_groups,
         // Otherwise neighbouring workgroups share their tokens, whose q then stays in L2.
-        Divisor::of(may_end_early(inputs) ? groups : 1), division.tile_keys, copy_bytes(inputs.q),
-        copy_bytes(inputs.k), division.token_groups == 1};
-    args.workgroup_tokens = tokens / division.token_groups;
-    args.token_groups = Divisor::of(division.token_groups);
-    args.key_splits = Divisor::of(division.key_splits);
-    queue.launch(division.launch, &args);
+        Divisor::of(may_end_early(inputs) ? groups : 1), schedule.tile_keys, copy_bytes(inputs.q),
+        copy_bytes(inputs.k), schedule.token_groups == 1};
+    args.workgroup_tokens = tokens / schedule.token_groups;
+    args.token_groups = Divisor::of(schedule.token_groups);
+    args.key_splits = Divisor::of(schedule.key_splits);
+    queue.launch(schedule.launch, &args);
   }
 };
 

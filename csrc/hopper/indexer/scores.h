@@ -93,7 +93,7 @@ class HopperScores {
   HIPATTN_DEVICE void score_tokens(const KeyBlock (&keys)[Own * kStripBlocks], const float (&scales)[Own]) {
     float doubled[Own] = {};
     slots_.await();
-    acquire_for_wgmma();  // the loader does this for the later steps
+    fence_async_proxy();  // the loader does this for the later steps
     HIPATTN_NO_UNROLL
     for (bool ends = false; !ends; slots_.release()) {
       const Slot slot(slots_.await());
@@ -156,7 +156,6 @@ class HopperScores {
   int first_key_;
 };
 
-// Other NVIDIA targets of the same build get the portable kernel, which their plans don't name.
 template <DType Type, KernelPath Path, int Depth, int Variant>
 struct HopperIndexerScores
     : Choose<kHasWgmma, HopperScores<Type, Depth, Variant>, IndexerScores<Type, Path, Depth, Variant>> {

@@ -29,11 +29,11 @@ constexpr HopperIndexerTiles hopper_indexer_tiles(DType dtype, int depth, int va
   return {depth * element_bytes(dtype), variant == kStoredAsF32};
 }
 
-// A share is one group of tokens with one split of the keys.
+// A work item is one group of tokens with one split of the keys.
 struct HopperIndexerArgs : IndexerScoresArgs {
-  int shares;
+  int work_items;
   int larger_groups;       // a batch's first, which have one token more than `workgroup_tokens`
-  Divisor section_groups;  // 1 or all: shares go by section, then split, then group
+  Divisor section_groups;  // 1 or all: work items go by section, then split, then group
   int tile_keys;
   int q_copy_bytes, k_copy_bytes;  // 16, 8 or 4, as the rows' starts and length allow, or else 0
   bool reads_keys_once;

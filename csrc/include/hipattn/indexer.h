@@ -33,9 +33,9 @@ struct IndexerInputs {
   // With a block table, k is [pages, page size, D] and k_scale is [pages, page size]. N is then `paged_keys`.
   // Without `causal` and `k_end`, keys that the table doesn't reach are hidden.
   //
-  // A sequence is void if a key from the first that its tokens see to the last has no page in k, or no entry
-  // in the table. All scores that its tokens see are then NaN, and its lists are all -1. For lists, keys past
-  // both N and the table count too.
+  // A sequence is invalid if a key from the first that its tokens see to the last has no page in k, or no
+  // entry in the table. All scores that its tokens see are then NaN, and its lists are all -1. For lists,
+  // keys past both N and the table count too.
   std::optional<TensorView<2>> block_table;  // i32 [B, pages of a sequence]
   int64_t paged_keys = 0;
 
