@@ -15,7 +15,7 @@
 
 namespace hipattn::host {
 
-// Lengths and block counts stay this far below 2^31, so that kernels can count in `int`.
+// Lengths and counts of workgroups stay this far below 2^31, so that kernels can count in `int`.
 inline constexpr int64_t kMaxCount = (int64_t{1} << 31) - (int64_t{1} << 16);
 
 inline std::ostream& operator<<(std::ostream& stream, DType dtype) { return stream << name_of(dtype); }

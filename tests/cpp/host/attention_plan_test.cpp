@@ -87,7 +87,8 @@ TEST_CASE("attention plan: Hopper copies an operand that runs along its position
   }
 }
 
-TEST_CASE("attention plan: the scalar product splits keys where a round of blocks would be nearly empty") {
+TEST_CASE(
+    "attention plan: the scalar product splits keys where a round of workgroups would be nearly empty") {
   const auto splits = [](int64_t heads) {
     return plan_attention(params_for(DType::f32, 1, heads, heads, 64, 4096, 64), h100()).key_splits;
   };
@@ -101,7 +102,8 @@ TEST_CASE("attention plan: the scalar product splits keys where a round of block
   CHECK(plan_attention(packed, h100()).key_splits == 1);
 }
 
-TEST_CASE("attention plan: Hopper decodes with a block for each unit, unless lengths may differ") {
+TEST_CASE(
+    "attention plan: Hopper decodes with a workgroup for each compute unit, unless lengths may differ") {
   AttentionParams params = params_for(DType::f16, 4, 32, 8, 1, 32768, 128);
   CHECK(plan_attention(params, h100()).key_splits == 4);
   params.seqlens_k = dense_view<1>(nullptr, DType::i32, {4});
@@ -224,7 +226,7 @@ struct ForwardQueue : DryQueue {
 };
 
 TEST_CASE_FIXTURE(ForwardQueue,
-                  "attention plan: one for other compute units still has a block for each tile") {
+                  "attention plan: one for other compute units still has a workgroup for each tile") {
   AttentionParams params = params_for(DType::f32, 1, 7, 7, 200, 200, 8);
   params.window_right = 0;
   params.key_splits = 1;
@@ -245,13 +247,13 @@ TEST_CASE_FIXTURE(ForwardQueue, "attention plan: the scale is 1 / sqrt(D) unless
   CHECK(args.inputs.scale == 0);
 }
 
-TEST_CASE("block order: each tile of each head comes once") {
+TEST_CASE("tile scheduler: each tile of each head comes once") {
   for (const int heads : {11, 24, 63}) {
-    for (const int64_t section_blocks : {1, 20, 1000}) {
-      const auto order = kernels::TileScheduler::of(heads, 7, section_blocks, 8);
+    for (const int64_t section_workgroups : {1, 20, 1000}) {
+      const auto order = kernels::TileScheduler::of(heads, 7, section_workgroups, 8);
       std::multiset<int> places;
-      for (unsigned block = 0; block < order.workgroups(); ++block) {
-        const auto place = order.place_of(block);
+      for (unsigned workgroup = 0; workgroup < order.workgroups(); ++workgroup) {
+        const auto place = order.place_of(workgroup);
         if (place.head < order.heads) places.insert(place.head * 7 + place.tile);
       }
       CHECK(places.size() == heads * 7);
@@ -261,12 +263,12 @@ TEST_CASE("block order: each tile of each head comes once") {
   }
 }
 
-TEST_CASE("block order: forward takes the last tile first, unless that waits for all others") {
+TEST_CASE("tile scheduler: forward takes the last tile first, unless that waits for all others") {
   const auto tiles_of = [](bool last_waits) {
     const auto order = kernels::ForwardScheduler::of(kernels::TileScheduler::of(2, 2, 1, 1), last_waits);
     std::vector<int> places;
-    for (unsigned block = 0; block < order.workgroups(); ++block)
-      places.push_back(10 * order.place_of(block).head + order.place_of(block).tile);
+    for (unsigned workgroup = 0; workgroup < order.workgroups(); ++workgroup)
+      places.push_back(10 * order.place_of(workgroup).head + order.place_of(workgroup).tile);
     return places;
   };
   CHECK(tiles_of(false) == std::vector<int>{1, 0, 11, 10});
@@ -274,7 +276,7 @@ TEST_CASE("block order: forward takes the last tile first, unless that waits for
 }
 
 TEST_CASE(
-    "block order: a last tile waits if it has few rows, the others are alike, and its keys are cheap to "
+    "tile scheduler: a last tile waits if it has few rows, the others are alike, and its keys are cheap to "
     "reread") {
   struct OrderQueue : DryQueue {
     void launch(const Launch& /*launch*/, const void* args) override {
@@ -300,18 +302,18 @@ TEST_CASE(
   CHECK_FALSE(waits(96, 1025, -1));
 }
 
-TEST_CASE("block order: a head keeps to one die, unless there are too few to share out") {
-  const auto dies_of_first_head = [](int heads, int64_t section_blocks) {
-    const auto order = kernels::TileScheduler::of(heads, 16, section_blocks, 8);
-    std::set<unsigned> dies;
-    for (unsigned block = 0; block < order.workgroups(); ++block) {
-      if (order.place_of(block).head == 0) dies.insert(block % 8);
+TEST_CASE("tile scheduler: a head keeps to one XCD, unless there are too few to share out") {
+  const auto xcds_of_first_head = [](int heads, int64_t section_workgroups) {
+    const auto order = kernels::TileScheduler::of(heads, 16, section_workgroups, 8);
+    std::set<unsigned> xcds;
+    for (unsigned workgroup = 0; workgroup < order.workgroups(); ++workgroup) {
+      if (order.place_of(workgroup).head == 0) xcds.insert(workgroup % 8);
     }
-    return dies.size();
+    return xcds.size();
   };
-  CHECK(dies_of_first_head(24, 1) == 1);
-  CHECK(dies_of_first_head(63, 100) == 1);
-  CHECK(dies_of_first_head(3, 1) == 8);
+  CHECK(xcds_of_first_head(24, 1) == 1);
+  CHECK(xcds_of_first_head(63, 100) == 1);
+  CHECK(xcds_of_first_head(3, 1) == 8);
 }
 
 TEST_CASE("divisor: exact up to 2^31 - 1") {

@@ -81,7 +81,7 @@ Launch hopper_launch(const Shape& x, int64_t channels_out) {
   return plan_conv1x1(dense_params(x, channels_out), hopper).product;
 }
 
-TEST_CASE("conv1x1 plan: Hopper's blocks stay, unless the weight needs gathering") {
+TEST_CASE("conv1x1 plan: Hopper's kernel is persistent, and runs unless the weight needs gathering") {
   CHECK(name_of(hopper_launch({64, 512, 16, 16}, 512).kernel) == "HopperConv1x1<bf16, matrix, 256, 0>");
   CHECK(name_of(hopper_launch({64, 512, 16, 16}, 128).kernel) == "HopperConv1x1<bf16, matrix, 128, 0>");
   CHECK(name_of(hopper_launch({64, 512, 15, 15}, 512).kernel) == "HopperConv1x1<bf16, matrix, 256, 2>");

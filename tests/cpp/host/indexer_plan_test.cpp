@@ -136,6 +136,15 @@ TEST_CASE("indexer plan: Hopper takes the same kernel in prefill and in decode")
   }
 }
 
+TEST_CASE("indexer plan: Hopper's kernel has features that the pipelined one lacks") {
+  IndexerScoresParams params = scores_of(DType::bf16, 1, 9, 99);
+  params.q.size[2] = params.weights.size[2] = 3000;
+  params.q.stride[2] += 1;
+  params.k.stride[1] += 1;
+  CHECK(name_of(plan_indexer_scores(params, hopper()).scores.kernel) ==
+        "HopperIndexerScores<bf16, matrix, 128, 0>");
+}
+
 TEST_CASE("indexer plan: Hopper's fp8 units must be asked for") {
   for (const int64_t tokens : {1, 4096}) {
     IndexerScoresParams params = scores_of(DType::e4m3fn, 1, tokens, 999);
@@ -170,13 +179,13 @@ TEST_CASE("indexer plan: Hopper's tiles fit its registers, and its groups a wave
   }
 }
 
-TEST_CASE("indexer plan: on Hopper, a lone long sequence spreads over the blocks") {
+TEST_CASE("indexer plan: on Hopper, a lone long sequence spreads over the workgroups") {
   for (const int64_t batch : {32, 131, 132}) {
     IndexerScoresParams params = scores_of(DType::bf16, batch, 1, 1 << 17);
     params.k_end = dense_view<2>(nullptr, DType::i32, {batch, 1});
-    const int64_t blocks = plan_indexer_scores(params, hopper()).scores.workgroups;
-    CHECK(blocks >= 130);
-    CHECK(std::gcd(blocks, batch) == 1);
+    const int64_t workgroups = plan_indexer_scores(params, hopper()).scores.workgroups;
+    CHECK(workgroups >= 130);
+    CHECK(std::gcd(workgroups, batch) == 1);
   }
 }
 

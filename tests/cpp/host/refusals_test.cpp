@@ -52,6 +52,8 @@ class Op {
     const auto refused = [&](const std::string& words, const auto& spoil) {
       launch_refuses(words, [&](Params& params) { spoil(view_of(params.*member)); });
     };
+    const Params negative = changed([&](Params& params) { view_of(params.*member).size.back() = -1; });
+    CHECK_THROWS_AS(plan_for(negative, DryQueue().gpu), InvalidArgument);
     const std::string other = "the plan was made for " + name + " as ";
     refused(other, [](auto& view) { view.dtype = DType::e4m3fn; });
     refused(other, [](auto& view) { ++view.size.front(); });
