@@ -19,24 +19,6 @@ bool scales_first(const AttentionInputs& inputs) {
          scale < 1 / kModerate || scale > kModerate;
 }
 
-kernels::BatchArgs batch_args(const AttentionInputs& inputs) {
-  return {
-      static_cast<int>(sequence_count(inputs)),
-      inputs.q.size[2] == 0 ? 0 : static_cast<int>(inputs.q.size[1]),  // no heads, no queries
-      static_cast<int>(key_capacity(inputs)),
-      static_cast<int>(inputs.k.size[0]),
-      static_cast<int>(inputs.appended_keys),
-      is_cache(inputs),
-      kernels::Divisor::of(inputs.block_table ? static_cast<int>(std::max<int64_t>(1, inputs.k.size[1])) : 1),
-      table_view<int32_t>(inputs.seqlens_q),
-      table_view<int32_t>(inputs.seqlens_k),
-      table_view<int32_t>(inputs.offsets_q),
-      table_view<int32_t>(inputs.offsets_k),
-      table_view<int32_t>(inputs.cache_index),
-      table_view<int32_t>(inputs.left_padding),
-      table_view<int32_t>(inputs.block_table)};
-}
-
 kernels::DropoutArgs dropout_args(const AttentionInputs& inputs) {
   if (inputs.dropout == 0) return {{}, 0, 1, 0, 0};
   constexpr double kDraws = 65536;
@@ -198,6 +180,24 @@ kernels::HeadsView heads_first_view(const TensorView<3>& view) {
 
 kernels::HeadsView heads_first_view(const TensorView<1>& view) {
   return {view.data, 0, 0, view.stride[0], 0, kernels::Access::along_rows, view.dtype};
+}
+
+kernels::BatchArgs batch_args(const AttentionInputs& inputs) {
+  return {
+      static_cast<int>(sequence_count(inputs)),
+      inputs.q.size[2] == 0 ? 0 : static_cast<int>(inputs.q.size[1]),  // no heads, no queries
+      static_cast<int>(key_capacity(inputs)),
+      static_cast<int>(inputs.k.size[0]),
+      static_cast<int>(inputs.appended_keys),
+      is_cache(inputs),
+      kernels::Divisor::of(inputs.block_table ? static_cast<int>(std::max<int64_t>(1, inputs.k.size[1])) : 1),
+      table_view<int32_t>(inputs.seqlens_q),
+      table_view<int32_t>(inputs.seqlens_k),
+      table_view<int32_t>(inputs.offsets_q),
+      table_view<int32_t>(inputs.offsets_k),
+      table_view<int32_t>(inputs.cache_index),
+      table_view<int32_t>(inputs.left_padding),
+      table_view<int32_t>(inputs.block_table)};
 }
 
 kernels::AttentionArgs attention_args(const AttentionInputs& inputs) {

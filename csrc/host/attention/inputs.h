@@ -68,6 +68,7 @@ kernels::TableView<Value> table_view(const std::optional<TensorView<Rank>>& view
   return {static_cast<const Value*>(view->data), view->stride[0], Rank > 1 ? view->stride[Rank - 1] : 0};
 }
 
+kernels::BatchArgs batch_args(const AttentionInputs& inputs);
 kernels::AttentionArgs attention_args(const AttentionInputs& inputs);
 
 }  // namespace hipattn::host

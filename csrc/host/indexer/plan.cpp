@@ -176,7 +176,8 @@ IndexerPlan plan_indexer_scores(const IndexerScoresParams& params, const Device&
   const int64_t batches = params.q.size[0];
   const int64_t tokens = params.q.size[1];
   host::require_tensor("out", params.out, DType::f32, {batches, tokens, host::key_count(params)});
-  return plan_window("indexer_scores", {params, params.out}, batches, tokens, device, path);
+  const IndexerInputs& inputs = params;
+  return plan_window("indexer_scores", {inputs, params.out}, batches, tokens, device, path);
 }
 
 IndexerPlan plan_indexer_topk(const IndexerTopkParams& params, const Device& device, KernelPath path) {

@@ -122,7 +122,7 @@ void launch_kv_cache(const KvCacheParams& params, const KvCachePlan& plan, void*
     host::require_separate_caches(params);
     kernels::AppendArgs args{};
     set_copies(args, params, workspace);
-    args.batch = host::attention_args(attention).batch;
+    args.batch = host::batch_args(attention);
     args.rotary = rotary_args(params);
     // A call that throws must not have written to the cache.
     queue.prepare(plan.attention.forward);
