@@ -5,8 +5,6 @@
 
 #include <algorithm>
 #include <iomanip>
-#include <map>
-#include <mutex>
 
 #include "emulator/process.h"
 #include "hipattn/tensor.h"
@@ -26,7 +24,7 @@ std::vector<std::string> command_of(const std::string& compiler) {
 }
 
 // The compiler's version and the host's architecture. The program's name is left out: c++ is often g++.
-std::string ask_identity(const std::vector<std::string>& compiler) {
+std::string identity_of(const std::vector<std::string>& compiler) {
   std::vector<std::string> command = compiler;
   command.emplace_back("--version");
   const ProcessResult version = run_process(command);
@@ -40,14 +38,6 @@ std::string ask_identity(const std::vector<std::string>& compiler) {
   std::string identity = join(first_line.substr(first_line.find(' ') + 1), " ", host.machine);
   for (const std::string& word : compiler) identity += word[0] == '-' ? " " + word : "";
   return identity;
-}
-
-std::string identity_of(const std::vector<std::string>& compiler) {
-  static std::mutex mutex;
-  static std::map<std::vector<std::string>, std::string> known;
-  const std::lock_guard lock(mutex);
-  const auto found = known.find(compiler);
-  return found != known.end() ? found->second : known[compiler] = ask_identity(compiler);
 }
 
 // Without these, each fused multiply-add and fp16 conversion is a call. The results are the same.

@@ -1,5 +1,6 @@
 #include <map>
 #include <mutex>
+#include <tuple>
 
 #include "emulator/grid.h"
 #include "emulator/kernel_cache.h"
@@ -52,16 +53,10 @@ void check_limits(const Launch& launch, Family family) {
 const emulator::KernelExport& resident_kernel(const KernelId& kernel, const std::string& target,
                                               const EmulatorOptions& options) {
   static std::mutex mutex;
-  static auto& resident = *new std::map<std::string, emulator::LoadedKernel>;  // may be in use at exit
-
-  std::string key;
-  const auto add = [&](const std::string& part) { key.append(part).push_back('\0'); };
-  for (const auto& part : {name_of(kernel), {kernel.header}, target, options.cache_dir, options.compiler})
-    add(part);
-  for (const std::string& root : options.source_roots) add(root);
-  add("");
-  for (const std::string& flag : options.extra_flags) add(flag);
-
+  const std::tuple key(name_of(kernel), std::string(kernel.header), target, options.cache_dir,
+                       options.compiler, options.source_roots, options.extra_flags);
+  // It may be in use at exit.
+  static auto& resident = *new std::map<std::remove_const_t<decltype(key)>, emulator::LoadedKernel>;
   std::unique_lock lock(mutex);
   if (const auto found = resident.find(key); found != resident.end()) return *found->second;
   lock.unlock();

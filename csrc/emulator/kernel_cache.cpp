@@ -66,33 +66,6 @@ class EntryLock {
   int descriptor_;
 };
 
-// An entry in the making, under a name of its own.
-class TemporaryEntry {
- public:
-  explicit TemporaryEntry(const std::string& entry) : entry_(entry), path_(entry + ".XXXXXX") {
-    const int descriptor = mkostemp(path_.data(), O_CLOEXEC);
-    if (descriptor < 0) throw_write_error(entry);
-    close(descriptor);
-  }
-  TemporaryEntry(const TemporaryEntry&) = delete;
-  TemporaryEntry& operator=(const TemporaryEntry&) = delete;
-  ~TemporaryEntry() { unlink(path_.c_str()); }
-
-  const std::string& path() const { return path_; }
-
-  void publish(const std::string& key) const {
-    const std::string library = contents_of(path_);
-    if (library.empty()) throw DeviceError("the compiler wrote no output");
-    if (!(std::ofstream(path_, std::ios::app) << digest_of(key + library) << std::flush))
-      throw_write_error(path_);
-    if (std::rename(path_.c_str(), entry_.c_str()) != 0) throw_write_error(entry_);
-  }
-
- private:
-  std::string entry_;
-  std::string path_;
-};
-
 // dlopen can crash on a truncated library, so it sees only entries that pass this.
 bool is_intact(const std::string& entry, const std::string& key) {
   const std::string bytes = contents_of(entry);
@@ -117,10 +90,18 @@ LoadedKernel open_entry(const std::string& entry) {
 
 // Returns false, and stores nothing, if the sources were edited meanwhile.
 bool compile_entry(const Compilation& compilation, const std::string& entry, const std::string& key) {
-  const TemporaryEntry temporary(entry);
-  compilation.run(temporary.path());
+  std::string temporary = entry + ".XXXXXX";
+  const int descriptor = mkostemp(temporary.data(), O_CLOEXEC);
+  if (descriptor < 0) throw_write_error(entry);
+  close(descriptor);
+  const std::unique_ptr<const char, int (*)(const char*)> remove_at_end(temporary.c_str(), unlink);
+  compilation.run(temporary);
   if (compilation.key() != key) return false;
-  temporary.publish(key);
+  const std::string library = contents_of(temporary);
+  if (library.empty()) throw DeviceError("the compiler wrote no output");
+  if (!(std::ofstream(temporary, std::ios::app) << digest_of(key + library) << std::flush))
+    throw_write_error(temporary);
+  if (std::rename(temporary.c_str(), entry.c_str()) != 0) throw_write_error(entry);
   return true;
 }
 

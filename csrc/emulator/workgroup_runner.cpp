@@ -1,5 +1,7 @@
 #include "emulator/workgroup_runner.h"
 
+#include <utility>
+
 #include "emulator/matrix.h"
 #include "host/common/checks.h"
 
@@ -12,6 +14,7 @@ constexpr size_t kStackBytes = 512 << 10;
 constexpr size_t kStackGuardBytes = 256 << 10;
 constexpr size_t kStackStride = kStackGuardBytes + kStackBytes;
 constexpr int kMaxWaveSize = 64;
+constexpr char kBarrier[] = "barrier";
 
 thread_local WorkgroupRunner* active_runner = nullptr;
 
@@ -25,27 +28,26 @@ std::string describe(Site site) { return join(site.file, ":", site.line); }
 
 }  // namespace
 
-// The code that runs on the lanes' stacks. It holds nothing that needs destroying, and never throws.
+// The code that runs on the lanes' stacks. It holds nothing that needs destroying, and never throws. Each
+// operation of a wavefront comes with its Completion, which the scheduler runs.
 struct LaneCalls {
   using Lane = WorkgroupRunner::Lane;
-  using Stop = WorkgroupRunner::Stop;
 
   // Passes straight to the wavefront's next lane. Only the last one wakes the scheduler.
-  static void yield(WorkgroupRunner& runner, Stop stop, Site site) {
+  static void yield(WorkgroupRunner& runner, const char* waits_at, Site site) {
     Lane& lane = *runner.current_;
-    lane.stop = stop;
+    lane.waits_at = waits_at;
     lane.site = site;
     const bool last = ++runner.turn_ == static_cast<unsigned>(runner.grid_->wave_size);
     runner.current_ = last ? nullptr : &runner.wave_[runner.turn_ ^ runner.turn_mask_];
     lane.fiber.switch_to(last ? runner.scheduler_ : runner.current_->fiber);
   }
 
-  static void yield_with_error(WorkgroupRunner& runner, Stop stop, Site site) {
-    Lane& lane = *runner.current_;
-    lane.stop = stop;
+  static void yield_with_error(WorkgroupRunner& runner, const char* problem, Site site) {
+    Lane& lane = *std::exchange(runner.current_, nullptr);
     lane.site = site;
     runner.failed_lane_ = &lane;
-    runner.current_ = nullptr;
+    runner.problem_ = problem;
     lane.fiber.switch_to(runner.scheduler_);
   }
 
@@ -55,49 +57,85 @@ struct LaneCalls {
     for (;;) {
       runner.grid_->kernel->run_lane(runner.grid_->args);
       if (runner.current_->loads.count() > 0) {
-        runner.problem_ = "it ends before it has waited for a load to LDS";
-        yield_with_error(runner, Stop::failed, runner.current_->last_load);
+        yield_with_error(runner, "it ends before it has waited for a load to LDS",
+                         runner.current_->last_load);
       }
-      yield(runner, Stop::finished, {});
+      yield(runner, nullptr, {});
     }
+  }
+
+  // Offers a value to an operation of the whole wavefront, and returns this lane's result.
+  static uint64_t cross_lane(const char* name, Site site, uint64_t offered,
+                             WorkgroupRunner::Completion complete) {
+    WorkgroupRunner& runner = *active_runner;
+    Lane& lane = *runner.current_;
+    lane.offered = offered;
+    runner.complete_ = complete;
+    yield(runner, name, site);
+    return lane.received;
   }
 
   static const Position* position() { return &active_runner->current_->position; }
 
-  static void sync_workgroup(Site site) { yield(*active_runner, Stop::sync_workgroup, site); }
+  static void sync_workgroup(Site site) { yield(*active_runner, kBarrier, site); }
 
-  static void sync_wave(Site site) { yield(*active_runner, Stop::sync_wave, site); }
-
-  // Offers a value to an operation of the whole wavefront, and returns this lane's result.
-  static uint64_t cross_lane(Stop stop, Site site, uint64_t offered) {
-    WorkgroupRunner& runner = *active_runner;
-    Lane& lane = *runner.current_;
-    lane.offered = offered;
-    yield(runner, stop, site);
-    return lane.received;
+  static void sync_wave(Site site) {
+    cross_lane("wave barrier", site, 0, [](WorkgroupRunner&, Lane*, int) {});
   }
 
   static uint32_t exchange(Site site, uint32_t value, unsigned source) {
     active_runner->current_->source = source;
-    return static_cast<uint32_t>(cross_lane(Stop::exchange, site, value));
+    return cross_lane("lane permute", site, value, [](WorkgroupRunner&, Lane* wave, int size) {
+      for (int lane = 0; lane < size; ++lane) wave[lane].received = wave[wave[lane].source].offered;
+    });
   }
 
-  static uint64_t ballot(Site site, bool vote) { return cross_lane(Stop::ballot, site, vote ? 1 : 0); }
+  static uint64_t ballot(Site site, bool vote) {
+    return cross_lane("ballot", site, vote ? 1 : 0, [](WorkgroupRunner&, Lane* wave, int size) {
+      uint64_t votes = 0;
+      for (int lane = 0; lane < size; ++lane) votes |= wave[lane].offered << lane;
+      for (int lane = 0; lane < size; ++lane) wave[lane].received = votes;
+    });
+  }
 
+  // Each 16 lanes offer 4 rows of 16 elements, 4 lanes to a row, and receive a column each.
   static uint64_t transpose(Site site, uint64_t elements) {
-    return cross_lane(Stop::transpose, site, elements);
+    return cross_lane("transposing read", site, elements, [](WorkgroupRunner&, Lane* wave, int size) {
+      for (int lane = 0; lane < size; ++lane) {
+        wave[lane].received = 0;
+        for (int row = 0; row < 4; ++row) {
+          const uint64_t offered = wave[lane / 16 * 16 + 4 * row + lane % 16 / 4].offered;
+          wave[lane].received |= (offered >> lane % 4 * 16 & 0xffff) << row * 16;
+        }
+      }
+    });
   }
 
-  static void multiply(Site site, const MatrixOperands* operands) {
-    active_runner->current_->operands = operands;
-    yield(*active_runner, Stop::multiply, site);
+  static void multiply(Site site, const MatrixOperands* own) {
+    active_runner->current_->operands = own;
+    cross_lane("matrix instruction", site, 0, [](WorkgroupRunner& runner, Lane* wave, int size) {
+      const MatrixOperands* operands[kMaxWaveSize] = {};
+      for (int lane = 0; lane < size; ++lane) operands[lane] = wave[lane].operands;
+      if (const int lane = first_lane_with_bad_copy(operands, size); lane >= 0) {
+        const unsigned thread = wave[lane].position.thread;
+        runner.raise(join("WMMA operands differ between half-waves: thread ", thread,
+                          " must hold the same A and B as thread ", thread - size / 2, " (",
+                          describe(wave[lane].site), ")"));
+      }
+      multiply_across_wave(operands, size);
+    });
   }
 
   static void read_operand(Site site, const void* address, int bytes) {
-    Lane& lane = *active_runner->current_;
-    lane.read_bytes = bytes;
-    cross_lane(Stop::read_operand, site,
-               static_cast<const char*>(address) - static_cast<char*>(lane.position.lds));
+    active_runner->current_->read_bytes = bytes;
+    const ptrdiff_t offset = static_cast<const char*>(address) - static_cast<char*>(position()->lds);
+    cross_lane("operand read", site, offset, [](WorkgroupRunner& runner, Lane* wave, int size) {
+      uint32_t offsets[kMaxWaveSize] = {};
+      for (int lane = 0; lane < size; ++lane) offsets[lane] = static_cast<uint32_t>(wave[lane].offered);
+      BankTally& banks = *runner.grid_->banks;
+      ++banks.reads;
+      banks.conflicts += bank_conflicts(banks.family, offsets, wave[0].read_bytes);
+    });
   }
 
   static void load_to_lds(Site site, void* lds, const void* bytes) {
@@ -107,17 +145,18 @@ struct LaneCalls {
   }
 
   // The lanes meet first, so that none lands its bytes under an earlier read of another's.
-  static void await_loads(Site site, unsigned pending) { cross_lane(Stop::await_loads, site, pending); }
-
-  static void fail(Site site, const char* problem) {
-    active_runner->problem_ = problem;
-    yield_with_error(*active_runner, Stop::failed, site);
+  static void await_loads(Site site, unsigned pending) {
+    cross_lane("wait for loads", site, pending, [](WorkgroupRunner&, Lane* wave, int size) {
+      for (int lane = 0; lane < size; ++lane) wave[lane].loads.land_all_but(wave[0].offered);
+    });
   }
+
+  static void fail(Site site, const char* problem) { yield_with_error(*active_runner, problem, site); }
 
   static void on_fault(const siginfo_t& fault) {
     if (active_runner == nullptr || active_runner->current_ == nullptr) return;
     active_runner->fault_ = fault;
-    yield_with_error(*active_runner, Stop::faulted, {});
+    yield_with_error(*active_runner, nullptr, {});
   }
 };
 
@@ -185,7 +224,7 @@ void WorkgroupRunner::run(const Grid& grid, unsigned workgroup) {
       require_same_stop(lanes_[0], lanes_[thread], "divergent barrier");
     }
     ++phase_;
-  } while (lanes_[0].stop != Stop::finished);
+  } while (lanes_[0].waits_at != nullptr);
 
   if (const char* stray = lds_.stray_write()) raise(describe_lds_overrun("write", stray - lds));
   active_runner = nullptr;
@@ -203,76 +242,22 @@ void WorkgroupRunner::run_wave(int wave) {
     scheduler_.switch_to(current_->fiber);
 
     if (failed_lane_ != nullptr) {
-      raise(join("thread ", failed_lane_->position.thread, ": ",
-                 failed_lane_->stop == Stop::faulted
-                     ? describe_fault()
-                     : join(problem_, " (", describe(failed_lane_->site), ")")));
+      raise(join(
+          "thread ", failed_lane_->position.thread, ": ",
+          problem_ == nullptr ? describe_fault() : join(problem_, " (", describe(failed_lane_->site), ")")));
     }
     for (int lane = 1; lane < size; ++lane) {
-      const bool barrier = wave_[0].stop == Stop::sync_workgroup || wave_[lane].stop == Stop::sync_workgroup;
+      const bool barrier = wave_[0].waits_at == kBarrier || wave_[lane].waits_at == kBarrier;
       require_same_stop(wave_[0], wave_[lane], barrier ? "divergent barrier" : "divergent wave operation");
     }
-    if (wave_[0].stop == Stop::finished || wave_[0].stop == Stop::sync_workgroup) return;
-    complete_wave_operation();
+    if (wave_[0].waits_at == nullptr || wave_[0].waits_at == kBarrier) return;
+    complete_(*this, wave_, size);
   }
-}
-
-void WorkgroupRunner::complete_wave_operation() {
-  const int size = grid_->wave_size;
-  if (wave_[0].stop == Stop::exchange) {
-    for (int lane = 0; lane < size; ++lane) wave_[lane].received = wave_[wave_[lane].source].offered;
-  } else if (wave_[0].stop == Stop::ballot) {
-    uint64_t votes = 0;
-    for (int lane = 0; lane < size; ++lane) votes |= wave_[lane].offered << lane;
-    for (int lane = 0; lane < size; ++lane) wave_[lane].received = votes;
-  } else if (wave_[0].stop == Stop::multiply) {
-    complete_multiply();
-  } else if (wave_[0].stop == Stop::read_operand) {
-    count_bank_conflicts();
-  } else if (wave_[0].stop == Stop::transpose) {
-    complete_transpose();
-  } else if (wave_[0].stop == Stop::await_loads) {
-    for (int lane = 0; lane < size; ++lane)
-      wave_[lane].loads.land_all_but(static_cast<unsigned>(wave_[0].offered));
-  }
-}
-
-// Each 16 lanes offer 4 rows of 16 elements, 4 lanes to a row, and receive a column each.
-void WorkgroupRunner::complete_transpose() {
-  for (int lane = 0; lane < grid_->wave_size; ++lane) {
-    uint64_t column = 0;
-    for (int row = 0; row < 4; ++row) {
-      const uint64_t offered = wave_[lane / 16 * 16 + 4 * row + lane % 16 / 4].offered;
-      column |= (offered >> lane % 4 * 16 & 0xffff) << row * 16;
-    }
-    wave_[lane].received = column;
-  }
-}
-
-void WorkgroupRunner::count_bank_conflicts() const {
-  uint32_t offsets[kMaxWaveSize] = {};
-  for (int lane = 0; lane < grid_->wave_size; ++lane)
-    offsets[lane] = static_cast<uint32_t>(wave_[lane].offered);
-  ++grid_->banks->reads;
-  grid_->banks->conflicts += bank_conflicts(grid_->banks->family, offsets, wave_[0].read_bytes);
-}
-
-void WorkgroupRunner::complete_multiply() {
-  const int size = grid_->wave_size;
-  const MatrixOperands* operands[kMaxWaveSize] = {};
-  for (int lane = 0; lane < size; ++lane) operands[lane] = wave_[lane].operands;
-  if (const int lane = first_lane_with_bad_copy(operands, size); lane >= 0) {
-    const unsigned thread = wave_[lane].position.thread;
-    raise(join("WMMA operands differ between half-waves: thread ", thread,
-               " must hold the same A and B as thread ", thread - size / 2, " (", describe(wave_[lane].site),
-               ")"));
-  }
-  multiply_across_wave(operands, size);
 }
 
 inline void WorkgroupRunner::require_same_stop(const Lane& first, const Lane& second,
                                                const char* problem) const {
-  if (first.stop == second.stop && first.site.line == second.site.line &&
+  if (first.waits_at == second.waits_at && first.site.line == second.site.line &&
       first.site.file == second.site.file) {
     return;
   }
@@ -280,18 +265,8 @@ inline void WorkgroupRunner::require_same_stop(const Lane& first, const Lane& se
 }
 
 std::string WorkgroupRunner::describe_stop(const Lane& lane) {
-  constexpr const char* kNames[] = {"",
-                                    "barrier",
-                                    "wave barrier",
-                                    "lane permute",
-                                    "ballot",
-                                    "matrix instruction",
-                                    "operand read",
-                                    "transposing read",
-                                    "wait for loads"};
-  if (lane.stop == Stop::finished) return join("thread ", lane.position.thread, " has finished");
-  return join("thread ", lane.position.thread, " waits at the ", kNames[static_cast<int>(lane.stop)], " in ",
-              describe(lane.site));
+  if (lane.waits_at == nullptr) return join("thread ", lane.position.thread, " has finished");
+  return join("thread ", lane.position.thread, " waits at the ", lane.waits_at, " in ", describe(lane.site));
 }
 
 std::string WorkgroupRunner::describe_fault() const {

@@ -38,24 +38,9 @@ class WorkgroupRunner {
  private:
   friend struct LaneCalls;
 
-  // Why a lane yielded.
-  enum class Stop : uint8_t {
-    finished,
-    sync_workgroup,
-    sync_wave,
-    exchange,
-    ballot,
-    multiply,
-    read_operand,
-    transpose,
-    await_loads,
-    failed,
-    faulted
-  };
-
   struct Lane {
     Fiber fiber;
-    Stop stop = Stop::finished;
+    const char* waits_at = nullptr;  // the operation's name, or null once the lane has finished
     Site site{};
     uint64_t offered = 0;
     unsigned source = 0;
@@ -67,12 +52,11 @@ class WorkgroupRunner {
     Site last_load{};
   };
 
+  // Carries out the operation at which all lanes of the running wavefront wait. It may throw.
+  using Completion = void (*)(WorkgroupRunner& runner, Lane* wave, int wave_size);
+
   void add_lanes(int count);
   void run_wave(int wave);
-  void complete_wave_operation();
-  void complete_multiply();
-  void complete_transpose();
-  void count_bank_conflicts() const;
   uint64_t shuffle_bits(uint64_t step) const;
   void require_same_stop(const Lane& first, const Lane& second, const char* problem) const;
   static std::string describe_stop(const Lane& lane);
@@ -96,9 +80,10 @@ class WorkgroupRunner {
   Lane* current_ = nullptr;  // null while the scheduler runs
   unsigned turn_ = 0;
   unsigned turn_mask_ = 0;
+  Completion complete_ = nullptr;
 
   const Lane* failed_lane_ = nullptr;
-  const char* problem_ = nullptr;
+  const char* problem_ = nullptr;  // null after a fault
   siginfo_t fault_{};
 };
 

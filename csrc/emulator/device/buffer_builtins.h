@@ -23,24 +23,25 @@ Words load_from(RawBuffer buffer, unsigned offset, unsigned uniform_offset, Site
   return words;
 }
 
-}  // namespace hipattn::emulator
+namespace builtins {
 
-inline hipattn::emulator::RawBuffer __builtin_amdgcn_make_buffer_rsrc(void* base, short stride,
-                                                                      unsigned bytes, int /*flags*/,
-                                                                      HIPATTN_CALL_SITE) {
-  if (stride != 0) hipattn::emulator::runtime->fail(site, "buffers with a stride are not emulated");
+inline RawBuffer __builtin_amdgcn_make_buffer_rsrc(void* base, short stride, unsigned bytes, int /*flags*/,
+                                                   HIPATTN_CALL_SITE) {
+  if (stride != 0) runtime->fail(site, "buffers with a stride are not emulated");
   return {static_cast<const char*>(base), bytes};
 }
 
-#define HIPATTN_DEFINE_BUFFER_LOAD(bits, Words)                                                    \
-  inline Words __builtin_amdgcn_raw_buffer_load_b##bits(hipattn::emulator::RawBuffer buffer,       \
-                                                        unsigned offset, unsigned uniform_offset,  \
-                                                        int /*cache_policy*/, HIPATTN_CALL_SITE) { \
-    return hipattn::emulator::load_from<Words>(buffer, offset, uniform_offset, site);              \
+#define HIPATTN_DEFINE_BUFFER_LOAD(bits, Words)                                                              \
+  inline Words __builtin_amdgcn_raw_buffer_load_b##bits(                                                     \
+      RawBuffer buffer, unsigned offset, unsigned uniform_offset, int /*cache_policy*/, HIPATTN_CALL_SITE) { \
+    return load_from<Words>(buffer, offset, uniform_offset, site);                                           \
   }
 
 HIPATTN_DEFINE_BUFFER_LOAD(32, unsigned)
-HIPATTN_DEFINE_BUFFER_LOAD(64, hipattn::emulator::Uint2)
-HIPATTN_DEFINE_BUFFER_LOAD(128, hipattn::emulator::Uint4)
+HIPATTN_DEFINE_BUFFER_LOAD(64, Uint2)
+HIPATTN_DEFINE_BUFFER_LOAD(128, Uint4)
 
 #undef HIPATTN_DEFINE_BUFFER_LOAD
+
+}  // namespace builtins
+}  // namespace hipattn::emulator

@@ -10,24 +10,18 @@ inline float flush_subnormal(float value) {
   return __builtin_fabsf(value) < __FLT_MIN__ ? __builtin_copysignf(0, value) : value;
 }
 
-}  // namespace hipattn::emulator
+namespace builtins {
 
 inline float __builtin_amdgcn_exp2f(float value) {
   // Masked scores make this case common, and libm is slow to report an underflow.
   return value < -126 ? 0 : __builtin_exp2f(value);
 }
 
-inline float __builtin_amdgcn_logf(float value) {
-  return __builtin_log2f(hipattn::emulator::flush_subnormal(value));
-}
+inline float __builtin_amdgcn_logf(float value) { return __builtin_log2f(flush_subnormal(value)); }
 
-inline float __builtin_amdgcn_rcpf(float value) {
-  using hipattn::emulator::flush_subnormal;
-  return flush_subnormal(1 / flush_subnormal(value));
-}
+inline float __builtin_amdgcn_rcpf(float value) { return flush_subnormal(1 / flush_subnormal(value)); }
 
-inline float __builtin_amdgcn_fdot2(hipattn::emulator::Half2 a, hipattn::emulator::Half2 b, float addend,
-                                    bool clamp) {
+inline float __builtin_amdgcn_fdot2(Half2 a, Half2 b, float addend, bool clamp) {
   const float sum = static_cast<float>(a[0]) * static_cast<float>(b[0]) +
                     static_cast<float>(a[1]) * static_cast<float>(b[1]) + addend;
   return clamp ? __builtin_fminf(__builtin_fmaxf(sum, 0), 1) : sum;
@@ -45,3 +39,6 @@ inline unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned pick
   }
   return result;
 }
+
+}  // namespace builtins
+}  // namespace hipattn::emulator

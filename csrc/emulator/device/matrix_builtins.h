@@ -41,8 +41,7 @@ __attribute__((noinline)) Result multiply(Operand a, Operand b, Result accumulat
     return multiply<16, 16, element, run>(a, b, c, site);                                 \
   }
 
-// The global namespace takes in these functions, and no other name of the emulator's.
-namespace matrix_builtins {
+namespace builtins {
 
 #ifdef __GFX9__
 HIPATTN_DEFINE_MFMA(16x16x4f32, 16, 4, Element::f32, float, Float4)
@@ -76,11 +75,9 @@ HIPATTN_DEFINE_WMMA(bf16_w32_gfx12, Element::bf16, RowRun::eight, Short8)
 HIPATTN_DEFINE_WMMA(fp8_fp8_w32_gfx12, kFp8, RowRun::eight, Int2)
 #endif
 
-}  // namespace matrix_builtins
+}  // namespace builtins
 
 #undef HIPATTN_DEFINE_MFMA
 #undef HIPATTN_DEFINE_WMMA
 
 }  // namespace hipattn::emulator
-
-using namespace hipattn::emulator::matrix_builtins;

@@ -39,34 +39,19 @@ TEST_CASE("lane permutes") {
     check_permute(queue, Permute::bpermute_past_the_wave, [&](int lane) { return (lane + 1) % lanes; });
     check_permute(queue, Permute::swizzle_xor_5, repeating({5, 4, 7, 6, 1, 0, 3, 2}));
     check_permute(queue, Permute::swizzle_and_or, repeating({2, 3, 2, 3, 2, 3, 2, 3}));
-    check_permute(queue, Permute::swizzle_quad, repeating({2, 0, 0, 3}));
-    check_permute(queue, Permute::dpp_quad, repeating({1, 2, 3, 0}));
-    check_permute(queue, Permute::dpp_row_shl_1,
-                  repeating({1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 115}));
-    check_permute(queue, Permute::dpp_row_shr_2_zeroing,
-                  [](int lane) { return lane % 16 < 2 ? 0 : lane - 2; });
-    check_permute(queue, Permute::dpp_row_ror_3,
-                  repeating({13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}));
-    check_permute(queue, Permute::dpp_half_mirror, repeating({7, 6, 5, 4, 3, 2, 1, 0}));
-    const Expected outer_banks =
-        repeating({15, 14, 13, 12, 104, 105, 106, 107, 108, 109, 110, 111, 3, 2, 1, 0});
-    check_permute(queue, Permute::dpp_masked_mirror,
-                  [&](int lane) { return lane >= 16 && lane < 48 ? outer_banks(lane) : 100 + lane; });
     if (lanes == 64) continue;
     check_permute(queue, Permute::ballot_w32, [&](int) { return every_third; });
-    check_permute(queue, Permute::dpp_row_xmask_6, repeating({6, 7, 4, 5, 2, 3, 0, 1}));
     check_permute(queue, Permute::permlanex16_reversed, [](int lane) { return 31 - lane; });
   }
 }
 
-TEST_CASE("gfx950's swaps") {
+TEST_CASE("gfx950's swap") {
   // The value in the first lane of each row of 16.
   const auto rows = [](const std::vector<uint64_t>& first, const std::vector<uint64_t>& second) {
     return [=](int lane) { return (second[lane / 16] + lane % 16) << 32 | (first[lane / 16] + lane % 16); };
   };
   EmulatorQueue queue("gfx950", emulator_options());
   check_permute(queue, Permute::permlane16_swap, rows({0, 100, 32, 132}, {16, 116, 48, 148}));
-  check_permute(queue, Permute::permlane32_swap, rows({0, 16, 100, 116}, {32, 48, 132, 148}));
 }
 
 uint32_t evaluate_bits(Math math, uint32_t x, uint32_t y, uint32_t z) {

@@ -132,11 +132,11 @@ TEST_CASE("divergence is an error that names the threads and the source line") {
   CHECK(runs_every_thread(queue, 2));
 }
 
-TEST_CASE("a DPP control of another generation is an error") {
-  constexpr int kRowXmask1 = 0x161;
-  EmulatorQueue cdna = queue_for("gfx942"), rdna = queue_for("gfx1201");
-  CHECK_DEVICE_ERROR(play(cdna, Scenario::unknown_dpp_control, kRowXmask1), "DPP control is not emulated");
-  CHECK(play(rdna, Scenario::unknown_dpp_control, kRowXmask1)[0] == 1);
+TEST_CASE("a builtin's mode that is not emulated is an error") {
+  constexpr int kQuadMode = 0x8000, kXor1 = 1 << 10 | 0x1f;
+  EmulatorQueue queue = queue_for("gfx942");
+  CHECK_DEVICE_ERROR(play(queue, Scenario::swizzle, kQuadMode), "only ds_swizzle's bit-mask mode");
+  CHECK(play(queue, Scenario::swizzle, kXor1)[0] == 1);
 }
 
 TEST_CASE("a kernel's fault ends the launch, not the process") {

@@ -12,6 +12,9 @@
 #include "emulator/device/math_builtins.h"
 #include "emulator/device/matrix_builtins.h"
 
+// The global namespace takes in the builtins, and no other name of the emulator's.
+using namespace hipattn::emulator::builtins;
+
 #define __global__
 #define __device__
 #define __host__
@@ -31,20 +34,8 @@ struct dim3 {
 #define blockDim (dim3{::hipattn::emulator::position()->threads, 1, 1})
 #define gridDim (dim3{::hipattn::emulator::position()->workgroups, 1, 1})
 
-struct alignas(8) uint2 {
-  unsigned x, y;
-};
-
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
-};
-
-struct alignas(8) float2 {
-  float x, y;
-};
-
-struct alignas(16) float4 {
-  float x, y, z, w;
 };
 
 // See `note_operand_read` in hip/arch/lanes.h.

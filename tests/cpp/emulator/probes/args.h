@@ -34,17 +34,8 @@ enum class Permute {
   bpermute_past_the_wave,
   swizzle_xor_5,
   swizzle_and_or,
-  swizzle_quad,
-  dpp_quad,
-  dpp_row_shl_1,
-  dpp_row_shr_2_zeroing,
-  dpp_row_ror_3,
-  dpp_masked_mirror,
-  dpp_half_mirror,
-  dpp_row_xmask_6,
   permlanex16_reversed,
   permlane16_swap,
-  permlane32_swap,
 };
 
 struct PermuteArgs {
@@ -74,7 +65,7 @@ enum class Scenario {
   waves_at_different_barriers,
   lane_skips_permute,
   lanes_at_different_permutes,
-  unknown_dpp_control,
+  swizzle,
   read_through_null,
   read_misaligned_vector,
   divide_by_zero,

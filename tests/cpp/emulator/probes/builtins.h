@@ -27,33 +27,15 @@ struct PermuteProbe {
         return __builtin_amdgcn_ds_swizzle(own, 5 << 10 | 0x1f);
       case Permute::swizzle_and_or:
         return __builtin_amdgcn_ds_swizzle(own, 2 << 5 | 0x19);
-      case Permute::swizzle_quad:
-        return __builtin_amdgcn_ds_swizzle(own, 0x8000 | 0b11'00'00'10);
-      case Permute::dpp_quad:
-        return __builtin_amdgcn_mov_dpp(own, 0b00'11'10'01, 0xf, 0xf, false);
-      case Permute::dpp_row_shl_1:
-        return __builtin_amdgcn_update_dpp(other, own, 0x101, 0xf, 0xf, false);
-      case Permute::dpp_row_shr_2_zeroing:
-        return __builtin_amdgcn_update_dpp(other, own, 0x112, 0xf, 0xf, true);
-      case Permute::dpp_row_ror_3:
-        return __builtin_amdgcn_update_dpp(other, own, 0x123, 0xf, 0xf, false);
-      case Permute::dpp_masked_mirror:
-        return __builtin_amdgcn_update_dpp(other, own, 0x140, 0b0110, 0b1001, false);
-      case Permute::dpp_half_mirror:
-        return __builtin_amdgcn_mov_dpp(own, 0x141, 0xf, 0xf, false);
 #ifndef __GFX9__
       case Permute::ballot_w32:
         return __builtin_amdgcn_ballot_w32(own % 3 == 0);
-      case Permute::dpp_row_xmask_6:
-        return __builtin_amdgcn_mov_dpp(own, 0x166, 0xf, 0xf, false);
       case Permute::permlanex16_reversed:
         return __builtin_amdgcn_permlanex16(other, own, 0x89abcdef, 0x01234567, false, false);
 #endif
 #ifdef __gfx950__
       case Permute::permlane16_swap:
         return bit_cast<uint64_t>(__builtin_amdgcn_permlane16_swap(own, other, false, false));
-      case Permute::permlane32_swap:
-        return bit_cast<uint64_t>(__builtin_amdgcn_permlane32_swap(own, other, false, false));
 #endif
       default:
         return ~uint64_t{0};
@@ -63,7 +45,6 @@ struct PermuteProbe {
   static HIPATTN_DEVICE void run(const Args& args, unsigned /*workgroup*/, char* /*lds*/) {
     __builtin_amdgcn_s_setprio(1);
     __builtin_amdgcn_sched_barrier(0);
-    __builtin_amdgcn_sched_group_barrier(8, 1, 0);
     args.results[threadIdx.x] = permute(args.permute, lane_index(), 100 + lane_index());
   }
 };

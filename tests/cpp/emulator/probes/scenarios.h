@@ -60,8 +60,8 @@ struct ScenarioProbe {
       case Scenario::lanes_at_different_permutes:
         if (thread == 70) return __builtin_amdgcn_ds_bpermute(0, thread);
         return __builtin_amdgcn_ds_bpermute(4, thread);
-      case Scenario::unknown_dpp_control:
-        return __builtin_amdgcn_mov_dpp(thread, parameter, 0xf, 0xf, false);
+      case Scenario::swizzle:
+        return __builtin_amdgcn_ds_swizzle(thread, parameter);
       case Scenario::read_through_null: {
         int* volatile nowhere = nullptr;
         return nowhere[parameter];
