@@ -68,7 +68,6 @@ def neighbours(shape: Workload) -> Iterator[tuple[str, Workload]]:
 
 def microseconds(shape: Workload, flush: torch.Tensor) -> float:
     call = implementations_for(shape, flush.device).ours
-    call.run()  # Loading a kernel can't be captured.
     replay = timing.Replay(call.run)
     if complaint := call.accuracy(replay.outputs).complaint:
         raise SystemExit(f"{shape}: {complaint}")

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from setuptools.build_meta import (
+from setuptools.build_meta import (  # noqa: F401  (pip calls these hooks)
     build_editable,
     build_sdist,
     build_wheel,
@@ -20,16 +20,6 @@ from setuptools.build_meta import (
 
 from build_support import BuildError
 from build_support.targets import amd_variable
-
-__all__ = [
-    "build_editable",
-    "build_sdist",
-    "build_wheel",
-    "get_requires_for_build_editable",
-    "get_requires_for_build_wheel",
-    "prepare_metadata_for_build_editable",
-    "prepare_metadata_for_build_wheel",
-]
 
 
 def _torch_is_visible() -> bool:

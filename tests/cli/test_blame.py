@@ -16,7 +16,7 @@ EMULATED = "gfx942"
 
 
 def row_of(fault, case, target=EMULATED):
-    return check.run_job(check.Job(fault, case, target))
+    return check.run_job(next(job for job in check.jobs_for([fault], [target]) if job.case_name == case))
 
 
 def raising(error):

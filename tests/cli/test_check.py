@@ -24,7 +24,7 @@ def test_known_fault_is_absent(fault, kernel_backend):
     jobs = check.jobs_for([fault], [kernel_backend.name], kernel_backend.path)
     assert jobs
     rows = list(map(check.run_job, jobs))
-    assert [(row.job.name, row.failure, row.skipped) for row in rows if row.verdict != "ok"] == []
+    assert [(row.case, row.failure, row.skipped) for row in rows if row.verdict != "ok"] == []
     assert [row.note for row in rows if row.note] == []
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hipattn._cli import bench, chart, check, faults, info, saving, status, tune, tune_calls, workloads
-from hipattn._cli.machine import NoEmulator, NoUsableGpu
+from hipattn._cli.machine import Unusable
 from hipattn.testing import emulated_targets
 
 
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None, *, supervised: bool = False) -> int:
         if args.command == "tune":
             return tune.run(args.kernels, timeout)
         return info.run()
-    except (NoUsableGpu, NoEmulator, saving.Refused, OSError) as error:
+    except (Unusable, saving.Refused, OSError) as error:
         print(f"hipattn {args.command}: {error}", file=sys.stderr)
         return status.FAILED
 

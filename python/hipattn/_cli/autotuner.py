@@ -92,7 +92,6 @@ class Comparison:
                     untimed.append(candidate)
                     continue
                 candidate.not_applicable = ""
-                call.run()  # Loading a kernel can't be captured.
                 replay = timing.Replay(call.run)
             candidate.failure = reference.accuracy(call, replay.outputs).complaint
             if not candidate.failure:

@@ -78,8 +78,7 @@ def _result_of(
 ) -> report.Result:
     if isinstance(outcome, report.Result):
         return outcome
-    failure, skipped = (str(outcome), "") if outcome.is_ours else ("", str(outcome))
-    return report.Result(name, group, workload.flops, workload.traffic, failure=failure, skipped=skipped)
+    return report.Result(name, group, workload.flops, workload.traffic, **outcome.as_fields())
 
 
 def _measure_ceilings() -> ceilings.Ceilings:
@@ -126,7 +125,6 @@ def _time_peer(peer: Callable[[], calls.Outputs], ours: calls.Call, flush: torch
     with warnings.catch_warnings():
         # A back end that refuses a call warns of each other back end too.
         warnings.simplefilter("ignore")
-        peer()  # Tuning and set-up can't be captured.
         replay = timing.Replay(peer)
     accuracy = ours.accuracy(
         replay.outputs, lambda expected: _PEER_ERROR * calls.largest_finite(expected.value)

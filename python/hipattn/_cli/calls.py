@@ -115,9 +115,7 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Call
     )
 
 
-def attention_gradients(
-    q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: bool, wanted: str = "qkv"
-) -> Call:
+def attention_gradients(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: bool, wanted: str) -> Call:
     """`flash_attn` and the `wanted` gradients, judged on the last key head of the last sequence."""
     group = q.size(2) // k.size(2)
     of_queries, of_keys = ((slice(-1, None), slice(None), slice(-heads, None)) for heads in (group, 1))

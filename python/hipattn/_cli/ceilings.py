@@ -1,6 +1,5 @@
 """The most that torch gets from the device, which `bench` holds each workload against."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -24,13 +23,7 @@ class Ceilings(NamedTuple):
 
 def measure(flush: torch.Tensor) -> Ceilings:
     """Of a square float16 product, and of a copy that is larger than any cache."""
-
-    def microseconds(run: Callable[[], calls.Outputs]) -> float:
-        run()  # Set-up can't be captured.
-        return timing.Replay(run).median_microseconds(flush)
-
     matrices = calls.Random(flush.device)(4, _SIDE, _SIDE, dtype=torch.float16)
-    return Ceilings(
-        2 * _SIDE**3 / microseconds(lambda: [matrices[0] @ matrices[1].T]) / 1e6,
-        2 * matrices.nbytes / microseconds(lambda: [-matrices]) / 1e3,
-    )
+    product = timing.Replay(lambda: [matrices[0] @ matrices[1].T]).median_microseconds(flush)
+    copy = timing.Replay(lambda: [-matrices]).median_microseconds(flush)
+    return Ceilings(2 * _SIDE**3 / product / 1e6, 2 * matrices.nbytes / copy / 1e3)

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,27 +19,19 @@ from hipattn.testing import emulated_targets
 # MFMA, the two generations of WMMA, and no matrix units.
 DEFAULT_TARGETS = ("gfx942", "gfx1151", "gfx1201", "gfx1030")
 
-
-class Job(NamedTuple):
-    fault: str
-    case_name: str
-    target: str
-    path: str = "auto"
-
-    @property
-    def case(self) -> Case:
-        return next(case for case in FAULTS[self.fault] if case.name == self.case_name)
-
-    @property
-    def name(self) -> str:
-        return f"{self.fault}: {self.case_name}"
+Findings = dict[str, Any]  # some of a Row's fields
 
 
 @dataclass(frozen=True)
 class Row:
-    job: Job
+    """Its fields are those of a case in the JSON report."""
+
+    case: str
+    target: str
+    emulated: bool
     paths: list[str] = field(default_factory=list)
-    accuracy: calls.Accuracy | None = None
+    error: float | None = None
+    limit: float | None = None
     failure: str = ""
     skipped: str = ""
     """Why the kernels could not be judged."""
@@ -50,12 +42,32 @@ class Row:
         return "FAIL" if self.failure else "skipped" if self.skipped else "ok"
 
 
+class Job(NamedTuple):
+    fault: str
+    case_name: str
+    target: str
+    device_target: str
+    """Such as "gfx942", also where `target` is the GPU."""
+    path: str
+
+    @property
+    def case(self) -> Case:
+        return next(case for case in FAULTS[self.fault] if case.name == self.case_name)
+
+    @property
+    def name(self) -> str:
+        return f"{self.fault}: {self.case_name}"
+
+    def row(self, outcome: Findings | TaskFailure) -> Row:
+        findings = outcome.as_fields() if isinstance(outcome, TaskFailure) else outcome
+        return Row(self.name, self.device_target, self.target != GPU, **findings)
+
+
 def run(
     faults: Sequence[str], targets: Sequence[str], json_path: Path | None, timeout: float | None, path: str
 ) -> int:
     start = time.monotonic()
     targets = _choose_targets(targets)
-    target_names = {target: Trial(target, "").device["target"] for target in targets}
     jobs = jobs_for(faults or list(FAULTS), targets, path)
     labels = [f"{job.name} on {job.target}" for job in jobs]
     found: dict[int, Row] = {}
@@ -63,25 +75,20 @@ def run(
     def rows() -> list[Row]:
         return [found[index] for index in sorted(found)]
 
-    def sections(earlier: Report) -> Report:
-        return _sections(earlier, [_fields(row, target_names[row.job.target]) for row in rows()])
-
-    def record(index: int, outcome: Row | TaskFailure) -> None:
-        row = found[index] = _row_of(jobs[index], outcome)
-        text.progress(
-            len(found), len(jobs), f"{row.job.name} on {target_names[row.job.target]}: {row.verdict}"
-        )
+    def record(index: int, outcome: Findings | TaskFailure) -> None:
+        row = found[index] = jobs[index].row(outcome)
+        text.progress(len(found), len(jobs), f"{row.case} on {row.target}: {row.verdict}")
         file.save_progress([label for index, label in enumerate(labels) if index not in found])
 
-    file = ReportFile(json_path, sections, labels, path)
+    file = ReportFile(json_path, lambda earlier: _sections(earlier, rows()), labels, path)
     print(
         f"{machine.describe_versions()}{text.path_suffix(path)}\n{_describe_targets(targets)}\n", flush=True
     )
     supervisor.run(list(map(_task_of, jobs)), timeout, record)
-    print(_table(rows(), target_names), end="\n\n")
+    print(_table(rows()), end="\n\n")
     for row in rows():
         for remark in filter(None, (row.failure, row.skipped and f"skipped, as {row.skipped}", row.note)):
-            print(f"{row.job.name} on {target_names[row.job.target]}: {remark}")
+            print(f"{row.case} on {row.target}: {remark}")
     verdicts = [row.verdict for row in rows()]
     passed, failed, skipped = map(verdicts.count, ("ok", "FAIL", "skipped"))
     counts = f"{passed} passed, {failed} failed" + (f", {skipped} skipped" if skipped else "")
@@ -92,11 +99,11 @@ def run(
 
 def jobs_for(faults: Sequence[str], targets: Sequence[str], path: str = "auto") -> list[Job]:
     return [
-        Job(fault, case.name, target, path)
+        Job(fault, case.name, target, trial.device["target"], path)
         for fault in dict.fromkeys(faults)
         for case in FAULTS[fault]
         for target in targets
-        if case.applies(Trial(target, case.name))
+        if case.applies(trial := Trial(target, case.name))
     ]
 
 
@@ -104,16 +111,16 @@ def run_job(job: Job) -> Row:
     """In this thread."""
     rows = []
     task = replace(_task_of(job), can_share=False)
-    supervisor.run([task], None, lambda _, outcome: rows.append(_row_of(job, outcome)))
+    supervisor.run([task], None, lambda _, outcome: rows.append(job.row(outcome)))
     return rows[0]
 
 
-def _task_of(job: Job) -> Task[Row]:
+def _task_of(job: Job) -> Task[Findings]:
     on_gpu = job.target == GPU
     return Task(partial(_try_case, job), on_gpu, can_share=not on_gpu and not job.case.traces)
 
 
-def _try_case(job: Job) -> Row:
+def _try_case(job: Job) -> Findings:
     trial = Trial(job.target, job.name, job.path)
     try:
         with calls.on_path(job.path):
@@ -121,15 +128,9 @@ def _try_case(job: Job) -> Row:
         failure = calls.worst(trial.accuracies).complaint if trial.accuracies else "nothing was judged"
     except Failure as error:
         failure = str(error)
-    accuracy = calls.worst(trial.accuracies) if trial.accuracies else None
+    accuracy = calls.worst(trial.accuracies)._asdict() if trial.accuracies else {}
     note = "; ".join([*trial.notes, *reference.notes()])
-    return Row(job, list(dict.fromkeys(trial.paths)), accuracy, failure, note=note)
-
-
-def _row_of(job: Job, outcome: Row | TaskFailure) -> Row:
-    if not isinstance(outcome, TaskFailure):
-        return outcome
-    return Row(job, failure=str(outcome)) if outcome.is_ours else Row(job, skipped=str(outcome))
+    return accuracy | {"paths": list(dict.fromkeys(trial.paths)), "failure": failure, "note": note}
 
 
 def _choose_targets(wanted: Sequence[str]) -> list[str]:
@@ -139,8 +140,8 @@ def _choose_targets(wanted: Sequence[str]) -> list[str]:
     if GPU in targets:
         try:
             machine.current_gpu()
-        except machine.NoUsableGpu as error:
-            raise machine.NoUsableGpu(f"{error}\nTo check on the emulator, pass --target all") from error
+        except machine.Unusable as error:
+            raise machine.Unusable(f"{error}\nTo check on the emulator, pass --target all") from error
     if set(targets) != {GPU}:
         machine.require_emulator()
     return list(dict.fromkeys(targets))
@@ -153,38 +154,19 @@ def _describe_targets(targets: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
-def _sections(earlier: Report, rows: Sequence[Report]) -> Report:
-    cases, replaced = report_file.merged_rows(
-        earlier.get("check", {"cases": []})["cases"],
-        rows,
-        lambda row: (row["case"], row["target"], row["emulated"]),
-    )
+def _sections(earlier: Report, rows: Sequence[Row]) -> Report:
+    old = earlier.get("check", {"cases": []})["cases"]
+    cases, failures = report_file.merged_rows(earlier, old, map(asdict, rows), "case", "target", "emulated")
     if not cases:
         return {}
     failed, skipped = (sum(1 for case in cases if case.get(key)) for key in ("failure", "skipped"))
-    section = {"passed": len(cases) - failed - skipped, "failed": failed, "skipped": skipped, "cases": cases}
-    return {"check": earlier.get("check", {}) | section} | report_file.with_failures(earlier, replaced)
+    counts = {"passed": len(cases) - failed - skipped, "failed": failed, "skipped": skipped}
+    return {"check": earlier.get("check", {}) | counts | {"cases": cases}} | failures
 
 
-def _fields(row: Row, target: str) -> Report:
-    error, limit = row.accuracy or (None, None)
-    return {
-        "case": row.job.name,
-        "target": target,
-        "emulated": row.job.target != GPU,
-        "paths": row.paths,
-        "error": error,
-        "limit": limit,
-        "failure": row.failure,
-        "skipped": row.skipped,
-        "note": row.note,
-    }
-
-
-def _table(rows: Sequence[Row], target_names: dict[str, str]) -> str:
+def _table(rows: Sequence[Row]) -> str:
     cells = [["case", "target", "path", "error", "limit", "verdict"]]
     for row in rows:
-        error, limit = (text.number(value, ".1e") for value in row.accuracy or (None, None))
-        target = target_names[row.job.target]
-        cells.append([row.job.name, target, ", ".join(row.paths) or "-", error, limit, row.verdict])
+        error, limit = text.number(row.error, ".1e"), text.number(row.limit, ".1e")
+        cells.append([row.case, row.target, ", ".join(row.paths) or "-", error, limit, row.verdict])
     return text.table(cells, right_aligned=(3, 4))

@@ -14,6 +14,7 @@ from hipattn._cli import calls, gradient_faults, tasks, value_faults
 from hipattn._cli.text import TYPE_NAMES
 from hipattn._cli.trial import Failure, Trial, require
 from hipattn._compat.internals import FakeTensorMode
+from hipattn._ops.attention.op import flash_attn
 from hipattn._testing import accuracy
 
 _PATHS = ("matrix", "scalar", "rocwmma")
@@ -100,11 +101,11 @@ def _lse_type(trial: Trial) -> None:
         if dtype == torch.float64:  # Only the CPU reference takes it.
             q, k, v = q.cpu(), k.cpu(), v.cpu()
             with tasks.in_phase(tasks.KERNELS):
-                real = torch.ops.hipattn.flash_attn(q, k, v)[1]
+                real = flash_attn(q, k, v)[1]
         else:
             real = trial.judge(calls.attention(q, k, v))[1]
         with tasks.in_phase(tasks.KERNELS), FakeTensorMode() as mode:
-            fake = torch.ops.hipattn.flash_attn(*map(mode.from_tensor, (q, k, v)))[1]
+            fake = flash_attn(*map(mode.from_tensor, (q, k, v)))[1]
         wanted = torch.promote_types(dtype, float32)
         require(
             real.dtype == fake.dtype == wanted,
@@ -113,15 +114,11 @@ def _lse_type(trial: Trial) -> None:
 
 
 def _transposed(*operands: Tensor) -> calls.Outputs:
-    outputs: calls.Outputs = torch.ops.hipattn.flash_attn(*(x.transpose(1, 2).contiguous() for x in operands))
-    return outputs
+    return flash_attn(*(x.transpose(1, 2).contiguous() for x in operands))
 
 
 def _permuted(*operands: Tensor) -> calls.Outputs:
-    outputs: calls.Outputs = torch.ops.hipattn.flash_attn(
-        *(x.permute(1, 0, 2, 3).contiguous() for x in operands)
-    )
-    return outputs
+    return flash_attn(*(x.permute(1, 0, 2, 3).contiguous() for x in operands))
 
 
 # On the CPU, inductor would spend most of the check's time on probing for vector instructions. The first

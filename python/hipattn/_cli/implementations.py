@@ -77,7 +77,7 @@ def _attention(shape: Attention, randn: calls.Random) -> Implementations:
     if grad is None:
         ours = calls.attention(q, k, v, mask, shape.causal)
     else:
-        ours = calls.attention_gradients(q, k, v, grad, shape.causal)
+        ours = calls.attention_gradients(q, k, v, grad, shape.causal, shape.wanted)
     back_ends = dict(_SDPA_BACK_ENDS)
     if shape.batch * shape.heads * shape.queries * shape.keys <= _MOST_UNFUSED_SCORES:
         back_ends[LAST_RESORT] = SDPBackend.MATH

@@ -4,23 +4,16 @@ import importlib.metadata
 import platform
 import shutil
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hipattn import _C
 
-if TYPE_CHECKING:
-    from hipattn._C import _Device
 
-
-class NoUsableGpu(Exception):
-    pass
-
-
-class NoEmulator(Exception):
-    pass
+class Unusable(Exception):
+    """The GPU or the emulator can't run the kernels."""
 
 
 def versions() -> dict[str, str]:
@@ -46,14 +39,14 @@ def why_no_gpu() -> str:
     return "torch sees no device" if torch.version.hip or torch.version.cuda else "torch is a CPU build"
 
 
-def current_gpu() -> "_Device":
-    """Raises NoUsableGpu, with the reason, unless hipattn's kernels can run on torch's current GPU."""
+def current_gpu() -> "_C._Device":
+    """Raises Unusable, with the reason, unless hipattn's kernels can run on torch's current GPU."""
     if not torch.cuda.is_available():
-        raise NoUsableGpu(f"there is no GPU: {why_no_gpu()}")
+        raise Unusable(f"there is no GPU: {why_no_gpu()}")
     try:
         return _C.gpu_device(torch.cuda.current_device())
     except RuntimeError as error:
-        raise NoUsableGpu(str(error)) from error
+        raise Unusable(str(error)) from error
 
 
 def announce_gpu() -> None:
@@ -72,9 +65,9 @@ def require_emulator() -> None:
     try:
         compiler, _ = _C.emulator_settings()
     except (RuntimeError, ValueError) as error:
-        raise NoEmulator(f"the emulator can't be used: {error}") from error
+        raise Unusable(f"the emulator can't be used: {error}") from error
     if not find_compiler(compiler):
-        raise NoEmulator(
+        raise Unusable(
             f"the emulator needs g++ 12 or newer, and there is no {compiler}: install it, or set CXX"
         )
 

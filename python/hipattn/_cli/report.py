@@ -75,23 +75,15 @@ def as_sections(earlier: Report, results: Sequence[Result], ceilings: Ceilings |
         derived = {name: getattr(result, name) for name in ("tflops", "gigabytes_per_second", "ratios")}
         return asdict(result) | derived | {"share_of_ceiling": result.share_of(ceilings)}
 
-    rows, replaced = report_file.merged_rows(
-        earlier.get("workloads", []), list(map(fields, results)), lambda row: row["name"]
+    rows, failures = report_file.merged_rows(
+        earlier, earlier.get("workloads", []), map(fields, results), "name"
     )
-    ratios_by_group = _ratios_by_group((row["group"], row["ratios"]) for row in rows)
-    groups = {
-        group: {
-            peer: {"ratio": geometric_mean(ratios), "rows": len(ratios)} for peer, ratios in peers.items()
-        }
-        for group, peers in ratios_by_group.items()
-    }
+    groups = _means((row["group"], row["ratios"]) for row in rows)
     if not results:
         return {}
     rows.sort(key=lambda row: list(groups).index(row["group"]))
     best = ceilings._asdict() if ceilings else earlier.get("ceilings")
-    return {"workloads": rows, "groups": groups, "ceilings": best} | report_file.with_failures(
-        earlier, replaced
-    )
+    return {"workloads": rows, "groups": groups, "ceilings": best} | failures
 
 
 def _workload_table(results: Sequence[Result], ceilings: Ceilings | None) -> str:
@@ -121,21 +113,25 @@ def _workload_table(results: Sequence[Result], ceilings: Ceilings | None) -> str
 
 def _group_table(results: Sequence[Result]) -> str:
     rows = [["group", "geometric mean of the peer's time / ours"]]
-    for group, peers in _ratios_by_group((row.group, row.ratios) for row in results).items():
+    for group, peers in _means((row.group, row.ratios) for row in results).items():
         size = sum(result.group == group for result in results)
         means = [
-            f"{peer} {geometric_mean(ratios):.2f}"
-            + (f" ({len(ratios)} of {size} rows)" if len(ratios) < size else "")
-            for peer, ratios in peers.items()
+            f"{peer} {mean['ratio']:.2f}"
+            + (f" ({mean['rows']} of {size} rows)" if mean["rows"] < size else "")
+            for peer, mean in peers.items()
         ]
         rows.append([group, ", ".join(means) or "-"])
     return text.table(rows)
 
 
-def _ratios_by_group(rows: Iterable[tuple[str, Mapping[str, float]]]) -> dict[str, dict[str, list[float]]]:
+def _means(rows: Iterable[tuple[str, Mapping[str, float]]]) -> dict[str, Report]:
+    """By group and peer: the geometric mean of the rows' ratios, and how many there are."""
     groups: dict[str, dict[str, list[float]]] = {}
     for group, ratios in rows:
         peers = groups.setdefault(group, {})
         for peer, ratio in ratios.items():
             peers.setdefault(peer, []).append(ratio)
-    return groups
+    return {
+        group: {peer: {"ratio": geometric_mean(each), "rows": len(each)} for peer, each in peers.items()}
+        for group, peers in groups.items()
+    }

@@ -2,8 +2,9 @@
 
 import json
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -92,30 +93,29 @@ def header(kernel_path: str) -> Report:
 
 
 def merged_rows(
-    earlier: Sequence[Report], rows: Sequence[Report], key: Callable[[Report], object]
-) -> tuple[list[Report], list[Report]]:
-    """The rows of both runs, and the failures that were replaced. A skipped row replaces no result."""
-    merged = {key(row): row for row in earlier}
-    replaced_failures = []
+    earlier: Report, old_rows: Iterable[Report], rows: Iterable[Report], *names: str
+) -> tuple[list[Report], Report]:
+    """The rows of both runs, which the fields `names` tell apart. A skipped row replaces no result.
+
+    A failure is evidence, even if the next run passes, so this also gives the section that keeps those.
+    """
+    key = itemgetter(*names)
+    merged = {key(row): row for row in old_rows}
+    failures = list(earlier.get("earlier_failures", []))
     for row in map(_without_infinities, rows):
         old = merged.get(key(row), row)
         if row["skipped"] and not old.get("skipped"):
             continue
         if old["failure"] and old["failure"] != row["failure"]:
-            replaced_failures.append(old)
+            failures.append(old)
         merged[key(row)] = old | row
-    return list(merged.values()), replaced_failures
-
-
-def with_failures(earlier: Report, replaced: Sequence[Report]) -> Report:
-    """A failure is evidence, even if the next run passes."""
-    return {"earlier_failures": [*earlier.get("earlier_failures", []), *replaced]} if replaced else {}
+    return list(merged.values()), {"earlier_failures": failures} if failures else {}
 
 
 def _device() -> dict[str, object] | None:
     try:
         gpu = machine.current_gpu()
-    except machine.NoUsableGpu:
+    except machine.Unusable:
         return None
     return {"name": torch.cuda.get_device_name(), **gpu}
 

@@ -47,27 +47,22 @@ class _Progress(Generic[T]):
         self._on_end = on_end
 
     def note(self, event: worker.Event) -> None:
-        if isinstance(event, worker.Began):
-            self.running[event.number] = event.phase
-        elif isinstance(event, worker.Failed):
-            del self.running[event.number]
-            item = self.pending[event.number]
-            failures = {**item.failures, event.failure.phase: event.failure.cause}
-            self.pending[event.number] = item._replace(failures=failures)
-        elif isinstance(event, worker.Ended):
-            self.running.pop(event.number, None)
-            del self.pending[event.number]
-            self._on_end(event.number, event.outcome)
+        number, news = event
+        if isinstance(news, Phase):
+            self.running[number] = news
+        elif event != worker.GPU_LOST:
+            self.running.pop(number, None)
+            if not self.pending[number].is_retried_after(news):
+                del self.pending[number]
+                self._on_end(number, news)
 
     def note_loss(self, cause: str, is_outside: bool, had_begun: bool) -> None:
         if not had_begun:
             for number in list(self.pending):
-                self.note(worker.Ended(number, TaskFailure(_STARTING, cause)))
+                self.note(worker.Event(number, TaskFailure(_STARTING, cause)))
         elif len(self.running) == 1:
             ((number, phase),) = self.running.items()
-            failure = TaskFailure(phase, cause, is_outside)
-            goes_on = worker.should_retry(failure, self.pending[number].failures)
-            self.note(worker.Failed(number, failure) if goes_on else worker.Ended(number, failure))
+            self.note(worker.Event(number, TaskFailure(phase, cause, is_outside)))
         else:
             print(f"No one task was running when {cause}\nThe rest run one at a time.", file=sys.stderr)
             for number, item in self.pending.items():
@@ -89,10 +84,10 @@ def _supervise(progress: _Progress[T], timeout: float) -> None:
             if event is None:
                 progress.note_loss(*process.cause_of_end(), had_begun)
                 return
-            if isinstance(event, worker.GpuLost):
+            if event == worker.GPU_LOST:
                 return
             had_begun = True
-            if not isinstance(event, worker.Began):
+            if not isinstance(event.news, Phase):
                 process.last_lines.clear()
             progress.note(event)
         process.wait()  # A memory checker or a profiler reports at the exit.

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -46,6 +46,10 @@ class TaskFailure(NamedTuple):
     def is_optional(self) -> bool:
         # A kernel that found no memory is not at fault, and so is not to be left out as one that is.
         return self.phase.is_optional and self.is_ours == self.phase.is_ours
+
+    def as_fields(self) -> dict[str, Any]:
+        """Of a row in a report."""
+        return {"failure" if self.is_ours else "skipped": str(self)}
 
     def __str__(self) -> str:
         if self.is_ours:

@@ -18,6 +18,7 @@ class Replay:
     """A captured call. `outputs` holds the result of its latest replay."""
 
     def __init__(self, run: Callable[[], Outputs]) -> None:
+        run()  # Loading a kernel, tuning and set-up can't be captured.
         # Not torch.cuda.graph, whose garbage collection takes longer than most measurements.
         torch.cuda.synchronize()
         torch.cuda.empty_cache()

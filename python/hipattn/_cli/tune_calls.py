@@ -1,7 +1,7 @@
 """The choices that `tune` makes, and the calls on which it compares their candidates."""
 
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -56,9 +56,5 @@ def shapes_for(choice: Choice, compute_units: int) -> list[Workload]:
 def calls_for(choice: Choice, compute_units: int, device: torch.device) -> Iterator[calls.Call]:
     for shape in shapes_for(choice, compute_units):
         if isinstance(shape, Attention) and choice.kernel != "forward":
-            randn = partial(calls.Random(device), shape.batch, dtype=shape.dtype)
-            q, grad = (randn(shape.queries, shape.heads, shape.size) for _ in "qg")
-            k, v = (randn(shape.keys, shape.key_heads, shape.size) for _ in "kv")
-            yield calls.attention_gradients(q, k, v, grad, shape.causal, choice.kernel.removeprefix("d"))
-        else:
-            yield implementations_for(shape, device).ours
+            shape = replace(shape, backward=True, wanted=choice.kernel.removeprefix("d"))
+        yield implementations_for(shape, device).ours

@@ -5,7 +5,7 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -20,36 +20,27 @@ _MOST_THREADS = 8
 class WorkItem(NamedTuple):
     number: int
     task: Task[Any]
-    failures: Mapping[Phase, str]
+    failures: dict[Phase, str]
+
+    def is_retried_after(self, outcome: object) -> bool:
+        """It is after each optional phase's first failure, which this adds to `failures`."""
+        if not isinstance(outcome, TaskFailure) or not outcome.is_optional or outcome.phase in self.failures:
+            return False
+        self.failures[outcome.phase] = outcome.cause
+        return True
 
 
-class Began(NamedTuple):
+class Event(NamedTuple):
     number: int
-    phase: Phase
+    news: Any
+    """The phase that the task begins, or the outcome of its attempt."""
 
 
-class Ended(NamedTuple):
-    number: int
-    outcome: Any
-    """A result, or a failure that no further attempt can avoid."""
+GPU_LOST = Event(-1, "the remaining tasks need a new process")
 
 
-class Failed(NamedTuple):
-    """The task is to start again."""
-
-    number: int
-    failure: TaskFailure
-
-
-class GpuLost(NamedTuple):
-    """The remaining tasks need a new process."""
-
-
-Event = Began | Ended | Failed | GpuLost
-
-
-def work(items: Sequence[WorkItem], send: Callable[[Event], None]) -> bool:
-    """Returns whether the GPU still works. Emulated tasks mostly wait for g++, so they get a pool."""
+def work(items: Sequence[WorkItem], send: Callable[[Event], None]) -> None:
+    """Emulated tasks mostly wait for g++, so they get a pool."""
     lock = threading.Lock()
 
     def send_in_turn(event: Event) -> None:
@@ -60,29 +51,23 @@ def work(items: Sequence[WorkItem], send: Callable[[Event], None]) -> bool:
     try:
         pooled = [pool.submit(_run_with_retries, item, send_in_turn) for item in items if item.task.can_share]
         if not all(_run_with_retries(item, send_in_turn) for item in items if not item.task.can_share):
-            send_in_turn(GpuLost())
-            return False
-        return all(future.result() for future in pooled)
+            send_in_turn(GPU_LOST)
+            return
+        for future in pooled:
+            future.result()
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def _run_with_retries(item: WorkItem, send: Callable[[Event], None]) -> bool:
-    number, task, failures = item.number, item.task, dict(item.failures)
+    """Returns whether the GPU still works."""
+    item = item._replace(failures=dict(item.failures))  # The supervisor may be in this process.
     while True:
-        outcome = tasks.attempt(task, failures, lambda phase: send(Began(number, phase)))
-        is_lost = task.on_gpu and tasks.gpu_is_lost()
-        if not isinstance(outcome, TaskFailure) or not should_retry(outcome, failures):
-            send(Ended(number, outcome))
+        outcome = tasks.attempt(item.task, item.failures, lambda phase: send(Event(item.number, phase)))
+        is_lost = item.task.on_gpu and tasks.gpu_is_lost()
+        send(Event(item.number, outcome))
+        if is_lost or not item.is_retried_after(outcome):
             return not is_lost
-        send(Failed(number, outcome))
-        if is_lost:
-            return False
-        failures[outcome.phase] = outcome.cause
-
-
-def should_retry(failure: TaskFailure, failures: Mapping[Phase, str]) -> bool:
-    return failure.is_optional and failure.phase not in failures
 
 
 def main() -> None:

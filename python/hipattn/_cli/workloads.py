@@ -21,6 +21,7 @@ class Attention:
     causal: bool = False
     mask: bool = False
     backward: bool = False
+    wanted: str = "qkv"  # the gradients
 
     @property
     def flops(self) -> float:
