@@ -209,6 +209,13 @@ def test_keywords_with_no_kernel_are_refused():
         transformers.AttentionInterface()["hipattn"](None, x, x, x, None, block_indices=x)
 
 
+@pytest.mark.parametrize("name", ["scaling", "softcap"])
+def test_a_learned_number_is_refused_since_it_would_get_no_gradient(name):
+    x, learned = torch.randn(1, 1, 4, 8), torch.ones((), requires_grad=True)
+    with pytest.raises(TypeError, match=f"{name} must be a number"):
+        transformers.AttentionInterface()["hipattn"](None, x, x, x, None, **{name: learned})
+
+
 @emulated
 def test_pretrained_distilgpt2_gives_the_same_tokens(backend):
     name = "distilbert/distilgpt2"

@@ -17,8 +17,8 @@ from hipattn._integrations.transformers.packing import (
 )
 from hipattn._integrations.transformers.pattern import Pattern
 from hipattn._integrations.transformers.snapshot import snapshot
-from hipattn._ops.attention.flash_api import flash_attn_varlen_func
-from hipattn._ops.attention.op import flash_attn
+from hipattn._ops.attention.flash_api import keyword_options
+from hipattn._ops.attention.op import flash_attn, flash_attn_varlen, refuse_learned
 
 # Models pass on all their keywords, most of which are not about attention. These are, and have no kernel.
 _REFUSED = ("block_indices", "head_mask", "cache")
@@ -44,6 +44,8 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes `[B, H, S, D]` and gives `[B, Sq, H, Dv]`. A mask overrides `is_causal` and `sliding_window`."""
     _check_keywords(kwargs)
+    refuse_learned("scaling", scaling)
+    refuse_learned("softcap", softcap)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     needs_mask = position_bias is not None or indices is not None
     if attention_mask is None:
@@ -74,38 +76,15 @@ def attend(
             of_key = ids_from_offsets(starts_k, k.size(0), k.size(1), pattern.seqlens_k)
             mask = _combine(mask, of_query[:, None, :, None] == of_key[:, None, None, :])
             offsets_q = offsets_k = None
-    out: Any
-    if offsets_q is not None and offsets_k is not None:
-        out = flash_attn_varlen_func(
-            q.flatten(0, 1),
-            k.flatten(0, 1),
-            v.flatten(0, 1),
-            offsets_q,
-            offsets_k,
-            q.size(1),
-            k.size(1),
-            dropout,
-            scaling,
-            pattern.causal,
-            (pattern.window_left, pattern.window_right),
-            softcap or 0.0,
-            sinks=s_aux,
-        )
-        return out.unflatten(0, q.shape[:2]), None
-    out, _ = flash_attn(
-        q,
-        k,
-        v,
-        _combine(mask, position_bias),
-        scaling,
-        pattern.causal,
-        seqlens_k=pattern.seqlens_k,
-        window_left=pattern.window_left,
-        window_right=pattern.window_right,
-        softcap=softcap or 0.0,
-        sinks=s_aux,
-        dropout_p=dropout,
+    options = keyword_options(
+        (pattern.window_left, pattern.window_right), softcap or 0.0, None, s_aux, dropout
     )
+    if offsets_q is not None and offsets_k is not None:
+        packed = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), offsets_q, offsets_k)
+        out, _ = flash_attn_varlen(*packed, scale=scaling, causal=pattern.causal, **options)
+        return out.unflatten(0, q.shape[:2]), None
+    mask = _combine(mask, position_bias)
+    out, _ = flash_attn(q, k, v, mask, scaling, pattern.causal, seqlens_k=pattern.seqlens_k, **options)
     return out, None
 
 
