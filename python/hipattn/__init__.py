@@ -3,7 +3,7 @@
 from hipattn import _extension  # noqa: F401  (first, as it checks the torch)
 
 # isort: split
-from hipattn import bert_padding, flash_attn_interface, testing
+from hipattn import _tuning, bert_padding, flash_attn_interface, testing  # noqa: F401  (the ops call _tuning)
 from hipattn._integrations import flop_counter as _flop_counter  # noqa: F401  (registers its formulas)
 from hipattn._integrations.patch.api import Patch, PatchReport, patch
 from hipattn._integrations.transformers.register import register_transformers

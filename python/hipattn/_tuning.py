@@ -7,11 +7,11 @@ A `gpu_index` is the current GPU's index, or None for this thread's emulator.
 import hashlib
 import os
 import re
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 from hipattn import _C
+from hipattn._compat.dynamo import only_inline
 
 _TITLE = "hipattn tuning 1"
 _MOST_BYTES = 2**20
@@ -93,7 +93,9 @@ def location() -> Path:
     raise OSError("there is no home folder for the file of tuned choices: set HIPATTN_TUNING_FILE")
 
 
+@only_inline
 def read(gpu_index: int | None) -> Saved:
+    """csrc/torch/common/saved_tuning.cpp calls it from an op, which may be inside a compiled function."""
     # Where nothing can be tuned, no run of `tune` would end a warning.
     if not _C.tuning_choices(gpu_index):
         return Saved()
@@ -103,14 +105,6 @@ def read(gpu_index: int | None) -> Saved:
         return Saved()
     except ValueError as error:
         return Saved(problem=f"hipattn uses its default kernels, because {error}")
-
-
-def load(gpu_index: int | None) -> dict[str, str]:
-    """What csrc/torch/common/saved_tuning.cpp calls."""
-    choices, problem = read(gpu_index)
-    if problem:
-        warnings.warn(problem, stacklevel=2)
-    return choices or {}
 
 
 def contents_with(gpu_index: int | None, choices: dict[str, str]) -> bytes:

@@ -1,11 +1,9 @@
 """Runs AMD kernels on the CPU, to test code that uses hipattn where there is no AMD GPU."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache
-from pathlib import Path
+from contextlib import AbstractContextManager
 
 from hipattn import _C
+from hipattn._ops.common.emulation import running_on
 
 __all__ = ["emulate", "emulated_targets"]
 
@@ -23,25 +21,4 @@ def emulate(target: str) -> AbstractContextManager[None]:
     """
     if target not in (targets := emulated_targets()):
         raise ValueError(f"target must be one of {', '.join(targets)}, but is {target!r}")
-    return _running_on(target)
-
-
-@contextmanager
-def _running_on(target: str | None) -> Iterator[None]:
-    """With None, CPU tensors run the PyTorch reference."""
-    previous = _C.emulated_device()
-    _C.set_emulator(target, _source_root())
-    try:
-        yield
-    finally:
-        _C.set_emulator(previous["target"] if previous else None, _source_root())
-
-
-@cache
-def _source_root() -> str:
-    package = Path(__file__).resolve().parent
-    installed, in_place = package / "_csrc", package.parent.parent / "csrc"
-    for root in (installed, in_place):
-        if (root / "include" / "hipattn").is_dir():
-            return str(root)
-    raise RuntimeError(f"the emulator needs hipattn's kernel sources, but {installed} is missing: reinstall")
+    return running_on(target)

@@ -187,7 +187,8 @@ def spoil(monkeypatch, kernel, change):
     right = hipattn.conv1x1
 
     def conv1x1(*args):
-        if hipattn._ops.common.explain.is_explaining() or hipattn.explain(right, *args).kernel != kernel:
+        is_explaining = hipattn._ops.common.explain.recording.plans is not None
+        if is_explaining or hipattn.explain(right, *args).kernel != kernel:
             return right(*args)
         return change(right(*args))
 

@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 import hipattn
 from hipattn import _C, _tuning
@@ -305,3 +306,21 @@ def test_a_compiled_function_loads_the_choices_in_one_graph(backend, tunable, fr
     compiled = torch.compile(hipattn.flash_attn_func, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(q, q, q), hipattn.flash_attn_func(q, q, q))
     assert kernels_of(compiled, q, q, q) == ["AttentionForward<f16, matrix, 64, 2>"]
+
+
+def test_a_warning_that_is_an_error_stops_one_call_only(gfx942, tuning_path):
+    tuning_path.mkdir(parents=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(UserWarning, match="can't be read"):
+            forward_kernel()
+        assert forward_kernel() == PLAIN
+
+
+def test_dynamo_does_not_trace_the_reading_of_the_file(gfx942, tuning_path):
+    """An op that a compiled function runs eagerly calls `read` as a frame of its own."""
+    tuning_file.save(None, SHORT)
+    torch.compiler.reset()
+    counters.clear()
+    assert torch.compile(_tuning.read, backend="eager")(None).choices == SHORT
+    assert not counters["frames"]

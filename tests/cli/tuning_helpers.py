@@ -4,6 +4,7 @@ import torch
 
 import hipattn
 from hipattn import _C
+from hipattn._ops.common.emulation import source_root
 
 
 def place_of(backend):
@@ -24,7 +25,7 @@ def shrink(backend, monkeypatch):
         set_emulator = _C.set_emulator
         # A backward pass sets its own emulator.
         monkeypatch.setattr(_C, "set_emulator", lambda target, root: set_emulator(target, root, 1))
-        _C.set_emulator(backend.name, hipattn.testing._source_root())
+        _C.set_emulator(backend.name, source_root())
 
 
 def kernels_of(function, *args, **kwargs):

@@ -5,13 +5,14 @@ import torch
 
 import hipattn
 from hipattn import _C
+from hipattn._ops.common.emulation import source_root
 
 on_gfx942 = pytest.mark.parametrize("backend", ["gfx942"], indirect=True)
 MI300X, MI300A, ONE_XCD = 304, 228, 38
 
 
 def with_compute_units(compute_units, function, *args):
-    _C.set_emulator("gfx942", hipattn.testing._source_root(), compute_units)
+    _C.set_emulator("gfx942", source_root(), compute_units)
     return function(*args)
 
 

@@ -14,13 +14,6 @@ extern "C" C10_IMPORT int32_t aoti_torch_get_current_cuda_stream(int32_t, void**
 #endif
 
 namespace hipattn::ops {
-namespace {
-
-// Repeated, the first byte is a NaN of every float type, and the second an integer that no op writes.
-constexpr int kNanByte = 0xFF;
-constexpr int kBadIntegerByte = 0x80;
-
-}  // namespace
 
 std::ostream& operator<<(std::ostream& stream, TypeName name) {
   return stream << c10::getDtypeNames(name.type).first;
@@ -54,7 +47,7 @@ Call::Call(const char* op, const char* first_name, const at::Tensor& first)
     queue_ = thread_state().emulator.get();
     host::require(first.is_cpu() && queue_ != nullptr, first_name, " is on ", first.device(), ", but ", op,
                   " was given GPU tensors: all must be on one device");
-    device_ = trial ? &*trial : &with_saved_tuning(queue_->device());
+    device_ = trial ? &*trial : &with_saved_tuning(queue_->device(), std::nullopt);
     return;
   }
 #if HIPATTN_WITH_GPU
@@ -84,21 +77,11 @@ at::Tensor Call::output(at::IntArrayRef size, at::IntArrayRef stride, at::Scalar
 
 at::Tensor Call::poisoned(at::Tensor output) const {
   if (!gpu_queue_ && !explaining() && output.numel() > 0) {
-    std::memset(output.mutable_data_ptr(), output.is_floating_point() ? kNanByte : kBadIntegerByte,
+    // Repeated, these bytes are an int32 that no op writes, and a NaN of every float type.
+    std::memset(output.mutable_data_ptr(), output.scalar_type() == at::kInt ? 0x80 : 0xFF,
                 output.storage().nbytes());
   }
   return output;
-}
-
-Workspace Call::workspace(int64_t bytes) const {
-  if (bytes == 0) return {};
-  Workspace memory{at::empty({bytes}, first_.options().dtype(at::kByte))};
-  if (!gpu_queue_) std::memset(memory.get(), kNanByte, bytes);
-  return memory;
-}
-
-void Call::record(Explanation explanation) const {
-  thread_state().explained.push_back({op_, device(), std::move(explanation)});
 }
 
 void* Call::data_of(const char* name, const at::Tensor& tensor) const {

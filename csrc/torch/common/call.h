@@ -16,12 +16,6 @@
 
 namespace hipattn::ops {
 
-// It may be freed right after the launch: torch's allocator reuses memory in the order of the stream.
-struct Workspace {
-  at::Tensor bytes;
-  void* get() const { return bytes.defined() ? bytes.mutable_data_ptr() : nullptr; }
-};
-
 // Holds the tensors' device, and the queue for it: torch's current stream, or this thread's emulator.
 class Call {
  public:
@@ -32,7 +26,6 @@ class Call {
 
   // The queue's, with its tuned choices.
   const Device& device() const { return *device_; }
-  Queue& queue() const { return *queue_; }
 
   // Checks the device, the number of dimensions, and that kernels take the type.
   template <int Rank>
@@ -64,18 +57,18 @@ class Call {
   // Under the emulator, outputs and workspace start as NaN, so that an element left unwritten shows.
   at::Tensor output(at::IntArrayRef size, at::ScalarType type) const;
   at::Tensor output(at::IntArrayRef size, at::IntArrayRef stride, at::ScalarType type) const;
-  Workspace workspace(int64_t bytes) const;
 
   // Inside `hipattn.explain`, an op records its plan and returns its outputs unwritten.
-  static bool explaining() { return thread_state().explaining; }
-  void record(Explanation explanation) const;
+  static bool explaining() { return thread_state().record_plan != nullptr; }
 
   // Plans and launches, or explains. Takes an op's plan_*, explain_* and launch_* functions.
   template <class Params, class Plan, class Explain, class LaunchAll>
   void run(const Params& params, KernelPath path, Plan plan, Explain explain, LaunchAll launch) const {
-    if (explaining()) return record(explain(params, device(), path));
+    if (explaining()) return thread_state().record_plan(op_, device(), explain(params, device(), path));
     const auto planned = plan(params, device(), path);
-    launch(params, planned, workspace(planned.workspace_bytes).get(), queue());
+    if (planned.workspace_bytes == 0) return launch(params, planned, nullptr, *queue_);
+    // It may be freed right after the launch: torch's allocator reuses memory in the order of the stream.
+    launch(params, planned, output({planned.workspace_bytes}, at::kByte).mutable_data_ptr(), *queue_);
   }
 
  private:

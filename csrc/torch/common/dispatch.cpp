@@ -6,12 +6,6 @@
 
 #include <algorithm>
 
-// From ATen/autocast_mode.h, which includes all of ATen and would double this file's compile time.
-namespace at::autocast {
-TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
-TORCH_API Tensor cached_cast(ScalarType to_type, const Tensor& arg, DeviceType device_type);
-}  // namespace at::autocast
-
 namespace hipattn::ops {
 namespace {
 

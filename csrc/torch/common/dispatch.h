@@ -19,6 +19,13 @@
 
 #include "torch/common/thread_state.h"
 
+// From ATen/autocast_mode.h, which includes all of ATen and would double a file's compile time.
+namespace at::autocast {
+TORCH_API bool is_autocast_enabled(DeviceType device_type);
+TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
+TORCH_API Tensor cached_cast(ScalarType to_type, const Tensor& arg, DeviceType device_type);
+}  // namespace at::autocast
+
 namespace hipattn::ops {
 
 using OptionalPath = std::optional<std::string_view>;

@@ -5,8 +5,7 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/function.h>
 
-#include <map>
-#include <mutex>
+#include <deque>
 
 #include "torch/common/thread_state.h"
 
@@ -15,8 +14,14 @@ namespace {
 
 using Target = std::optional<std::string>;
 
-std::mutex mutex;
-std::map<uint64_t, std::map<uint64_t, Target>> changes;  // by thread, and then by the first node's number
+struct Change {
+  uint64_t thread, first_node;
+  Target target;
+};
+
+// The latest comes first. Only Python calls the functions below, so the GIL guards it.
+std::deque<Change> changes;
+constexpr size_t kMaxChanges = size_t{1} << 16;
 
 Target current_target() {
   const auto& emulator = thread_state().emulator;
@@ -26,18 +31,21 @@ Target current_target() {
 }  // namespace
 
 void note_emulator(int earlier_nodes) {
-  const std::lock_guard lock(mutex);
-  changes[at::RecordFunction::currentThreadId()][at::sequence_number::peek() - earlier_nodes] =
-      current_target();
+  const uint64_t thread = at::RecordFunction::currentThreadId();
+  const uint64_t node = at::sequence_number::peek() - earlier_nodes;
+  // A change that served no node is replaced, so inference takes no room.
+  if (!changes.empty() && changes[0].thread == thread && changes[0].first_node >= node) changes.pop_front();
+  changes.push_front({thread, node, current_target()});
+  if (changes.size() > kMaxChanges) changes.pop_back();
 }
 
 Target emulated_target_of_forward() {
   const auto node = torch::autograd::get_current_node();
   if (!node) return current_target();
-  const std::lock_guard lock(mutex);
-  const std::map<uint64_t, Target>& of_thread = changes[node->thread_id()];
-  const auto next = of_thread.upper_bound(node->sequence_nr());
-  return next == of_thread.begin() ? std::nullopt : std::prev(next)->second;
+  for (const Change& change : changes) {
+    if (change.thread == node->thread_id() && change.first_node <= node->sequence_nr()) return change.target;
+  }
+  return changes.size() < kMaxChanges ? std::nullopt : current_target();
 }
 
 }  // namespace hipattn::ops

@@ -11,7 +11,8 @@ namespace hipattn::ops {
 // Notes that the calling thread's emulator serves its later nodes, and the last `earlier_nodes` too.
 void note_emulator(int earlier_nodes);
 
-// What was emulated when the running node was made, or outside a backward pass, what is emulated now.
+// What was emulated when the running node was made. Where no node is running, or its change has been
+// forgotten, it is what is emulated now. Any target gives the right gradients.
 std::optional<std::string> emulated_target_of_forward();
 
 }  // namespace hipattn::ops

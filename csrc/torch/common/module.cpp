@@ -31,8 +31,7 @@ py::dict to_dict(const Device& device) {
                   "has_rocwmma"_a = device.has_rocwmma);
 }
 
-py::dict to_dict(const ExplainedCall& call) {
-  const Explanation& plan = call.explanation;
+py::dict to_dict(const char* op, const Device& device, const Explanation& plan) {
   py::list launches;
   for (const Launch& launch : plan.launches) {
     launches.append(
@@ -40,7 +39,7 @@ py::dict to_dict(const ExplainedCall& call) {
   }
   py::dict passed_over;
   for (const auto& [path, reason] : plan.passed_over) passed_over[name_of(path)] = reason;
-  return py::dict("op"_a = call.op, "target"_a = call.device.target, "path"_a = name_of(plan.path),
+  return py::dict("op"_a = op, "target"_a = device.target, "path"_a = name_of(plan.path),
                   "launches"_a = launches, "tiles"_a = plan.tiles, "workspace_bytes"_a = plan.workspace_bytes,
                   "passed_over"_a = passed_over, "unsupported"_a = plan.unsupported);
 }
@@ -67,10 +66,14 @@ void set_emulator(const std::optional<std::string>& target, const std::string& s
   note_emulator(0);
 }
 
-py::list take_explained() {
-  py::list calls;
-  for (const ExplainedCall& call : std::exchange(thread_state().explained, {})) calls.append(to_dict(call));
-  return calls;
+// `plans` is None, or a list that the caller keeps alive.
+void record_plans_in(py::handle plans) {
+  thread_state().record_plan = nullptr;
+  if (plans.is_none()) return;
+  thread_state().record_plan = [plans](const char* op, const Device& device, const Explanation& plan) {
+    const py::gil_scoped_acquire gil;
+    plans.attr("append")(to_dict(op, device, plan));
+  };
 }
 
 // A tensor's name, address, element size, shape and strides.
@@ -90,16 +93,16 @@ std::vector<host::Footprint> footprints_of(const std::vector<Layout>& layouts) {
 }
 
 // A GPU's index, or nothing for this thread's emulator.
-using Place = std::optional<int>;
+using GpuIndex = std::optional<int>;
 
-Device device_at(Place place) {
-  if (place) return gpu_at(*place);
+Device device_at(GpuIndex gpu) {
+  if (gpu) return gpu_at(*gpu);
   if (!thread_state().emulator) throw InvalidArgument("this thread emulates no target");
   return thread_state().emulator->device();
 }
 
-py::list tuning_choices(Place place) {
-  const Device device = device_at(place);
+py::list tuning_choices(GpuIndex gpu) {
+  const Device device = device_at(gpu);
   py::list choices;
   for (const host::Choice& choice : host::choices_for(device)) {
     py::list candidates;
@@ -108,17 +111,6 @@ py::list tuning_choices(Place place) {
                                   candidates));
   }
   return choices;
-}
-
-void define_tuning(py::module_& module) {
-  module.def("tuning_choices", &tuning_choices);
-  module.def("set_trial", [](Place place, const std::optional<host::NamedChoices>& choices) {
-    thread_state().trial =
-        choices ? std::optional(host::with_choices(device_at(place), *choices)) : std::nullopt;
-  });
-  module.def("tuning_key", [](Place place) { return host::tuning_key(device_at(place)); });
-  module.def("candidate_plans", [](Place place) { return host::candidate_plans(device_at(place)); });
-  module.def("forget_saved_tuning", &forget_saved_tuning);
 }
 
 }  // namespace
@@ -142,12 +134,18 @@ PYBIND11_MODULE(_C, module) {
   module.def("exchange_path", [](const std::string& name) {
     return name_of(std::exchange(thread_state().path, path_named(name)));
   });
-  module.def("set_explaining", [](bool explaining) { thread_state().explaining = explaining; });
-  module.def("take_explained", &take_explained);
+  module.def("record_plans_in", &record_plans_in);
   module.def("require_own_memory", [](const std::vector<Layout>& written, const std::vector<Layout>& read) {
     host::require_own_memory(footprints_of(written), footprints_of(read));
   });
-  define_tuning(module);
+  module.def("tuning_choices", &tuning_choices);
+  module.def("set_trial", [](GpuIndex gpu, const std::optional<host::NamedChoices>& choices) {
+    thread_state().trial =
+        choices ? std::optional(host::with_choices(device_at(gpu), *choices)) : std::nullopt;
+  });
+  module.def("tuning_key", [](GpuIndex gpu) { return host::tuning_key(device_at(gpu)); });
+  module.def("candidate_plans", [](GpuIndex gpu) { return host::candidate_plans(device_at(gpu)); });
+  module.def("forget_saved_tuning", &forget_saved_tuning);
   define_patch(module);
 }
 

@@ -5,16 +5,16 @@
 
 #include <atomic>
 #include <list>
-#include <mutex>
-#include <optional>
 
 #include "host/common/tuning.h"
 
 namespace hipattn::ops {
 namespace {
 
+namespace py = pybind11;
+
+// The GIL guards it.
 struct Known {
-  std::mutex mutex;
   std::list<Device> devices;  // never shrinks: a call in another thread may hold any of them
   std::map<std::string, const Device*> by_key;
 };
@@ -24,37 +24,30 @@ Known& known() {
   return known;
 }
 
-// torch's device indices have 7 bits.
+// Spares a GPU's later calls the GIL. torch's device indices have 7 bits.
 std::array<std::atomic<const Device*>, 128> gpus{};
-
-host::NamedChoices read_file(std::optional<int> gpu_index) {
-  const pybind11::gil_scoped_acquire gil;
-  return pybind11::module_::import("hipattn._tuning").attr("load")(gpu_index).cast<host::NamedChoices>();
-}
-
-const Device& tuned_device(const Device& device, std::optional<int> gpu_index) {
-  std::unique_lock lock(known().mutex);
-  const std::string key = host::tuning_key(device);
-  if (const auto found = known().by_key.find(key); found != known().by_key.end()) return *found->second;
-  lock.unlock();  // A thread that holds the GIL may be waiting for it.
-  Device tuned = host::with_choices(device, read_file(gpu_index));
-  lock.lock();
-  return *known().by_key.emplace(key, &known().devices.emplace_back(std::move(tuned))).first->second;
-}
 
 }  // namespace
 
-const Device& with_saved_tuning(const Device& device) { return tuned_device(device, std::nullopt); }
-
-const Device& with_saved_tuning(const Device& gpu, int index) {
-  std::atomic<const Device*>& slot = gpus.at(index);
-  const Device* tuned = slot.load();
-  if (tuned == nullptr) slot = tuned = &tuned_device(gpu, index);
-  return *tuned;
+const Device& with_saved_tuning(const Device& device, std::optional<int> gpu_index) {
+  if (const Device* tuned = gpu_index ? gpus.at(*gpu_index).load() : nullptr) return *tuned;
+  const py::gil_scoped_acquire gil;
+  const std::string key = host::tuning_key(device);
+  if (const auto found = known().by_key.find(key); found != known().by_key.end()) {
+    if (gpu_index) gpus.at(*gpu_index) = found->second;
+    return *found->second;
+  }
+  const py::object saved = py::module_::import("hipattn._tuning").attr("read")(gpu_index);
+  const auto [choices, problem] = saved.cast<std::pair<std::optional<host::NamedChoices>, py::str>>();
+  const Device& tuned =
+      known().devices.emplace_back(host::with_choices(device, choices.value_or(host::NamedChoices())));
+  // The warning comes last, so that where warnings are errors, the next call runs.
+  if (known().by_key.emplace(key, &tuned).second && py::len(problem) > 0)
+    py::module_::import("warnings").attr("warn")(problem);
+  return tuned;
 }
 
 void forget_saved_tuning() {
-  const std::lock_guard lock(known().mutex);
   known().by_key.clear();
   for (std::atomic<const Device*>& slot : gpus) slot = nullptr;
 }

@@ -1,11 +1,11 @@
 // What `kernel_path`, `emulate`, `explain` and `tune` set for the calling thread.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "hipattn/error.h"
 #include "hipattn/plan.h"
@@ -13,17 +13,11 @@
 
 namespace hipattn::ops {
 
-struct ExplainedCall {
-  std::string op;
-  Device device;
-  Explanation explanation;
-};
-
 struct ThreadState {
   KernelPath path = KernelPath::automatic;
   std::shared_ptr<Queue> emulator;  // runs the kernels of CPU tensors
-  bool explaining = false;          // ops add to `explained` and launch nothing
-  std::vector<ExplainedCall> explained;
+  // While it is set, ops call it and launch nothing.
+  std::function<void(const char* op, const Device&, const Explanation&)> record_plan;
   std::optional<Device> trial;  // plans read this in place of the device with its saved choices
 };
 

@@ -46,9 +46,8 @@ Tensor conv1x1_kernel(const Tensor& x, const Tensor& weight, const OptionalTenso
 
 // A gradient that is not `needed` comes back with no elements.
 std::tuple<Tensor, Tensor, Tensor> conv1x1_backward_kernel(const Tensor& grad_out, const Tensor& x,
-                                                           const Tensor& weight,
-
-                                                           at::IntArrayRef stride, std::array<bool, 3> needed,
+                                                           const Tensor& weight, at::IntArrayRef stride,
+                                                           std::array<bool, 3> needed,
                                                            std::string_view path) {
   const Call call("conv1x1_backward", "x", x);
   Conv1x1BackwardParams params{
@@ -82,25 +81,21 @@ Tensor conv1x1(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hipattn, library) {
-  const std::vector<at::Tag> tags = {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag};
-  library.def(
-      "conv1x1(Tensor x, Tensor weight, Tensor? bias=None, int[2] stride=[1, 1], *, "
-      "bool? _channels_last=None, str? _path=None) -> Tensor",
-      tags);
+  define_op(library,
+            "conv1x1(Tensor x, Tensor weight, Tensor? bias=None, int[2] stride=[1, 1], *, "
+            "bool? _channels_last=None, str? _path=None) -> Tensor");
   library.impl("conv1x1", c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(conv1x1));
   register_autocast(library, "conv1x1", 3);
 
-  library.def(
-      "_conv1x1(Tensor x, Tensor weight, Tensor? bias, int[2] stride, bool? channels_last, "
-      "str path) -> Tensor",
-      tags);
+  define_op(library,
+            "_conv1x1(Tensor x, Tensor weight, Tensor? bias, int[2] stride, bool? channels_last, str path) "
+            "-> Tensor");
   library.impl("_conv1x1", c10::DispatchKey::CUDA, TORCH_FN(conv1x1_kernel));
   register_autograd(library, "_conv1x1", differentiate_conv1x1);
 
-  library.def(
-      "_conv1x1_backward(Tensor grad_out, Tensor x, Tensor weight, int[2] stride, "
-      "bool[3] needed, str path) -> (Tensor grad_x, Tensor grad_weight, Tensor grad_bias)",
-      tags);
+  define_op(library,
+            "_conv1x1_backward(Tensor grad_out, Tensor x, Tensor weight, int[2] stride, "
+            "bool[3] needed, str path) -> (Tensor grad_x, Tensor grad_weight, Tensor grad_bias)");
   library.impl("_conv1x1_backward", c10::DispatchKey::CUDA, TORCH_FN(conv1x1_backward_kernel));
   register_autograd_shortcut(library, "_conv1x1_backward");
 }

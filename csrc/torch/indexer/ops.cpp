@@ -1,4 +1,4 @@
-// torch.ops.hipattn.indexer_scores. Top-k and paged keys have private composites over the same private op.
+// torch.ops.hipattn.indexer_scores. Paged keys have a composite of their own over the same private op.
 #include "hipattn/indexer.h"
 
 #include "host/indexer/checks.h"
@@ -61,10 +61,11 @@ const auto& private_op() {
   return op;
 }
 
-Tensor dense_indexer(const Tensor& q, const Tensor& k, const Tensor& weights, OptionalCount topk,
-                     double scale, bool causal, SymInt pos0, int64_t ratio, const OptionalTensor& k_start,
-                     const OptionalTensor& k_end, const OptionalTensor& k_scale, bool round_to_half,
-                     bool use_fast_accum, OptionalPath path) {
+// With `topk`, it serves hipattn.indexer_topk.
+Tensor indexer_scores(const Tensor& q, const Tensor& k, const Tensor& weights, double scale, bool causal,
+                      SymInt pos0, int64_t ratio, const OptionalTensor& k_start, const OptionalTensor& k_end,
+                      const OptionalTensor& k_scale, bool round_to_half, bool use_fast_accum,
+                      OptionalCount topk, OptionalPath path) {
   const TorchApi api{"q", q};
   const auto queries = api.operand("q", q);
   host::check_indexer_queries(queries, api.operand("weights", weights));
@@ -76,14 +77,6 @@ Tensor dense_indexer(const Tensor& q, const Tensor& k, const Tensor& weights, Op
   return private_op().call(q, k, weights, scale, causal, std::move(pos0), ratio, k_start, k_end, k_scale,
                            round_to_half, use_fast_accum, std::nullopt, std::nullopt, 0, std::nullopt, topk,
                            resolve_path(path));
-}
-
-Tensor indexer_scores(const Tensor& q, const Tensor& k, const Tensor& weights, double scale, bool causal,
-                      SymInt pos0, int64_t ratio, const OptionalTensor& k_start, const OptionalTensor& k_end,
-                      const OptionalTensor& k_scale, bool round_to_half, bool use_fast_accum,
-                      OptionalPath path) {
-  return dense_indexer(q, k, weights, std::nullopt, scale, causal, std::move(pos0), ratio, k_start, k_end,
-                       k_scale, round_to_half, use_fast_accum, path);
 }
 
 Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weights, const Tensor& block_table,
@@ -121,41 +114,29 @@ Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weigh
 
 // NOLINTEND(performance-unnecessary-value-param)
 
-// Autocast leaves the weights as they are: the kernels keep them in fp32.
-template <class Function>
-void define_composite(torch::Library& library, const char* name, const char* arguments, Function function) {
-  library.def(host::join(name, "(", arguments, ", *, str? _path=None) -> Tensor").c_str(),
-              {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag});
-  library.impl(name, c10::DispatchKey::CompositeImplicitAutograd, function);
-  register_autocast(library, name, 2);
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hipattn, library) {
-  define_composite(
-      library, "indexer_scores",
-      "Tensor q, Tensor k, Tensor weights, float scale=1.0, bool causal=False, SymInt pos0=0, int ratio=1, "
-      "Tensor? k_start=None, Tensor? k_end=None, Tensor? k_scale=None, bool round_to_half=False, "
-      "bool use_fast_accum=False",
-      TORCH_FN(indexer_scores));
-  define_composite(
-      library, "_dense_indexer",
-      "Tensor q, Tensor k, Tensor weights, SymInt? topk, float scale, bool causal, SymInt pos0, int ratio, "
-      "Tensor? k_start, Tensor? k_end, Tensor? k_scale, bool round_to_half, bool use_fast_accum=False",
-      TORCH_FN(dense_indexer));
-  define_composite(library, "_paged_indexer",
-                   "Tensor q, Tensor k_cache, Tensor weights, Tensor block_table, Tensor seqlens_k, "
-                   "SymInt? topk, float scale, Tensor? k_scale, SymInt? max_keys, bool round_to_half, "
-                   "bool use_fast_accum=False",
-                   TORCH_FN(paged_indexer));
+  define_op(library,
+            "indexer_scores(Tensor q, Tensor k, Tensor weights, float scale=1.0, bool causal=False, "
+            "SymInt pos0=0, int ratio=1, Tensor? k_start=None, Tensor? k_end=None, Tensor? k_scale=None, "
+            "bool round_to_half=False, bool use_fast_accum=False, *, SymInt? _topk=None, "
+            "str? _path=None) -> Tensor");
+  library.impl("indexer_scores", c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(indexer_scores));
+  define_op(library,
+            "_paged_indexer(Tensor q, Tensor k_cache, Tensor weights, Tensor block_table, Tensor seqlens_k, "
+            "SymInt? topk, float scale, Tensor? k_scale, SymInt? max_keys, bool round_to_half, "
+            "bool use_fast_accum=False, *, str? _path=None) -> Tensor");
+  library.impl("_paged_indexer", c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(paged_indexer));
+  // Autocast leaves the weights as they are: the kernels keep them in fp32.
+  for (const char* name : {"indexer_scores", "_paged_indexer"}) register_autocast(library, name, 2);
 
-  library.def(
+  define_op(
+      library,
       "_indexer_scores(Tensor q, Tensor k, Tensor weights, float scale, bool causal, SymInt pos0, int ratio, "
       "Tensor? k_start, Tensor? k_end, Tensor? k_scale, bool round_to_half, bool use_fast_accum, "
       "Tensor? block_table, Tensor? positions, SymInt paged_keys, ScalarType? packed_dtype, SymInt? topk, "
-      "str path) -> Tensor",
-      {at::Tag::needs_fixed_stride_order, at::Tag::pt2_compliant_tag});
+      "str path) -> Tensor");
   library.impl("_indexer_scores", c10::DispatchKey::CUDA, TORCH_FN(indexer_kernel));
   register_autograd_shortcut(library, "_indexer_scores");
 }

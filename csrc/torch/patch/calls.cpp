@@ -22,13 +22,6 @@
 #include "torch/attention/options.h"
 #include "torch/common/dispatch.h"
 
-// From ATen/autocast_mode.h, which includes all of ATen.
-namespace at::autocast {
-TORCH_API bool is_autocast_enabled(DeviceType device_type);
-TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
-TORCH_API Tensor cached_cast(ScalarType to_type, const Tensor& arg, DeviceType device_type);
-}  // namespace at::autocast
-
 namespace hipattn::ops {
 namespace {
 

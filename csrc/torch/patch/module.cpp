@@ -8,6 +8,7 @@
 #include <ATen/ops/scaled_dot_product_attention_native.h>
 #include <ATen/ops/softmax_native.h>
 #include <c10/core/impl/PythonDispatcherTLS.h>
+#include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -70,7 +71,8 @@ template <class... Arguments>
 auto multi_head_kernel(Outcome (* /*signature*/)(Routing, Arguments...)) {
   return [](c10::DispatchKeySet keys, Arguments... arguments) -> std::tuple<Tensor, Tensor> {
     if (Tensor out = offer(kAttention, try_multi_head, arguments...); out.defined()) return {out, Tensor()};
-    const FixedRouting decided(kUncounted);  // torch's kernel may call scaled_dot_product_attention
+    const auto restore = c10::make_scope_exit([before = fixed_routing()] { fixed_routing() = before; });
+    fixed_routing() = kUncounted;  // torch's kernel may call scaled_dot_product_attention
     return at::_ops::_native_multi_head_attention::redispatch(
         keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect),
         arguments...);
@@ -110,12 +112,12 @@ Outcome try_boxed(Outcome (*attempt)(Routing, Arguments...), Routing routing,
 // of a traced call, which hipattn/_integrations/patch/tracing.py decides inside torch.compile.
 template <auto kTry, const char* const& kFunction>
 void traced(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  std::optional<FixedRouting> fixed;
-  if (!has_fixed_routing()) {
+  const auto restore = c10::make_scope_exit([before = fixed_routing()] { fixed_routing() = before; });
+  if (!fixed_routing()) {
     const py::gil_scoped_acquire gil;
     const py::object compiled =
         py::module_::import("hipattn._integrations.patch.tracing").attr("routing_of_traced_call")();
-    fixed.emplace(compiled.is_none() ? routing_of_call() : compiled.cast<Routing>());
+    fixed_routing() = compiled.is_none() ? routing_of_call() : compiled.cast<Routing>();
   }
   // Export records any call whole, and so does every tracer if the op is no composite.
   const bool is_recorded = keys.has(DispatchKey::PreDispatch) ||
@@ -208,7 +210,8 @@ void define_patch(py::module_& module) {
   module.attr("EMULATING") = kEmulating;
   module.attr("UNCOUNTED") = kUncounted;
   module.def("switch_routing", &switch_patch);
-  module.def("exchange_fixed_routing", &exchange_fixed_routing);
+  module.def("exchange_fixed_routing",
+             [](std::optional<Routing> routing) { return std::exchange(fixed_routing(), routing); });
   module.def("routing_of_compiled_call", &routing_of_compiled_call);
   module.def("take_call_counts", [] {
     const std::lock_guard lock(counts_mutex);

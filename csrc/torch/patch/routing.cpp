@@ -56,7 +56,7 @@ struct ThreadRouting {
   uint32_t checkpoints = 0;
   py::handle last_hook;  // a weak reference
   std::optional<NodeRun> replaying;
-  size_t replayed = 0;  // a index in the history, counting the dropped calls
+  size_t replayed = 0;  // an index in the history, counting the dropped calls
   std::optional<std::pair<Moment, Routing>> last_guard;
 };
 thread_local ThreadRouting this_thread;
@@ -152,8 +152,7 @@ Routing with_backends(Routing routing) {
 
 Routing current_routing() {
   const Routing routing = switches;
-  return routing != 0 && thread_state().emulator ? with_backends(routing | kEmulating)
-                                                 : with_backends(routing);
+  return with_backends(routing != 0 && thread_state().emulator ? routing | kEmulating : routing);
 }
 
 Routing next_routing(bool for_guard) {
@@ -186,11 +185,7 @@ void switch_routing(Routing routing) {
 
 bool is_patched() { return (switches & kPatched) != 0; }
 
-std::optional<Routing> exchange_fixed_routing(std::optional<Routing> routing) {
-  return std::exchange(this_thread.fixed, routing);
-}
-
-bool has_fixed_routing() { return this_thread.fixed.has_value(); }
+std::optional<Routing>& fixed_routing() { return this_thread.fixed; }
 
 Routing routing_of_call() {
   return this_thread.fixed ? with_backends(*this_thread.fixed) : next_routing(false);

@@ -24,20 +24,8 @@ inline constexpr Routing kUncounted = 32;     // the report has this call alread
 void switch_routing(Routing routing);
 bool is_patched();
 
-// While this thread has a fixed routing, its calls take that one. Returns the one before.
-std::optional<Routing> exchange_fixed_routing(std::optional<Routing> routing);
-bool has_fixed_routing();
-
-class FixedRouting {
- public:
-  explicit FixedRouting(Routing routing) : before_(exchange_fixed_routing(routing)) {}
-  FixedRouting(const FixedRouting&) = delete;
-  FixedRouting& operator=(const FixedRouting&) = delete;
-  ~FixedRouting() { exchange_fixed_routing(before_); }
-
- private:
-  std::optional<Routing> before_;
-};
+// While this thread has a fixed routing, its calls take that one.
+std::optional<Routing>& fixed_routing();
 
 // Ask once for each call, since a recomputation moves on to the next.
 Routing routing_of_call();

@@ -40,6 +40,13 @@ def argument_names(op: Any) -> list[str]:
     return [each.name for each in schema_of(op).arguments]
 
 
+def ops_that_take(argument: str) -> list[Any]:
+    """Of hipattn's. Nothing public lists a library's ops."""
+    names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    ops = (getattr(torch.ops.hipattn, name) for library, _, name in names if library == "hipattn")
+    return [op for op in ops if argument in argument_names(op.default)]
+
+
 def ragged_dim(nested: Any) -> int:
     """A jagged tensor has no public property for it."""
     dim: int = nested._ragged_idx

@@ -282,6 +282,26 @@ def test_a_checkpoint_may_be_repeated_after_emulation_has_ended():
     assert_same_bits(torch.autograd.grad(out, q, q.detach()), expected)
 
 
+def test_the_history_of_emulated_targets_is_bounded_and_inference_takes_no_room_in_it():
+    def switch_targets():
+        for _ in range(2**15):
+            for target in ("gfx1201", None):
+                hipattn._C.set_emulator(target, "")
+                q.view_as(q)
+
+    def target_of_backward():
+        return hipattn.explain(torch.autograd.grad, out, q, q.detach(), retain_graph=True).target
+
+    q = torch.randn(1, 5, 2, 64, dtype=F16, requires_grad=True)
+    with emulate("gfx942"):
+        out = hipattn.flash_attn_func(q, q, q)
+    with torch.inference_mode():
+        switch_targets()
+    assert target_of_backward() == "gfx942"
+    switch_targets()
+    assert target_of_backward() == "cpu"
+
+
 def test_backward_in_another_thread_runs_where_the_forward_ran():
     q = torch.randn(1, 5, 2, 64, dtype=F16, requires_grad=True)
     with emulate("gfx942"):

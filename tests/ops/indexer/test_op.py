@@ -136,7 +136,7 @@ def test_opcheck(one_of_each):
     torch.library.opcheck(op.default, (q.transpose(0, 1).contiguous().transpose(0, 1), k, weights), options)
     dense = (q, k, weights, 1.0, True, 60, 1, None, None, None, False, False, None, None, 0, None)
     torch.library.opcheck(torch.ops.hipattn._indexer_scores.default, (*dense, 5, "auto"))
-    for name in ("indexer_scores", "_indexer_scores", "_dense_indexer", "_paged_indexer"):
+    for name in ("indexer_scores", "_indexer_scores", "_paged_indexer"):
         assert torch.Tag.needs_fixed_stride_order in getattr(torch.ops.hipattn, name).default.tags
 
 

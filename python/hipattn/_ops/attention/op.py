@@ -13,10 +13,9 @@ from hipattn._ops.attention.inputs import dense_batches, split_arguments
 from hipattn._ops.attention.reference import Gradients, add_gradients, attend
 from hipattn._ops.attention.vmap import call_as_one_batch
 from hipattn._ops.common.emulation import on_target_of_forward
-from hipattn._ops.common.kernel_path import obey_kernel_path
 from hipattn._ops.common.registration import refuse_gradients, register_op
 
-flash_attn = torch.ops.hipattn.flash_attn.default
+flash_attn: Callable[..., tuple[Tensor, Tensor]] = torch.ops.hipattn.flash_attn.default
 flash_attn_varlen = torch.ops.hipattn._flash_attn_varlen.default
 
 _NO_STATE = torch.finfo(torch.float32).min  # no kernel gives it as the logarithm of a row's sum
@@ -137,6 +136,5 @@ refuse_gradients(
     "flash_attn_paged",
     "attention with a block_table has no backward pass: train with packed keys, or detach its output",
 )
-obey_kernel_path(torch.ops.hipattn._flash_attn_varlen)
 obey_randomness(flash_attn)
 obey_randomness(flash_attn_varlen)

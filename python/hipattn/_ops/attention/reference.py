@@ -60,8 +60,7 @@ class Gradients(NamedTuple):
     sinks: Tensor | None
 
 
-@dataclass(frozen=True)
-class _Chunk:
+class _Chunk(NamedTuple):
     batches: slice
     key_heads: slice
     heads: slice
@@ -86,6 +85,15 @@ class _Step(NamedTuple):
     def dropped(self, tensor: Tensor) -> Tensor:
         tensor = tensor[..., : self.keys.size(2)]
         return tensor if self.dropout is None else tensor * self.dropout
+
+    def sum_over_rows(self, factors: Tensor, by_row: Tensor) -> Tensor:
+        """Shaped as the chunk's part of k."""
+        return (_by_key_head(factors, self.keys).mT @ _by_key_head(by_row, self.keys)).transpose(1, 2)
+
+    def part_of(self, mask: Tensor) -> Tensor:
+        """A view of what broadcasts to the chunk's scores."""
+        index = zip((self.chunk.batches, self.chunk.heads, self.chunk.rows), mask.shape, strict=False)
+        return mask[tuple(slice(1) if size == 1 else each for each, size in index)]
 
 
 def attend(
@@ -118,6 +126,7 @@ def add_gradients(
         for step in _steps(q, k, v, options, dtype):
             chunk, keys = step.chunk, k.size(1)
             of_queries = (chunk.batches, chunk.rows, chunk.heads)
+            of_keys = (chunk.batches, slice(None), chunk.key_heads)
             of_scores = (chunk.batches, chunk.heads, chunk.rows)
             weights = step.weights[..., :keys].to(dtype)
             # A row that sees no key passes nothing on, whatever it is given.
@@ -135,21 +144,17 @@ def add_gradients(
                     (sink_weights * delta).masked_fill(sink_weights == 0, 0).sum((0, 2, 3))
                 )
             if sums.mask is not None:
-                index = zip(of_scores, sums.mask.shape, strict=False)
-                part = sums.mask[tuple(slice(1) if size == 1 else each for each, size in index)]
+                part = step.part_of(sums.mask)
                 part += grads.sum_to_size(part.shape)
             if options.softcap > 0:
                 grads = grads * (1 - (step.scores / options.softcap).square())
             grads = grads * _scale(options, q.size(3))
             if sums.q is not None:
                 sums.q[of_queries] += _grouped_product(grads, step.keys).transpose(1, 2)
-            for total, left, right in (
-                (sums.k, grads, step.queries),
-                (sums.v, step.dropped(weights), incoming),
-            ):
-                if total is not None:
-                    product = _by_key_head(left, step.keys).mT @ _by_key_head(right, step.keys)
-                    total[chunk.batches, :, chunk.key_heads] += product.transpose(1, 2)
+            if sums.k is not None:
+                sums.k[of_keys] += step.sum_over_rows(grads, step.queries)
+            if sums.v is not None:
+                sums.v[of_keys] += step.sum_over_rows(step.dropped(weights), incoming)
 
 
 def seen_keys(queries: int, keys: int, window_left: int) -> range:

@@ -70,7 +70,7 @@ def add_second_derivatives(
             )
             tangent_logits = _with_sink_column(tangent_scores * slope, step)
             if direction.mask is not None:
-                tangent_logits[..., :keys].add_(direction.mask[_broadcast_index(of_scores, direction.mask)])
+                tangent_logits[..., :keys].add_(step.part_of(direction.mask))
             if direction.sinks is not None:
                 tangent_logits[..., keys:].add_(direction.sinks[chunk.heads, None, None])
             tangent_logits = tangent_logits.masked_fill(hidden, 0)
@@ -88,8 +88,8 @@ def add_second_derivatives(
             if sums.sinks is not None:
                 sums.sinks[chunk.heads].add_(to_logits[..., keys:].sum((0, 2, 3)))
             if sums.mask is not None:
-                index = _broadcast_index(of_scores, sums.mask)
-                sums.mask[index].add_(to_logits[..., :keys].sum_to_size(sums.mask[index].shape))
+                part = step.part_of(sums.mask)
+                part.add_(to_logits[..., :keys].sum_to_size(part.shape))
             grad_scores = (weights * centred)[..., :keys] * (slope * scale)
             to_scores = to_logits[..., :keys] * (slope * scale)
             if options.softcap > 0:
@@ -103,10 +103,10 @@ def add_second_derivatives(
                 sums.q[of_queries].add_(_sum_over_keys(to_scores, step.keys))
                 sums.q[of_queries].add_(_sum_over_keys(grad_scores, tangent_k))
             if sums.k is not None:
-                sums.k[of_keys].add_(_sum_over_rows(to_scores, step.queries, step))
-                sums.k[of_keys].add_(_sum_over_rows(grad_scores, tangent_q, step))
+                sums.k[of_keys].add_(step.sum_over_rows(to_scores, step.queries))
+                sums.k[of_keys].add_(step.sum_over_rows(grad_scores, tangent_q))
             if sums.v is not None:
-                sums.v[of_keys].add_(_sum_over_rows(tangent_weights, grad_out, step))
+                sums.v[of_keys].add_(step.sum_over_rows(tangent_weights, grad_out))
 
 
 def _seen_part(tensor: Tensor | None, index: tuple[slice, ...], hidden: Tensor, like: Tensor) -> Tensor:
@@ -119,17 +119,9 @@ def _with_sink_column(tensor: Tensor, step: _Step) -> Tensor:
     return F.pad(tensor, (0, step.weights.size(3) - tensor.size(3)))
 
 
-def _broadcast_index(index: tuple[slice, ...], mask: Tensor) -> tuple[slice, ...]:
-    return tuple(slice(1) if size == 1 else each for each, size in zip(index, mask.shape, strict=False))
-
-
 def _mean(tensor: Tensor, weights: Tensor) -> Tensor:
     return (weights * tensor).sum(3, keepdim=True)
 
 
 def _sum_over_keys(factors: Tensor, by_key: Tensor) -> Tensor:
     return _grouped_product(factors, by_key).transpose(1, 2)
-
-
-def _sum_over_rows(factors: Tensor, by_row: Tensor, step: _Step) -> Tensor:
-    return (_by_key_head(factors, step.keys).mT @ _by_key_head(by_row, step.keys)).transpose(1, 2)

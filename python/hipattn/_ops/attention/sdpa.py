@@ -89,10 +89,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, opti
         keywords["causal_top_left"] = True
     if dropout_p != 0:
         keywords["dropout_p"] = dropout_p
-    outputs: tuple[Tensor, Tensor] = flash_attn(
-        query, key, value, mask, scale, causal is not None, **keywords
-    )
-    return outputs[0]
+    return flash_attn(query, key, value, mask, scale, causal is not None, **keywords)[0]
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, rank: int, enable_gqa: bool) -> list[Tensor]:

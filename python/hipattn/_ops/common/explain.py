@@ -60,10 +60,11 @@ class Explanation:
 
 
 class _Recording(threading.local):
-    calls: list[Explanation] | None = None
+    plans: list[dict[str, Any]] | None = None
+    """The fields of an Explanation for each call so far, while this thread is in `explain`."""
 
 
-_recording = _Recording()
+recording = _Recording()
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -71,37 +72,24 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
 
     The function is called, but hipattn's ops compute nothing and leave their outputs unwritten.
     """
-    if is_explaining():
+    if recording.plans is not None:
         raise RuntimeError("hipattn.explain can't be called by a function that it is explaining")
-    calls: list[Explanation] = []
-    _recording.calls = calls
-    _C.set_explaining(True)
+    plans = recording.plans = []
+    _C.record_plans_in(plans)
     try:
         # A backward pass would otherwise run in another thread, and launch.
         with torch.autograd.set_multithreading_enabled(False):
             function(*args, **kwargs)
     finally:
-        _C.set_explaining(False)
-        record()
-        _recording.calls = None
-    if not calls:
+        _C.record_plans_in(None)
+        recording.plans = None
+    if not plans:
         raise ValueError(f"function must call one of hipattn's ops, but {function!r} called none")
-    return replace(calls[0], later_calls=tuple(calls[1:]))
-
-
-def is_explaining() -> bool:
-    return _recording.calls is not None
-
-
-def record(*explanations: Explanation) -> None:
-    """Adds the plans that C++ has recorded so far, and then `explanations`."""
-    assert _recording.calls is not None
-    for call in (*map(_from_fields, _C.take_explained()), *explanations):
-        if call not in _recording.calls:
-            _recording.calls.append(call)
+    first, *later = map(_from_fields, {repr(plan): plan for plan in plans}.values())
+    return replace(first, later_calls=tuple(later))
 
 
 def _from_fields(fields: dict[str, Any]) -> Explanation:
-    launches = tuple(Launch(*launch) for launch in fields.pop("launches"))
-    tiles, unsupported = dict(fields.pop("tiles")), dict(fields.pop("unsupported"))
+    launches = tuple(Launch(*launch) for launch in fields.pop("launches", ()))
+    tiles, unsupported = dict(fields.pop("tiles", ())), dict(fields.pop("unsupported", ()))
     return Explanation(launches=launches, tiles=tiles, unsupported=unsupported, **fields)

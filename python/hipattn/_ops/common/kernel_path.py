@@ -13,13 +13,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from hipattn import _C
+from hipattn._compat.internals import ops_that_take
 
-_public_ops: list[object] = []
-
-
-def obey_kernel_path(op: Any) -> None:
-    """Has `kernel_path` fill in the `_path` argument of a public op."""
-    _public_ops.extend((op, op.default))
+_public_ops = [each for op in ops_that_take("_path") for each in (op, op.default)]
 
 
 class PathMode(TorchFunctionMode):

@@ -11,7 +11,6 @@ from hipattn import _C
 from hipattn._compat.autograd import register_derivative
 from hipattn._compat.internals import schema_of
 from hipattn._ops.common import explain
-from hipattn._ops.common.kernel_path import obey_kernel_path
 from hipattn._ops.common.vmap import call_for_each_entry
 
 _KERNEL_KEY = torch.DispatchKeySet(torch.DispatchKey.CUDA)
@@ -28,7 +27,7 @@ def register_op(
     around_cpu: Callable[..., Any] | None = None,
     under_vmap: Callable[..., Any] = call_for_each_entry,
 ) -> None:
-    """Completes the public op `name` and its private op `_name`.
+    """Completes the private op `_name`.
 
     `fake` allocates the outputs, and `cpu` computes them with the reference. Both take the private op's
     arguments without the last, `path`. The public op has checked them. `known_as` takes them too, and gives
@@ -44,9 +43,9 @@ def register_op(
         shown = known_as(*operands) if known_as else name
         if path not in ("auto", "portable"):
             raise RuntimeError(f'{shown} can\'t take the forced path "{path}" on cpu: {_NO_KERNELS}')
-        if explain.is_explaining():
+        if (plans := explain.recording.plans) is not None:
             passed_over = dict.fromkeys(("matrix", "scalar", "rocwmma"), _NO_KERNELS)
-            explain.record(explain.Explanation(shown, "cpu", "aten", passed_over=passed_over))
+            plans.append({"op": shown, "target": "cpu", "path": "aten", "passed_over": passed_over})
             return fake(*operands)
         return cpu(*operands)
 
@@ -56,8 +55,6 @@ def register_op(
     torch.library.register_fake(private, lambda *args: fake(*args[:-1]))
     if not schema_of(private).is_mutable:
         torch.library.register_vmap(private, partial(under_vmap, private))
-    if hasattr(torch.ops.hipattn, name):
-        obey_kernel_path(getattr(torch.ops.hipattn, name))
 
 
 def refuse_gradients(name: str, message: str) -> None:

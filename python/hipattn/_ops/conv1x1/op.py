@@ -1,6 +1,6 @@
 """`conv1x1`, its second derivative, and the fake and CPU implementations of its private ops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,8 +19,7 @@ def conv1x1(x: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int |
 
     The output is channels-last when x's channels have the stride 1 and there are several, else contiguous.
     """
-    out: Tensor = _public(x, weight, bias, stride if isinstance(stride, Sequence) else (stride, stride))
-    return out
+    return _public(x, weight, bias, stride if isinstance(stride, Sequence) else (stride, stride))
 
 
 def _image_like(x: Tensor, size: Sequence[int], channels_last: bool | None = None) -> Tensor:
@@ -85,9 +84,7 @@ def _double_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ..
     grad_out, x, weight = ctx.saved_tensors
 
     def gradient(index: int, *tensors: Tensor, stride: Sequence[int] = ctx.stride) -> Tensor:
-        needed = [each == index for each in range(3)]
-        result: Tensor = _backward(*tensors, stride, needed, ctx.path)[index]
-        return result
+        return _backward(*tensors, stride, [each == index for each in range(3)], ctx.path)[index]
 
     def convolve(image: Tensor, weights: Tensor) -> Tensor:
         """As the gradient of the transposed convolution, which runs where the forward did."""
@@ -118,7 +115,7 @@ register_op(
     "conv1x1_backward", fake=_allocate_gradients, cpu=_compute_gradients, around_cpu=on_target_of_forward
 )
 
-_public = torch.ops.hipattn.conv1x1.default
-_backward = torch.ops.hipattn._conv1x1_backward.default
+_public: Callable[..., Tensor] = torch.ops.hipattn.conv1x1.default
+_backward: Callable[..., _Gradients] = torch.ops.hipattn._conv1x1_backward.default
 
 register_derivative(_backward, _double_backward, _save_for_double_backward)

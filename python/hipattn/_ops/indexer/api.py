@@ -40,7 +40,7 @@ def indexer_scores(
     matrix units. `use_fast_accum` lets fp8 inputs use Hopper's fp8 units, which keep fewer bits of a sum.
     """
     options = (scale, causal, pos0, ratio, k_start, k_end, k_scale, round_to_half, use_fast_accum)
-    return _dense(q, k, weights, None, *options)
+    return _dense(q, k, weights, *options)
 
 
 def indexer_topk(
@@ -64,7 +64,7 @@ def indexer_topk(
     They are in falling order of score, with ties to the lower key, and end in -1 where too few are visible.
     """
     options = (scale, causal, pos0, ratio, k_start, k_end, k_scale, round_to_half, use_fast_accum)
-    return _dense(q, k, weights, _required(topk), *options)
+    return _dense(q, k, weights, *options, _topk=_required(topk))
 
 
 def paged_indexer_scores(
@@ -93,8 +93,7 @@ def paged_indexer_scores(
     If a sequence sees a key that has no page in the cache, every score that its tokens see is NaN.
     """
     options = (scale, k_scale, max_keys, round_to_half, use_fast_accum)
-    scores: Tensor = paged_indexer(q, k_cache, weights, block_table, seqlens_k, None, *options)
-    return scores
+    return paged_indexer(q, k_cache, weights, block_table, seqlens_k, None, *options)
 
 
 def paged_indexer_topk(
@@ -116,8 +115,7 @@ def paged_indexer_topk(
     If a sequence sees a key that has no page in the cache, its lists are all -1.
     """
     options = (scale, k_scale, max_keys, round_to_half, use_fast_accum)
-    keys: Tensor = paged_indexer(q, k_cache, weights, block_table, seqlens_k, _required(topk), *options)
-    return keys
+    return paged_indexer(q, k_cache, weights, block_table, seqlens_k, _required(topk), *options)
 
 
 def _required(topk: int | None) -> int:
@@ -126,11 +124,10 @@ def _required(topk: int | None) -> int:
     return topk
 
 
-def _dense(*arguments: Tensor | float | None) -> Tensor:
+def _dense(*arguments: Tensor | float | None, **keywords: int) -> Tensor:
     q = arguments[0]
     if not isinstance(q, Tensor) or q.dim() != 3:
-        result: Tensor = dense_indexer(*arguments)
-        return result
+        return dense_indexer(*arguments, **keywords)
     for name, dims in _UNBATCHED_DIMS.items():
         tensor = arguments[_DENSE_ARGUMENTS.index(name)]
         if isinstance(tensor, Tensor) and tensor.dim() != len(dims):
@@ -138,6 +135,5 @@ def _dense(*arguments: Tensor | float | None) -> Tensor:
                 f"{name} must be [{', '.join(dims)}], because q has no batch dimension, "
                 f"but has shape {list(tensor.shape)}"
             )
-    return _dense(
-        *[x.unsqueeze(0) if isinstance(x, Tensor) and x.dim() > 0 else x for x in arguments]
-    ).squeeze(0)
+    batched = [x.unsqueeze(0) if isinstance(x, Tensor) and x.dim() > 0 else x for x in arguments]
+    return dense_indexer(*batched, **keywords).squeeze(0)

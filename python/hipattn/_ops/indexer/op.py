@@ -1,12 +1,12 @@
 """The fake and CPU implementations of `torch.ops.hipattn._indexer_scores`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hipattn._ops.common.kernel_path import obey_kernel_path
 from hipattn._ops.common.registration import refuse_gradients, register_op
 from hipattn._ops.indexer.reference import Inputs, scores, top_keys
 
@@ -53,8 +53,6 @@ refuse_gradients(
     "indexer_scores",
     "hipattn's indexer has no gradient: detach q, k and weights, or call it under torch.no_grad()",
 )
-obey_kernel_path(torch.ops.hipattn._dense_indexer)
-obey_kernel_path(torch.ops.hipattn._paged_indexer)
 
-dense_indexer = torch.ops.hipattn._dense_indexer.default
-paged_indexer = torch.ops.hipattn._paged_indexer.default
+dense_indexer: Callable[..., Tensor] = torch.ops.hipattn.indexer_scores.default
+paged_indexer: Callable[..., Tensor] = torch.ops.hipattn._paged_indexer.default

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from hipattn._compat.inductor_offsets import keep_offset_of
 from hipattn._ops.attention.flash_api import keyword_options
-from hipattn._ops.common.kernel_path import obey_kernel_path
 from hipattn._ops.common.registration import refuse_gradients, register_op
 from hipattn._ops.kv_cache.reference import CacheCall, append_and_attend
 
@@ -47,8 +46,6 @@ def flash_attn_with_kvcache(
     options["seqlens_k" if isinstance(cache_seqlens, Tensor) else "length"] = cache_seqlens
     appended = (k, v, rotary_cos, rotary_sin)
     layout = (cache_batch_idx, cache_leftpad, block_table)
-    out: Tensor
-    lse: Tensor
     out, lse = _op(
         q,
         k_cache,
@@ -89,6 +86,5 @@ for _name, _fake in (("cache_attend", _allocate), ("cache_append_attend", _trace
         _name,
         "flash_attn_with_kvcache has no backward pass: train with flash_attn_func, or detach its output",
     )
-obey_kernel_path(torch.ops.hipattn._flash_attn_with_kvcache)
 
 _op = torch.ops.hipattn._flash_attn_with_kvcache.default
