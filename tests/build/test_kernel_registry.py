@@ -26,13 +26,14 @@ FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 PRINTING_SET = """
 namespace hipattn::kernels {
 template <int...> struct Ints {};
+template <bool If, class A, class B> using Choose = std::conditional_t<If, A, B>;
 template <template <DType, KernelPath, int, int> class, DType Type, KernelPath Path, class Sizes,
           class Variants = Ints<0>>
 struct KernelSet {
   explicit KernelSet(const char* body) { print(body, Sizes{}, Variants{}); }
   template <int... Size, int... Variant>
   static void print(const char* body, Ints<Size...>, Ints<Variant...>) {
-    for (int size : {Size...})
+    for (int size : std::initializer_list<int>{Size...})
       for (int variant : {Variant...}) std::puts(name_of({"", body, Type, Path, size, variant}).c_str());
   }
 };

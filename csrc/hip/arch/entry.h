@@ -53,17 +53,17 @@ HIPATTN_DEVICE const Args& arguments_in_place([[maybe_unused]] const Args& first
 #endif
 }
 
-// `first_block` is not 0 only when a queue slices a grid that is too large for one launch.
+// `first_workgroup` is not 0 only when a queue slices a grid that is too large for one launch.
 template <class Body>
 __global__ void __launch_bounds__(Body::kThreads, kOccupancyBound<Body>)
-    entry(HIPATTN_KERNEL_ARGUMENT typename Body::Args args, unsigned first_block) {
+    entry(HIPATTN_KERNEL_ARGUMENT typename Body::Args args, unsigned first_workgroup) {
 #if HIPATTN_DEVICE_PASS
 #if defined(HIPATTN_ISA_REPORT)
   // A code object does not record dynamic LDS, so the report reads it from the size of this variable.
   [[gnu::used]] static __device__ char lds_bytes_and_one[kLdsBytesOf<Body> + 1];
 #endif
   HIPATTN_DECLARE_LDS(lds)
-  Body::run(arguments_in_place(args), first_block + blockIdx.x, reinterpret_cast<char*>(lds));
+  Body::run(arguments_in_place(args), first_workgroup + blockIdx.x, reinterpret_cast<char*>(lds));
 #endif
 }
 

@@ -63,7 +63,7 @@ TEST_CASE_FIXTURE(Machine,
       run(kMi250, this);
       int64_t covered = 0;
       for (const StandInHip::Launch& slice : stand_in.launches) {
-        REQUIRE(slice.first_block == covered);
+        REQUIRE(slice.first_workgroup == covered);
         REQUIRE(static_cast<void*>(slice.stream) == this);
         covered += slice.blocks;
       }

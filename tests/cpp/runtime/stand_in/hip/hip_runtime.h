@@ -37,7 +37,7 @@ struct hipDeviceProp_t {
 
 struct StandInHip {
   struct Launch {
-    unsigned first_block, blocks;
+    unsigned first_workgroup, blocks;
     hipStream_t stream;
   };
 
