@@ -67,7 +67,7 @@ inline Status allow_lds([[maybe_unused]] const void* kernel, [[maybe_unused]] in
 #endif
 }
 
-inline Status launch(const void* kernel, unsigned blocks, unsigned threads, void** arguments,
+inline Status launch(const void* kernel, unsigned workgroups, unsigned threads, void** arguments,
                      size_t lds_bytes, void* stream, [[maybe_unused]] bool starts_early) {
 #if HIPATTN_NVIDIA && CUDART_VERSION >= 12030
   static const bool graphs_can_start_early = [] {
@@ -79,11 +79,11 @@ inline Status launch(const void* kernel, unsigned blocks, unsigned threads, void
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config{
-        dim3(blocks), dim3(threads), lds_bytes, static_cast<cudaStream_t>(stream), &overlap, 1};
+        dim3(workgroups), dim3(threads), lds_bytes, static_cast<cudaStream_t>(stream), &overlap, 1};
     return cudaLaunchKernelExC(&config, kernel, arguments);
   }
 #endif
-  return HIPATTN_RUNTIME(LaunchKernel)(kernel, dim3(blocks), dim3(threads), arguments, lds_bytes,
+  return HIPATTN_RUNTIME(LaunchKernel)(kernel, dim3(workgroups), dim3(threads), arguments, lds_bytes,
                                        static_cast<HIPATTN_RUNTIME(Stream_t)>(stream));
 }
 
