@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "hipattn/attention_backward.h"
+#include "host/common/tuning.h"
 #include "kernels/attention_reference.h"
 #include "support/support.h"
 
@@ -52,6 +53,8 @@ class AttentionRun {
 
   // Has Hopper's own kernels take the next checks, if the device has them.
   bool turn_to_hopper() { return device_.is_specialized = test_queue().device().is_specialized; }
+
+  void tune(const host::NamedChoices& choices) { device_ = host::with_choices(device_, choices); }
 
   void lay_along_positions() {
     inputs_.q = along_positions(inputs_.q.size, values_.q);
@@ -223,6 +226,27 @@ TEST_CASE("attention: tall tiles with unaligned rows and a short last tile of ke
   }
 }
 
+TEST_CASE("attention: the plain and the alternative tiles, through the inner loop and from aligned columns") {
+  if (!has_matrix_product(test_queue().device().family, DType::f16)) return;
+  for (const auto& [candidate, variant] : {std::pair("default", 1), {"alternative", 2}}) {
+    AttentionRun run(shaped(DType::f16, 1, 1, 1, 100, 200, 56, 64));
+    run.tune({{"forward-64-f16", candidate}});
+    CHECK(run.check_forward().forward.kernel.variant == variant);
+    run.lay_along_positions();
+    run.check_forward();
+  }
+}
+
+TEST_CASE("attention: the narrowest heads rescale lazily under a bias") {
+  if (!has_matrix_product(test_queue().device().family, DType::bf16)) return;
+  AttentionCase shape = shaped(DType::bf16, 1, 1, 1, 9, 150, 27, 32);
+  for (int query = 0; query < 9; ++query) {
+    for (int key = 0; key < 150; ++key) shape.bias.push_back(query * (key - 150) / 64.0);
+  }
+  CHECK(name_of(AttentionRun(shape).check_forward().forward.kernel) ==
+        "AttentionForward<bf16, matrix, 32, 0>");
+}
+
 TEST_CASE("attention: a single query with split keys and a padded batch") {
   AttentionCase shape = shaped(DType::bf16, 2, 8, 2, 1, 200, 128, 128);
   shape.key_lengths = {200, 3};
@@ -332,6 +356,11 @@ TEST_CASE("attention: NaN at a key that the window or a mask hides has no effect
   shape.window_left = 37;
   SUBCASE("the window") {}
   SUBCASE("a mask") {
+    SUBCASE("in the tiled backward") {}
+    SUBCASE("in backward's pipeline") {
+      shape.head_size = shape.value_size = 256;
+      if (!has_matrix_product(test_queue().device().family, shape.dtype)) return;
+    }
     shape.bias = Values(size_t{5} * 45);
     for (int query = 0; query < 5; ++query) shape.bias[query * 45 + 20] = -INFINITY;
   }

@@ -8,6 +8,7 @@ import torch
 
 import hipattn
 from hipattn._testing import accuracy
+from hipattn._testing.guard_pages import guarded
 from tests.cli.tuning_helpers import compute_units, kernels_of, shrink
 from tests.ops.attention.gradient_helpers import check_gradients, differentiate, incoming_for, make_call
 from tests.ops.attention.helpers import assert_same_bits, flash_attn, int32
@@ -85,7 +86,25 @@ def test_unaligned_rows_among_nans(backend, dtype, size, skipped):
     assert_same_bits(differentiate(flash_attn, moved, [among_nans(incoming[0])]), result)
 
 
-wide_tiles = on(("gfx942", BF16, 256), ("gfx950", BF16, 256), ("gfx1151", BF16, 256), ("gfx1201", F16, 256))
+# With 192 rows, the last tile is whole, and the words that cover its last row would pass the tensor's end.
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize(("backend", "dtype"), [("gfx942", BF16), ("gfx1151", F16)], indirect=["backend"])
+def test_unaligned_rows_beside_unmapped_pages(backend, dtype, side):
+    call = filling_call(backend, 192, 192, size=57, value_size=17, dtype=dtype)
+    incoming = incoming_for(call)
+    moved = {name: guarded(x, side) for name, x in call.items()}
+    assert_same_bits(
+        differentiate(flash_attn, moved, [guarded(incoming[0], side)]), check_gradients(call, incoming)
+    )
+
+
+wide_tiles = on(
+    ("gfx90a", F16, 256),
+    ("gfx942", BF16, 256),
+    ("gfx950", BF16, 256),
+    ("gfx1151", BF16, 256),
+    ("gfx1201", F16, 256),
+)
 
 
 @wide_tiles

@@ -55,6 +55,15 @@ def test_persistent_workgroups(backend, monkeypatch, layout, image, variant):
     torch.testing.assert_close(hipattn.conv1x1(x, weight, bias), exact)
 
 
+@pytest.mark.parametrize("layout", ["channels-last", "crop", "contiguous"])
+@pytest.mark.parametrize("backend", ["gfx942"], indirect=True)
+def test_persistent_workgroups_keep_their_own_filters(backend, monkeypatch, layout):
+    shrink(backend, monkeypatch)
+    inputs = make_inputs(backend, (11, 40, 7, 7), 232, layout)
+    assert hipattn.explain(hipattn.conv1x1, *inputs).launches[0].blocks == 2
+    run_and_check(*inputs)
+
+
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 @pytest.mark.parametrize("layout", ["contiguous", "channels-last", "crop", "hw-transposed"])
 def test_other_types(backend, dtype, layout):

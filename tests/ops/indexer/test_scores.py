@@ -7,6 +7,7 @@ import torch
 
 import hipattn
 from hipattn._testing.guard_pages import guarded, guarded_empty
+from tests.cli.tuning_helpers import shrink
 from tests.ops.indexer.helpers import (
     BF16,
     F16,
@@ -114,6 +115,16 @@ def test_decode_over_many_tiles_of_keys(backend, tokens, heads):
     inputs = make_inputs(backend, tokens, 4200, heads, batch=40 if backend.is_gpu else 2)
     bounds = int32(torch.randint(0, 4200, (2, len(inputs[0]), tokens)), backend).sort(0).values
     run_and_check(*inputs, k_start=bounds[0] // 4, k_end=bounds[1])
+
+
+@pytest.mark.parametrize("backend", ["gfx942", "gfx1151"], indirect=True)
+def test_the_last_tokens_keep_their_bits_in_smaller_workgroups(backend, monkeypatch):
+    inputs = make_inputs(backend, 251, 200, 33, batch=1)
+    expected = run_and_check(*inputs, causal=True, pos0=90)
+    shrink(backend, monkeypatch)
+    plan = hipattn.explain(hipattn.indexer_scores, *inputs, causal=True, pos0=90)
+    assert plan.launches[0].blocks > -(-251 // plan.tiles["tokens"]) * plan.tiles["key_splits"]
+    assert_same(hipattn.indexer_scores(*inputs, causal=True, pos0=90), expected)
 
 
 def test_a_nan_reaches_the_scores_that_it_feeds_and_no_others(backend):
