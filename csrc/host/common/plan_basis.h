@@ -10,13 +10,6 @@
 
 namespace hipattn::host {
 
-template <class Value>
-int64_t word_of(Value value) {
-  int64_t word = 0;
-  std::memcpy(&word, &value, sizeof value);
-  return word;
-}
-
 // The device as the requested path sees it, which is the one to plan for. Throws InvalidArgument for a device
 // that no plan can serve.
 Device device_for_path(const Device& device, KernelPath requested);

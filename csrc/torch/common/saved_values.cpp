@@ -2,6 +2,7 @@
 
 #include <ATen/SavedTensorHooks.h>  // private: nothing else tells whether hooks are installed
 #include <ATen/ops/from_blob.h>
+#include <c10/util/bit_cast.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
@@ -11,7 +12,6 @@
 #include <string>
 #include <vector>
 
-#include "host/common/plan_basis.h"
 #include "torch/common/dispatch.h"
 
 namespace hipattn::ops {
@@ -99,7 +99,7 @@ std::string cache_key_of(const Stack& values) {
     if (value.isString()) {
       text += value.toStringRef();
     } else if (value.isDouble()) {
-      text += std::to_string(host::word_of(value.toDouble()));
+      text += std::to_string(c10::bit_cast<int64_t>(value.toDouble()));
     } else if (!value.isNone()) {
       text += std::to_string(value.isBool() ? int64_t{value.toBool()} : value.toInt());
     }

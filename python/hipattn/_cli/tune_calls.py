@@ -34,7 +34,7 @@ def choices_for(gpu_index: int | None) -> list[Choice]:
 
 def shapes_for(choice: Choice, compute_units: int) -> list[Workload]:
     """They grow with the device, so that every tile fills it several times, and a small one finishes soon."""
-    quarter = -(-compute_units // 4)
+    quarter = max(compute_units // 4, 1)  # rounding up would add a last, nearly empty round of workgroups
     dtype, size = choice.dtype, choice.size
     if choice.kernel == "conv1x1":
         return [
