@@ -63,7 +63,7 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
       const float peak = Scores::reduce_row(Base::fold(scores.at[r], Larger{}), Larger{});
       const bool stays = peak <= ceilings_[r];
       const float max = stays ? rows_[r].max : larger(rows_[r].max, peak);
-      rose |= max > rows_[r].max && rows_[r].max != kLowest;  // a first tile has nothing to rescale
+      rose |= max > rows_[r].max && rows_[r].sum != 0;  // a first tile has nothing to rescale
       factors.of_row[r] = fast_exp2((rows_[r].max - max) * unit_);
       rows_[r] = {max, rows_[r].sum * factors.of_row[r]};
       ceilings_[r] = magnitude(max * unit_) < kLargestFused
