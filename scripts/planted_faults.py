@@ -54,6 +54,30 @@ FAULTS = {
     "transposing-read": Fault(
         "tile/swizzled_tile.h", "8 * half + lane % 16 / 4", "8 * half + lane % 4", _PIPELINE
     ),
+    "unaligned-row": Fault(
+        "tile/unaligned_chunk.h",
+        "is_odd != 0 ? last : 0",
+        "0",
+        "ops/attention/test_ragged_tiles.py test_rows_of_every_length and gfx1201",
+    ),
+    "backward-wait": Fault(
+        "attention/direct_streams.h",
+        "await_lds_loads();",
+        "",
+        "ops/attention/test_backward_pipeline.py test_causal_grouped and gfx950 and 128",
+    ),
+    "indexer-barrier": Fault(
+        "indexer/scores_pipelined.h",
+        "        }\n        workgroup_sync();",
+        "        }",
+        "ops/indexer/test_scores.py test_the_models_sizes and gfx942",
+    ),
+    "gathered-depth": Fault(
+        "conv1x1/gather_loader.h",
+        "if (!HIPATTN_RARELY(chunks_ < kChunks)) return;",
+        "return;",
+        "ops/conv1x1/test_forward.py gfx942",
+    ),
     "conv1x1-barrier": Fault(
         "conv1x1/general_gemm.h",
         "if constexpr (kStages == 1) workgroup_sync();",
