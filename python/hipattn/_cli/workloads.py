@@ -125,6 +125,10 @@ GROUPS: dict[str, dict[str, Workload]] = {
         "train-d59": replace(_ODD_HEAD, backward=True),
         "train-vit-197": replace(_VIT, backward=True),
     },
+    "wide-heads": {
+        "vae-d512": Attention(1, 1, 1, 16384, 16384, 512),
+        "train-gemma-d256": Attention(2, 16, 8, 4096, 4096, 256, causal=True, backward=True),
+    },
     "conv-dense": {
         "r50-56-nchw": Conv(64, 256, 56, 56, 64),
         "r50-14-nchw": Conv(64, 1024, 14, 14, 256),
