@@ -54,17 +54,17 @@ def _indexer(**least_percent: int) -> CycleBudget:
     return _one_loop("indexer", "PipelinedIndexerScores<bf16, matrix, 128, 0>", **least_percent)
 
 
-# About 2 points below what clang 22 gives.
+# Up to about 2 points below what clang 22 gives.
 CYCLE_BUDGETS = [
     _forward(64, gfx90a=88, gfx942=64, gfx950=54, gfx1100=76, gfx1151=78, gfx1201=70),
     _forward(128, gfx90a=94, gfx942=83, gfx950=77, gfx1100=85, gfx1151=86, gfx1201=82),
     _forward(256, gfx90a=88, gfx942=72, gfx950=74, gfx1100=77, gfx1151=77, gfx1201=85),
     _backward(Roles.HALF_LOAD, gfx90a=66, gfx942=59),
-    _backward(Roles.SAME, gfx950=53, gfx1201=57),
+    _backward(Roles.SAME, gfx950=55, gfx1201=58),
     _backward(Roles.PAIRED, gfx1100=61, gfx1151=61),
     _convolution(0, gfx90a=96, gfx942=91, gfx950=78, gfx1100=92, gfx1151=92, gfx1201=90),
     _convolution(1, gfx90a=89, gfx942=82, gfx950=69, gfx1100=88, gfx1151=88, gfx1201=86),
     _convolution(2, gfx90a=92, gfx942=85, gfx950=72, gfx1100=88, gfx1151=88, gfx1201=87),
     _convolution(3, gfx90a=87, gfx942=78, gfx950=67, gfx1100=86, gfx1151=86, gfx1201=85),
-    _indexer(gfx90a=92, gfx942=79, gfx950=80, gfx1100=91, gfx1151=91, gfx1201=86),
+    _indexer(gfx90a=92, gfx942=80, gfx950=84, gfx1100=91, gfx1151=91, gfx1201=86),
 ]
