@@ -51,6 +51,7 @@ class BackwardWave {
   static constexpr int kRowGroups = kTiles.row_groups();
   static constexpr int kWaveRows = kTiles.wave_rows;
   static constexpr int kStreamed = kTiles.streamed;
+  static constexpr int kDepth = kTiles.depth;
   static constexpr int kWidth = kTiles.width;
   static constexpr int kBuffers = kTiles.buffers();
   static constexpr int kOwnedAtOnce = kTiles.owned_at_once();
@@ -80,10 +81,10 @@ class BackwardWave {
   static constexpr int kStagers = kAllLoad ? kThreads : kThreads / 2;
   template <bool SumsOverRows>
   using Stream = Choose<!kIsDirect,
-                        TransposingStream<Product, kStreamed, Size, kWidth, SumsOverRows, kBuffers, kStagers,
-                                          kOlderHalfStages ? kThreads / 2 : kStagers>,
-                        Choose<kLoadsToLds, SwizzledStream<Type, kStreamed, Size, kWidth, kStagers>,
-                               PaddedStream<Product, kStreamed, Size, kWidth, kBuffers, kThreads>>>;
+                        TransposingStream<Product, kStreamed, kDepth, kWidth, SumsOverRows, kBuffers,
+                                          kStagers, kOlderHalfStages ? kThreads / 2 : kStagers>,
+                        Choose<kLoadsToLds, SwizzledStream<Type, kStreamed, kDepth, kWidth, kStagers>,
+                               PaddedStream<Product, kStreamed, kDepth, kWidth, kBuffers, kThreads>>>;
 
   // The fullest wavefronts have no VGPRs for the next terms beside S.
   static constexpr bool kLoadsTermsLate =
@@ -93,7 +94,7 @@ class BackwardWave {
   static constexpr bool kReadsWeightsEarly = kLoadsToLds && Size <= 256;
 
   using Scores = Accumulator<Product, kWaveRows, kStreamed>;
-  using Sums = Accumulator<SumsProduct, kWaveRows, kWidth>;
+  using Sums = Accumulator<SumsProduct, kWaveRows, min_of(kWidth, Size)>;
   using Side = Choose<kOwnsKeys, KeySide<Scores, kRows, kThreads>, QuerySide<Scores, kRows>>;
   using Terms = Choose<kOwnsKeys, StreamedTerms<Type, Scores, kTurns>, OwnedTerms<Type, Scores>>;
   using Step = StepGradients<Product, Scores>;
@@ -263,7 +264,7 @@ class BackwardWave {
   HIPATTN_DEVICE void whole_step(Head& head, int first) {
     Scores weights{}, factors{};
     const auto offsets = multiply_scores<Interior, 3>(head, first, weights);
-    auto grads_product = begin_product<Product, Scores>(head.second.rows());
+    auto grads_product = begin_product<Product, Scores>(head.second.template rows<Size>());
     if (has_score_mods<Interior>()) {
       factors = weigh_with_mods(head, first, weights);
     } else {
@@ -315,7 +316,7 @@ class BackwardWave {
   template <bool Interior>
   HIPATTN_DEVICE void gradients_step(Head& head, int first) {
     head.template begin_step<Interior>(first);
-    auto grads_product = begin_product<Product, Scores>(head.second.rows());
+    auto grads_product = begin_product<Product, Scores>(head.second.template rows<Size>());
     Scores grads = Step::start_of_grads(head.terms, has_score_mods<Interior>());
     const bool has_saturated_row = head.terms.has_saturated_row();
     Scores weights{};
@@ -342,7 +343,7 @@ class BackwardWave {
   // S as Step::weigh takes it, and the start of the step's loads. Gives the exponents' offsets.
   template <bool Interior, int Priority>
   HIPATTN_DEVICE auto multiply_scores(Head& head, int first, Scores& scores) {
-    auto product = begin_product<Product, Scores>(head.first.rows());
+    auto product = begin_product<Product, Scores>(head.first.template rows<Size>());
     end_slot();
     // On CDNA, the matrix unit would wait.
     if constexpr (!is_cdna(kFamily)) head.template begin_step<Interior>(first);

@@ -2,7 +2,7 @@
 #include "hip/runtime/kernel_set.h"
 
 namespace hipattn::kernels {
-const KernelSet<AttentionBackwardPipeline, DType::bf16, KernelPath::matrix, Ints<64, 128, 256, kAnyHeadSize>,
-                Ints<kQuerySide, kKeySide>>
+const KernelSet<AttentionBackwardPipeline, DType::bf16, KernelPath::matrix,
+                Ints<64, 96, 128, 256, kAnyHeadSize>, Ints<kQuerySide, kKeySide>>
     backward_pipeline_bf16("AttentionBackwardPipeline");
 }  // namespace hipattn::kernels

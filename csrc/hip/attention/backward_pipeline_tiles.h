@@ -27,7 +27,7 @@ struct BackwardPipelineTiles {
 
   ProductKind kind{};
   int side = kQuerySide;
-  int depth = 0;  // the widest head
+  int depth = 0;  // columns of a streamed tile. Products skip those past the kernel's size.
 
   constexpr int row_groups() const { return is_paired ? waves / 2 : waves; }
   constexpr int rows() const { return row_groups() * wave_rows; }
@@ -81,7 +81,7 @@ constexpr bool has_backward_pipeline(ProductKind kind, int size) {
   return size <= 256 || streams_directly(kind.family);
 }
 
-// For the sizes 64, 128, 256 and 512. Wide heads leave few VGPRs for reading ahead.
+// For the sizes 64, 96, 128, 256 and 512. Wide heads leave few VGPRs for reading ahead.
 // clang-format off
 inline constexpr TileRow<BackwardPipelineTiles> kPipelinedBackwardRows[] = {
     {.families = Family::cdna4, .up_to_size = 64, .tiles = {.waves = 4, .wave_rows = 32, .occupancy = 2}},
@@ -119,10 +119,10 @@ static_assert(lists_every_family(kPipelinedBackwardRows));
 
 constexpr BackwardPipelineTiles backward_pipeline_tiles(ProductKind kind, int size, int side) {
   BackwardPipelineTiles tiles = find_tiles(kPipelinedBackwardRows, kind.family, kind.dtype, size, side);
-  tiles.width = min_of(tiles.width, size);
+  tiles.depth = ceil_div(size, 64) * 64;
+  tiles.width = min_of(tiles.width, tiles.depth);
   tiles.kind = kind;
   tiles.side = side;
-  tiles.depth = size;
   return tiles;
 }
 

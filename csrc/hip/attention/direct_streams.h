@@ -72,7 +72,10 @@ class PaddedStream {
   }
   HIPATTN_DEVICE void end_step(int buffer) { offset_ = buffer * Tile::kBytes; }
 
-  HIPATTN_DEVICE auto rows() const { return Tile(lds_ + offset_).rows_from(); }
+  template <int Depth>
+  HIPATTN_DEVICE auto rows() const {
+    return Tile(lds_ + offset_).template rows_from<Depth>();
+  }
   HIPATTN_DEVICE auto columns() const { return Tile(lds_ + offset_).columns_from(first_column_); }
   HIPATTN_DEVICE LdsBytes columns_bytes() const { return {lds_ + offset_, Tile::kBytes}; }
 
@@ -166,7 +169,10 @@ class SwizzledStream {
 
   HIPATTN_DEVICE void end_step(int buffer) { offset_ = buffer * Tile::kBytes; }
 
-  HIPATTN_DEVICE WholeTileOperand<Tile, Columns> rows() const { return {Tile(lds_ + offset_)}; }
+  template <int Depth>
+  HIPATTN_DEVICE WholeTileOperand<Tile, Depth> rows() const {
+    return {Tile(lds_ + offset_)};
+  }
   HIPATTN_DEVICE WholeTileOperand<Tile, Rows> columns() const {
     return {Tile(lds_ + offset_ + first_column_ * Rows * element_bytes(Type))};
   }

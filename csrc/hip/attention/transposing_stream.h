@@ -82,7 +82,10 @@ class TransposingStream {
   }
   HIPATTN_DEVICE void end_step(int buffer) { offset_ = buffer * kLastOffset; }
 
-  HIPATTN_DEVICE auto rows() const { return row_major(offset_).rows_from(); }
+  template <int Depth>
+  HIPATTN_DEVICE auto rows() const {
+    return row_major(offset_).template rows_from<Depth>();
+  }
   HIPATTN_DEVICE auto columns() const { return transposed(offset_).columns_from(); }
   HIPATTN_DEVICE LdsBytes columns_bytes() const {
     return {lds_ + offset_ + RowMajor::kBytes, Transposed::kBytes};

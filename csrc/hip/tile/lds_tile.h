@@ -77,10 +77,11 @@ class LdsTile {
 
   HIPATTN_DEVICE explicit LdsTile(char* lds) : data_(reinterpret_cast<Element<kType>*>(lds)) {}
 
-  // The rows from `first_row`, a multiple of 16, as an operand whose depth is the columns.
+  // The rows from `first_row`, a multiple of 16, as an operand whose depth is the first columns.
+  template <int Depth = Columns>
   HIPATTN_DEVICE auto rows_from(int first_row = 0) const {
     static_assert(Summed != Sum::over_rows);
-    return LdsOperand<kType, Columns, kPitch, true, kHasGaps>{row_major(first_row, 0)};
+    return LdsOperand<kType, Depth, kPitch, true, kHasGaps>{row_major(first_row, 0)};
   }
 
   // The columns from `first_column`, a multiple of 16, as an operand whose depth is the first rows.

@@ -106,7 +106,7 @@ KernelId portable_kernel(const Params& params, const Device& device, KernelPath 
     // Up to a head size of 128, the tiled kernel's shorter tiles serve a small problem better.
     const int rows = kernels::backward_pipeline_tiles(kind, size, side).rows();
     if (size > 128 || host::fills_tiles(params, owned_rows(params, side), rows, device.compute_units / 2))
-      return pipeline->id(kind.dtype, path, size, side);
+      return pipeline->id(kind.dtype, path, host::head_size_bucket(params, {64, 96, 128, 256}), side);
   }
   const bool is_sliced = kernels::backward_tiles(kind, size, side).width < size;
   return host::kTiledBackward.id(kind.dtype, path, is_sliced ? kernels::kAnyHeadSize : size, side);

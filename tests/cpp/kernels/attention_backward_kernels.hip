@@ -22,7 +22,7 @@ const BothPaths<DType::bf16, kAnyHeadSize> bf16_in_pieces;
 const BothPaths<DType::f16, 64> f16;
 const BothPaths<DType::f32, 64> f32;
 
-const KernelSet<AttentionBackwardPipeline, DType::bf16, KernelPath::matrix, Ints<128, 256, kAnyHeadSize>,
+const KernelSet<AttentionBackwardPipeline, DType::bf16, KernelPath::matrix, Ints<96, 128, 256, kAnyHeadSize>,
                 Sides>
     pipeline_bf16("AttentionBackwardPipeline");
 const KernelSet<AttentionBackwardPipeline, DType::f16, KernelPath::matrix, Ints<64>, Sides> pipeline_f16(

@@ -19,7 +19,8 @@ const BothPaths<DType::bf16, kAnyHeadSize> bf16_in_pieces;
 const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<32, 256>> general("AttentionForward");
 const BothPaths<DType::f16, 64> f16;
 const BothPaths<DType::f32, 64> f32;
-const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<32, 128, 256>, Ints<kPlainForward>>
+const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<32, 96, 128, 256>,
+                Ints<kPlainForward>>
     plain("AttentionForward");
 const KernelSet<AttentionForward, DType::f16, KernelPath::matrix, Ints<64>,
                 Ints<kPlainForward, kAlternativeForward>>

@@ -198,7 +198,7 @@ TEST_CASE("attention: tall causal tiles with packed heads, through the inner loo
   run.check_backward();
 }
 
-TEST_CASE("attention: CDNA's pipeline in each shape of block, with ragged keys and any layout") {
+TEST_CASE("attention: CDNA's pipeline in each shape of workgroup, with ragged keys and any layout") {
   if (!is_cdna(test_queue().device().family)) return;
   const auto check = [](AttentionCase shape, double scale, bool also_transposed) {
     shape.scale = scale;
@@ -295,6 +295,7 @@ TEST_CASE("attention: backward's pipeline") {
     shape = shaped(DType::f16, 1, 1, 1, 161, 175, 59, 64);
     shape.window_right = 0;
   }
+  SUBCASE("at 96") { shape = shaped(DType::bf16, 1, 2, 1, 81, 125, 72, 96); }
   SUBCASE("at 128") { shape = shaped(DType::bf16, 1, 2, 1, 81, 125, 128, 120); }
   SUBCASE("at 256") { shape = shaped(DType::bf16, 1, 1, 1, 66, 70, 256, 200); }
   SUBCASE("at 256 with options") {

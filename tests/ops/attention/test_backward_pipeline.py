@@ -18,7 +18,7 @@ F16, BF16 = torch.float16, torch.bfloat16
 
 def on(*cases):
     """Runs on these emulated (target, type, head size), and on a GPU with each type and size."""
-    on_gpu = [("gpu-portable", dtype, size) for dtype in (F16, BF16) for size in (64, 128, 256, 512)]
+    on_gpu = [("gpu-portable", dtype, size) for dtype in (F16, BF16) for size in (64, 96, 128, 256, 512)]
     return pytest.mark.parametrize(
         ("backend", "dtype", "size"),
         [*cases, *on_gpu],
@@ -30,7 +30,7 @@ def on(*cases):
 # One of each kind of tile. Later tests use a few of these kernels again.
 every_tile = on(
     ("gfx90a", F16, 128),
-    *(("gfx942", BF16, size) for size in (64, 128, 256)),
+    *(("gfx942", BF16, size) for size in (64, 96, 128, 256)),
     *(("gfx950", dtype, size) for dtype, size in ((F16, 64), (BF16, 128), (BF16, 256), (F16, 512))),
     *(("gfx1151", dtype, size) for dtype, size in ((F16, 64), (BF16, 128), (BF16, 256))),
     *(("gfx1201", dtype, size) for dtype, size in ((BF16, 64), (F16, 128), (F16, 256))),
@@ -68,6 +68,14 @@ def test_causal_grouped_heads_in_any_layout(backend, dtype, size, capfd):
     unaligned = {name: torch.cat([call[name][..., :1], call[name]], -1)[..., 1:] for name in "qk"}
     incoming[0] = incoming[0].transpose(1, 3).contiguous().transpose(1, 3)
     assert_same_bits(differentiate(flash_attn, call | unaligned, incoming), result)
+
+
+@pytest.mark.parametrize("backend", ["gfx90a", "gfx950", "gfx1151", "gfx1201", "gpu-portable"], indirect=True)
+def test_heads_up_to_96_skip_the_rest_of_their_tiles(backend):
+    call = filling_call(backend, 101, 251, group=2, size=72, value_size=96, dtype=F16)
+    incoming = incoming_for(call)
+    assert kernels_of(differentiate, flash_attn, call, incoming)[-1].endswith("96, 0>")
+    check_gradients(call, incoming)
 
 
 @pytest.mark.core
