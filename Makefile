@@ -101,7 +101,7 @@ cuda-syntax: $(NVCC)
 
 # The tests run with one torch, so this compiles the ops against the headers of the oldest that is supported.
 oldest-torch: build/oldest-torch/torch/version.py configure-cpu
-	printf '%s\n' csrc/torch/*/*.cpp | xargs -P $(JOBS) -n 1 $(CXX) -std=c++17 -fsyntax-only -Icsrc -Icsrc/include \
+	printf '%s\n' csrc/torch/*.cpp | xargs -P $(JOBS) -n 1 $(CXX) -std=c++17 -fsyntax-only -Icsrc -Icsrc/include \
 	  -I$(<D)/include -I$(<D)/include/torch/csrc/api/include -DTORCH_EXTENSION_NAME=_C \
 	  -I$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))') -Ibuild/cpu/generated
 

@@ -79,7 +79,7 @@ def prepare_extension(name: str, csrc: Path, build_temp: Path) -> tuple[Extensio
 
 
 def host_sources(csrc: Path, platform: str) -> list[Path]:
-    ops = sorted(csrc.glob("torch/*/*.cpp"))
+    ops = sorted(csrc.glob("torch/*.cpp"))
     return [*ops, *recipe.emulator_sources(csrc, platform), *recipe.host_sources(csrc)]
 
 

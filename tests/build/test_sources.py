@@ -104,6 +104,13 @@ def test_windows_gets_no_posix_flag_or_library(selection, tmp_path):
     assert not libraries
 
 
+def test_every_source_of_the_torch_layer_is_in_a_translation_unit():
+    csrc = PROJECT / "csrc"
+    units = "".join(unit.read_text() for unit in extension.host_sources(csrc, "linux"))
+    sources = [path.relative_to(csrc).as_posix() for path in csrc.glob("torch/*/*.cpp")]
+    assert sorted(re.findall(r'#include "(torch/.*\.cpp)"', units)) == sorted(sources)
+
+
 def test_windows_gets_no_posix_source():
     unportable = re.compile(
         r"<(sys/\w+|unistd|dlfcn|pthread)\.h>|__attribute__|__builtin_|__u?int128|ssize_t"

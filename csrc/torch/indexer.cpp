@@ -1,0 +1,2 @@
+// One translation unit for the folder, because reading torch's headers takes most of a file's time.
+#include "torch/indexer/ops.cpp"
