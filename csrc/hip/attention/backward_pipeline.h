@@ -498,11 +498,11 @@ class BackwardPipeline {
   }
 };
 
-// No plan chooses it for a target that lacks this pipeline. There, it compiles as a small kernel of
+// No plan chooses it for a target that lacks this pipeline. There, it compiles as the smallest kernel of
 // backward.h.
 template <DType Type, KernelPath Path, int Size, int Variant>
 struct AttentionBackwardPipeline
     : Choose<has_backward_pipeline({kFamily, Path, Type}, Size), BackwardPipeline<Type, Size, Variant>,
-             AttentionBackward<Type, Path, 32, Variant>> {};
+             AttentionBackward<Type, Path, 32, kQuerySide>> {};
 
 }  // namespace hipattn::kernels
