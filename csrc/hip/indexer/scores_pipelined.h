@@ -135,7 +135,7 @@ class PipelinedMainLoop {
       Traits::Product::multiply(dots, held, queries_.heads(stage, first_head));
     });
     set_priority<0>();
-    return dots;
+    return Dots{dots};  // a copy: clang 21 miscompiles a lambda's reference to the return value itself
   }
 
   HIPATTN_DEVICE void stage_weights() const {

@@ -16,7 +16,8 @@ struct BothPaths {
 
 const BothPaths<DType::bf16, 128> bf16;
 const BothPaths<DType::bf16, kAnyHeadSize> bf16_in_pieces;
-const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<32, 256>> general("AttentionForward");
+const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<32, 96, 256>> general(
+    "AttentionForward");
 const BothPaths<DType::f16, 64> f16;
 const BothPaths<DType::f32, 64> f32;
 const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<32, 96, 128, 256>,
