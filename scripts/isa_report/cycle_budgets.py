@@ -54,7 +54,7 @@ def _indexer(**least_percent: int) -> CycleBudget:
     return _one_loop("indexer", "PipelinedIndexerScores<bf16, matrix, 128, 0>", **least_percent)
 
 
-# Up to about 2 points below what clang 22 gives.
+# Up to 5 points below what clang 22 gives.
 CYCLE_BUDGETS = [
     _forward(64, gfx90a=88, gfx942=64, gfx950=54, gfx1100=76, gfx1151=78, gfx1201=70),
     _forward(128, gfx90a=94, gfx942=83, gfx950=77, gfx1100=85, gfx1151=86, gfx1201=82),

@@ -1,4 +1,5 @@
 // What happens to a tile of scores before the softmax, in order: scale, softcap, ALiBi, mask, window.
+// A causal mask is a window whose right side is 0: see apply_window_mask, and keys_seen_by in sequence.h.
 //
 // A `Place` says where the tile lies, so that one code serves tiles of queries by keys and of keys by
 // queries. For row slot r and column slot c it gives `query(r, c)`, `head(r, c)`, `key(r, c)` and
