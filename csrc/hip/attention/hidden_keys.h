@@ -81,7 +81,7 @@ HIPATTN_DEVICE void clear_hidden_keys(const AttentionArgs& args, const QueryTile
       if (is_seen_by_any(args, queries, first_key + key)) continue;
       HIPATTN_NO_UNROLL
       for (int column = first_column; column < Tile::kColumns; column += kStep)
-        Run<Tile::kType, kChunkColumns>{}.store(at(key, column));
+        Run<Tile::kType, kChunkColumns>{}.store(at(key, recomputed(column)));
     }
   }
   workgroup_sync();
