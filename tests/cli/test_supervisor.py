@@ -74,6 +74,21 @@ def test_one_process_serves_until_a_fault_and_each_fault_has_its_cause():
     assert (killed.is_ours, "out of memory" in str(killed)) == (False, True)
 
 
+def test_a_fault_has_its_own_lines_however_far_the_worker_runs_ahead():
+    def record(index, outcome):
+        found.append(outcome)
+        time.sleep(0.5)
+
+    found = []
+    runs = partial(os.write, 2, b"an earlier\nwarning"), partial(during, tasks.KERNELS, abort)
+    supervisor.run(list(map(tasks.Task, runs)), 60, record)
+    assert (MESSAGE in str(found[1]), "earlier" in str(found[1]), "warning" in str(found[1])) == (
+        True,
+        False,
+        False,
+    )
+
+
 def test_a_hang_ends_its_process_and_a_gpu_that_stays_lost_fails_nothing(monkeypatch):
     def record(index, outcome):
         found.append(outcome)

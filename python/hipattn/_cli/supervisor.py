@@ -87,8 +87,6 @@ def _supervise(progress: _Progress[T], timeout: float) -> None:
             if event == worker.GPU_LOST:
                 return
             had_begun = True
-            if not isinstance(event.news, Phase):
-                process.last_lines.clear()
             progress.note(event)
         process.wait()  # A memory checker or a profiler reports at the exit.
     finally:
@@ -152,9 +150,13 @@ class _Process:
 
     def _relay_lines(self, pipe: IO[bytes]) -> None:
         with pipe:
-            for line in (line.decode(errors="replace").rstrip() for line in pipe):
-                sys.stderr.write(f"{line}\n")
-                if line:
+            for raw in pipe:
+                line = raw.removesuffix(worker.TASK_ENDED).decode(errors="replace").rstrip()
+                if raw != worker.TASK_ENDED:
+                    sys.stderr.write(f"{line}\n")
+                if raw.endswith(worker.TASK_ENDED):
+                    self.last_lines.clear()
+                elif line:
                     self.last_lines.append(line)
 
 

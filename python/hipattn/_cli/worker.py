@@ -37,6 +37,8 @@ class Event(NamedTuple):
 
 
 GPU_LOST = Event(-1, "the remaining tasks need a new process")
+TASK_ENDED = b"\0\n"
+"""Goes to stderr, whose lines the supervisor reads at another pace than the events."""
 
 
 def work(items: Sequence[WorkItem], send: Callable[[Event], None]) -> None:
@@ -77,6 +79,8 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def send(event: Event) -> None:
+        if not isinstance(event.news, Phase):
+            os.write(2, TASK_ENDED)
         events.write(pickle.dumps(event))
         events.flush()
 
