@@ -74,4 +74,13 @@ HIPATTN_DEVICE float unpaired(float value) {
   return value;
 }
 
+// Keeps CDNA's compiler from narrowing the arithmetic on a small number to 16-bit instructions, which are no
+// faster, and which the instruction emulator can't run on the upper VGPRs.
+HIPATTN_DEVICE uint32_t whole_word(uint32_t value) {
+#if defined(HIPATTN_MFMA) && defined(__HIPCC__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 }  // namespace hipattn::kernels

@@ -5,6 +5,7 @@
 // keys into LDS of its own, and then reads the bits in its accumulator's order.
 #pragma once
 
+#include "hip/arch/hints.h"
 #include "hip/attention/query_tile.h"
 
 namespace hipattn::kernels {
@@ -28,7 +29,7 @@ class KeepBits {
   static constexpr int kBytesInRow = Keys / 8;
 
  public:
-  // `lds` holds Queries * Keys / 8 bytes for each wavefront, aligned to 4. `query_at(row)` gives a QueryRow.
+  // `lds` holds Queries * Keys / 8 bytes for each wavefront. `query_at(row)` gives a QueryRow.
   template <class QueryAt>
   HIPATTN_DEVICE KeepBits(const AttentionArgs& args, char* lds, int sequence, int first_key,
                           const QueryAt& query_at)
@@ -54,8 +55,7 @@ class KeepBits {
   }
 
   HIPATTN_DEVICE bool keeps(unsigned query, unsigned key) const {
-    const unsigned bit = query * Keys + key;
-    return (reinterpret_cast<const uint32_t*>(bytes_)[bit / 32] >> bit % 32 & 1U) != 0;
+    return (whole_word(bytes_[query * kBytesInRow + key / 8]) >> key % 8 & 1U) != 0;
   }
 
  private:
