@@ -70,13 +70,13 @@ FAULTS = {
         "indexer/scores_pipelined.h",
         "        }\n        workgroup_sync();",
         "        }",
-        "ops/indexer/test_scores.py test_the_models_sizes and gfx942",
+        "ops/indexer/test_scores.py test_the_last_tokens_keep_their_bits and gfx942",
     ),
     "gathered-depth": Fault(
         "conv1x1/gather_loader.h",
         "if (!HIPATTN_RARELY(chunks_ < kChunks)) return;",
         "return;",
-        "ops/conv1x1/test_forward.py gfx942",
+        "ops/conv1x1/test_forward.py test_persistent_workgroups and gfx942 and crop",
     ),
     "conv1x1-barrier": Fault(
         "conv1x1/general_gemm.h",
@@ -206,7 +206,7 @@ def main() -> int:
     with ThreadPoolExecutor(options.jobs) as pool:
         for name, (is_caught, verdict) in zip(names, pool.map(_verdict, faults), strict=True):
             caught += is_caught
-            print(f"{name:24}{verdict}", flush=True)
+            print(f"{name:24} {verdict}", flush=True)
     print(f"{caught} of {len(names)} caught")
     return 0 if caught == len(names) else 1
 

@@ -45,7 +45,8 @@ def test_both_main_loops_give_the_same_bits(backend, layout):
 def test_persistent_workgroups(backend, monkeypatch, layout, image, variant):
     shrink(backend, monkeypatch)
     x, weight, bias = make_inputs(backend, (11 * compute_units(backend), 72, *image), 104, layout)
-    x[-1, -1, -1, -1] = torch.inf
+    # Loads past the last channel repeat an earlier one, which a zero weight would turn into NaN.
+    x[0, 0, 0, 0] = x[-1, -1, -1, -1] = torch.inf
     plan = hipattn.explain(hipattn.conv1x1, x, weight, bias)
     assert plan.kernel.endswith(f", {5 if variant == 9 and backend.name == 'gfx1151' else variant}>")
     assert plan.launches[0].blocks <= 3 * compute_units(backend)
