@@ -31,6 +31,11 @@ struct AttentionInputs {
   std::optional<TensorView<2>> alibi_slopes;  // f32 [B, H]
   std::optional<TensorView<1>> sinks;         // [H], f16, bf16 or f32
 
+  // bool [B, H, ceil(Sq / block_rows), ceil(Sk / block_keys)]. A query sees a key only if their block is
+  // true.
+  std::optional<TensorView<4>> block_mask;
+  int64_t block_rows = 0, block_keys = 0;
+
   float dropout = 0;
   std::optional<TensorView<1>> dropout_seed;  // i64 [2] on the device: Philox's key and stream
   // Sequence b draws the mask of sequence first + b * step, so that a batch can be launched in slices.
