@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors")
 def attention(backend):
     call = dict(zip("qkv", make_qkv(backend), strict=True))
     call.update(mask=backend.randn(37, 83), alibi_slopes=backend.randn(2), sinks=backend.randn(2))
+    call.update(block_mask=backend.randn(3, 6) > 0, block_size=(16, 16))
     return flash_attn, {**call, "seqlens_q": int32([9, 3], backend), "seqlens_k": int32([5, 80], backend)}
 
 
@@ -112,7 +113,10 @@ def misaligned(tensor):
 @each_op
 @pytest.mark.parametrize("backend", ["gfx942"], indirect=True)
 def test_a_tensor_between_elements_is_refused(backend, op):
-    assert_each_is_refused(*op(backend), misaligned, "must start on a multiple of its element size")
+    function, call = op(backend)
+    # Any address suits a bool.
+    call = {name: value for name, value in call.items() if name not in ("block_mask", "block_size")}
+    assert_each_is_refused(function, call, misaligned, "must start on a multiple of its element size")
 
 
 @each_op

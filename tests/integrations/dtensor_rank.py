@@ -6,7 +6,15 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
 from torch.distributed.tensor.debug import CommDebugMode
 
 import hipattn
@@ -43,6 +51,12 @@ def with_sinks(q, k, v, sinks):
     return hipattn.flash_attn_func(q, k, v, causal=True, sinks=sinks)
 
 
+def with_blocks(block_mask: torch.Tensor, placement: Placement, *qkv: torch.Tensor) -> torch.Tensor:
+    if isinstance(qkv[0], DTensor):
+        block_mask = distribute_tensor(block_mask, mesh, [placement], src_data_rank=None)
+    return hipattn.flash_attn_func(*qkv, block_mask=block_mask, block_size=(2, 3))
+
+
 def check_all():
     sdpa = partial(hipattn.scaled_dot_product_attention, enable_gqa=True)
     batch, heads = Shard(0), Shard(1)
@@ -51,6 +65,13 @@ def check_all():
     check(sdpa, [q, kv, kv, (4, 5, 7)], [heads] * 3 + [Shard(0)], heads)
     check(sdpa, [q, *[(3, 1, 7, 16)] * 2], [heads, WHOLE, WHOLE], heads, [heads, Partial(), Partial()])
     check(with_sinks, [(2, 5, 4, 16), *[(2, 7, 2, 16)] * 2, (4,)], [Shard(2)] * 3 + [Shard(0)], Shard(2))
+    for size, of_mask, of_qkv in (
+        ((2, 1, 3, 3), batch, batch),
+        ((4, 3, 3), Shard(0), Shard(2)),
+        ((3, 3), WHOLE, batch),
+    ):
+        attend = partial(with_blocks, torch.rand(size) < 0.6, of_mask)
+        check(attend, [(2, 5, 4, 16), *[(2, 7, 2, 16)] * 2], [of_qkv] * 3, of_qkv)
     check(
         hipattn.conv1x1,
         [(3, 4, 2, 5), (6, 4), (6,)],

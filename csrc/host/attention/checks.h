@@ -37,6 +37,13 @@ void check_backward_size(const Shape<Size>& q) {
                 product_of({known_batch(q), known(q[-3]), known(q[-2])}));
 }
 
+// How many blocks of a block mask cover `length`. No length passes kMaxCount, so the sum can't overflow.
+template <class Size>
+Size blocks_over(const Size& length, int64_t block) {
+  block = std::clamp<int64_t>(block, 1, kMaxCount);
+  return (length + (block - 1)) / block;
+}
+
 // Checks AttentionInputs, or the torch ops' struct, whose members have the same names.
 template <class Api, class Inputs>
 class AttentionChecks {
@@ -55,6 +62,7 @@ class AttentionChecks {
     check_lengths();
     check_limits(offsets_q ? known(sequences) : known_batch(q.shape));
     check_mask();
+    check_block_mask();
     check_alibi_slopes(sequences);
     sinks.require_float();
     sinks.require_shape("[heads]", {q.shape[-2]});
@@ -162,22 +170,42 @@ class AttentionChecks {
 
   void check_mask() const {
     if (!mask) return;
-    for (const Operand<Api>* other : {&offsets_q, &block_table, &left_padding}) mask.require_without(*other);
     require(mask.has_type(DType::boolean) || is_float(mask.type), "mask must be bool or float, but is ",
             mask.type);
+    check_over_scores(mask, "queries, keys", q.shape[-3], k.shape[-3]);
+  }
+
+  void check_block_mask() const {
+    const int64_t rows = inputs_.block_rows, keys = inputs_.block_keys;
+    const char* const size_name = Api::name("block_rows and block_keys", "block_size");
+    if (!block_mask) {
+      require(rows == 0 && keys == 0, size_name, " must come with block_mask, which is ", Api::kAbsent);
+      return;
+    }
+    block_mask.require_type(DType::boolean);
+    require(rows > 0 && keys > 0, size_name, " must be positive, not (", rows, ", ", keys, ")");
+    check_over_scores(block_mask, "blocks of queries, blocks of keys", blocks_over(q.shape[-3], rows),
+                      blocks_over(k.shape[-3], keys));
+  }
+
+  // Of either mask. `last_two` names its `rows` and `columns`.
+  void check_over_scores(const Operand<Api>& tensor, const char* last_two, const Size& rows,
+                         const Size& columns) const {
+    for (const Operand<Api>* other : {&offsets_q, &block_table, &left_padding})
+      tensor.require_without(*other);
     const auto scores_size = [&](int dim) -> const Size& {
-      return dim == -1 ? k.shape[-3] : q.shape[dim >= -3 ? -5 - dim : dim];
+      if (dim >= -2) return dim == -1 ? columns : rows;
+      return q.shape[dim == -3 ? -2 : dim];
     };
-    bool fits = mask.rank() <= rank_;
-    for (int dim = -1; fits && dim >= -mask.rank(); --dim) {
-      fits = (Api::kIsTorch && mask.shape[dim] == 1) || mask.shape[dim] == scores_size(dim);
+    bool fits = tensor.rank() <= rank_;
+    for (int dim = -1; fits && dim >= -tensor.rank(); --dim) {
+      fits = (Api::kIsTorch && tensor.shape[dim] == 1) || tensor.shape[dim] == scores_size(dim);
     }
     if (fits) return;
     std::vector<Size> scores;
     for (int dim = -rank_; dim < 0; ++dim) scores.push_back(scores_size(dim));
-    refuse("mask must ", Api::kIsTorch ? "broadcast to" : "have shape",
-           " [batch, heads, queries, keys] = ", Shape(scores.data(), scores.size()), ", but has shape ",
-           mask.shape);
+    refuse(tensor.name, " must ", Api::kIsTorch ? "broadcast to" : "have shape", " [batch, heads, ", last_two,
+           "] = ", Shape(scores.data(), scores.size()), ", but has shape ", tensor.shape);
   }
 
   void check_alibi_slopes(const Size& sequences) const {
@@ -202,6 +230,7 @@ class AttentionChecks {
   const Operand<Api> k = api_.operand(name_in_cache("k", "k_cache"), inputs_.k);
   const Operand<Api> v = api_.operand(name_in_cache("v", "v_cache"), inputs_.v);
   const Operand<Api> mask = api_.operand("mask", inputs_.mask);
+  const Operand<Api> block_mask = api_.operand("block_mask", inputs_.block_mask);
   const Operand<Api> alibi_slopes = api_.operand("alibi_slopes", inputs_.alibi_slopes);
   const Operand<Api> sinks = api_.operand("sinks", inputs_.sinks);
   const Operand<Api> seqlens_q = api_.operand("seqlens_q", inputs_.seqlens_q);

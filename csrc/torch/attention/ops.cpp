@@ -47,12 +47,25 @@ at::DimVector order_like(const Tensor& query, const std::optional<at::DimVector>
   return order;
 }
 
+void set_block_mask(AttentionArguments& inputs, const OptionalTensor& block_mask,
+                    const std::optional<at::DimVector>& block_size) {
+  host::require(!block_mask || block_size, "block_mask needs block_size, which is None");
+  if (!block_size) return;
+  host::require(block_mask.has_value(), "block_size needs block_mask, which is None");
+  host::require(block_size->size() == 2, "block_size must be (rows, keys), but is ",
+                at::IntArrayRef(*block_size));
+  inputs.block_mask = block_mask;
+  inputs.block_rows = block_size->front();
+  inputs.block_keys = block_size->back();
+}
+
 // `heads_first` serves scaled_dot_product_attention, whose views cost less here than in Python. Tensors are
 // then [..., H, S, D], with one batch dimension or more, and `out` is laid out like the query unless
 // `out_order` lists its other dimensions than the last, outermost first.
 Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, AttentionOptions&& options,
                    bool heads_first, const std::optional<at::DimVector>& out_order,
-                   const std::optional<std::string>& path) {
+                   const std::optional<std::string>& path, const OptionalTensor& block_mask,
+                   const std::optional<at::DimVector>& block_size) {
   static const c10::OperatorHandle forward = find_op("hipattn::_flash_attn");
   require_strided("q", query);
   require_strided("k", key);
@@ -62,11 +75,13 @@ Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, 
   // function takes the tensors as they came.
   const bool differentiates_as_given =
       heads_first && for_backward &&
-      goes_straight_to_autograd({query, key, value, options.mask, options.alibi_slopes, options.sinks});
+      goes_straight_to_autograd(
+          {query, key, value, options.mask, options.alibi_slopes, options.sinks, block_mask});
   const auto swapped = [&](const Tensor& tensor) {
     return heads_first ? swap_heads(tensor, for_backward && !differentiates_as_given) : tensor;
   };
   AttentionArguments inputs{std::move(options), swapped(query), swapped(key), swapped(value)};
+  set_block_mask(inputs, block_mask, block_size);
   const int rank = heads_first ? std::max(static_cast<int>(query.dim()), 4) : 4;
   const at::DimVector order = heads_first ? order_like(query, out_order) : at::DimVector{0, 1, 2};
   torch::jit::Stack stack = forward_arguments(std::move(inputs), rank, order, for_backward, path);
@@ -101,10 +116,10 @@ Outputs flash_attn_varlen(const Tensor& q, const Tensor& k, const Tensor& v, con
 
 TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   constexpr auto kComposite = c10::DispatchKey::CompositeImplicitAutograd;
-  define_op(
-      library,
-      "flash_attn(Tensor q, Tensor k, Tensor v, " + schema_of<AttentionOptions>({"mask", "causal_top_left"}) +
-          ", bool _heads_first=False, int[]? _out_order=None, str? _path=None) -> (Tensor out, Tensor lse)");
+  define_op(library, "flash_attn(Tensor q, Tensor k, Tensor v, " +
+                         schema_of<AttentionOptions>({"mask", "causal_top_left"}) +
+                         ", bool _heads_first=False, int[]? _out_order=None, str? _path=None, "
+                         "Tensor? block_mask=None, int[]? block_size=None) -> (Tensor out, Tensor lse)");
   register_kernel(library, "flash_attn", kComposite, flash_attn);
   register_autocast(library, "flash_attn", 4);
 

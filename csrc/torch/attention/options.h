@@ -63,6 +63,8 @@ struct AttentionArguments : AttentionOptions {
   at::Tensor q, k, v;
   OptionalTensor dropout_seed, offsets_q, offsets_k, block_table;
   OptionalTensor cache_index, left_padding;  // only the KV cache's ops have these
+  OptionalTensor block_mask;                 // and they lack these
+  int64_t block_rows = 0, block_keys = 0;    // the public op's block_size: autograd can save no list
 
   template <class Visit>
   void for_each_field(const Visit& visit) {
@@ -74,6 +76,9 @@ struct AttentionArguments : AttentionOptions {
     visit("offsets_q", offsets_q);
     visit("offsets_k", offsets_k);
     visit("block_table", block_table);
+    visit("block_mask", block_mask);
+    visit("block_rows", block_rows);
+    visit("block_keys", block_keys);
   }
 };
 

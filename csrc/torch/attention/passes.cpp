@@ -3,6 +3,7 @@
 #include <array>
 
 #include "hipattn/attention_backward.h"
+#include "host/attention/checks.h"
 #include "torch/attention/autograd.h"
 #include "torch/attention/batch_slices.h"
 #include "torch/attention/layout.h"
@@ -27,13 +28,22 @@ void bind_inputs(const AttentionArguments& inputs, const Call& call, BatchSlices
   slices.bind("q", inputs.q, params.q);
   slices.bind("k", inputs.k, params.k);
   slices.bind("v", inputs.v, params.v);
-  const auto [batch, queries, heads, head_size] = params.q.size;
-  const int64_t keys = params.k.size[1];
-  if (inputs.mask && slices.has_one_dimension()) {
-    params.mask = call.broadcast_view<4>("mask", *inputs.mask, {batch, heads, queries, keys});
-  } else if (inputs.mask) {
-    slices.bind("mask", inputs.mask->expand(batch_and(inputs.q, {heads, queries, keys})),
-                params.mask.emplace());
+  const int64_t batch = params.q.size[0], queries = params.q.size[1], heads = params.q.size[2],
+                keys = params.k.size[1];
+  const auto bind_mask = [&](const char* name, const Tensor& mask, int64_t rows, int64_t columns,
+                             TensorView<4>& view) {
+    if (slices.has_one_dimension()) {
+      view = call.broadcast_view<4>(name, mask, {batch, heads, rows, columns});
+    } else {
+      slices.bind(name, mask.expand(batch_and(inputs.q, {heads, rows, columns})), view);
+    }
+  };
+  if (inputs.mask) bind_mask("mask", *inputs.mask, queries, keys, params.mask.emplace());
+  if (inputs.block_mask) {
+    params.block_rows = inputs.block_rows;
+    params.block_keys = inputs.block_keys;
+    bind_mask("block_mask", *inputs.block_mask, host::blocks_over(queries, inputs.block_rows),
+              host::blocks_over(keys, inputs.block_keys), params.block_mask.emplace());
   }
   params.dropout_seed = call.view<1>("dropout_seed", inputs.dropout_seed);
   params.offsets_q = call.view<1>("cu_seqlens_q", inputs.offsets_q);

@@ -69,7 +69,7 @@ void read_arguments(Iterator next, Values&... values) {
 
 template <class... Values>
 torch::jit::Stack stack_of(Values... values) {
-  constexpr size_t kMostArguments = 32;
+  constexpr size_t kMostArguments = 36;
   torch::jit::Stack stack;
   stack.reserve(kMostArguments);
   (for_each_argument(values, [&](auto& value) { stack.emplace_back(std::move(value)); }), ...);

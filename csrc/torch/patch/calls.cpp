@@ -122,7 +122,9 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalT
   options.scale = scale;
   options.causal = options.top_left = is_causal;
   options.dropout = dropout_p;
-  return call_op(op, q, k, v, std::move(options), /*heads_first=*/true, order, forced_path())[0].toTensor();
+  return call_op(op, q, k, v, std::move(options), /*heads_first=*/true, order, forced_path(),
+                 /*block_mask=*/OptionalTensor(), /*block_size=*/c10::IValue())[0]
+      .toTensor();
 }
 
 at::DimVector contiguous_order(int64_t rank) {

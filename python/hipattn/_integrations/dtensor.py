@@ -49,6 +49,7 @@ def _strategies(inputs: Any) -> list[tuple[dict[str, Placement], Placement]]:
     if inputs.offsets_q is None:
         batch = whole | dict.fromkeys(("q", "k", "v", "seqlens_q", "seqlens_k"), Shard(0))
         batch.update(mask=_along(inputs.mask, -rank), alibi_slopes=_along(inputs.alibi_slopes, -2))
+        batch.update(block_mask=_along(inputs.block_mask, -rank))
         strategies.append((batch, Shard(0)))
 
     # Each rank must hold whole groups of query heads, however many mesh dimensions share them out.
@@ -66,6 +67,7 @@ def _strategies(inputs: Any) -> list[tuple[dict[str, Placement], Placement]]:
             k=keys,
             v=keys,
             mask=_along(inputs.mask, -3),
+            block_mask=_along(inputs.block_mask, -3),
             alibi_slopes=_along(inputs.alibi_slopes, -1),
             sinks=Shard(0),
         )

@@ -18,12 +18,15 @@ def attention(
     causal: bool = False,
     *,
     dtype: torch.dtype = torch.float64,
+    block_size: tuple[int, int] | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
     """`torch.ops.hipattn.flash_attn` by the reference in `dtype`, on the tensors' device."""
     batch, length, heads, _ = q.shape
     out = q.new_empty((batch, length, heads, v.size(3)), dtype=dtype)
     lse = q.new_empty((batch, heads, length), dtype=dtype)
+    if block_size is not None:
+        options["block_rows"], options["block_keys"] = block_size
     attend(q, k, v, Options(mask=mask, scale=scale, causal=causal, **options), dtype, out, lse)
     return out, lse
 

@@ -238,7 +238,9 @@ def test_the_signature_is_flash_attns(name):
     positional = [(each.name, each.default) for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
     assert positional == [*((each, inspect.Parameter.empty) for each in required.split()), *defaults.items()]
     added = [(each.name, each.default) for each in parameters if each.kind is not each.POSITIONAL_OR_KEYWORD]
-    assert added == [("return_lse", False), ("sinks", None)]
+    is_dense = "varlen" not in name and "kvcache" not in name
+    blocks = [("block_mask", None), ("block_size", None)] * is_dense
+    assert added == [("return_lse", False), ("sinks", None), *blocks]
 
 
 def test_padded_batch_through_varlen():

@@ -159,7 +159,7 @@ def test_opcheck(one_of_each, fresh_compiler, appends):
     assert torch.Tag.needs_fixed_stride_order in private.default.tags
     options = {"causal": True, "seqlens_k": call["cache_seqlens"]}
     all_options = [
-        options.get(each.name, each.default_value) for each in ops.flash_attn.default._schema.arguments[3:-3]
+        options.get(each.name, each.default_value) for each in ops.flash_attn.default._schema.arguments[3:-5]
     ]
     torch.library.opcheck(private, (*tensors, True, 2, *all_options, "auto"))
     torch.library.opcheck(ops._flash_attn_with_kvcache, (*tensors, True, 2), options)

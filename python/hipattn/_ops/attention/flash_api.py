@@ -1,13 +1,16 @@
 """flash-attn's functions."""
 
+from numbers import Integral
 from typing import Any
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from hipattn._ops.attention.op import flash_attn, flash_attn_varlen, refuse_learned
 
 # A tuple on request. Naming its type here would have every caller prove to a type checker that it got none.
 _Result = Tensor | Any
+
+_LARGEST = 2**63 - 1  # that an op takes. A larger block covers no more.
 
 
 def flash_attn_func(
@@ -25,15 +28,22 @@ def flash_attn_func(
     *,
     return_lse: bool = False,
     sinks: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: tuple[int, int] | None = None,
 ) -> _Result:
     """Attention of q `[B, Sq, H, D]` over k `[B, Sk, Hk, D]` and v `[B, Sk, Hk, Dv]`, as in flash-attn 2.8.
 
     Returns `out` `[B, Sq, H, Dv]`; with `return_lse`, `(out, lse)`; with `return_attn_probs`,
     `(out, lse, None)`, as the probabilities are never stored. `sinks` `[H]` adds one logit to the denominator
     of each row. Results are deterministic whatever `deterministic` says.
+
+    With `block_size=(rows, keys)`, query i sees key j only if `block_mask[b, h, i // rows, j // keys]`.
+    `block_mask` is bool, and broadcasts to `[B, H, ceil(Sq / rows), ceil(Sk / keys)]`.
     """
     _check_options(softmax_scale, softcap, return_lse, return_attn_probs)
     options = keyword_options(window_size, softcap, alibi_slopes, sinks, dropout_p)
+    if block_mask is not None or block_size is not None:
+        options.update(_block_options(block_mask, block_size))
     out, lse = flash_attn(q, k, v, None, softmax_scale, causal, **options)
     return _result(out, lse, return_lse, return_attn_probs)
 
@@ -87,11 +97,14 @@ def flash_attn_qkvpacked_func(
     *,
     return_lse: bool = False,
     sinks: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: tuple[int, int] | None = None,
 ) -> _Result:
     """`flash_attn_func` for qkv `[B, S, 3, H, D]`."""
     q, k, v = _unpack("qkv", qkv, "batch, length", 3)
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    return flash_attn_func(q, k, v, *options, return_attn_probs, return_lse=return_lse, sinks=sinks)
+    blocks: dict[str, Any] = {"block_mask": block_mask, "block_size": block_size}
+    return flash_attn_func(q, k, v, *options, return_attn_probs, return_lse=return_lse, sinks=sinks, **blocks)
 
 
 def flash_attn_kvpacked_func(
@@ -108,11 +121,14 @@ def flash_attn_kvpacked_func(
     *,
     return_lse: bool = False,
     sinks: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: tuple[int, int] | None = None,
 ) -> _Result:
     """`flash_attn_func` for kv `[B, Sk, 2, Hk, D]`."""
     k, v = _unpack("kv", kv, "batch, length", 2)
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    return flash_attn_func(q, k, v, *options, return_attn_probs, return_lse=return_lse, sinks=sinks)
+    blocks: dict[str, Any] = {"block_mask": block_mask, "block_size": block_size}
+    return flash_attn_func(q, k, v, *options, return_attn_probs, return_lse=return_lse, sinks=sinks, **blocks)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -190,6 +206,21 @@ def keyword_options(
     if dropout_p != 0:
         options["dropout_p"] = dropout_p
     return options
+
+
+def _block_options(block_mask: Any, block_size: Any) -> dict[str, Any]:
+    """The op checks the values. For a wrong type, torch's own error would be about the op's schema."""
+    if block_mask is not None and not isinstance(block_mask, Tensor):
+        raise TypeError(f"block_mask must be a bool tensor, but is a {type(block_mask).__name__}")
+    if block_size is None:
+        return {"block_mask": block_mask}
+    if not isinstance(block_size, (tuple, list)) or not all(map(_is_integer, block_size)):
+        raise TypeError(f"block_size must be two integers, (rows, keys), but is {block_size!r}")
+    return {"block_mask": block_mask, "block_size": [max(min(x, _LARGEST), -_LARGEST) for x in block_size]}
+
+
+def _is_integer(number: Any) -> bool:
+    return isinstance(number, (int, SymInt, Integral)) and not isinstance(number, bool)
 
 
 def _check_options(

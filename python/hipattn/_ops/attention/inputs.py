@@ -59,10 +59,14 @@ def dense_batches(inputs: Inputs) -> Iterator[DenseBatch]:
     if inputs.offsets_q is not None and inputs.offsets_k is not None:
         yield from _packed_sequences(inputs, inputs.offsets_q.tolist(), inputs.offsets_k.tolist())
         return
-    *batch, queries, heads, _ = inputs.q.shape
-    mask = None if inputs.mask is None else inputs.mask.expand(*batch, heads, queries, inputs.k.size(-3))
+    batch = inputs.q.shape[:-3]
+
+    def part_of(mask: Tensor | None, outer: Index) -> Tensor | None:
+        return None if mask is None else mask.expand(*batch, *(1, 1, 1, *mask.shape)[-3:])[outer]
+
     for number, outer in enumerate(itertools.product(*map(range, batch[:-1]))):
-        own = replace(inputs, mask=None if mask is None else mask[outer], first_sequence=number * batch[-1])
+        mask, block_mask = part_of(inputs.mask, outer), part_of(inputs.block_mask, outer)
+        own = replace(inputs, mask=mask, block_mask=block_mask, first_sequence=number * batch[-1])
         yield DenseBatch(outer, outer, outer, own)
 
 

@@ -32,6 +32,9 @@ class Options:
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
     dropout_p: float = 0.0
+    block_mask: Tensor | None = None
+    block_rows: int = 0
+    block_keys: int = 0
 
     dropout_seed: Tensor | None = None
     first_sequence: int = 0
@@ -44,6 +47,7 @@ class Options:
         """From every query, though they lie within `seqlens_k`."""
         return (
             self.mask is not None
+            or self.block_mask is not None
             or self.seqlens_q is not None
             or self.window_left >= 0
             or self.causal_top_left
@@ -272,6 +276,11 @@ def _visibility(options: Options, chunk: _Chunk, q_shape: torch.Size, keys: Tens
     if options.mask is not None:
         mask = _mask_of(options.mask, chunk, q_shape, count)
         visible = visible & (mask if mask.dtype == torch.bool else mask != -math.inf)
+    if options.block_mask is not None:
+        rows_of_blocks, keys_of_blocks = -(-length // options.block_rows), -(-count // options.block_keys)
+        blocks = options.block_mask.expand(q_shape[0], q_shape[2], rows_of_blocks, keys_of_blocks)
+        of_rows = blocks[chunk.batches, chunk.heads].index_select(2, row.flatten() // options.block_rows)
+        visible = visible & of_rows.index_select(3, key // options.block_keys)
     return positions, visible
 
 
