@@ -1,10 +1,13 @@
 """attn_implementation="hipattn" against "eager"."""
 
 import copy
+import itertools
+from typing import Any
 
 import pytest
 import torch
 
+from tests.conftest import Backend
 from tests.integrations.model_helpers import (
     LargestTensor,
     assert_all_near,
@@ -205,8 +208,58 @@ def test_export(backend, strict, fresh_compiler):
 
 def test_keywords_with_no_kernel_are_refused():
     x = torch.randn(1, 1, 4, 8)
-    with pytest.raises(NotImplementedError, match="passes block_indices"):
-        transformers.AttentionInterface()["hipattn"](None, x, x, x, None, block_indices=x)
+    with pytest.raises(NotImplementedError, match="passes head_mask"):
+        transformers.AttentionInterface()["hipattn"](None, x, x, x, None, head_mask=x)
+    with pytest.raises(NotImplementedError, match="passes block_indices to attention, but has no indexer"):
+        transformers.AttentionInterface()["hipattn"](None, x, x, x, None, block_indices=x.long())
+
+
+def minimax_m3(backend: Backend, index_heads: int = 2) -> tuple[Any, Any]:
+    """Each query sees the block of keys that it lies in, and one more."""
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "rotary_dim": 8}
+    config = transformers.AutoConfig.for_model(
+        "minimax_m3_vl_text",
+        **SMALL | sizes,
+        dense_intermediate_size=32,
+        mlp_layer_types=["dense"] * 2,
+        layer_types=["minimax_m3_sparse"] * 2,
+        index_n_heads=index_heads,
+        index_head_dim=16,
+        index_block_size=64 if backend.is_gpu else 4,
+        index_topk_blocks=2,
+        initializer_range=0.3,
+        pad_token_id=0,
+        bos_token_id=1,
+        eos_token_id=None,
+    )
+    models = pair(backend, config)
+    for model, layer in itertools.product(models, range(2)):
+        model.model.layers[layer].self_attn.indexer.requires_grad_(False)  # a choice has no gradient
+    return models
+
+
+@pytest.mark.parametrize(("index_heads", "padding"), [(2, "none"), (2, "right"), (1, "none")])
+def test_block_indices(one_of_each: Backend, index_heads: int, padding: str) -> None:
+    inputs = batch(one_of_each, padding)
+    ours, eager = (logits_and_gradients(model, inputs) for model in minimax_m3(one_of_each, index_heads))
+    assert_all_near(ours, eager)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_with_block_indices(one_of_each: Backend, cache: str) -> None:
+    inputs = batch(one_of_each)
+    options = {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
+    ours, eager = (
+        model.generate(**inputs, max_new_tokens=3, do_sample=False, cache_implementation=cache, **options)
+        for model in minimax_m3(one_of_each)
+    )
+    assert_near(torch.stack(ours.logits), torch.stack(eager.logits))
+
+
+def test_block_indices_refuse_a_packed_batch() -> None:
+    ours, _ = minimax_m3(Backend("cpu"))
+    with pytest.raises(ValueError, match="keep the samples of a packed batch apart"):
+        ours(**packed_batch(Backend("cpu")))
 
 
 @pytest.mark.parametrize("name", ["scaling", "softcap"])

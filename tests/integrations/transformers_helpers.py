@@ -63,7 +63,7 @@ def logits(model, inputs):
 
 def logits_and_gradients(model, inputs):
     out = logits(model, inputs)
-    return out, *torch.autograd.grad(out.square().mean(), list(model.parameters()))
+    return out, *torch.autograd.grad(out.square().mean(), [x for x in model.parameters() if x.requires_grad])
 
 
 def packed_batch(backend):

@@ -21,7 +21,7 @@ from hipattn._ops.attention.flash_api import keyword_options
 from hipattn._ops.attention.op import flash_attn, flash_attn_varlen, refuse_learned
 
 # Models pass on all their keywords, most of which are not about attention. These are, and have no kernel.
-_REFUSED = ("block_indices", "head_mask", "cache")
+_REFUSED = ("head_mask", "cache")
 
 
 def attend(
@@ -40,6 +40,7 @@ def attend(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Takes `[B, H, S, D]` and gives `[B, Sq, H, Dv]`. A mask overrides `is_causal` and `sliding_window`."""
@@ -47,7 +48,7 @@ def attend(
     refuse_learned("scaling", scaling)
     refuse_learned("softcap", softcap)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    needs_mask = position_bias is not None or indices is not None
+    needs_mask = position_bias is not None or indices is not None or block_indices is not None
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         uses_positions = cu_seq_lens_q is None and (causal or not _has_cross_attention(module))
@@ -63,7 +64,7 @@ def attend(
             pattern.causal, visible=pattern.full_mask(q.size(0), q.size(1), k.size(1), q.device)
         )
 
-    mask = _combine(pattern.visible, None if indices is None else _selected(indices, k.size(1)))
+    mask = _combine(pattern.visible, None if indices is None else _selected(indices[:, None], k.size(1)))
     offsets_q = offsets_k = pattern.offsets
     if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
         starts_q, starts_k = (
@@ -84,6 +85,8 @@ def attend(
         out, _ = flash_attn_varlen(*packed, scale=scaling, causal=pattern.causal, **options)
         return out.unflatten(0, q.shape[:2]), None
     mask = _combine(mask, position_bias)
+    if block_indices is not None:
+        options.update(_selected_blocks(module, block_indices, q.size(2), k.size(1)))
     out, _ = flash_attn(q, k, v, mask, scaling, pattern.causal, seqlens_k=pattern.seqlens_k, **options)
     return out, None
 
@@ -123,10 +126,28 @@ def _read(mask: Tensor, q: Tensor, k: Tensor, dropout: float) -> Pattern:
     return Pattern(visible=snapshot(mask) if torch.is_grad_enabled() else mask)
 
 
-def _selected(indices: Tensor, keys: int) -> Tensor:
-    """The mask of sparse attention's `[B, Sq, top k]`. An index of -1 goes to a column that is dropped."""
-    mask = indices.new_zeros((*indices.shape[:2], keys + 1), dtype=torch.bool)
-    return mask.scatter_(-1, indices.long() + 1, True)[:, None, :, 1:]
+def _selected(indices: Tensor, columns: int) -> Tensor:
+    """The mask of sparse attention's `[..., top k]`. An index of -1 goes to a column that is dropped."""
+    mask = indices.new_zeros((*indices.shape[:-1], columns + 1), dtype=torch.bool)
+    return mask.scatter_(-1, indices.long() + 1, True)[..., 1:]
+
+
+def _selected_blocks(module: torch.nn.Module, indices: Tensor, heads: int, keys: int) -> dict[str, Any]:
+    """The op's keywords for MiniMax M3's blocks of keys, `[B, groups of heads, Sq, top k]`."""
+    size = getattr(getattr(module, "indexer", None), "block_size", None)
+    if size is None:
+        raise NotImplementedError(
+            'the model passes block_indices to attention, but has no indexer.block_size: use "eager"'
+        )
+    if indices.dim() != 4 or indices.size(1) == 0 or heads % indices.size(1) != 0:
+        raise ValueError(
+            f"block_indices must be [batch, a divisor of the {heads} heads, queries, top k], "
+            f"but has shape {list(indices.shape)}"
+        )
+    mask = _selected(indices, (keys + size - 1) // size)
+    if mask.size(1) not in (1, heads):
+        mask = mask.repeat_interleave(heads // mask.size(1), 1)
+    return {"block_mask": mask, "block_size": (1, size)}
 
 
 def _combine(first: Tensor | None, second: Tensor | None) -> Tensor | None:
