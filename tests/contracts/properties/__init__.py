@@ -4,10 +4,21 @@
 `case.check()` runs it again.
 """
 
-from tests.contracts.properties.attention import Attention, Mask, Sdpa, Varlen
+from tests.contracts.properties.attention import Attention, BlockMask, Mask, Sdpa, Varlen
 from tests.contracts.properties.conv1x1 import Conv1x1
 from tests.contracts.properties.indexer import Indexer, PagedIndexer
 from tests.contracts.properties.kv_cache import KvCache
 from tests.contracts.properties.memory import Layout
 
-__all__ = ["Attention", "Conv1x1", "Indexer", "KvCache", "Layout", "Mask", "PagedIndexer", "Sdpa", "Varlen"]
+__all__ = [
+    "Attention",
+    "BlockMask",
+    "Conv1x1",
+    "Indexer",
+    "KvCache",
+    "Layout",
+    "Mask",
+    "PagedIndexer",
+    "Sdpa",
+    "Varlen",
+]

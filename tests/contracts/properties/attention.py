@@ -13,7 +13,8 @@ from hipattn._ops.attention import reference as attention_reference
 from hipattn._testing import accuracy
 from tests.contracts.properties.case import GRADIENT_SLACK, Case, Error, beside_torch, widened, with_gradients
 from tests.contracts.properties.record import Record
-from tests.contracts.properties.values import INT32_MAX, past
+from tests.contracts.properties.values import INT32_MAX, Values, past
+from tests.ops.attention.mask_helpers import as_dense, blocks_over, in_type, structured
 
 _LSE_SHARE = 1e-5
 
@@ -26,18 +27,43 @@ class Mask(Record):
     """Dimensions of size 1, counted from the last."""
     hiding: str = "0"
     """What a float mask adds to some keys and rows: a number, or "min" for the type's lowest."""
+    structure: str | None = None
+    """One of mask_helpers.STRUCTURES, in place of random elements."""
 
     def add_to(self, values, full_size):
-        dims = range(-min(self.rank, len(full_size)), 0)
-        size = [1 if dim in self.broadcast else full_size[dim] for dim in dims]
+        size = _broadcast_size(full_size, self.rank, self.broadcast)
+        if self.structure:
+            visible = structured(self.structure, size, values.integers).to(values.device)
+            return values.add("mask", in_type(visible, self.dtype, self._hiding_number()))
         hidden = values.normal(*size) > 0.5
         if len(size) > 1:
             hidden |= values.normal(*size[:-1], 1) > 1.5
         if self.dtype == torch.bool:
             return values.add("mask", ~hidden)
-        lowest = torch.finfo(self.dtype).min
-        hiding = lowest if self.hiding == "min" else float(self.hiding)
+        hiding = self._hiding_number()
         return values.add("mask", values.normal(*size).masked_fill(hidden, hiding).to(self.dtype))
+
+    def _hiding_number(self) -> float:
+        return torch.finfo(self.dtype).min if self.hiding == "min" else float(self.hiding)
+
+
+@dataclass(frozen=True, repr=False)
+class BlockMask(Record):
+    size: tuple = (64, 64)
+    rank: int = 4
+    broadcast: tuple = ()
+    """Dimensions of size 1, counted from the last."""
+    threshold: float = 0.0
+    """A block is visible if a normal number is above it."""
+
+    def add_to(self, values: Values, scores: tuple) -> torch.Tensor:
+        full_size = (*scores[:2], *blocks_over(*scores[2:], self.size))
+        size = _broadcast_size(full_size, self.rank, self.broadcast)
+        return values.add("block_mask", values.normal(*size) > self.threshold)
+
+
+def _broadcast_size(full_size: tuple, rank: int, broadcast: tuple) -> list[int]:
+    return [1 if dim in broadcast else full_size[dim] for dim in range(-min(rank, len(full_size)), 0)]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -164,6 +190,7 @@ class AttentionCase(Case):
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Attention(AttentionCase):
     mask: Mask | None = None
+    block_mask: BlockMask | None = None
     top_left: bool = False
     padded: str = ""
     """Which of "q" and "k" have lengths."""
@@ -175,6 +202,8 @@ class Attention(AttentionCase):
         self.add_keys(values, self.batch, self.keys)
         if self.mask:
             self.mask.add_to(values, (self.batch, self.heads, self.queries, self.keys))
+        if self.block_mask:
+            self.block_mask.add_to(values, (self.batch, self.heads, self.queries, self.keys))
         for side, count, names in (("q", self.queries, ("q", "grad_out")), ("k", self.keys, ())):
             if side in self.padded:
                 lengths = values.add_int32(
@@ -201,7 +230,15 @@ class Attention(AttentionCase):
         visible = visible & ((left < 0) | (ahead >= -left)) & ((right < 0) | (ahead <= right))
         if (mask := tensors.get("mask")) is not None:
             visible = visible & (mask if mask.dtype == torch.bool else mask != -math.inf)
+        if self.block_mask:
+            visible = visible & as_dense(tensors["block_mask"], self.block_mask.size, self.queries, self.keys)
         return visible.expand(self.batch, self.heads, self.queries, self.keys)
+
+    def op_options(self, tensors: dict) -> dict:
+        options = super().op_options(tensors)
+        if self.block_mask:
+            options.update(block_mask=tensors["block_mask"], block_size=self.block_mask.size)
+        return options
 
     def forward(self, tensors):
         options = {**self.op_options(tensors), "causal_top_left": self.top_left}

@@ -11,6 +11,7 @@ from torch import bfloat16, float8_e4m3fn, float8_e4m3fnuz, float16, float32
 from hipattn import _C
 from tests.contracts.properties import (
     Attention,
+    BlockMask,
     Conv1x1,
     Indexer,
     KvCache,
@@ -21,6 +22,7 @@ from tests.contracts.properties import (
     Varlen,
 )
 from tests.contracts.properties.memory import SIDES
+from tests.ops.attention.mask_helpers import STRUCTURES
 
 FLOATS = (float16, bfloat16, float32)
 FP8 = (float8_e4m3fn, float8_e4m3fnuz)
@@ -185,25 +187,45 @@ _incoming = _choice(("out",), ("out",), ("out", "lse"), ("out", "lse"), ("lse",)
 
 
 @st.composite
-def _mask(draw, most_dims=4):
+def _mask(draw, q_dtype, most_dims=4):
     if draw(_choice(True, False, False)):
         return None
-    dtype = draw(_choice(torch.bool, torch.bool, *FLOATS))
+    structure = draw(_choice(*STRUCTURES)) if draw(st.booleans()) else None
+    dtype = draw(_choice(torch.bool, torch.bool, *((q_dtype, float32) if structure else FLOATS)))
+    hidings = ("-inf", "-inf", "min") if structure else ("0", "0", "-inf", "-inf", "min", "-1e4")
     return Mask(
         dtype,
         draw(_choice(most_dims, *range(1, most_dims + 1))),
         tuple(dim for dim in range(-most_dims, 0) if draw(_mostly(False, True))),
-        "0" if dtype == torch.bool else draw(_choice("0", "0", "-inf", "-inf", "min", "-1e4")),
+        "0" if dtype == torch.bool else draw(_choice(*hidings)),
+        structure,
+    )
+
+
+@st.composite
+def _block_mask(draw: st.DrawFn) -> BlockMask | None:
+    if draw(_choice(True, True, False)):
+        return None
+    whole = _choice(64, 64, 128, 192)
+    side = whole if draw(st.booleans()) else whole | _count(300) | _choice(1, 2**31, 2**63 - 1)
+    return BlockMask(
+        (draw(side), draw(side)),
+        draw(_choice(4, 4, 4, 3, 2, 1)),
+        tuple(dim for dim in _DIMS if draw(_mostly(False, True))),
+        draw(_choice(0.0, -1.0, 0.8)),
     )
 
 
 @st.composite
 def attention(draw, scope):
-    names = ("mask", "grad_out", "grad_lse", "seqlens_q", "seqlens_k", "alibi_slopes", "sinks")
+    names = ("mask", "block_mask", "grad_out", "grad_lse", "seqlens_q", "seqlens_k", "alibi_slopes", "sinks")
     fields, has_no_options = _attention(draw, scope, names)
     _score_rules(draw, fields, has_no_options)
     if not has_no_options:
-        fields.update(mask=draw(_mask()), dropout=draw(_dropout))
+        fields["dropout"] = draw(_dropout)
+    # Most models pass a mask and nothing else.
+    if not has_no_options or draw(st.booleans()):
+        fields.update(mask=draw(_mask(fields["dtype"])), block_mask=draw(_block_mask()))
     # torch's gradient of logsumexp is wrong where the logits are so large that they absorb log(keys).
     is_lse_lost = fields.get("mask") and fields["mask"].hiding == "min"
     return Attention(
@@ -221,7 +243,7 @@ def sdpa(draw, scope):
     outer = draw(_choice((), (), (2,), (2,), (3,), (2, 2)))
     fields, has_no_options = _attention(draw, scope, ("mask", "grad_out"), copies=math.prod(outer))
     if not has_no_options:
-        fields.update(mask=draw(_mask(4 + len(outer))), dropout=draw(_dropout))
+        fields.update(mask=draw(_mask(fields["dtype"], 4 + len(outer))), dropout=draw(_dropout))
     shared = tuple(
         (name, dim)
         for name in "qkv"
