@@ -9,6 +9,7 @@ import torch
 
 from hipattn._cli import machine, text, timing, workloads
 from hipattn._cli.implementations import implementations_for
+from hipattn._cli.masks import Mask
 from hipattn._cli.workloads import Attention, Conv, Indexer, Workload
 
 # Most are powers of two, which fill their tiles and so have the most to lose.
@@ -24,7 +25,7 @@ OTHERS: dict[str, Workload] = {
     "full-1k-d128": Attention(8, 16, 16, 1024, 1024, 128),
     "full-512": Attention(32, 12, 12, 512, 512, 64),
     "full-256": Attention(64, 16, 16, 256, 256, 64),
-    "masked-1k": Attention(4, 12, 12, 1024, 1024, 64, mask=True),
+    "masked-1k": Attention(4, 12, 12, 1024, 1024, 64, mask=Mask("shared-bias")),
     "fp32-1k": Attention(2, 8, 8, 1024, 1024, 64, torch.float32),
     "decode-8k": Attention(16, 32, 8, 1, 8192, 128),
     "decode-1k": Attention(128, 16, 4, 1, 1024, 64),
@@ -69,14 +70,14 @@ def neighbours(shape: Workload) -> Iterator[tuple[str, Workload]]:
 def microseconds(shape: Workload, flush: torch.Tensor) -> float:
     call = implementations_for(shape, flush.device).ours
     replay = timing.Replay(call.run)
-    if complaint := call.accuracy(replay.outputs).complaint:
+    if complaint := call.accuracy(call.repeatable(replay.outputs)).complaint:
         raise SystemExit(f"{shape}: {complaint}")
     return replay.median_microseconds(flush)
 
 
 def main(others: dict[str, Workload] = OTHERS) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="as for bench (default: all)")
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="as for bench (default: the same)")
     parser.add_argument(
         "--others", action="store_true", help="time shapes that bench lacks, in place of its own"
     )

@@ -7,7 +7,20 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hipattn._cli import bench, chart, check, faults, info, saving, status, tune, tune_calls, workloads
+from hipattn._cli import (
+    bench,
+    chart,
+    check,
+    faults,
+    info,
+    own_shape,
+    saving,
+    status,
+    tune,
+    tune_calls,
+    workloads,
+)
+from hipattn._cli.implementations import PEERS
 from hipattn._cli.machine import Unusable
 from hipattn.testing import emulated_targets
 
@@ -20,19 +33,30 @@ def main(argv: Sequence[str] | None = None, *, supervised: bool = False) -> int:
     try:
         if args.command == "check":
             return check.run(args.faults, args.target, args.json, timeout, args.path)
-        if args.command == "bench" and args.saved:
-            if not args.chart or args.json or args.workloads or args.path != "auto":
-                parser.error("bench --from needs --chart, and takes neither --json, --path nor workloads")
-            chart.redraw(args.saved, args.chart)
-            return 0
         if args.command == "bench":
-            return bench.run(args.workloads, args.json, args.chart, timeout, args.path)
+            return _bench(parser, args, timeout)
         if args.command == "tune":
             return tune.run(args.kernels, timeout)
         return info.run()
     except (Unusable, saving.Refused, OSError) as error:
         print(f"hipattn {args.command}: {error}", file=sys.stderr)
         return status.FAILED
+
+
+def _bench(parser: argparse.ArgumentParser, args: argparse.Namespace, timeout: float | None) -> int:
+    try:
+        own = own_shape.row_of(args)
+    except ValueError as error:
+        parser.error(str(error))
+    if args.saved:
+        if not args.chart or args.json or args.workloads or args.path != "auto" or args.peers is not None:
+            parser.error(
+                "bench --from needs --chart, and takes neither --json, --path, --peers nor workloads"
+            )
+        chart.redraw(args.saved, args.chart)
+        return 0
+    rows = [own] if own else workloads.select(args.workloads)
+    return bench.run(rows, args.peers, args.json, args.chart, timeout, args.path)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     timing = command("bench", "Time the ops beside torch's on the GPU.")
-    _add_names(timing, "workloads", "WORKLOAD", workloads.names())
+    _add_names(timing, "workloads", "WORKLOAD", workloads.names(), default="all but options")
     for each in (checking, timing):
         each.add_argument(
             "--json", type=Path, metavar="FILE", help="add the results to FILE; check and bench can share one"
@@ -73,6 +97,14 @@ def _parser() -> argparse.ArgumentParser:
     timing.add_argument(
         "--from", dest="saved", type=Path, metavar="FILE", help="time nothing, and chart what --json saved"
     )
+    timing.add_argument(
+        "--peers",
+        type=_peers,
+        metavar="PEER,...",
+        help=f"time only these of {', '.join(PEERS)}; or none (default: all, but flex only for options and a "
+        "shape of your own, and math only where no other runs)",
+    )
+    own_shape.add_flags(timing)
 
     tuning = command("tune", "Check and time each kernel's candidates on the GPU, and save the fastest.")
     _add_names(tuning, "kernels", "KERNEL", list(tune_calls.KERNELS))
@@ -94,7 +126,18 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
-def _add_names(parser: argparse.ArgumentParser, dest: str, metavar: str, names: list[str]) -> None:
+def _peers(text: str) -> list[str]:
+    names = [] if text == "none" else text.split(",")
+    if unknown := [name for name in names if name not in PEERS]:
+        raise argparse.ArgumentTypeError(
+            f"{unknown[0]!r} is not one of {', '.join(PEERS)}, or none by itself"
+        )
+    return names
+
+
+def _add_names(
+    parser: argparse.ArgumentParser, dest: str, metavar: str, names: list[str], default: str = "all"
+) -> None:
     listed = ", ".join(names)
 
     # Before Python 3.12, `choices` rejects an empty list of positional arguments.
@@ -103,4 +146,6 @@ def _add_names(parser: argparse.ArgumentParser, dest: str, metavar: str, names: 
             raise argparse.ArgumentTypeError(f"{name!r} is not one of {listed}")
         return name
 
-    parser.add_argument(dest, nargs="*", type=known, metavar=metavar, help=f"any of {listed} (default: all)")
+    parser.add_argument(
+        dest, nargs="*", type=known, metavar=metavar, help=f"any of {listed} (default: {default})"
+    )

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,21 +25,25 @@ from hipattn._cli import (
     timing,
     workloads,
 )
-from hipattn._cli.implementations import LAST_RESORT, implementations_for, peer_settings
+from hipattn._cli.implementations import LAST_RESORT, SLOW_TO_COMPILE, implementations_for, peer_settings
 
 # A peer need only compute the same thing: its limit is this share of the largest element.
 _PEER_ERROR = 0.05
 
 
 def run(
-    wanted: Sequence[str], json_path: Path | None, chart_path: Path | None, timeout: float | None, path: str
+    selected: Sequence[workloads.Row],
+    chosen_peers: Sequence[str] | None,
+    json_path: Path | None,
+    chart_path: Path | None,
+    timeout: float | None,
+    path: str,
 ) -> int:
     if json_path and chart_path:
         saving.require_distinct(json_path, chart_path, "--json and --chart")
     gpu = machine.current_gpu()
     if chart_path:
         chart.require_drawable(chart_path, report_file.header(path))
-    selected = workloads.select(wanted)
     names = [name for _, name, _ in selected]
     results: list[report.Result] = []
     best: ceilings.Ceilings | None = None
@@ -60,7 +65,7 @@ def run(
     heading = f"{torch.cuda.get_device_name()} ({gpu['target']}){text.path_suffix(path)}"
     print(f"{heading}, {machine.describe_versions()}\n", flush=True)
     steps: list[tasks.Task[report.Result | ceilings.Ceilings]] = [
-        *(tasks.Task(partial(_measure, *row, path)) for row in selected),
+        *(tasks.Task(partial(_measure, *row, chosen_peers, path)) for row in selected),
         tasks.Task(_measure_ceilings),
     ]
     supervisor.run(steps, timeout, record)
@@ -86,13 +91,17 @@ def _measure_ceilings() -> ceilings.Ceilings:
         return ceilings.measure(flush)
 
 
-def _measure(group: str, name: str, workload: workloads.Workload, path: str) -> report.Result:
+def _measure(
+    group: str, name: str, workload: workloads.Workload, chosen_peers: Sequence[str] | None, path: str
+) -> report.Result:
     result = report.Result(name, group, workload.flops, workload.traffic)
     with timing.timing_stream() as flush, peer_settings(), calls.on_path(path):
         ours, peers = implementations_for(workload, torch.device("cuda"))
         _measure_ours(result, ours, flush)
+        if isinstance(workload, workloads.Attention) and workload.plain != workload and not result.failure:
+            _measure_plain(result, workload.plain, flush)
         for peer_name, peer in peers.items():
-            if peer_name == LAST_RESORT and result.peers:
+            if not _is_wanted(peer_name, chosen_peers, result):
                 continue
             phase = tasks.Phase(f"the peer {peer_name}", is_optional=True)
             if failure := tasks.failure_of(phase):
@@ -100,12 +109,20 @@ def _measure(group: str, name: str, workload: workloads.Workload, path: str) -> 
                 continue
             try:
                 with tasks.in_phase(phase):
-                    result.peers[peer_name] = _time_peer(peer, ours, flush)
+                    result.peers[peer_name] = _time_peer(peer_name, peer, workload, ours, flush)
             except Exception as error:
                 if tasks.gpu_is_lost():
                     raise
                 result.absent_peers[peer_name] = text.describe_error(error)
     return result
+
+
+def _is_wanted(peer: str, chosen: Sequence[str] | None, result: report.Result) -> bool:
+    if chosen is not None:
+        return peer in chosen
+    if peer == SLOW_TO_COMPILE:
+        return result.group in workloads.ON_REQUEST
+    return peer != LAST_RESORT or not result.peers
 
 
 def _measure_ours(result: report.Result, call: calls.Call, flush: torch.Tensor) -> None:
@@ -114,21 +131,40 @@ def _measure_ours(result: report.Result, call: calls.Call, flush: torch.Tensor) 
         result.path, result.kernel = plan.path, plan.kernel
         result.extra_bytes = max(machine.with_extra_memory(call.run)[1] - call.dropped_bytes, 0)
         replay = timing.Replay(call.run)
-    accuracy = reference.accuracy(call, replay.outputs)
+        outputs = call.repeatable(replay.outputs)
+    accuracy = reference.accuracy(call, outputs)
     result.error, result.limit = accuracy
     result.failure = accuracy.complaint
     with tasks.in_phase(tasks.KERNELS):
         result.microseconds = replay.median_microseconds(flush)
 
 
-def _time_peer(peer: Callable[[], calls.Outputs], ours: calls.Call, flush: torch.Tensor) -> float:
+def _measure_plain(result: report.Result, shape: workloads.Attention, flush: torch.Tensor) -> None:
+    plain = replace(result)
+    _measure_ours(plain, implementations_for(shape, torch.device("cuda")).ours, flush)
+    if plain.failure:
+        result.failure = f"without its options, {plain.failure}"
+    else:
+        result.plain_microseconds = plain.microseconds
+
+
+def _time_peer(
+    name: str,
+    peer: Callable[[], calls.Outputs],
+    workload: workloads.Workload,
+    ours: calls.Call,
+    flush: torch.Tensor,
+) -> float:
     with warnings.catch_warnings():
         # A back end that refuses a call warns of each other back end too.
         warnings.simplefilter("ignore")
         replay = timing.Replay(peer)
-    accuracy = ours.accuracy(
-        replay.outputs, lambda expected: _PEER_ERROR * calls.largest_finite(expected.value)
-    )
+        outputs = replay.outputs
+        if isinstance(workload, workloads.Attention) and workload.dropout and not calls.has_nan(outputs):
+            # Nothing predicts which weights a peer drops, so it is judged on the same call with none dropped.
+            ours, peers = implementations_for(replace(workload, dropout=0.0), torch.device("cuda"))
+            outputs = peers[name]()
+    accuracy = ours.accuracy(outputs, lambda expected: _PEER_ERROR * calls.largest_finite(expected.value))
     if accuracy.complaint:
         raise ArithmeticError(accuracy.complaint)
     return replay.median_microseconds(flush)

@@ -1,8 +1,8 @@
 """Calls of the ops that can judge their own results against float64."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import hipattn
+from hipattn._cli.scoring import Scoring
 from hipattn._ops.indexer import reference as indexer_reference
 from hipattn._testing import accuracy
 
@@ -23,6 +24,8 @@ _LSE_SLACK = 1e-5  # the GPU's exp2 and log2 are not correctly rounded
 _INDEXER_ERROR = 2e-4  # of the largest score
 _ROUNDED_INDEXER_ERROR = 2e-3
 _SAMPLED_ROWS = 384
+_MOST_HELD_SCORES = 1 << 27  # by autograd, in the reference
+_PLAIN = Scoring()
 
 
 class Accuracy(NamedTuple):
@@ -52,10 +55,19 @@ class Call:
     compute_expected: Callable[[], list[Expected]]
     dropped_bytes: int = 0
     """Outputs of the op that `run` does not return."""
+    is_random: bool = False
+    """`expected` then holds only for a run under `_fixed_seed`."""
 
     @cached_property
     def expected(self) -> list[Expected]:
         return self.compute_expected()
+
+    def repeatable(self, outputs: Outputs) -> Outputs:
+        """What to judge for `outputs`. Of a random call they show only a NaN, so it runs again, seeded."""
+        if not self.is_random or has_nan(outputs):
+            return outputs
+        with _fixed_seed(outputs[0].device):
+            return self.run()
 
     def accuracy(
         self, outputs: Outputs, limit_of: Callable[[Expected], float] = lambda e: e.limit
@@ -83,39 +95,43 @@ def on_path(path: str) -> AbstractContextManager[object]:
     return nullcontext() if path == "auto" else hipattn.kernel_path(path)
 
 
+def has_nan(outputs: Outputs) -> bool:
+    return any(output.isnan().any() for output in outputs)
+
+
 def largest_finite(tensor: Tensor) -> float:
     return tensor.nan_to_num(0, 0, 0).abs().max().item()
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False) -> Call:
-    """`flash_attn`, with a mask of `[Sq, Sk]` or with `causal`. A long q is judged on a sample of rows."""
+def attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = _PLAIN) -> Call:
+    """`flash_attn`. A long q is judged on a sample of rows."""
 
     def expected() -> list[Expected]:
-        rows = _sample_rows(q.size(1)).to(q.device)
-        row_mask = None if mask is None else mask[rows]
-        if causal:
-            row_mask = torch.arange(k.size(1), device=q.device) <= rows[:, None] + k.size(1) - q.size(1)
+        # The reference numbers dropout's rows from 0, so it needs them all.
+        rows = (torch.arange if scoring.dropout else _sample_rows)(q.size(1)).to(q.device)
         (out, lse), (torch_out, torch_lse) = (
-            accuracy.attention(q[:, rows], k, v, row_mask, dtype=dtype) for dtype in (torch.float64, q.dtype)
+            _reference(q[:, rows], k, v, scoring, _Place(rows, k.size(1) - q.size(1)), dtype)
+            for dtype in (torch.float64, q.dtype)
         )
         return [
             Expected(out, _limit(torch_out, out), (slice(None), rows)),
             Expected(lse, _limit(torch_lse, lse) + _LSE_SLACK, (..., rows)),
         ]
 
-    return Call(lambda: torch.ops.hipattn.flash_attn(q, k, v, mask, None, causal), expected)
+    return Call(lambda: scoring.attend(q, k, v), expected, is_random=bool(scoring.dropout))
 
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Call:
     """`scaled_dot_product_attention`. Its output is transposed to `[B, Sq, H, Dv]`."""
+    q, k, v = (operand.transpose(1, 2) for operand in (query, key, value))
     return Call(
         lambda: [hipattn.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)],
-        attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask).compute_expected,
+        attention(q, k, v, Scoring(mask)).compute_expected,
         dropped_bytes=_lse_bytes(query),
     )
 
 
-def attention_gradients(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: bool, wanted: str) -> Call:
+def attention_gradients(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, scoring: Scoring, wanted: str) -> Call:
     """`flash_attn` and the `wanted` gradients, judged on the last key head of the last sequence."""
     group = q.size(2) // k.size(2)
     of_queries, of_keys = ((slice(-1, None), slice(None), slice(-heads, None)) for heads in (group, 1))
@@ -123,31 +139,80 @@ def attention_gradients(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: b
 
     def attend(*leaves: Tensor) -> Tensor:
         given = operands | dict(zip(wanted, leaves, strict=True))
-        out: Tensor = torch.ops.hipattn.flash_attn(*given.values(), causal=causal)[0]
-        return out
+        return scoring.attend(*given.values())[0]
 
     def expected() -> list[Expected]:
-        found = expected_gradients(q[of_queries], k[of_keys], v[of_keys], grad[of_queries], causal)
+        start = q.size(0) - 1, q.size(2) - group
+        found = expected_gradients(q[of_queries], k[of_keys], v[of_keys], grad[of_queries], scoring, start)
         return [found[name]._replace(part=of_keys if name in "kv" else of_queries) for name in f"o{wanted}"]
 
     leaves = [operands[name] for name in wanted]
-    return Call(lambda: with_gradients(attend, leaves, grad), expected, dropped_bytes=_lse_bytes(q))
+    return Call(lambda: with_gradients(attend, leaves, grad), expected, _lse_bytes(q), bool(scoring.dropout))
 
 
-def expected_gradients(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: bool) -> dict[str, Expected]:
-    """Attention's output under "o", and the gradients under "q", "k" and "v"."""
+def expected_gradients(
+    q: Tensor, k: Tensor, v: Tensor, grad: Tensor, scoring: Scoring = _PLAIN, start: tuple[int, int] = (0, 0)
+) -> dict[str, Expected]:
+    """Attention's output under "o", and the gradients under "q", "k" and "v".
+
+    The tensors may be the last heads of a larger call, from the sequence and head in `start`.
+    """
+    batch, length, heads, _ = q.shape
+    step = length if scoring.dropout else max(_MOST_HELD_SCORES // (batch * heads * k.size(1)), 1)
+
+    def of_rows(rows: Tensor, dtype: torch.dtype) -> Outputs:
+        place = _Place(rows, k.size(1) - length, *start)
+        return with_gradients(
+            lambda q, k, v: _reference(q, k, v, scoring, place, dtype)[0],
+            [operand.to(dtype) for operand in (q[:, rows], k, v)],
+            grad[:, rows].to(dtype),
+        )
 
     def reference(dtype: torch.dtype) -> Outputs:
-        return with_gradients(
-            lambda q, k, v: accuracy.attention(q, k, v, causal=causal, dtype=dtype)[0],
-            [operand.to(dtype) for operand in (q, k, v)],
-            grad.to(dtype),
-        )
+        parts = [of_rows(rows, dtype) for rows in torch.split(torch.arange(length, device=q.device), step)]
+        out, dq, dk, dv = zip(*parts, strict=True)
+        return [torch.cat(out, 1), torch.cat(dq, 1), torch.stack(dk).sum(0), torch.stack(dv).sum(0)]
 
     return {
         name: Expected(exact, _limit(rounded, exact) + (0 if name == "o" else _GRADIENT_SLACK))
         for name, exact, rounded in zip("oqkv", reference(torch.float64), reference(q.dtype), strict=True)
     }
+
+
+class _Place(NamedTuple):
+    """Where some rows, of the last sequences and heads, lie in a call."""
+
+    rows: Tensor
+    offset: int
+    """The position of the call's first query among the keys."""
+    sequence: int = 0
+    head: int = 0
+
+
+def _reference(
+    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, place: _Place, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    sequences, heads, keys = (torch.arange(n, device=q.device) for n in (q.size(0), q.size(2), k.size(1)))
+    mask = scoring.as_mask(
+        place.offset, dtype, place.sequence + sequences, place.head + heads, place.rows, keys
+    )
+    options: dict[str, Any] = {"softcap": scoring.softcap}
+    if scoring.dropout:
+        with _fixed_seed(q.device):
+            seed = torch.randint(torch.iinfo(torch.int64).max, (2,), device=q.device)  # as the op draws it
+        # Dropout numbers the heads through the batch, and the reference takes a sequence to have only these.
+        earlier_heads = place.sequence * (place.head + len(heads)) + place.head
+        options.update(
+            dropout_p=scoring.dropout, dropout_seed=seed, first_sequence=earlier_heads // len(heads)
+        )
+    return accuracy.attention(q, k, v, mask, dtype=dtype, **options)
+
+
+@contextmanager
+def _fixed_seed(device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(0)
+        yield
 
 
 def with_gradients(function: Callable[..., Tensor], operands: Sequence[Tensor], grad: Tensor) -> Outputs:
@@ -206,3 +271,7 @@ class Random:
 
     def __call__(self, *size: int, dtype: torch.dtype = torch.bfloat16, std: float = 1.0) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self._device).normal_(0, std, generator=self._generator)
+
+    def chances(self, *size: int) -> Tensor:
+        """Uniform from 0 to 1."""
+        return torch.rand(size, device=self._device, generator=self._generator)

@@ -18,7 +18,7 @@ def _backward_after(trial: Trial, path: str, q: Tensor, k: Tensor, v: Tensor) ->
     grad = trial.randn(*out.shape, dtype=out.dtype)
     return calls.Call(
         lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True),
-        lambda: list(calls.expected_gradients(q, k, v, grad, causal=False).values())[1:],
+        lambda: list(calls.expected_gradients(q, k, v, grad).values())[1:],
     )
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hipattn
-from hipattn._cli import calls
+from hipattn._cli import calls, flex_peer, sdpa_peer
+from hipattn._cli.masks import Mask
+from hipattn._cli.scoring import Scoring
 from hipattn._cli.workloads import Attention, Conv, Indexer, Workload
 
 _SDPA_BACK_ENDS = {
@@ -22,6 +24,8 @@ _SDPA_BACK_ENDS = {
 }
 # torch's unfused attention, timed only where no fused back end runs, as on RDNA2.
 LAST_RESORT = "math"
+SLOW_TO_COMPILE = "flex"
+PEERS = [*_SDPA_BACK_ENDS, SLOW_TO_COMPILE, LAST_RESORT, "conv2d", "gemm", "triton", "eager", "bf16"]
 _MOST_UNFUSED_SCORES = 1 << 30
 _EAGER_INDEXER_PRODUCTS = 1 << 29  # held at once
 
@@ -58,30 +62,56 @@ def _attention(shape: Attention, randn: calls.Random) -> Implementations:
 
     q = operand(shape.queries, shape.heads)
     k, v = (operand(shape.keys, shape.key_heads) for _ in "kv")
-    mask = randn(shape.queries, shape.keys, dtype=shape.dtype) if shape.mask else None
+    scoring = _scoring(shape, randn, q.device)
     grad = operand(shape.queries, shape.heads) if shape.backward else None
 
-    def sdpa(*operands: Tensor) -> Tensor:
-        # torch's fused kernels need the head's elements innermost.
-        query, key, value = (
-            x if x.stride(3) == 1 else x.contiguous() for x in (x.transpose(1, 2) for x in operands)
-        )
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=shape.causal, enable_gqa=shape.heads != shape.key_heads
-        ).transpose(1, 2)
+    @cache
+    def prepared(prepare: Callable[..., Callable[..., Tensor]]) -> Callable[..., Tensor]:
+        """A peer makes its mask in its first call, which is not timed."""
+        return prepare(q.transpose(1, 2), k.transpose(1, 2), scoring)
 
-    def peer(back_end: SDPBackend) -> calls.Outputs:
+    def peer(prepare: Callable[..., Callable[..., Tensor]]) -> calls.Outputs:
+        def attend(*operands: Tensor) -> Tensor:
+            # torch's fused kernels need the head's elements innermost.
+            dense = (x if x.stride(3) == 1 else x.contiguous() for x in (x.transpose(1, 2) for x in operands))
+            return prepared(prepare)(*dense).transpose(1, 2)
+
+        return [attend(q, k, v)] if grad is None else calls.with_gradients(attend, [q, k, v], grad)
+
+    def sdpa(back_end: SDPBackend) -> calls.Outputs:
         with sdpa_kernel(back_end):
-            return [sdpa(q, k, v)] if grad is None else calls.with_gradients(sdpa, [q, k, v], grad)
+            return peer(sdpa_peer.prepare)
 
     if grad is None:
-        ours = calls.attention(q, k, v, mask, shape.causal)
+        ours = calls.attention(q, k, v, scoring)
     else:
-        ours = calls.attention_gradients(q, k, v, grad, shape.causal, shape.wanted)
-    back_ends = dict(_SDPA_BACK_ENDS)
+        ours = calls.attention_gradients(q, k, v, grad, scoring, shape.wanted)
+    peers: dict[str, Callable[[], calls.Outputs]] = {
+        name: partial(sdpa, back_end) for name, back_end in _SDPA_BACK_ENDS.items()
+    }
+    peers[SLOW_TO_COMPILE] = partial(peer, flex_peer.prepare)
     if shape.batch * shape.heads * shape.queries * shape.keys <= _MOST_UNFUSED_SCORES:
-        back_ends[LAST_RESORT] = SDPBackend.MATH
-    return Implementations(ours, {name: partial(peer, back_end) for name, back_end in back_ends.items()})
+        peers[LAST_RESORT] = partial(sdpa, SDPBackend.MATH)
+    return Implementations(ours, peers)
+
+
+def _scoring(shape: Attention, randn: calls.Random, device: torch.device) -> Scoring:
+    mask = _mask(shape.mask, shape, randn, device) if shape.mask else None
+    is_sparse = shape.mask and shape.mask.kind == "blocks"
+    mask, blocks = (None, mask) if is_sparse else (mask, None)
+    slopes = torch.logspace(-8 / shape.heads, -8, shape.heads, base=2).to(device) if shape.alibi else None
+    return Scoring(mask, shape.causal, shape.window, shape.softcap, slopes, shape.dropout, blocks)
+
+
+def _mask(mask: Mask, shape: Attention, randn: calls.Random, device: torch.device) -> Tensor:
+    size = mask.shape(shape.batch, shape.heads, shape.queries, shape.keys)
+    if mask.is_additive:
+        return randn(*size, dtype=shape.dtype)
+    if mask.is_random:
+        return randn.chances(*size) < mask.amount
+    first, end = (bound.to(device) for bound in mask.bounds(shape.batch, shape.queries, shape.keys))
+    keys = torch.arange(shape.keys, device=device)
+    return (first <= keys) & (keys < end)
 
 
 def _image(shape: Conv, randn: calls.Random) -> Tensor:

@@ -30,6 +30,14 @@ class Result:
     failure: str = ""
     skipped: str = ""
     """Why it was not measured, through no fault of the kernels."""
+    plain_microseconds: float | None = None
+    """Of hipattn's call on the same shape without the row's options, if it has any."""
+
+    @property
+    def multiple_of_plain(self) -> float | None:
+        if not self.microseconds or not self.plain_microseconds:
+            return None
+        return self.microseconds / self.plain_microseconds
 
     @property
     def ratios(self) -> dict[str, float]:
@@ -72,7 +80,8 @@ def as_sections(earlier: Report, results: Sequence[Result], ceilings: Ceilings |
     """Workloads of `earlier` that this run has not timed stay, and count in their groups."""
 
     def fields(result: Result) -> Report:
-        derived = {name: getattr(result, name) for name in ("tflops", "gigabytes_per_second", "ratios")}
+        names = ("tflops", "gigabytes_per_second", "ratios", "multiple_of_plain")
+        derived = {name: getattr(result, name) for name in names}
         return asdict(result) | derived | {"share_of_ceiling": result.share_of(ceilings)}
 
     rows, failures = report_file.merged_rows(
@@ -87,15 +96,18 @@ def as_sections(earlier: Report, results: Sequence[Result], ceilings: Ceilings |
 
 
 def _workload_table(results: Sequence[Result], ceilings: Ceilings | None) -> str:
-    figures = ["us", "TFLOP/s", "GB/s", "ceiling", "extra MB", "ratio", "flash"]
+    plain_columns = ["plain us", "x plain"] if any(result.plain_microseconds for result in results) else []
+    figures = ["us", *plain_columns, "TFLOP/s", "GB/s", "ceiling", "extra MB", "ratio", "flash"]
     rows = [["workload", "path", *figures, "peers: us (their time / ours)"]]
     for result in results:
         ratios = result.ratios
+        plain = [text.number(result.plain_microseconds, ".1f"), text.number(result.multiple_of_plain, ".2f")]
         rows.append(
             [
                 result.name,
                 result.path or "-",
                 text.number(result.microseconds, ".1f"),
+                *(plain if plain_columns else []),
                 text.number(result.tflops, ".1f"),
                 text.number(result.gigabytes_per_second, ".0f"),
                 text.number(result.share_of(ceilings), ".0%"),

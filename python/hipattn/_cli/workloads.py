@@ -1,10 +1,14 @@
 """The shapes that `bench` times."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import bfloat16, float8_e4m3fn, float16, float32
+
+from hipattn._cli.masks import Mask
+from hipattn._cli.scoring import NO_WINDOW
 
 
 @dataclass(frozen=True)
@@ -19,23 +23,49 @@ class Attention:
     layout: str = "bshd"
     """The order in memory of batch, sequence, head and the head's elements."""
     causal: bool = False
-    mask: bool = False
+    mask: Mask | None = None
     backward: bool = False
     wanted: str = "qkv"  # the gradients
+    window: tuple[int, int] = NO_WINDOW
+    softcap: float = 0.0
+    alibi: bool = False
+    dropout: float = 0.0
+
+    @property
+    def plain(self) -> "Attention":
+        """The same shape without its options. It is causal if this is, by its flag or by its mask."""
+        causal = self.causal or bool(self.mask and self.mask.is_causal)
+        return replace(
+            self, causal=causal, mask=None, window=NO_WINDOW, softcap=0.0, alibi=False, dropout=0.0
+        )
 
     @property
     def flops(self) -> float:
-        first_row = self.keys - self.queries + 1
-        visible = sum(range(max(first_row, 0), self.keys + 1)) if self.causal else self.queries * self.keys
         # Backward has five products to forward's two.
-        return 4 * self.batch * self.heads * visible * self.size * (3.5 if self.backward else 1)
+        return 4 * self.heads * self._visible_scores * self.size * (3.5 if self.backward else 1)
 
     @property
     def traffic(self) -> int:
         elements = 2 * self.batch * (self.heads * self.queries + self.key_heads * self.keys) * self.size
-        mask = self.queries * self.keys if self.mask else 0
+        mask_bytes = 0
+        if self.mask:
+            mask_bytes = math.prod(self.mask.shape(self.batch, self.heads, self.queries, self.keys))
+            mask_bytes *= self.dtype.itemsize if self.mask.is_additive else 1
         # Backward reads the four tensors again, and reads or writes a gradient for each.
-        return (elements * (3 if self.backward else 1) + mask) * self.dtype.itemsize
+        return elements * (3 if self.backward else 1) * self.dtype.itemsize + mask_bytes
+
+    @property
+    def _visible_scores(self) -> float:
+        """Of one head, through the batch. A random mask counts as its expected share."""
+        positions = torch.arange(self.keys - self.queries, self.keys)[:, None]
+        left, right = self.window[0], 0 if self.causal else self.window[1]
+        first = (positions - (left if left >= 0 else self.keys)).clamp(min=0)
+        end = (positions + 1 + (right if right >= 0 else self.queries)).clamp(max=self.keys)
+        if self.mask:
+            mask_first, mask_end = self.mask.bounds(self.batch, self.queries, self.keys)
+            first, end = first.maximum(mask_first), end.minimum(mask_end)
+        visible = int((end - first).clamp(min=0).expand(self.batch, 1, -1, 1).sum())
+        return visible * self.mask.amount if self.mask and self.mask.is_random else visible
 
 
 @dataclass(frozen=True)
@@ -91,12 +121,35 @@ class Indexer:
 
 
 Workload = Attention | Conv | Indexer
+Row = tuple[str, str, Workload]
+"""A group, a name and a shape."""
+
+CUSTOM = "custom"  # the group of a user's own shape
+ON_REQUEST = ("options", CUSTOM)
+"""These groups run only when asked for, and so can afford peers that are slow to compile."""
 
 _LLAMA = Attention(2, 32, 8, 4096, 4096, 128, causal=True)
 _ODD_HEAD = Attention(4, 6, 6, 1024, 1024, 59, float16)
 _VIT = Attention(64, 12, 12, 197, 197, 64, float16)
 _CHUNK = Indexer(1, 2048, 33280, causal=True, ratio=4, pos0=131072)
 _DECODE_BATCH = Indexer(32, 1, 32768)
+_UNMASKED = Attention(4, 32, 8, 4096, 4096, 128)
+_CAUSAL = replace(_UNMASKED, causal=True)
+_BERT = Attention(32, 12, 12, 512, 512, 64)
+_OPTIONS = {
+    "plain-causal": _CAUSAL,
+    "padded-causal": replace(_CAUSAL, mask=Mask("padding", 296 / 4096)),
+    "causal-as-mask": replace(_UNMASKED, mask=Mask("causal")),
+    "documents-as-mask": replace(_UNMASKED, mask=Mask("documents", 700)),
+    "softcap": replace(_CAUSAL, softcap=50.0),
+    "alibi": replace(_CAUSAL, alibi=True),
+    "random-mask": replace(_UNMASKED, mask=Mask("random", 0.5)),
+    "bert-plain": _BERT,
+    "bert-padded": replace(_BERT, mask=Mask("padding", 212 / 512)),
+    "bert-dropout": replace(_BERT, dropout=0.1),
+    "t5-bias": replace(_BERT, mask=Mask("bias")),
+    "block-sparse": Attention(1, 16, 16, 32768, 32768, 128, mask=Mask("blocks", 0.2)),
+}
 
 GROUPS: dict[str, dict[str, Workload]] = {
     "prefill": {
@@ -112,7 +165,7 @@ GROUPS: dict[str, dict[str, Workload]] = {
         "odd-d59": _ODD_HEAD,
         "vit-197": _VIT,
         "sdxl-cross": Attention(2, 10, 10, 4096, 77, 64, float16),
-        "timm-2d-mask": Attention(1, 4, 4, 1536, 1536, 32, float32, "bhds", mask=True),
+        "timm-2d-mask": Attention(1, 4, 4, 1536, 1536, 32, float32, "bhds", mask=Mask("shared-bias")),
         "timm-2d-bf16": Attention(16, 4, 4, 1536, 1536, 32, layout="bhds"),
     },
     "decode": {
@@ -158,6 +211,10 @@ GROUPS: dict[str, dict[str, Workload]] = {
         "decode-fp8": replace(_DECODE_BATCH, dtype=float8_e4m3fn),
         "decode-paged-fp8": replace(_DECODE_BATCH, dtype=float8_e4m3fn, page_size=64),
     },
+    "options": {
+        **_OPTIONS,
+        **{f"train-{name}": replace(shape, backward=True) for name, shape in _OPTIONS.items()},
+    },
 }
 
 
@@ -165,11 +222,12 @@ def names() -> list[str]:
     return [*GROUPS, *(name for group in GROUPS.values() for name in group)]
 
 
-def select(wanted: Sequence[str]) -> list[tuple[str, str, Workload]]:
-    """The group, name and shape of each workload that is named or in a named group. No names select all."""
+def select(wanted: Sequence[str]) -> list[Row]:
+    """Each workload that is named or in a named group. No names select all but those on request."""
+    wanted = wanted or [group for group in GROUPS if group not in ON_REQUEST]
     return [
         (group, name, workload)
         for group, members in GROUPS.items()
         for name, workload in members.items()
-        if not wanted or group in wanted or name in wanted
+        if group in wanted or name in wanted
     ]
