@@ -28,6 +28,7 @@ class Fault(NamedTuple):
 
 _LENGTHS = "ops/attention/test_forward.py test_lengths and "
 _PIPELINE = "ops/attention/test_forward_pipeline.py test_head_sizes and gfx950 and 128-128"
+_MASKS = "ops/attention/test_mask_map.py test_structured_masks and "
 
 FAULTS = {
     "tail-predicate": Fault(
@@ -47,9 +48,18 @@ FAULTS = {
     ),
     "dropped-wait": Fault(
         "attention/key_stages.h",
-        "await_lds_loads();\n    if (HIPATTN_RARELY(",
-        "if (HIPATTN_RARELY(",
+        "await_lds_loads();\n    if (MayGather",
+        "if (MayGather",
         _PIPELINE,
+    ),
+    "map-claims-too-little": Fault(
+        "attention/mask_map.h", "hides |= bits == hidden;", "", _MASKS + "filled-gfx942-right-padding"
+    ),
+    "earlier-runs": Fault(
+        "attention/pipelined_forward.h",
+        "if constexpr (kModifies) out_.scale(factors.of_row);",
+        "",
+        "ops/attention/test_mask_map.py test_a_later_run and filled-gfx942",
     ),
     "transposing-read": Fault(
         "tile/swizzled_tile.h", "8 * half + lane % 16 / 4", "8 * half + lane % 4", _PIPELINE

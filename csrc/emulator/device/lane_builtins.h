@@ -19,6 +19,10 @@ inline int __builtin_amdgcn_readfirstlane(int value, HIPATTN_CALL_SITE) {
   return runtime->exchange(site, value, 0);
 }
 
+inline int __builtin_amdgcn_readlane(int value, int lane, HIPATTN_CALL_SITE) {
+  return runtime->exchange(site, value, static_cast<unsigned>(lane) % kLanes);
+}
+
 inline uint64_t __builtin_amdgcn_ballot_w64(bool vote, HIPATTN_CALL_SITE) {
   return runtime->ballot(site, vote);
 }

@@ -27,9 +27,9 @@ struct AmdAtom {
     __builtin_amdgcn_sched_barrier(kVectorScalarAndTranscendental);
   }
 
-  static HIPATTN_DEVICE int row(int slot) { return lane_index() % 16 + 16 * slot; }
-  static HIPATTN_DEVICE int column(int slot) {
-    return lane_index() / 16 * kSlotsPerSpan + slot / kSlotsPerSpan * kSpan + slot % kSlotsPerSpan;
+  static HIPATTN_DEVICE int row(int slot, int lane = lane_index()) { return lane % 16 + 16 * slot; }
+  static HIPATTN_DEVICE int column(int slot, int lane = lane_index()) {
+    return lane / 16 * kSlotsPerSpan + slot / kSlotsPerSpan * kSpan + slot % kSlotsPerSpan;
   }
 
   // Ends a product. The compiler would move WMMAs past a branch to the first use of their sums, and keep all

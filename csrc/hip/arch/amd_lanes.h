@@ -40,6 +40,15 @@ HIPATTN_DEVICE uint32_t exchange(uint32_t value) {
   }
 }
 
+// The value of `lane`, which may differ between lanes.
+HIPATTN_DEVICE uint32_t shuffle(uint32_t value, int lane) {
+  return static_cast<uint32_t>(__builtin_amdgcn_ds_bpermute(lane * 4, static_cast<int>(value)));
+}
+// The same into an SGPR, where it doesn't.
+HIPATTN_DEVICE uint32_t broadcast(uint32_t value, unsigned lane) {
+  return static_cast<uint32_t>(__builtin_amdgcn_readlane(static_cast<int>(value), static_cast<int>(lane)));
+}
+
 // A bit for each lane.
 HIPATTN_DEVICE uint64_t lanes_where(bool condition) {
 #if defined(__GFX7__) || defined(__GFX8__) || defined(__GFX9__)
@@ -52,6 +61,7 @@ HIPATTN_DEVICE bool any_lane(bool condition) { return lanes_where(condition) != 
 
 // `bits` must not be 0.
 HIPATTN_DEVICE int lowest_set_bit(uint32_t bits) { return __builtin_ctz(bits); }
+HIPATTN_DEVICE unsigned lowest_lane(uint64_t lanes) { return __builtin_ctzll(lanes); }
 HIPATTN_DEVICE int highest_set_bit(uint32_t bits) { return 31 - __builtin_clz(bits); }
 
 // Adds 1 to a counter in LDS, and returns what it held.

@@ -1,7 +1,8 @@
 // What a lane can do besides multiplying tiles. Each vendor's header gives the same names:
 //
 //   wave_index, wave_sync, exchange<Mask>, any_lane   lanes and wavefronts
-//   lanes_where, lowest_set_bit, highest_set_bit      sets of lanes
+//   shuffle, broadcast                                another lane's word
+//   lanes_where, lowest_lane, lowest_set_bit, ...     sets of lanes
 //   count_atomically                                  counters in LDS
 //   fast_exp2, precise_log2, fast_reciprocal, ...     math
 //   half_to_float, pack_halves, pack_bfloats, ...     conversions, all to nearest

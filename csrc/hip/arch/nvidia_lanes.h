@@ -17,10 +17,16 @@ HIPATTN_DEVICE uint32_t exchange(uint32_t value) {
   return __shfl_xor_sync(kAllLanes, value, Mask);
 }
 
+HIPATTN_DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+HIPATTN_DEVICE uint32_t broadcast(uint32_t value, unsigned lane) {
+  return shuffle(value, static_cast<int>(lane));
+}
+
 HIPATTN_DEVICE uint64_t lanes_where(bool condition) { return __ballot_sync(kAllLanes, condition); }
 HIPATTN_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
 
 HIPATTN_DEVICE int lowest_set_bit(uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
+HIPATTN_DEVICE unsigned lowest_lane(uint64_t lanes) { return lowest_set_bit(static_cast<uint32_t>(lanes)); }
 HIPATTN_DEVICE int highest_set_bit(uint32_t bits) { return 31 - __clz(static_cast<int>(bits)); }
 HIPATTN_DEVICE int count_atomically(int* counter) { return atomicAdd(counter, 1); }
 

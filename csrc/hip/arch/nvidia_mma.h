@@ -23,8 +23,10 @@ struct MatrixAtom {
   using Left = Chunk<Type>;
   using Right = Chunk<Type>;
 
-  static HIPATTN_DEVICE int row(int slot) { return lane_index() / 4 + 8 * slot; }
-  static HIPATTN_DEVICE int column(int slot) { return lane_index() % 4 * 2 + slot / 2 * 8 + slot % 2; }
+  static HIPATTN_DEVICE int row(int slot, int lane = lane_index()) { return lane / 4 + 8 * slot; }
+  static HIPATTN_DEVICE int column(int slot, int lane = lane_index()) {
+    return lane % 4 * 2 + slot / 2 * 8 + slot % 2;
+  }
 
   template <class Operand>
   static HIPATTN_DEVICE Left read_left(const Operand& operand, int row, int depth) {

@@ -34,6 +34,31 @@ struct TableView {
   }
 };
 
+// [batch, head, row block, key block], a byte for each block of `rows` queries and `keys` keys.
+struct BlockView {
+  const uint8_t* data;
+  int64_t batch_stride, head_stride, row_stride, column_stride;
+  Divisor rows, keys;
+
+  constexpr uint8_t at(unsigned batch, unsigned head, unsigned row_block, unsigned key_block) const {
+    return data[batch * batch_stride + head * head_stride + row_block * row_stride +
+                key_block * column_stride];
+  }
+  constexpr uint8_t holding(int batch, int head, int query, int key) const {
+    return at(batch, head, rows.quotient(query), keys.quotient(key));
+  }
+};
+
+// Each head's tiles, from the heaviest: see tile_order.h. For always_inline, see ForwardScheduler.
+struct TileOrder {
+  const int32_t* tiles;  // null for the usual order
+  int batch_stride, head_stride;
+
+  [[gnu::always_inline]] constexpr int at(int batch, int head, int rank, int usual) const {
+    return tiles == nullptr ? usual : tiles[batch * batch_stride + head * head_stride + rank];
+  }
+};
+
 // Where each sequence's queries and keys lie.
 struct BatchArgs {
   int sequences;
@@ -48,34 +73,59 @@ struct BatchArgs {
 
 struct DropoutArgs {
   TableView<int64_t> seed;  // null without dropout
-  uint32_t threshold;       // a score is kept if its 16 random bits reach this
+  uint32_t threshold;       // a weight is kept if its random word passes this
   float keep_scale;
-  uint32_t first_head, heads_per_sequence;  // number the batch's heads, for Philox's counter
+  uint32_t first_head, heads_per_sequence;  // number the batch's heads, for their random words
 };
+
+// What a call does to the scores of every tile. They are the high bits of TileFlags.
+enum ScoreRule : uint32_t {
+  // Scores usually stay unscaled, and the exponent takes the scale. With this they become logits first.
+  kScalesFirst = 1 << 8,
+  kSoftcap = 1 << 9,
+  kAlibi = 1 << 10,
+  kDrops = 1 << 11,
+  kFineBias = 1 << 12,  // the mask or the slopes have a finer type than q: see rounded_weights.h
+};
+
+// Up to here, a softcap may take tanh from one exponential: see cap_moderately.
+inline constexpr float kModerateSoftcap = 128;
+
+// In bytes, from one query of a MaskTile to the next. It is 0 for a tile that needs no LDS.
+constexpr int mask_tile_pitch(Family family, int keys, bool keys_are_rows) {
+  if (family == Family::nvidia) return 2 * keys + kChunkBytes;
+  return keys_are_rows ? 2 * keys : 0;
+}
 
 struct AttentionArgs {
   HeadsView q, k, v;
   BatchArgs batch;
   int heads;
-  Divisor group;  // query heads for each key head
+  Divisor group;  // query heads that share the rows of a tile: all those of a key head, or 1
   int head_size, value_size;
 
   int window_left, window_right;  // a side without a limit is wider than any sequence
   bool top_left;
 
-  // Scores usually stay unscaled, and the exponent takes the scale. With `scales_first` they become logits
-  // first.
-  bool scales_first;
   float scale;
   float softcap;
   HeadsView mask;  // its columns are keys
   TableView<float> alibi_slopes;
   HeadsView sinks;  // only the head stride counts
   DropoutArgs dropout;
-  bool has_fine_bias;  // the mask or the slopes have a finer type than q: see rounded_weights.h
+  bool has_masks;               // `mask` or `block_mask`
+  bool counts_keys_from_start;  // the masks or dropout do
+  // A MaskTile can prefetch `mask`: it is bool or of q's type, in whole, aligned pieces, and the same for the
+  // heads of a tile.
+  bool mask_has_pieces;
+  uint32_t rules;          // ScoreRules
+  Divisor unpacked_heads;  // the groups that share a key head
+  float cap_exponent;      // turns a score into the exponent of cap_moderately
+  BlockView block_mask, mask_map;
 
+  constexpr bool has(ScoreRule rule) const { return (rules & rule) != 0; }
   // Turns a score into a logit.
-  constexpr float logit_unit() const { return scales_first ? 1.0F : scale; }
+  constexpr float logit_unit() const { return has(kScalesFirst) ? 1.0F : scale; }
 
   // A query's index in tensors of the shape [batch, head, position], such as the softmax state.
   constexpr int64_t row_index(int first_index, int position, int head) const {
@@ -107,7 +157,8 @@ struct ForwardArgs {
   // The scheduler's head index is divided by these in turn, and what is left is the sequence.
   ForwardScheduler order;
   Divisor value_tiles, kv_splits, key_heads;
-  // K and V can be read with 16-byte loads, and nothing but the window changes a score.
+  TileOrder by_work;
+  // K and V can be read with 16-byte loads, and the kernel either finds its plain tiles or has no others.
   bool has_interior_tiles;
 
   // With split-KV, for each of `partial_rows` rows in the order [batch, position, head]:

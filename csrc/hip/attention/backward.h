@@ -8,7 +8,6 @@
 //          two streamed tiles [streamed, width]    row-major and transposed where the family needs both
 //          dS or P [rows, streamed]                on the scalar path only
 //          the streamed queries' RowTerms          on the key side
-//          dropout's keep bits
 //
 // Each streamed tile loads during a product that reads the other, or both during the whole step before.
 // Heads wider than `width` pass through in slices, with a workgroup for each slice of the gradients.
@@ -67,10 +66,10 @@ class AttentionBackward {
     if (place.head >= args.order.heads) return;
     int index = place.head;
     const int column = args.slices.take_from(index) * kWidth;
-    const int key_head = args.key_heads.take_from(index);
+    const int group = args.key_heads.take_from(index);
     // Under a causal mask the first keys and the last queries have the most work, so they start first.
-    const Owned owned(args.inputs, index, key_head,
-                      kOwnsKeys ? place.tile : args.order.tiles.value - 1 - place.tile);
+    const int usual = kOwnsKeys ? place.tile : args.order.tiles.value - 1 - place.tile;
+    const Owned owned(args.inputs, index, group, args.by_work.at(index, group, place.tile, usual));
     if (owned.written_rows() <= 0) return;
 
     AttentionBackward body(args, owned, kInSlices ? column : 0, lds);
@@ -92,31 +91,43 @@ class AttentionBackward {
     HIPATTN_NO_UNROLL
     for (int member = 0; member < heads; ++member) {
       Gradients tile(args_, owned_, owned_.key_head() * heads + member, lds_);
-      if constexpr (kInSlices) {
-        range.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA { step_in_slices(tile, first); });
-      } else if constexpr (kFetchesBoth) {
-        load_both<false>(tile, range.first(), true, []() HIPATTN_LAMBDA {});
-        range.for_each_tile([&](auto interior, int first, bool is_last) HIPATTN_LAMBDA {
-          constexpr bool kInterior = decltype(interior)::kValue;
-          workgroup_sync();
-          load_both<kInterior>(tile, first + kStreamed, !is_last,
-                               [&]() HIPATTN_LAMBDA { add_loaded_tiles<kInterior>(tile, first); });
-        });
-      } else {
-        SecondLoader loader;
-        tile.second_rows.template begin_load<false>(loader, tile.second_tile, range.first());
-        loader.finish(tile.second_tile);
-        range.template for_each_tile<kHasInteriorLoop>(
-            [&](auto interior, int first, bool is_last)
-                HIPATTN_LAMBDA { step<decltype(interior)::kValue>(tile, first, is_last); });
-      }
+      const Range own{tile.first_row, tile.first_row + Scores::kRows};
+      map_.for_each_run(args_.inputs, owned_, own, tile.head, range,
+                        [&](const TileRange<kStreamed>& run) HIPATTN_LAMBDA { stream_run(tile, run); });
     }
+  }
+
+  HIPATTN_DEVICE void stream_run(Gradients& tile, const TileRange<kStreamed>& run) {
+    if constexpr (kInSlices) {
+      run.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA { step_in_slices(tile, first); });
+    } else if constexpr (kFetchesBoth) {
+      load_both<false>(tile, run.first(), true, []() HIPATTN_LAMBDA {});
+      run.for_each_tile([&](auto interior, int first, bool is_last) HIPATTN_LAMBDA {
+        constexpr bool kInterior = decltype(interior)::kValue;
+        workgroup_sync();
+        load_both<kInterior>(tile, first + kStreamed, !is_last,
+                             [&]() HIPATTN_LAMBDA { add_loaded_tiles<kInterior>(tile, first); });
+      });
+    } else {
+      SecondLoader loader;
+      tile.second_rows.template begin_load<false>(loader, tile.second_tile, run.first());
+      loader.finish(tile.second_tile);
+      run.template for_each_tile<kHasInteriorLoop>(
+          [&](auto interior, int first, bool is_last)
+              HIPATTN_LAMBDA { step<decltype(interior)::kValue>(tile, first, is_last); });
+    }
+  }
+
+  template <bool Interior>
+  HIPATTN_DEVICE TileFlags flags_at(int first) const {
+    return Interior ? TileFlags{} : map_.at(first);
   }
 
   // Starts with the second streamed tile written.
   template <bool Interior>
   HIPATTN_DEVICE void step(Gradients& tile, int first, bool is_last) {
-    const bool computes = Interior || tile.wave_sees(first);
+    const TileFlags flags = flags_at<Interior>(first);
+    const bool computes = Interior || tile.wave_sees(first, flags);
     workgroup_sync();
     FirstLoader first_loader;
     tile.first_rows.template begin_load<Interior>(first_loader, tile.first_tile, first);
@@ -126,7 +137,7 @@ class AttentionBackward {
     tile.side.finish_terms();
     first_loader.finish(tile.first_tile);
     workgroup_sync();
-    if constexpr (!Interior) tile.clear_hidden(first);
+    if constexpr (!Interior) tile.clear_hidden(first, flags);
 
     SecondLoader second_loader;
     const auto prefetch = [&]() HIPATTN_LAMBDA {
@@ -139,7 +150,7 @@ class AttentionBackward {
     if (computes) {
       Scores scores{};
       Product::multiply(scores, operands_.first.operand(), tile.first_tile.rows_from());
-      tile.template differentiate<Interior>(scores, grads, first);
+      tile.template differentiate<Interior>(scores, grads, first, flags);
       add_to_second(tile, scores);
     }
     if constexpr (kOwnsKeys) workgroup_sync();
@@ -181,15 +192,16 @@ class AttentionBackward {
 
   template <bool Interior>
   HIPATTN_DEVICE void add_loaded_tiles(Gradients& tile, int first) {
+    const TileFlags flags = flags_at<Interior>(first);
     if constexpr (!Interior) {
-      tile.clear_hidden(first);
-      if (!tile.wave_sees(first)) return;
+      tile.clear_hidden(first, flags);
+      if (!tile.wave_sees(first, flags)) return;
     }
     Scores grads{};
     Product::multiply(grads, operands_.second.operand(), tile.second_tile.rows_from());
     Scores scores{};
     Product::multiply(scores, operands_.first.operand(), tile.first_tile.rows_from());
-    tile.template differentiate<Interior>(scores, grads, first);
+    tile.template differentiate<Interior>(scores, grads, first, flags);
     add_to_second(tile, scores);
     add_to_first(tile, grads);
   }
@@ -239,9 +251,10 @@ class AttentionBackward {
     }
     // Where one copy serves both products, other wavefronts may still be reading it for their scores.
     if constexpr (!kOwnsKeys && !Gradients::FirstTile::kTransposed) workgroup_sync();
-    tile.clear_hidden(first);
-    if (!tile.wave_sees(first)) return;
-    tile.template differentiate<false>(scores, grads, first);
+    const TileFlags flags = map_.at(first);
+    tile.clear_hidden(first, flags);
+    if (!tile.wave_sees(first, flags)) return;
+    tile.template differentiate<false>(scores, grads, first, flags);
     add_to_second(tile, scores);
     add_to_first(tile, grads);
   }
@@ -268,6 +281,7 @@ class AttentionBackward {
   int column_;
   char* lds_;
   typename Gradients::Operands operands_;
+  TileMap<kStreamed> map_;
   GradientSums<Type, Scores, Sums, kOwnsKeys, Gradients::kScalesGradOut> sums_;
 };
 

@@ -41,12 +41,11 @@ struct BackwardArgs {
   // A workgroup's head, in `order`, has these digits, fastest first. What is left is the sequence.
   TileScheduler order;
   Divisor slices, key_heads;
+  TileOrder by_work;
   bool has_whole_chunks;    // in both streamed tensors: see StreamSource
-  bool has_interior_tiles;  // that, and nothing but the window changes a score
-  bool changes_scores;      // a mask, a bias, softcap or dropout does
+  bool has_interior_tiles;  // that, and the kernel either finds its plain tiles or has no others
 
-  // For the mask's gradient, which takes query heads one by one, with `inputs.group` at 1.
-  Divisor heads_in_group;
+  // For the mask's gradient, which takes query heads one by one.
   int mask_batches, mask_heads, mask_queries, mask_keys;  // the gradient's sizes
 };
 

@@ -1,6 +1,6 @@
-// Flash attention, backward, as a pipeline. It takes 16-bit calls, but leaves masks, biases, softcap and
-// dropout to backward.h up to a head size of 128. `Size` bounds the head sizes, and `Variant` is a
-// BackwardSide.
+// Flash attention, backward, as a pipeline. It takes 16-bit calls. `Size` bounds the head sizes, and
+// `Variant` is a BackwardSide, which needs kWithScoreMods for masks, biases, softcap and dropout up to a size
+// of 128.
 //
 // A workgroup keeps `rows` queries or keys in VGPRs, and streams the other side past them, as in backward.h.
 // backward_sides.h names the operands, and backward_pipeline_tiles.h has the sizes.
@@ -8,7 +8,7 @@
 //   LDS    two streamed tiles [streamed, depth]    in one to three buffers (stream_source.h)
 //          P [rows, streamed], in fp32             if the wavefronts are paired
 //          the streamed queries' RowTerms          on the key side, in two or three buffers
-//          dropout's keep bits                     for heads wider than 128
+//          each row group's MaskTile               with kWithScoreMods, where the family needs that
 //
 // A step has two halves, and the next tiles load during both. On the key side it is:
 //
@@ -60,12 +60,15 @@ class BackwardWave {
   static constexpr int kSecondStreamed = kTiles.second_streamed();
   static constexpr int kSharedWeights = kTiles.shared_weights();
   static constexpr int kRowTerms = kTiles.row_terms();
-  static constexpr int kKeepBits = kTiles.keep_bits();
-  static constexpr bool kTakesScoreMods = pipeline_takes_score_mods(Size);
+  static constexpr int kMaskTiles = kTiles.mask_tiles();
+  static constexpr bool kIsResident = kTiles.has_score_mods;
+  template <class Form>
+  static constexpr bool kModifies =
+      Form::kModifies && (kIsResident || edge_tiles_take_score_mods(kFamily, Size, Variant));
   static constexpr bool kHasOneBarrier = kTiles.has_one_barrier;
   static constexpr int kTurns = max_of(2, kBuffers);
   static constexpr int kWeightsBytes = kTiles.weights_bytes();
-  static constexpr bool kOwnsKeys = Variant == kKeySide;
+  static constexpr bool kOwnsKeys = side_of(Variant) == kKeySide;
   static constexpr bool kHasWeights = Role != BackwardRole::gradients;
   static constexpr bool kHasGradients = Role != BackwardRole::weights;
 
@@ -98,7 +101,9 @@ class BackwardWave {
   using Side = Choose<kOwnsKeys, KeySide<Scores, kRows, kThreads>, QuerySide<Scores, kRows>>;
   using Terms = Choose<kOwnsKeys, StreamedTerms<Type, Scores, kTurns>, OwnedTerms<Type, Scores>>;
   using Step = StepGradients<Product, Scores>;
-  using Mods = StepScoreMods<Step, Scores>;
+  using Factors = StepScoreMods<Step, Scores>;
+  using Mods = Choose<kIsResident && kHasWeights, ResidentScoreMods<Type, Scores, typename Side::Owned>,
+                      LeanScoreMods<Scores, typename Side::Owned>>;
   using Operand = typename Product::template Held<kWaveRows, Size>;
   using OwnedTile = LdsTile<Product, kRows, Size, Sum::over_columns>;
   static constexpr bool kOwnedStayInLds = !Product::kKind.keeps_resident_in_registers() && kOwnedTiles > 0;
@@ -119,7 +124,10 @@ class BackwardWave {
       int member = 0;
       HIPATTN_NO_UNROLL
       do {
-        wave.stream_head(owned.key_head() * heads + member, column, range);
+        const int head = owned.key_head() * heads + member;
+        wave.map_.for_each_run(
+            args.inputs, owned, {wave.first_row_, wave.first_row_ + kWaveRows}, head, range,
+            [&](const TileRange<kStreamed>& run) HIPATTN_LAMBDA { wave.stream_head(head, column, run); });
       } while (++member < heads);
     }
     wave.sums_.template store<kHasGradients, kHasWeights>(reread(args), owned, recomputed(wave.first_row_),
@@ -127,15 +135,17 @@ class BackwardWave {
   }
 
  private:
-  // What streams past for one head.
+  // What streams past for one head, in one run of tiles.
   struct Head {
     Side side;
     Terms terms;
     Stream<true> first;
     Stream<kOwnsKeys> second;
+    Mods mods;
     int end;
     int buffer = kTurns - 1;
     int weights_offset = 0;
+    TileFlags flags{}, next_flags{};  // in a step
 
     template <bool Interior>
     HIPATTN_DEVICE void begin_step(int position) {
@@ -216,9 +226,14 @@ class BackwardWave {
   HIPATTN_DEVICE void stream_head(int index, int column, const TileRange<kStreamed>& range) {
     const Tokens& tokens = Side::streamed_tokens(owned_.sequence());
     const auto source = [&](bool second) HIPATTN_LAMBDA {
-      return StreamSource{
-          args_.inputs.batch,    Side::streamed_view(args_, second), tokens, index, head_size(second), column,
-          args_.has_whole_chunks};
+      return StreamSource{args_.inputs.batch,
+                          Side::streamed_view(args_, second),
+                          tokens,
+                          index,
+                          head_size(second),
+                          column,
+                          args_.has_whole_chunks,
+                          kIsResident ? max_of(0, range.end()) : kEndless};
     };
     // All of the prologue's loads start before it waits for any.
     Stream<true> first_stream(source(false), lds_);
@@ -226,7 +241,13 @@ class BackwardWave {
     if constexpr (kLoadsFirst) first_stream.start(range.first());
     if constexpr (kLoadsSecond) second_stream.start(range.first());
     const Side side(args_, owned_, first_row_, index, nullptr);
-    Head head{side, {side, args_, tokens, index, lds_ + kRowTerms}, first_stream, second_stream, range.end()};
+    Head head{side,
+              {side, args_, tokens, index, lds_ + kRowTerms},
+              first_stream,
+              second_stream,
+              {args_.inputs, owned_, first_row_, index, lds_ + kMaskTiles},
+              range.end()};
+    head.mods.fetch(range.first(), map_.at(range.first()));
     if constexpr (kHasWeights) head.terms.start(range.first());
     head.template land<false>();
     head.end_step();
@@ -241,60 +262,107 @@ class BackwardWave {
 
   HIPATTN_DEVICE void main_loop(Head& head, const TileRange<kStreamed>& range) {
     if constexpr (kOwnedStayInLds) hold_owned(true, true);
-    range.for_each_tile([&](auto interior, int first, bool /*is_last*/) HIPATTN_LAMBDA {
-      constexpr bool kInterior = decltype(interior)::kValue;
-      if constexpr (Role == BackwardRole::both) whole_step<kInterior>(head, first);
-      if constexpr (Role == BackwardRole::weights) weights_step<kInterior>(head, first);
-      if constexpr (Role == BackwardRole::gradients) gradients_step<kInterior>(head, first);
+    const auto step = [&](auto form, int first, bool is_last) HIPATTN_LAMBDA {
+      using Form = decltype(form);
+      const StepFlags tiles = map_.template of_step<Form>(first, is_last);
+      head.flags = tiles.own;
+      head.next_flags = tiles.next;
+      if constexpr (Role == BackwardRole::both && kModifies<Form>) whole_step_with_mods<Form>(head, first);
+      if constexpr (Role == BackwardRole::both && !kModifies<Form>) whole_step<Form>(head, first);
+      if constexpr (Role == BackwardRole::weights) weights_step<Form>(head, first);
+      if constexpr (Role == BackwardRole::gradients) gradients_step<Form>(head, first);
       head.end_step();
-    });
+    };
+    if constexpr (kIsResident) {
+      const int whole = args_.has_interior_tiles ? Side::streamed_tokens(owned_.sequence()).length : 0;
+      map_.template for_each_tile<kLoadsTwoAhead ? 2 : 1>(
+          range, whole, step,
+          [&](int first, TileFlags flags) HIPATTN_LAMBDA { head.mods.fetch(first, flags); });
+    } else {
+      range.for_each_tile([&](auto interior, int first, bool is_last) HIPATTN_LAMBDA {
+        step(PlainOrEdge<decltype(interior)::kValue>{}, first, is_last);
+      });
+    }
   }
 
   // A wavefront without rows still loads its share of the tiles.
   HIPATTN_DEVICE void idle_step(Head& head, int first) {
+    head.flags = map_.at(first);
     head.template begin_step<false>(first);
     if constexpr (kHasWeights && kLoadsTermsLate) head.terms.begin_step(first + kStreamed);
     if constexpr (Role == BackwardRole::both ? kBuffers == 1 : !kHasOneBarrier) lds_sync();
+    clear_hidden_keys<EdgeStep>(head, first);
     head.template land<false>();
     lds_sync();
     head.end_step();
   }
 
-  template <bool Interior>
+  template <class Form, bool Interior = Form::kValue>
   HIPATTN_DEVICE void whole_step(Head& head, int first) {
-    Scores weights{}, factors{};
-    const auto offsets = multiply_scores<Interior, 3>(head, first, weights);
+    Scores weights{};
+    const auto offsets = multiply_scores<Form, 3>(head, first, weights);
     auto grads_product = begin_product<Product, Scores>(head.second.template rows<Size>());
-    if (has_score_mods<Interior>()) {
-      factors = weigh_with_mods(head, first, weights);
-    } else {
-      Step::weigh(weights, offsets, unit_, [](int, int) HIPATTN_LAMBDA {});
-    }
+    Step::weigh(weights, offsets, unit_, [](int, int) HIPATTN_LAMBDA {});
 
-    Scores grads = Step::start_of_grads(head.terms, has_score_mods<Interior>());
+    Scores grads = Step::start_of_grads(head.terms);
     const bool has_saturated_row = head.terms.has_saturated_row();
-    multiply<2>(grads_product, grads, seconds_, []() HIPATTN_LAMBDA {
+    multiply_grads(grads_product, grads);
+    Step::subtract_delta(grads, head.terms);
+    Step::differentiate(grads, head.terms, OwnWeights<Scores>{weights}, is_edge<Interior>(head, first),
+                        has_saturated_row);
+    add_to_both<Interior>(head, weights, grads);
+  }
+
+  // See step_score_mods.h for the order.
+  template <class Form, bool Interior = Form::kValue>
+  HIPATTN_DEVICE void whole_step_with_mods(Head& head, int first) {
+    Scores weights{};
+    multiply_scores<Form, 3>(head, first, weights);
+    auto grads_product = begin_product<Product, Scores>(head.second.template rows<Size>());
+    Scores grads = Step::start_of_grads(head.terms);
+    multiply_grads(grads_product, grads);
+    clear_hidden_keys<Form>(head, first);
+
+    KeptBits<Scores> kept;
+    if (HIPATTN_RARELY(head.flags.has(kDrops))) {
+      const float keep_scale = reread(args_.inputs).dropout.keep_scale;
+      head.mods.dropout().draw(first, [&](bool is_kept, int r, int c) HIPATTN_LAMBDA {
+        if constexpr (kOwnsKeys) kept.note(is_kept, r, c);
+        grads.at[r][c] = Factors::after_dropout(grads.at[r][c], is_kept, head.terms.terms(r, c), keep_scale);
+      });
+    }
+    Step::subtract_delta(grads, head.terms);
+    head.mods.cap(weights, head.flags);
+    if (HIPATTN_RARELY(head.flags.has(kSoftcap)))
+      pass_through_cap(grads, weights, reread(args_.inputs).softcap);
+    bias_and_weigh(head, first, weights);
+    head.mods.fetch(first + kStreamed, head.next_flags);
+    Step::differentiate(grads, head.terms, OwnWeights<Scores>{weights}, hides_scores<false>(head, first),
+                        head.terms.has_saturated_row(), head.flags.has(kSoftcap));
+    if (kOwnsKeys && HIPATTN_RARELY(head.flags.has(kDrops))) kept.strike(weights);
+    add_to_both<Interior>(head, weights, grads);
+  }
+
+  template <class Staged>
+  HIPATTN_DEVICE void multiply_grads(Staged& product, Scores& grads) const {
+    multiply<2>(product, grads, seconds_, []() HIPATTN_LAMBDA {
       if constexpr (kBuffers == 1) barrier();
     });
+  }
 
-    if (has_score_mods<Interior>()) {
-      clear_hidden_keys<Interior>(head);
-      Mods::apply_factors(grads, head.terms, OwnWeights<Scores>{factors}, reread(args_.inputs));
-    } else {
-      Step::differentiate(grads, head.terms, OwnWeights<Scores>{weights}, is_edge<Interior>(first),
-                          has_saturated_row);
-    }
+  template <bool Interior>
+  HIPATTN_DEVICE void add_to_both(Head& head, Scores& weights, Scores& grads) {
     if constexpr (!kLandsLast) head.template land<Interior>();
     add_to_second<1>(head, weights);
     add_to_first_and_end<Interior>(head, grads);
   }
 
-  template <bool Interior>
+  template <class Form, bool Interior = Form::kValue>
   HIPATTN_DEVICE void weights_step(Head& head, int first) {
     Scores weights{};
-    const auto offsets = multiply_scores<Interior, 2>(head, first, weights);
-    if (has_score_mods<Interior>()) {
-      shared_weights(head).write_all(weigh_with_mods(head, first, weights));
+    const auto offsets = multiply_scores<Form, 2>(head, first, weights);
+    if constexpr (kModifies<Form>) {
+      share_factors(head, first, weights);
     } else {
       Step::weigh(weights, offsets, unit_, [&](int r, int c) HIPATTN_LAMBDA {
         shared_weights(head).run(r, c) = OwnWeights<Scores>{weights}.run(r, c);
@@ -304,8 +372,9 @@ class BackwardWave {
     if constexpr (kHasOneBarrier) head.template land<Interior>();
     lds_sync();
     end_slot();
-    clear_hidden_keys<Interior>(head);
+    clear_hidden_keys<Form>(head, first);
 
+    head.mods.fetch(first + kStreamed, head.next_flags);
     if constexpr (kLoadsTermsLate) head.terms.begin_step(first + kStreamed);
     add_to_second<2>(head, weights);
     if constexpr (kHasOneBarrier) return;
@@ -313,11 +382,11 @@ class BackwardWave {
     lds_sync();
   }
 
-  template <bool Interior>
+  template <class Form, bool Interior = Form::kValue>
   HIPATTN_DEVICE void gradients_step(Head& head, int first) {
     head.template begin_step<Interior>(first);
     auto grads_product = begin_product<Product, Scores>(head.second.template rows<Size>());
-    Scores grads = Step::start_of_grads(head.terms, has_score_mods<Interior>());
+    Scores grads = Step::start_of_grads(head.terms);
     const bool has_saturated_row = head.terms.has_saturated_row();
     Scores weights{};
     multiply<1>(grads_product, grads, seconds_, [&]() HIPATTN_LAMBDA {
@@ -326,22 +395,34 @@ class BackwardWave {
       if constexpr (kReadsWeightsEarly) weights = shared_weights(head).read_all();
     });
 
-    clear_hidden_keys<Interior>(head);
+    clear_hidden_keys<Form>(head, first);
     if constexpr (!kLandsLast) head.template land<Interior>();
-    if (has_score_mods<Interior>()) {
-      Mods::apply_factors(grads, head.terms, shared_weights(head), reread(args_.inputs));
-    } else if constexpr (kReadsWeightsEarly) {
-      Step::differentiate(grads, head.terms, OwnWeights<Scores>{weights}, is_edge<Interior>(first),
-                          has_saturated_row);
+    const auto differentiate = [&](const auto& factors) HIPATTN_LAMBDA {
+      if constexpr (kModifies<Form>) {
+        if (HIPATTN_RARELY(head.flags.has(kDrops))) {
+          const float keep_scale = reread(args_.inputs).dropout.keep_scale;
+          Step::for_each_weight(factors, grads, recomputed(lane_index()),
+                                [&](float& grad, float factor, int r, int c) HIPATTN_LAMBDA {
+                                  grad = Factors::after_dropout(grad, factor > 0, head.terms.terms(r, c),
+                                                                keep_scale);
+                                });
+        }
+      }
+      Step::subtract_delta(grads, head.terms);
+      Step::template differentiate<kModifies<Form>>(grads, head.terms, factors,
+                                                    hides_scores<Interior>(head, first), has_saturated_row,
+                                                    kModifies<Form> && head.flags.has(kSoftcap));
+    };
+    if constexpr (kReadsWeightsEarly) {
+      differentiate(OwnWeights<Scores>{weights});
     } else {
-      Step::differentiate(grads, head.terms, shared_weights(head), is_edge<Interior>(first),
-                          has_saturated_row);
+      differentiate(shared_weights(head));
     }
     add_to_first_and_end<Interior>(head, grads);
   }
 
   // S as Step::weigh takes it, and the start of the step's loads. Gives the exponents' offsets.
-  template <bool Interior, int Priority>
+  template <class Form, int Priority, bool Interior = Form::kValue>
   HIPATTN_DEVICE auto multiply_scores(Head& head, int first, Scores& scores) {
     auto product = begin_product<Product, Scores>(head.first.template rows<Size>());
     end_slot();
@@ -350,44 +431,65 @@ class BackwardWave {
     typename Terms::Offsets offsets{};
     const bool has_subtrahend = head.terms.has_subtrahend();
     multiply<Priority>(product, scores, firsts_, [&]() HIPATTN_LAMBDA {
-      if constexpr (!kReadsOffsetsLate) offsets = head.terms.offsets();
+      if constexpr (!kReadsOffsetsLate && !kModifies<Form>) offsets = head.terms.offsets();
     });
     if constexpr (is_cdna(kFamily)) head.template begin_step<Interior>(first);
-    if (has_score_mods<Interior>()) return offsets;
+    if constexpr (kModifies<Form>) return offsets;
+    if constexpr (kIsResident) head.mods.cap(scores, head.flags);
     if (HIPATTN_RARELY(has_subtrahend)) Step::subtract(scores, head.terms);
-    if (HIPATTN_RARELY(is_edge<Interior>(first))) apply_window_mask(head.side.place(first), scores);
+    if (HIPATTN_RARELY(is_edge<Interior>(head, first))) apply_window_mask(head.side.place(first), scores);
     return kReadsOffsetsLate ? head.terms.offsets() : offsets;
   }
 
-  // From S to P under a mask, a bias, softcap or dropout. Gives the factors: see step_score_mods.h.
-  HIPATTN_DEVICE Scores weigh_with_mods(const Head& head, int first, Scores& scores) const {
-    const AttentionArgs& inputs = reread(args_.inputs);
-    Scores factors;
-    factors.for_each([](float& factor, int, int) HIPATTN_LAMBDA { factor = 1; });
-    cap_scores(inputs, scores, factors, true);
-    // A pair's VGPRs are full, so the slopes wait in LDS while the mask loads.
-    if constexpr (Role == BackwardRole::weights) shared_weights(head).write_all(factors);
-    bias_scores<Type>(inputs, owned_.sequence(), head.side.place(first), scores);
-    end_batch_of_loads();
-    if (is_edge<false>(first)) apply_window_mask(head.side.place(first), scores);
-    Step::subtract(scores, head.terms);
-    end_batch_of_loads();
+  // From capped scores to P.
+  HIPATTN_DEVICE void bias_and_weigh(Head& head, int first, Scores& scores) const {
+    head.mods.bias(scores, first, head.flags);
+    if (HIPATTN_RARELY(head.flags.has(kFineBias))) make_nans_packable<Type>(scores);
+    if (HIPATTN_RARELY(is_edge<false>(head, first))) apply_window_mask(head.side.place(first), scores);
+    if (HIPATTN_RARELY(head.terms.has_subtrahend())) Step::subtract(scores, head.terms);
     Step::weigh(scores, head.terms.offsets(), unit_, [](int, int) HIPATTN_LAMBDA {});
-    end_batch_of_loads();
-    if constexpr (Role == BackwardRole::weights)
-      factors = shared_weights(head).read_all(recomputed(lane_index()));
-    Mods::make_factors(factors, scores, head.terms, head.side, inputs, lds_ + kKeepBits, first);
-    return factors;
+  }
+
+  // From S to the P that dropout kept, and the factors for the pair's other wavefront.
+  HIPATTN_DEVICE void share_factors(Head& head, int first, Scores& scores) const {
+    const SharedWeights<Scores> shared = shared_weights(head);
+    head.mods.cap(scores, head.flags);
+    // gfx11 has no VGPRs for the shorter way.
+    if (kIsResident && kFamily != Family::rdna3 && head.flags.unusual(~kScalesFirst) == kSoftcap &&
+        !HIPATTN_RARELY(head.terms.has_subtrahend() || head.terms.has_saturated_row()))
+      return Factors::weigh_capped(shared, scores, head.terms.offsets(), unit_, args_.inputs.softcap);
+    if (HIPATTN_RARELY(head.flags.has(kSoftcap)))
+      Factors::write_slopes(shared, scores, reread(args_.inputs).softcap);
+    bias_and_weigh(head, first, scores);
+    if (HIPATTN_RARELY(head.flags.has(kDrops))) {
+      head.mods.dropout().draw(first, [&](bool is_kept, int r, int c) HIPATTN_LAMBDA {
+        scores.at[r][c] = is_kept ? scores.at[r][c] : -scores.at[r][c];
+      });
+    }
+    if (!HIPATTN_RARELY(head.flags.has(kSoftcap))) {
+      shared.write_all(scores);
+    } else if (hides_scores<false>(head, first) || head.terms.has_saturated_row()) {
+      Factors::template weigh_slopes<true>(shared, scores, head.terms);
+    } else {
+      Factors::template weigh_slopes<false>(shared, scores, head.terms);
+    }
+    if (kOwnsKeys && HIPATTN_RARELY(head.flags.has(kDrops)))
+      scores.for_each([](float& weight, int, int) HIPATTN_LAMBDA { weight = weight < 0 ? 0 : weight; });
   }
 
   // Before dS K, where a weight of 0 would not cancel a hidden key's NaN or infinity. At a key that is seen,
   // they have by now reached dS. All wavefronts call it, after the barrier in the middle of a step.
-  template <bool Interior>
-  HIPATTN_DEVICE void clear_hidden_keys([[maybe_unused]] const Head& head) const {
-    if constexpr (!kOwnsKeys) {
-      if (!has_score_mods<Interior>() || !may_hold_hidden_keys(reread(args_.inputs), owned_, 0)) return;
+  template <class Form, bool Interior = Form::kValue>
+  HIPATTN_DEVICE void clear_hidden_keys([[maybe_unused]] const Head& head, [[maybe_unused]] int first) const {
+    if constexpr (!kOwnsKeys && kModifies<Form>) {
+      if (kIsResident ? !head.flags.has(kHides)
+                      : !may_hold_hidden_keys(reread(args_.inputs), owned_, first, head.flags))
+        return;
       if constexpr (Role == BackwardRole::both && kBuffers == 2) lds_sync();
-      clear_non_finite<Type, kThreads>(head.first.columns_bytes());
+      const LdsBytes keys = head.first.columns_bytes();
+      clear_non_finite<Type, kThreads>(reinterpret_cast<Element<Type>*>(keys.data),
+                                       keys.size / element_bytes(Type), thread_index(),
+                                       [](int) HIPATTN_LAMBDA { return true; });
       lds_sync();
     }
   }
@@ -436,13 +538,14 @@ class BackwardWave {
     lds_sync();
   }
 
+  // Whether the window or a mask hides any of the wavefront's scores.
   template <bool Interior>
-  HIPATTN_DEVICE bool has_score_mods() const {
-    return kTakesScoreMods && !Interior && HIPATTN_RARELY(args_.changes_scores);
+  HIPATTN_DEVICE bool hides_scores(const Head& head, int first) const {
+    return is_edge<Interior>(head, first) || head.flags.has(kHides);
   }
   template <bool Interior>
-  HIPATTN_DEVICE bool is_edge(int first) const {
-    return !Interior && !inner_.contains(first);
+  HIPATTN_DEVICE bool is_edge(const Head& head, int first) const {
+    return kIsResident ? head.flags.has(kCutsWindow) : !Interior && !inner_.contains(first);
   }
   HIPATTN_DEVICE SharedWeights<Scores> shared_weights(const Head& head) const {
     return {lds_ + kSharedWeights + head.weights_offset, first_row_};
@@ -453,6 +556,7 @@ class BackwardWave {
   char* lds_;
   int first_row_;
   float unit_;
+  Choose<kModifies<EdgeStep>, TileMap<kStreamed, kIsResident>, NoTileMap<kStreamed>> map_;
   Range inner_;  // where the tiles start that each of the wavefront's rows sees whole
   Operand firsts_{}, seconds_{};
   GradientSums<Type, Scores, Sums, kOwnsKeys, Step::kScalesGradOut> sums_;
@@ -465,6 +569,8 @@ class BackwardPipeline {
   static constexpr int kWidth = kTiles.width;
   static constexpr int kRowGroups = kTiles.row_groups();
   static constexpr bool kIsPaired = kTiles.is_paired;
+  static constexpr bool kTakesMasks =
+      kTiles.has_score_mods || edge_tiles_take_score_mods(kFamily, Size, Variant);
   template <BackwardRole Role>
   using Wave = BackwardWave<Type, Size, Variant, Role>;
 
@@ -480,11 +586,12 @@ class BackwardPipeline {
     if (place.head >= args.order.heads) return;
     int index = place.head;
     const int slice = args.slices.take_from(index);
-    const int key_head = args.key_heads.take_from(index);
+    const int group = args.key_heads.take_from(index);
     // Under a causal mask the first keys and the last queries have the most work, so they start first.
+    int tile = side_of(Variant) == kKeySide ? place.tile : args.order.tiles.value - 1 - place.tile;
+    if constexpr (kTakesMasks) tile = args.by_work.at(index, group, place.tile, tile);
     const typename Wave<kIsPaired ? BackwardRole::weights : BackwardRole::both>::Owned owned(
-        args.inputs, index, key_head,
-        Variant == kKeySide ? place.tile : args.order.tiles.value - 1 - place.tile);
+        args.inputs, index, group, tile);
     if (owned.written_rows() <= 0) return;
 
     const int column = kWidth < Size ? slice * kWidth : 0;

@@ -11,8 +11,11 @@ constexpr bool has_narrow_copies(Family family) { return family == Family::cdna2
 // Tiles then go straight to LDS, where one copy serves sums over either index.
 constexpr bool streams_directly(Family family) { return family == Family::nvidia || family == Family::cdna4; }
 
-// Masks, biases, softcap and dropout. backward.h takes them for narrower heads, which its tiles cover whole.
-constexpr bool pipeline_takes_score_mods(int size) { return size > 128; }
+// Masks, biases, softcap and dropout. Narrower heads have kernels of their own for them: see kWithScoreMods.
+// gfx950's widest dQ has no VGPRs for them.
+constexpr bool edge_tiles_take_score_mods(Family family, int size, int side) {
+  return size > 128 && !(family == Family::cdna4 && size > 256 && side == kQuerySide);
+}
 
 inline constexpr int kStreamedTermsBytes = 20;  // for each query: see StreamedTerms
 
@@ -27,6 +30,7 @@ struct BackwardPipelineTiles {
 
   ProductKind kind{};
   int side = kQuerySide;
+  bool has_score_mods = false;
   int depth = 0;  // columns of a streamed tile. Products skip those past the kernel's size.
 
   constexpr int row_groups() const { return is_paired ? waves / 2 : waves; }
@@ -45,7 +49,8 @@ struct BackwardPipelineTiles {
   // A second buffer saves the barrier in the middle of a step, which paired wavefronts need anyway.
   constexpr int buffers() const {
     if (streams_directly(kind.family)) return has_one_barrier ? 3 : 2;
-    const int bytes = 2 * (buffer_bytes(true) + buffer_bytes(side == kKeySide) + terms_bytes());
+    const int bytes =
+        2 * (buffer_bytes(true) + buffer_bytes(side == kKeySide) + terms_bytes()) + mask_tiles_bytes();
     return !is_paired && bytes * occupancy <= lds_limit(kind.family) ? 2 : 1;
   }
 
@@ -56,10 +61,12 @@ struct BackwardPipelineTiles {
   }
   constexpr int row_terms() const { return shared_weights() + (has_one_barrier ? 2 : 1) * weights_bytes(); }
   constexpr int terms_bytes() const { return side == kKeySide ? streamed * kStreamedTermsBytes : 0; }
-  constexpr int keep_bits() const { return row_terms() + max_of(2, buffers()) * terms_bytes(); }
-  constexpr int main_loop_bytes() const { return keep_bits() + keep_bits_bytes(); }
-  constexpr int keep_bits_bytes() const {
-    return pipeline_takes_score_mods(depth) ? rows() * streamed / 8 : 0;
+  constexpr int mask_tiles() const { return row_terms() + max_of(2, buffers()) * terms_bytes(); }
+  constexpr int main_loop_bytes() const { return mask_tiles() + mask_tiles_bytes(); }
+  constexpr int mask_tiles_bytes() const {
+    if (!has_score_mods) return 0;
+    return side == kKeySide ? row_groups() * streamed * mask_tile_pitch(kind.family, wave_rows, true)
+                            : rows() * mask_tile_pitch(kind.family, streamed, false);
   }
   // Where the owned tiles reach their VGPRs through LDS, they do so first, and together if both fit.
   constexpr int owned_at_once() const {
@@ -114,11 +121,33 @@ inline constexpr TileRow<BackwardPipelineTiles> kPipelinedBackwardRows[] = {
     {.families = Family::nvidia, .up_to_size = 256, .tiles = {.is_paired = true, .reads_ahead = 0}},
     {.families = Family::nvidia, .tiles = {.is_paired = true, .streamed = 16, .width = 128, .reads_ahead = 0}},
 };
-// clang-format on
-static_assert(lists_every_family(kPipelinedBackwardRows));
 
-constexpr BackwardPipelineTiles backward_pipeline_tiles(ProductKind kind, int size, int side) {
-  BackwardPipelineTiles tiles = find_tiles(kPipelinedBackwardRows, kind.family, kind.dtype, size, side);
+// With kWithScoreMods, for the sizes 64 and 128. Block masks seldom agree over more than 128 rows.
+inline constexpr TileRow<BackwardPipelineTiles> kScoreModBackwardRows[] = {
+    {.families = Family::cdna4, .up_to_size = 64, .tiles = {.waves = 4, .wave_rows = 32, .occupancy = 2}},
+    {.families = kCdna, .up_to_size = 64, .variants = kQuerySide, .tiles = {.wave_rows = 32}},
+    {.families = kCdna, .tiles = {.wave_rows = 32, .is_paired = true}},
+
+    {.families = Family::rdna3, .up_to_size = 64, .variants = kQuerySide, .tiles = {.reads_ahead = 2}},
+    {.families = Family::rdna3, .tiles = {.is_paired = true, .reads_ahead = 2}},
+    {.families = Family::rdna4, .up_to_size = 64, .tiles = {.reads_ahead = 3}},
+    {.families = Family::rdna4, .variants = kQuerySide, .tiles = {.waves = 16, .is_paired = true, .reads_ahead = 3}},
+    {.families = Family::rdna4, .tiles = {.is_paired = true, .reads_ahead = 3}},
+
+    {.families = Family::nvidia, .up_to_size = 64, .variants = kQuerySide, .tiles = {.waves = 4, .occupancy = 4, .reads_ahead = 0}},
+    {.families = Family::nvidia, .up_to_size = 64, .tiles = {.waves = 4, .occupancy = 3, .reads_ahead = 0}},
+    {.families = Family::nvidia, .variants = kQuerySide, .tiles = {.waves = 4, .streamed = 64, .occupancy = 2, .reads_ahead = 0}},
+    {.families = Family::nvidia, .tiles = {.wave_rows = 32, .is_paired = true, .reads_ahead = 2, .has_one_barrier = true}},
+};
+// clang-format on
+static_assert(lists_every_family(kPipelinedBackwardRows) && lists_every_family(kScoreModBackwardRows));
+
+constexpr BackwardPipelineTiles backward_pipeline_tiles(ProductKind kind, int size, int variant) {
+  const int side = side_of(variant);
+  BackwardPipelineTiles tiles = variant == side
+                                    ? find_tiles(kPipelinedBackwardRows, kind.family, kind.dtype, size, side)
+                                    : find_tiles(kScoreModBackwardRows, kind.family, kind.dtype, size, side);
+  tiles.has_score_mods = variant != side;
   tiles.depth = ceil_div(size, 64) * 64;
   tiles.width = min_of(tiles.width, tiles.depth);
   tiles.kind = kind;

@@ -8,7 +8,6 @@
 #pragma once
 
 #include "hip/attention/backward_tiles.h"
-#include "hip/attention/dropout.h"
 #include "hip/attention/key_tile.h"
 #include "hip/attention/masking.h"
 
@@ -30,7 +29,7 @@ class QuerySide {
     bool is_saturated = false;
     HIPATTN_UNROLL
     for (int r = 0; r < Scores::kRowSlots; ++r) {
-      const int row = first_row_ + Scores::row(r);
+      const int row = recomputed(first_row_ + Scores::row(r));
       const QueryRow query = owned.at(row);
       terms_[r] = no_row_terms();
       if (row < owned.real_rows()) {
@@ -58,14 +57,6 @@ class QuerySide {
 
   HIPATTN_DEVICE auto place(int first) const {
     return QueriesByKeys<Scores>(args_.inputs, owned_, first_row_, first);
-  }
-
-  // Gives `keeps(r, c)`.
-  HIPATTN_DEVICE auto draw_dropout(char* lds, int first) const {
-    const KeepBits<Scores::kRows, Scores::kColumns> bits(
-        args_.inputs, lds, owned_.sequence().index, first,
-        [&](int row) HIPATTN_LAMBDA { return owned_.at(first_row_ + row); });
-    return [bits](int r, int c) HIPATTN_LAMBDA { return bits.keeps(Scores::row(r), Scores::column(c)); };
   }
 
  private:
@@ -125,17 +116,6 @@ class KeySide {
 
   HIPATTN_DEVICE auto place(int first) const {
     return KeysByQueries<Scores>(args_.inputs, owned_, first_row_, first, head_);
-  }
-
-  HIPATTN_DEVICE auto draw_dropout(char* lds, int first) const {
-    const KeepBits<Scores::kColumns, Scores::kRows> bits(
-        args_.inputs, lds, owned_.sequence().index, owned_.key_at(first_row_),
-        [&](int column) HIPATTN_LAMBDA { return QueryRow{first + column, head_}; });
-    // Computed before the main loop, the bits' addresses would spill.
-    return [bits, row = recomputed(Scores::row(0)), column = recomputed(Scores::column(0))](
-               int r, int c) HIPATTN_LAMBDA {
-      return bits.keeps(column + Scores::past_first_column(c), row + Scores::row(r) - Scores::row(0));
-    };
   }
 
  private:

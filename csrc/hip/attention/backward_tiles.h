@@ -9,6 +9,9 @@ namespace hipattn::kernels {
 
 // The side whose rows a workgroup owns. It streams the other side past them.
 enum BackwardSide : int { kQuerySide, kKeySide };
+// Added to a side, for the pipeline's kernels of narrow heads that take masks, biases, softcap and dropout.
+inline constexpr int kWithScoreMods = 2;
+constexpr int side_of(int variant) { return variant & ~kWithScoreMods; }
 
 struct BackwardTiles {
   int waves = 4, wave_rows = 16;
@@ -33,10 +36,9 @@ struct BackwardTiles {
   }
   constexpr int scratch() const { return second_streamed() + kind.tile_bytes(streamed, width, second_sum()); }
   constexpr int row_terms() const { return scratch() + kind.scratch_bytes(rows(), streamed); }
-  constexpr int keep_bits() const {
+  constexpr int lds_bytes() const {
     return row_terms() + (side == kKeySide ? streamed * int{sizeof(RowTerms)} : 0);
   }
-  constexpr int lds_bytes() const { return keep_bits() + rows() * streamed / 8; }
 };
 
 // clang-format off

@@ -28,6 +28,7 @@ class PaddedStream {
       : tokens_(source.rows<kType>()),
         lds_(lds),
         first_column_(Width < Columns ? source.first_column : 0),
+        end_(source.end),
         has_rows_(source.has_contiguous_rows()),
         is_aligned_(has_rows_ && tokens_.source(0).has_whole_chunks(Columns)),
         row_bytes_(static_cast<uint32_t>(source.view.position_stride) * element_bytes(kType)) {}
@@ -43,8 +44,8 @@ class PaddedStream {
     must_shift_ = false;
     if (Interior || (exists && is_aligned_)) {
       for_each_chunk([&](int row, int column) HIPATTN_LAMBDA {
-        const bool present =
-            (Interior || own_row() + row < source.rows) && own_column() + column < source.columns;
+        const bool present = (Interior ? is_before(next, end_) : own_row() + row < source.rows) &&
+                             own_column() + column < source.columns;
         copy_async<kChunkBytes>(own_chunk(row, column), address(from_, row, column), present);
       });
     } else if (Columns <= 128 && exists && has_rows_ && source.rows >= Rows) {
@@ -121,7 +122,7 @@ class PaddedStream {
 
   TokenRows<kType> tokens_;
   char* lds_;
-  int first_column_;
+  int first_column_, end_;
   bool has_rows_, is_aligned_;
   uint32_t row_bytes_;
   const char* from_ = nullptr;  // the thread's first chunk in the next tile
@@ -144,6 +145,7 @@ class SwizzledStream {
         data_(tokens_.source(0).row_address(0)),
         row_stride_(source.has_whole_chunks ? static_cast<uint32_t>(source.view.position_stride) : 0),
         length_(source.tokens.length),
+        end_(source.end),
         loader_(row_stride_, source.columns) {}
 
   HIPATTN_DEVICE void start(int first) { begin_step<false>(first, true); }
@@ -151,7 +153,9 @@ class SwizzledStream {
   template <bool Interior>
   HIPATTN_DEVICE void begin_step(int next, bool exists) {
     next_ = next;
-    const int rows = Interior ? Rows : exists ? min_of(length_ - next, Rows) : 0;
+    const int rows = Interior ? (is_before(next, end_) ? Rows : 0)
+                     : exists ? min_of(length_ - next, Rows)
+                              : 0;
     const BoundedBuffer buffer =
         rows_in_buffer<Type>(data_ + uint64_t{row_stride_} * static_cast<unsigned>(next), row_stride_, rows);
     HIPATTN_UNROLL
@@ -186,7 +190,7 @@ class SwizzledStream {
   int first_column_;
   const Element<Type>* data_;
   uint32_t row_stride_;  // 0, which empties the buffer, for a layout that must be gathered
-  int length_;
+  int length_, end_;
   int next_ = 0;
   int offset_ = Tile::kBytes;
   Loader loader_;

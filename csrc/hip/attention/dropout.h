@@ -1,8 +1,9 @@
-// Dropout's keep bits, which depend on the seed and a score's place alone, never on the tiles or the target.
+// Which weights dropout keeps. That depends on the seed and a score's place alone, never on the tiles or the
+// target.
 //
-// Philox4x32-10, keyed by seed[0], turns the counter (key / 8, query, sequence * heads + head, seed[1]) into
-// eight 16-bit numbers, low half first, one for each of 8 keys. A wavefront draws a byte for each query and 8
-// keys into LDS of its own, and then reads the bits in its accumulator's order.
+// It is multiply-shift hashing: the seed gives each query of each head, and each key, an odd random word, and
+// a weight is kept if the product of its two words, modulo 2^32, passes the threshold. So a tile hashes only
+// its rows and columns, and costs the same with queries or keys as its rows.
 #pragma once
 
 #include "hip/arch/hints.h"
@@ -10,56 +11,97 @@
 
 namespace hipattn::kernels {
 
-HIPATTN_DEVICE void philox(uint32_t (&counter)[4], uint64_t key) {
-  auto low = static_cast<uint32_t>(key);
-  auto high = static_cast<uint32_t>(key >> 32);
-  HIPATTN_UNROLL
-  for (int round = 0; round < 10; ++round, low += 0x9e3779b9U, high += 0xbb67ae85U) {
-    const uint64_t first = uint64_t{0xd2511f53U} * counter[0];
-    const uint64_t second = uint64_t{0xcd9e8d57U} * counter[2];
-    counter[0] = static_cast<uint32_t>(second >> 32) ^ counter[1] ^ low;
-    counter[1] = static_cast<uint32_t>(second);
-    counter[2] = static_cast<uint32_t>(first >> 32) ^ counter[3] ^ high;
-    counter[3] = static_cast<uint32_t>(first);
-  }
+// MurmurHash3's finalizer: a bijection in which each bit changes every other.
+HIPATTN_DEVICE uint32_t avalanche(uint32_t word) {
+  word = (word ^ word >> 16) * 0x85ebca6bU;
+  word = (word ^ word >> 13) * 0xc2b2ae35U;
+  return word ^ word >> 16;
 }
 
-template <int Queries, int Keys>
-class KeepBits {
-  static constexpr int kBytesInRow = Keys / 8;
+// For a wavefront's rows of `Owned`, a QueryTile or a KeyTile.
+template <class Scores, class Owned>
+class Dropout {
+  static constexpr bool kOwnsKeys = Owned::kOwnsKeys;
+  static constexpr uint32_t kGoldenRatio = 0x9e3779b9U;
 
  public:
-  // `lds` holds Queries * Keys / 8 bytes for each wavefront. `query_at(row)` gives a QueryRow.
-  template <class QueryAt>
-  HIPATTN_DEVICE KeepBits(const AttentionArgs& args, char* lds, int sequence, int first_key,
-                          const QueryAt& query_at)
-      : bytes_(reinterpret_cast<uint8_t*>(lds) + wave_index() * Queries * kBytesInRow) {
-    const auto key = static_cast<uint64_t>(args.dropout.seed.at(0));
-    const auto stream = static_cast<uint32_t>(args.dropout.seed.at(1));
-    const uint32_t first_head = args.dropout.first_head + sequence * args.dropout.heads_per_sequence;
-    wave_sync();  // the wavefront has read the last tile's bits
-    HIPATTN_NO_UNROLL
-    for (int byte = recomputed(lane_index()); byte < Queries * kBytesInRow; byte += kWaveSize) {
-      const QueryRow query = query_at(byte / kBytesInRow);
-      uint32_t random[4] = {static_cast<uint32_t>(first_key / 8 + byte % kBytesInRow),
-                            static_cast<uint32_t>(query.position), first_head + query.head, stream};
-      philox(random, key);
-      uint32_t bits = 0;
-      HIPATTN_UNROLL
-      for (int e = 0; e < 8; ++e) {
-        bits |= static_cast<uint32_t>((random[e / 2] >> e % 2 * 16 & 0xffffU) >= args.dropout.threshold) << e;
+  Dropout() = default;
+
+  // `head` is that of the streamed queries, on the key side.
+  HIPATTN_DEVICE Dropout(const DropoutArgs& args, const Owned& owned, int first_row, int head = 0)
+      : threshold_(args.threshold) {
+    const auto key = static_cast<uint64_t>(args.seed.at(0));
+    const auto stream = static_cast<uint32_t>(args.seed.at(1));
+    of_keys_ = avalanche(static_cast<uint32_t>(key) ^ avalanche(stream + kGoldenRatio));
+    of_queries_ = avalanche(static_cast<uint32_t>(key >> 32) + of_keys_);
+    const uint32_t first_head = args.first_head + owned.sequence().index * args.heads_per_sequence;
+    HIPATTN_UNROLL
+    for (int r = 0; r < Scores::kRowSlots; ++r) {
+      const int row = recomputed(first_row + Scores::row(r));
+      if constexpr (kOwnsKeys) {
+        rows_[r] = key_word(owned.key_at(row));
+      } else {
+        rows_[r] = query_word(owned.at(row).position, head_salt(first_head + owned.at(row).head));
       }
-      bytes_[byte] = static_cast<uint8_t>(bits);
     }
-    wave_sync();
+    if constexpr (kOwnsKeys) of_head_ = head_salt(first_head + head);
   }
 
-  HIPATTN_DEVICE bool keeps(unsigned query, unsigned key) const {
-    return (whole_word(bytes_[query * kBytesInRow + key / 8]) >> key % 8 & 1U) != 0;
+  // Calls `visit(whether it is kept, row slot, column slot)` for the columns from `first`. The whole
+  // wavefront must call it.
+  template <class Visit>
+  HIPATTN_DEVICE void draw(int first, const Visit& visit) const {
+    const int lane = recomputed(lane_index());
+    const int own_column = recomputed(Scores::column(0));
+    uint32_t hashed = 0;
+    HIPATTN_UNROLL
+    for (int c = 0; c < Scores::kColumnSlots; ++c) {
+      // Each lane hashes one column in kWaveSize.
+      if (c * Scores::kLanesPerRow % kWaveSize == 0) {
+        const int column = first + c * Scores::kLanesPerRow + lane;
+        hashed = kOwnsKeys ? query_word(column, of_head_) : key_word(column);
+      }
+      const uint32_t word = shuffle(hashed, own_column + Scores::past_first_column(c) % kWaveSize);
+      HIPATTN_UNROLL
+      for (int r = 0; r < Scores::kRowSlots; ++r) visit(rows_[r] * word > threshold_, r, c);
+      if (c % 2 == 1) end_batch_of_loads();  // or all the draws would hold VGPRs at once
+    }
+  }
+
+  HIPATTN_DEVICE void strike(Scores& weights, int first) const {
+    draw(first, [&](bool is_kept, int r, int c)
+                    HIPATTN_LAMBDA { weights.at[r][c] = is_kept ? weights.at[r][c] : 0; });
   }
 
  private:
-  uint8_t* bytes_;
+  HIPATTN_DEVICE uint32_t key_word(uint32_t key) const {
+    return avalanche(key * kGoldenRatio + of_keys_) | 1U;
+  }
+  HIPATTN_DEVICE uint32_t head_salt(uint32_t head) const { return avalanche(head ^ of_keys_); }
+  HIPATTN_DEVICE uint32_t query_word(uint32_t query, uint32_t salt) const {
+    return avalanche(avalanche(query + of_queries_) ^ salt) | 1U;
+  }
+
+  uint32_t threshold_ = 0;
+  uint32_t of_keys_ = 0, of_queries_ = 0, of_head_ = 0;  // salts
+  uint32_t rows_[Scores::kRowSlots] = {};
+};
+
+// A lane's draws for one tile, for backward, which needs them before it has the weights.
+template <class Scores>
+class KeptBits {
+ public:
+  HIPATTN_DEVICE void note(bool is_kept, int r, int c) { bits_ |= is_kept ? bit_of(r, c) : 0; }
+  HIPATTN_DEVICE void strike(Scores& weights) const {
+    weights.for_each([&](float& weight, int r, int c)
+                         HIPATTN_LAMBDA { weight = (bits_ & bit_of(r, c)) != 0 ? weight : 0; });
+  }
+
+ private:
+  static_assert(Scores::kRowSlots * Scores::kColumnSlots <= 32);
+  static HIPATTN_DEVICE uint32_t bit_of(int r, int c) { return 1U << (r * Scores::kColumnSlots + c); }
+
+  uint32_t bits_ = 0;
 };
 
 }  // namespace hipattn::kernels

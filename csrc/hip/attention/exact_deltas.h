@@ -40,32 +40,37 @@ class AttentionExactDeltas {
     const TileScheduler::Place place = args.order.place_of(workgroup);
     if (place.head >= args.order.heads) return;
     int sequence = place.head;
-    const int key_head = args.key_heads.take_from(sequence);
-    const QueryTile<kRows> queries(args.inputs, sequence, key_head, args.order.tiles.value - 1 - place.tile);
+    const int group = args.key_heads.take_from(sequence);
+    const QueryTile<kRows> queries(args.inputs, sequence, group, args.order.tiles.value - 1 - place.tile);
     const TileRange<kKeys> range(queries.visible_to_any(0, kRows), {0, 0});
     if (range.is_empty()) return;
 
-    Gradients tile(args, queries, key_head, lds);
+    Gradients tile(args, queries, queries.key_head(), lds);
     Operands operands(lds);
     const bool is_wide = max_of(args.inputs.head_size, args.inputs.value_size) > Gradients::kWidth;
-    if (!is_wide) {
-      operands.load(args, queries, 0);
-      ValueLoader loader;
-      loader.begin(tile.second_tile, tile.second_rows.source(range.first()));
-      loader.finish(tile.second_tile);
-    }
+    if (!is_wide) operands.load(args, queries, 0);
     RowSums sums{};
-    range.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA {
-      Scores scores{};
-      Scores grads{};
-      if (is_wide) {
-        tile.multiply_in_slices(operands, first, -1, scores, grads);
-      } else {
-        multiply_whole(tile, operands, first, first + kKeys == range.end(), scores, grads);
+    TileMap<kKeys> map;
+    const Range own{tile.first_row, tile.first_row + Scores::kRows};
+    map.for_each_run(args.inputs, queries, own, 0, range, [&](const TileRange<kKeys>& run) HIPATTN_LAMBDA {
+      if (!is_wide) {
+        ValueLoader loader;
+        loader.begin(tile.second_tile, tile.second_rows.source(run.first()));
+        loader.finish(tile.second_tile);
       }
-      if (!tile.wave_sees(first)) return;
-      tile.template differentiate<false>(scores, grads, first, false);
-      grads.for_each([&](float grad, int r, int) HIPATTN_LAMBDA { sums[r] += grad; });
+      run.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA {
+        Scores scores{};
+        Scores grads{};
+        if (is_wide) {
+          tile.multiply_in_slices(operands, first, -1, scores, grads);
+        } else {
+          multiply_whole(tile, operands, first, first + kKeys == run.end(), scores, grads);
+        }
+        const TileFlags flags = map.at(first);
+        if (!tile.wave_sees(first, flags)) return;
+        tile.template differentiate<false>(scores, grads, first, flags, false);
+        grads.for_each([&](float grad, int r, int) HIPATTN_LAMBDA { sums[r] += grad; });
+      });
     });
     correct(tile, sums);
   }

@@ -17,8 +17,9 @@ class AttentionForward {
   static constexpr ForwardTiles kTiles = forward_tiles({kFamily, Path, Type}, Size, Variant);
   static constexpr int kRows = kTiles.rows();
   static constexpr bool kGeneral = Variant == kGeneralForward;
+  static constexpr bool kTakesMasks = kGeneral || Variant == kScoreModForward;
   using MainLoop = Choose<kTiles.loop == ForwardLoop::wide, WideForward<Type, Size, Variant>,
-                          Choose<kTiles.loop == ForwardLoop::pipelined, PipelinedForward<Type, Size>,
+                          Choose<kTiles.loop == ForwardLoop::pipelined, PipelinedForward<Type, Size, Variant>,
                                  TiledForward<Type, Path, Size, Variant>>>;
 
  public:
@@ -35,8 +36,10 @@ class AttentionForward {
     int index = place.head;
     const int first_value = args.value_tiles.take_from(index) * kTiles.values;
     const int split = args.kv_splits.take_from(index);
-    const int key_head = args.key_heads.take_from(index);
-    const QueryTile<kRows> queries(args.inputs, index, key_head, place.tile);
+    const int group = args.key_heads.take_from(index);
+    const int tile =
+        kTakesMasks ? args.by_work.at(index, group, args.order.rank_of(place.tile), place.tile) : place.tile;
+    const QueryTile<kRows> queries(args.inputs, index, group, tile);
     if (queries.written_rows() <= 0) return;
 
     MainLoop loop(args.inputs, queries, first_value, lds);
@@ -48,7 +51,8 @@ class AttentionForward {
     const bool is_invalid = sequence.is_invalid || (kGeneral && has_bad_page(args.inputs, sequence, tiles,
                                                                              split, args.kv_splits.value));
     if (is_invalid) loop.invalidate();
-    if (!is_invalid && !tiles.is_empty()) loop.attend(tiles);
+    if (!is_invalid && !tiles.is_empty())
+      loop.attend(tiles, args.has_interior_tiles ? sequence.keys.length : 0);
     loop.store(reread(args), split);
   }
 };

@@ -2,14 +2,16 @@
 // compiles.
 #pragma once
 
-#include "hip/tile/layout.h"
+#include "hip/attention/args.h"
 #include "hip/tile/tile_table.h"
 
 namespace hipattn::kernels {
 
 // `plain` has taller tiles, and finds the VGPRs for them by leaving out masks, biases, dropout, pages and
 // split-KV. `alternative` is `plain` with other tiles, for the calls that those suit and for `tune`.
-enum ForwardVariant : int { kGeneralForward, kPlainForward, kAlternativeForward };
+// `score-mod` has about the same tiles, and takes masks, biases, softcap and dropout: see
+// host/attention/kernels.h.
+enum ForwardVariant : int { kGeneralForward, kPlainForward, kAlternativeForward, kScoreModForward };
 
 // The size that takes every head, a slice of its columns at a time.
 inline constexpr int kAnyHeadSize = 512;
@@ -43,7 +45,7 @@ struct ForwardTiles {
     return value_tile() - key_tile() + kind.tile_bytes(keys, values, Sum::over_rows);
   }
   constexpr int scratch() const { return key_tile() + stages * stage_bytes(); }
-  constexpr int keep_bits() const { return scratch() + kind.scratch_bytes(rows(), keys); }
+  constexpr int mask_tiles() const { return scratch() + kind.scratch_bytes(rows(), keys); }
 
   // The wide loop's.
   constexpr int wide_stages() const { return (values - held) / depth * kind.padded_bytes(rows(), depth); }
@@ -54,7 +56,7 @@ struct ForwardTiles {
   constexpr int wide_weights() const { return wide_stages() + stages * wide_stage_bytes(); }
   constexpr int wide_row_values() const { return wide_weights() + kind.padded_bytes(rows(), keys); }
   // A slice of Q that is held passes through the stages and what follows them.
-  constexpr int wide_keep_bits() const {
+  constexpr int wide_lds_bytes() const {
     return max_of(wide_row_values() + rows() * peers * int{sizeof(float)},
                   wide_stages() + kind.padded_bytes(rows(), depth));
   }
@@ -64,8 +66,9 @@ struct ForwardTiles {
 
   constexpr int lds_bytes(int variant) const {
     if (loop == ForwardLoop::pipelined) return 4 * keys * staged_columns() * element_bytes(kind.dtype);
-    return (loop == ForwardLoop::wide ? wide_keep_bits() : keep_bits()) +
-           (variant == kGeneralForward ? rows() * keys / 8 : 0);
+    if (loop == ForwardLoop::wide) return wide_lds_bytes();
+    return mask_tiles() +
+           (variant == kScoreModForward ? rows() * mask_tile_pitch(kind.family, keys, false) : 0);
   }
 };
 
@@ -82,6 +85,7 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
     {.families = kCdna, .up_to_size = 64, .tiles = {.wave_rows = 32, .occupancy = 2}},
     {.families = kCdna, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
     // gfx90a's float16, which has no pipeline.
+    {.families = Family::cdna2, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
     {.families = Family::cdna2, .up_to_size = 128, .tiles = {.waves = 8, .wave_rows = 32}},
     {.families = Family::cdna2, .tiles = {.waves = 8, .keys = 32}},
 
@@ -93,6 +97,8 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
     // Q and the output take most of a lane's VGPRs.
     {.families = Family::rdna4, .up_to_size = 192, .variants = kPlainForward, .tiles = {.waves = 8, .keys = 32}},
     {.families = Family::rdna4, .variants = kPlainForward, .tiles = {.waves = 8, .keys = 16}},
+    {.families = kRdna, .up_to_size = 64, .variants = kScoreModForward, .tiles = {.waves = 8}},
+    {.families = kRdna, .variants = kScoreModForward, .tiles = {.waves = 8, .keys = 32}},
     {.families = kRdna, .up_to_size = 64, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .keys = 32, .stages = 2}},
     {.families = kRdna, .variants = kAlternativeForward, .tiles = {.waves = 8, .keys = 32, .prefetches_unaligned = true}},
 
@@ -109,6 +115,8 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
      .tiles = {.wave_rows = 32, .occupancy = 2, .stages = 2, .tail_keys = 16, .prefetches_unaligned = true}},
     {.families = Family::nvidia, .up_to_size = 128, .variants = kPlainForward, .tiles = {.wave_rows = 32, .occupancy = 2, .tail_keys = 16}},
     {.families = Family::nvidia, .variants = kPlainForward, .tiles = {.occupancy = 2, .tail_keys = 16}},
+    {.families = Family::nvidia, .up_to_size = 64, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 3, .stages = 2}},
+    {.families = Family::nvidia, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2, .stages = 2}},
     {.families = Family::nvidia, .up_to_size = 64, .variants = kAlternativeForward,
      .tiles = {.occupancy = 4, .stages = 2, .tail_keys = 16, .prefetches_unaligned = true}},
     {.families = Family::nvidia, .variants = kAlternativeForward,
@@ -127,6 +135,9 @@ inline constexpr TileRow<ForwardTiles> kScalarForwardRows[] = {
 // pipelined_forward.h. gfx950's loads need a longer stage to land in, and its LDS has the room. The widest heads take a
 // SIMD's VGPRs for one wavefront.
 inline constexpr TileRow<ForwardTiles> kPipelinedForwardRows[] = {
+    // Block masks seldom agree over more than 128 rows.
+    {.families = Family::cdna4, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .occupancy = 2}},
+    {.families = kCdna, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
     {.families = Family::cdna4, .up_to_size = 64, .tiles = {.wave_rows = 32, .occupancy = 3}},
     {.families = Family::cdna4, .up_to_size = 192, .tiles = {.waves = 8, .wave_rows = 32}},
     {.families = Family::cdna4, .tiles = {.wave_rows = 32}},
@@ -158,7 +169,9 @@ constexpr ForwardLoop forward_loop(ProductKind kind, int size, int variant) {
   const bool is_roomy = !is_rdna(kind.family) || (kind.family == Family::rdna4 && variant == kPlainForward);
   if (size > (is_roomy ? 256 : 128)) return ForwardLoop::wide;
   // Only the tile product restores gfx90a's subnormals.
-  const bool has_pipeline = is_cdna(kind.family) && variant == kPlainForward && !kind.flushes_subnormals();
+  const bool has_pipeline = is_cdna(kind.family) &&
+                            (variant == kPlainForward || variant == kScoreModForward) &&
+                            !kind.flushes_subnormals();
   return has_pipeline ? ForwardLoop::pipelined : ForwardLoop::tiled;
 }
 

@@ -4,33 +4,39 @@
 
 #include "hip/arch/hints.h"
 #include "hip/attention/query_tile.h"
+#include "hip/attention/tile_map.h"
 
 namespace hipattn::kernels {
 
 // Whether the tile from `first_key` may hold a key that none of `queries` sees, and that was read all the
-// same.
+// same. For the flags of a TileMap that does not always look.
 template <int Rows>
 HIPATTN_DEVICE bool may_hold_hidden_keys(const AttentionArgs& args, const QueryTile<Rows>& queries,
-                                         int first_key) {
-  return args.mask.data != nullptr ||
-         (args.dropout.seed.data != nullptr && args.window_left < queries.sequence().diagonal - first_key);
+                                         int first_key, TileFlags flags) {
+  return flags.has(kHides) || precedes_all_windows(args, queries.sequence(), first_key);
 }
 
 template <int Rows>
 HIPATTN_DEVICE bool is_seen_by_any(const AttentionArgs& args, const QueryTile<Rows>& queries, int key) {
   if (!queries.visible_to_any(0, Rows).contains(key)) return false;
+  if (!args.has_masks) return true;
   const HeadsView& mask = args.mask;
-  if (mask.data == nullptr) return true;
-  const bool rows_are_alike = mask.position_stride == 0 && mask.head_stride == 0;
+  const BlockView& blocks = args.block_mask;
+  const bool rows_are_alike =
+      (mask.position_stride | mask.head_stride | blocks.row_stride | blocks.head_stride) == 0;
   const int rows = rows_are_alike ? 1 : min_of(Rows, queries.real_rows());
   HIPATTN_NO_UNROLL
   for (int row = 0; row < rows; ++row) {
     if (!rows_are_alike && !queries.visible_to_any(row, 1).contains(key)) continue;
     const QueryRow query = queries.at(row);
+    if (blocks.data != nullptr &&
+        whole_word(blocks.holding(queries.sequence().index, query.head, query.position, key)) == 0)
+      continue;
+    if (mask.data == nullptr) return true;
     const int64_t index =
         mask.offset(queries.sequence().index, query.position, query.head) + key * mask.column_stride;
-    if (mask.dtype == DType::boolean ? static_cast<const uint8_t*>(mask.data)[index] != 0
-                                     : load_float(mask.data, mask.dtype, index) != -kInfinity) {
+    if (mask.dtype == DType::boolean ? whole_word(static_cast<const uint8_t*>(mask.data)[index]) != 0
+                                     : unpaired(load_float(mask.data, mask.dtype, index)) != -kInfinity) {
       return true;
     }
   }
@@ -85,6 +91,22 @@ HIPATTN_DEVICE void clear_hidden_keys(const AttentionArgs& args, const QueryTile
     }
   }
   workgroup_sync();
+}
+
+// For a tile of any layout: sets to 0 each NaN and infinity among `count` elements for which
+// `is_hidden(its index)`. `thread` counts up to `Threads`.
+template <DType Type, int Threads, class IsHidden>
+HIPATTN_DEVICE void clear_non_finite(Element<Type>* elements, int count, int thread,
+                                     const IsHidden& is_hidden) {
+  constexpr int kLength = kChunkLength<Type>;
+  HIPATTN_NO_UNROLL
+  for (int first = recomputed(thread) * kLength; first < count; first += Threads * kLength) {
+    if (!HIPATTN_RARELY(holds_non_finite<Type>(Chunk<Type>::load(elements + first)))) continue;
+    HIPATTN_NO_UNROLL
+    for (int e = first; e < first + kLength; ++e) {
+      if (!(magnitude(unpaired(to_float<Type>(elements[e]))) < kInfinity) && is_hidden(e)) elements[e] = 0;
+    }
+  }
 }
 
 }  // namespace hipattn::kernels

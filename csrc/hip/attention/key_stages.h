@@ -34,6 +34,9 @@ class KeyStages {
   HIPATTN_DEVICE KeyTile keys() const { return KeyTile(lds_ + read_); }
   HIPATTN_DEVICE ValueTile values() const { return ValueTile(lds_ + read_ + KeyTile::kBytes); }
 
+  HIPATTN_DEVICE bool are_fetched() const { return keys_.is_fetched() && values_.is_fetched(); }
+  HIPATTN_DEVICE int first_value_key() const { return next_key_ - Keys; }
+
   // Brings K's first keys, and starts on the first stage. `meanwhile` runs while they are in flight.
   template <class Meanwhile>
   HIPATTN_DEVICE void open(Range range, const Meanwhile& meanwhile) {
@@ -88,9 +91,10 @@ class KeyStages {
 
   // Ends a stage, after the wavefront's last read of it. All the workgroup's wavefronts call it equally
   // often.
+  template <bool MayGather = true>
   HIPATTN_DEVICE void swap_stages() {
     await_lds_loads();
-    if (HIPATTN_RARELY(!keys_.is_fetched() || !values_.is_fetched())) {
+    if (MayGather && HIPATTN_RARELY(!are_fetched())) {
       keys_.gather(next_key_ + kStepKeys, next_keys());
       values_.gather(next_key_, next_values());
     }

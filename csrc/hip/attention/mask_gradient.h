@@ -69,7 +69,7 @@ class AttentionMaskGradient {
  private:
   static HIPATTN_DEVICE void add_rows(const Args& args, const QueryTile<kRows>& queries, Range key_tiles,
                                       char* lds, Scores& sums) {
-    Gradients tile(args, queries, args.heads_in_group.quotient(queries.key_head()), lds);
+    Gradients tile(args, queries, queries.key_head(), lds);
     typename Gradients::Operands operands(lds);
     for (int first = key_tiles.begin * kKeys; first < key_tiles.end * kKeys; first += kKeys) {
       if (!queries.visible_to_any(0, kRows).meets(first, kKeys)) continue;
@@ -77,7 +77,8 @@ class AttentionMaskGradient {
       Scores grads{};
       tile.multiply_in_slices(operands, first, -1, scores, grads);
       if (!tile.wave_sees(first)) continue;
-      tile.template differentiate<false>(scores, grads, first, false);
+      tile.template differentiate<false>(scores, grads, first, TileFlags::unknown(reread(args.inputs)),
+                                         false);
       sums.for_each([&](float& sum, int r, int c) HIPATTN_LAMBDA { sum += grads.at[r][c]; });
     }
   }

@@ -1,4 +1,4 @@
-// What happens to a tile of scores before the softmax, in order: scale, softcap, ALiBi, mask, window.
+// What happens to a tile of scores before the softmax, in order: scale, softcap, ALiBi, masks, window.
 // A causal mask is a window whose right side is 0: see apply_window_mask, and keys_seen_by in sequence.h.
 //
 // A `Place` says where the tile lies, so that one code serves tiles of queries by keys and of keys by
@@ -8,6 +8,7 @@
 
 #include "hip/arch/hints.h"
 #include "hip/attention/query_tile.h"
+#include "hip/attention/tile_map.h"
 
 namespace hipattn::kernels {
 
@@ -15,8 +16,11 @@ namespace hipattn::kernels {
 template <class Scores>
 class QueriesByKeys {
  public:
+  static constexpr bool kOwnsKeys = false;
+
   template <class Tile>
-  HIPATTN_DEVICE QueriesByKeys(const AttentionArgs& args, const Tile& tile, int first_row, int first_key)
+  HIPATTN_DEVICE QueriesByKeys(const AttentionArgs& args, const Tile& tile, int first_row, int first_key,
+                               int /*streamed_head*/ = 0)
       : first_key_(recomputed(first_key + Scores::column(0))) {
     HIPATTN_UNROLL
     for (int r = 0; r < Scores::kRowSlots; ++r) {
@@ -59,39 +63,89 @@ HIPATTN_DEVICE void scale_and_cap(const AttentionArgs& args, Scores& scores) {
       // Interleaved, all of them would take more VGPRs than there are beside a wide head.
       if (c % 2 == 1) end_batch_of_loads();
     });
-  } else if (args.scales_first) {
+  } else if (args.has(kScalesFirst)) {
     scores.for_each([&](float& s, int, int) HIPATTN_LAMBDA { s *= args.scale; });
   }
 }
 
-// Calls `apply(score, mask element)`. Places past the end read the last query's or key's element.
+// As cap - 2 cap / (e^2x + 1), in a third of the instructions. It is off by up to 2^-21 of the cap, which
+// under kModerateSoftcap is far less than a 16-bit weight's rounding.
+template <class Scores>
+HIPATTN_DEVICE void cap_moderately(Scores& scores, float cap, float unit) {
+  scores.for_each([&](float& s, int, int) HIPATTN_LAMBDA {
+    const float exponential = fast_exp2(unpaired(s * unit));
+    s = unpaired(fused_multiply_add(fast_reciprocal(unpaired(exponential + 1)), -2 * cap, cap));
+  });
+}
+
+// `slope_of(row slot)` gives a slope.
+template <class Scores, class Place, class SlopeOf>
+HIPATTN_DEVICE void add_alibi(const Sequence& sequence, const Place& place, Scores& scores,
+                              const SlopeOf& slope_of) {
+  HIPATTN_UNROLL
+  for (int r = 0; r < Scores::kRowSlots; ++r) {
+    const float slope = slope_of(r);
+    const int ahead = place.query(r, 0) + sequence.diagonal - place.key(r, 0);
+    const auto first = static_cast<float>(Place::kOwnsKeys ? ahead : -ahead);
+    HIPATTN_UNROLL
+    for (int c = 0; c < Scores::kColumnSlots; ++c) {
+      const float distance = first + static_cast<float>(Scores::past_first_column(c));
+      scores.at[r][c] = fused_multiply_add(slope, -magnitude(distance), scores.at[r][c]);
+    }
+  }
+}
+
+// Places past the end read the last query's or key's element.
+template <class Value, class Place>
+HIPATTN_DEVICE Value mask_element(const HeadsView& mask, const Sequence& sequence, const Place& place, int r,
+                                  int c) {
+  const int query = min_of(place.query(r, c), sequence.queries.length - 1);
+  const int key = min_of(place.key(r, c), sequence.keys.length - 1);
+  return static_cast<const Value*>(
+      mask.data)[mask.offset(sequence.index, query, place.head(r, c)) + key * mask.column_stride];
+}
+
+// Calls `apply(score, mask element)`.
 template <class Value, class Scores, class Place, class Apply>
 HIPATTN_DEVICE void for_each_mask_element(const HeadsView& mask, const Sequence& sequence, const Place& place,
                                           Scores& scores, const Apply& apply) {
-  const auto* data = static_cast<const Value*>(mask.data);
   scores.for_each([&](float& s, int r, int c) HIPATTN_LAMBDA {
-    const int query = min_of(place.query(r, c), sequence.queries.length - 1);
-    const int key = min_of(place.key(r, c), sequence.keys.length - 1);
-    apply(s, data[mask.offset(sequence.index, query, place.head(r, c)) + key * mask.column_stride]);
-    if (c % 8 == 7) end_batch_of_loads();
+    apply(s, mask_element<Value>(mask, sequence, place, r, c));
+    constexpr int kBatch = kFamily == Family::rdna4 ? 4 : 8;  // as VGPRs allow
+    if ((c + 1) % kBatch == 0) end_batch_of_loads();
   });
 }
 
 // -inf hides a key whatever its score is, even NaN.
 HIPATTN_DEVICE float with_bias(float score, float bias) { return bias == -kInfinity ? bias : score + bias; }
 
-// The sequence must have a query and a key.
+// As a loop, for kernels that have no VGPRs for more than a few addresses. VGPRs can't be indexed, so each
+// round takes the first columns and puts them last.
 template <class Scores, class Place>
-HIPATTN_DEVICE void add_biases(const AttentionArgs& args, const Sequence& sequence, const Place& place,
-                               Scores& scores) {
-  if (args.alibi_slopes.data != nullptr) {
-    scores.for_each([&](float& s, int r, int c) HIPATTN_LAMBDA {
-      const auto distance = static_cast<float>(place.query(r, c) + sequence.diagonal - place.key(r, c));
-      s = fused_multiply_add(args.alibi_slopes.at(sequence.index, place.head(r, c)), -magnitude(distance), s);
-    });
+HIPATTN_DEVICE void add_float_mask(const HeadsView& mask, const Sequence& sequence, const Place& place,
+                                   Scores& scores) {
+  constexpr int kAtOnce = min_of(4, 8 / Scores::kRowSlots);
+  HIPATTN_NO_UNROLL
+  for (int first = 0; first < Scores::kColumnSlots; first += kAtOnce) {
+    HIPATTN_UNROLL
+    for (int r = 0; r < Scores::kRowSlots; ++r) {
+      float biased[kAtOnce];
+      HIPATTN_UNROLL
+      for (int c = 0; c < kAtOnce; ++c)
+        biased[c] = with_bias(scores.at[r][c], mask_element<float>(mask, sequence, place, r, first + c));
+      HIPATTN_UNROLL
+      for (int c = 0; c < Scores::kColumnSlots; ++c) {
+        const int from = c + kAtOnce;
+        scores.at[r][c] = from < Scores::kColumnSlots ? scores.at[r][from] : biased[from % kAtOnce];
+      }
+    }
   }
-  const HeadsView& mask = args.mask;
-  if (mask.data == nullptr) return;
+}
+
+// For this and the next, the sequence must have a query and a key.
+template <class Scores, class Place>
+HIPATTN_DEVICE void apply_mask(const HeadsView& mask, const Sequence& sequence, const Place& place,
+                               Scores& scores) {
   if (mask.dtype == DType::boolean) {
     for_each_mask_element<uint8_t>(mask, sequence, place, scores,
                                    [](float& s, uint8_t visible)
@@ -106,6 +160,37 @@ HIPATTN_DEVICE void add_biases(const AttentionArgs& args, const Sequence& sequen
           s = with_bias(s, is_half ? to_float<DType::f16>(bits) : to_float<DType::bf16>(bits));
         });
   }
+}
+
+// Only blocks that cut through a wavefront's tile need it, so it is a loop, which compiles sooner.
+template <class Scores, class Place>
+HIPATTN_DEVICE void apply_block_mask(const BlockView& blocks, const Sequence& sequence, const Place& place,
+                                     Scores& scores) {
+  static_assert(Scores::kColumnSlots <= 32);
+  const auto block_of = [&](int c) HIPATTN_LAMBDA {
+    return Place::kOwnsKeys ? blocks.rows.quotient(place.query(0, c)) : blocks.keys.quotient(place.key(0, c));
+  };
+  const bool is_one_block = !any_lane(block_of(0) != block_of(Scores::kColumnSlots - 1));
+  const int lookups = is_one_block ? 1 : Scores::kColumnSlots;
+  HIPATTN_UNROLL
+  for (int r = 0; r < Scores::kRowSlots; ++r) {
+    uint32_t shown = 0;
+    HIPATTN_NO_UNROLL
+    for (int c = 0; c < lookups; ++c) {
+      const int query = min_of(place.query(r, c), sequence.queries.length - 1);
+      const int key = min_of(place.key(r, c), sequence.keys.length - 1);
+      shown |= min_of(whole_word(blocks.holding(sequence.index, place.head(r, c), query, key)), 1U) << c;
+    }
+    if (is_one_block) shown = 0 - shown;
+    HIPATTN_UNROLL
+    for (int c = 0; c < Scores::kColumnSlots; ++c)
+      scores.at[r][c] = (shown >> c & 1U) != 0 ? scores.at[r][c] : -kInfinity;
+  }
+}
+
+template <class Scores>
+HIPATTN_DEVICE void hide_all(Scores& scores) {
+  scores.for_each([](float& s, int, int) HIPATTN_LAMBDA { s = -kInfinity; });
 }
 
 template <class Scores, class Place>

@@ -1,5 +1,6 @@
 // A workgroup's query rows. The query heads that share a key head are packed as rows, head fastest, so that
-// they read each key tile once, and a single query still fills a tile.
+// they read each key tile once, and a single query still fills a tile. Long calls whose masks differ by head
+// unpack them, so that a tile skips all that its own head hides.
 #pragma once
 
 #include "hip/attention/sequence.h"
@@ -14,9 +15,12 @@ struct QueryRow {
 template <int Rows>
 class QueryTile {
  public:
+  static constexpr bool kOwnsKeys = false;
+  static constexpr int kRows = Rows;
+
   // `tile` counts through one sequence, or through all of a packed batch.
-  HIPATTN_DEVICE QueryTile(const AttentionArgs& args, int sequence, int key_head, int tile)
-      : args_(args), key_head_(key_head) {
+  HIPATTN_DEVICE QueryTile(const AttentionArgs& args, int sequence, int group, int tile)
+      : args_(args), group_(group) {
     const BatchArgs& batch = args.batch;
     TileOfSequence place{sequence, tile};
     if (batch.offsets_q.data != nullptr) {
@@ -28,7 +32,10 @@ class QueryTile {
   }
 
   HIPATTN_DEVICE const Sequence& sequence() const { return sequence_; }
-  HIPATTN_DEVICE int key_head() const { return key_head_; }
+  HIPATTN_DEVICE int key_head() const { return args_.unpacked_heads.quotient(group_); }
+  HIPATTN_DEVICE Range heads(int /*streamed_head*/ = 0) const {
+    return {group_ * args_.group.value, (group_ + 1) * args_.group.value};
+  }
 
   // From the tile's first row on: the rows that are queries, and those that have an output, padding included.
   HIPATTN_DEVICE int real_rows() const { return sequence_.queries.length * args_.group.value - first_row_; }
@@ -37,7 +44,7 @@ class QueryTile {
   HIPATTN_DEVICE QueryRow at(int row) const {
     int position = first_row_ + row;
     const int member = args_.group.take_from(position);
-    return {position, key_head_ * args_.group.value + member};
+    return {position, group_ * args_.group.value + member};
   }
 
   HIPATTN_DEVICE int64_t offset_in(const HeadsView& view, int row) const {
@@ -58,6 +65,12 @@ class QueryTile {
         real_rows(), columns - first_column, view.column_stride, view.access);
   }
 
+  // Of the real ones among `rows`.
+  HIPATTN_DEVICE Range positions(Range rows) const {
+    if (rows.begin >= real_rows()) return {0, 0};
+    return {at(rows.begin).position, last_position(rows.begin, rows.size()) + 1};
+  }
+
   // The keys that any, or that each, of `count` rows from `first` sees.
   HIPATTN_DEVICE Range visible_to_any(int first, int count) const {
     if (first >= real_rows()) return {0, 0};
@@ -75,7 +88,7 @@ class QueryTile {
 
   const AttentionArgs& args_;
   Sequence sequence_{};
-  int key_head_;
+  int group_;
   int first_row_;
 };
 

@@ -4,6 +4,7 @@
 
 #include "hip/attention/backward_sides.h"
 #include "hip/attention/hidden_keys.h"
+#include "hip/attention/score_mods.h"
 #include "hip/attention/softmax.h"
 #include "hip/tile/resident_operand.h"
 
@@ -34,25 +35,74 @@ HIPATTN_DEVICE void settle_leaders(const Side& side, const Scores& probabilities
   });
 }
 
-// With `through_cap`, `grads` take the softcap's slope.
-template <class Scores>
-HIPATTN_DEVICE void cap_scores(const AttentionArgs& inputs, Scores& scores, Scores& grads, bool through_cap) {
-  scale_and_cap(inputs, scores);
-  if (through_cap && inputs.softcap > 0) {
-    const float inverse = 1 / inputs.softcap;
-    grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
-      const float tangent = scores.at[r][c] * inverse;
-      grad *= fused_multiply_add(-tangent, tangent, 1);
-    });
-  }
+HIPATTN_DEVICE float softcap_slope(float capped, float inverse_cap) {
+  const float tangent = capped * inverse_cap;
+  return fused_multiply_add(-tangent, tangent, 1);
 }
 
-template <DType Type, class Place, class Scores>
-HIPATTN_DEVICE void bias_scores(const AttentionArgs& inputs, const Sequence& sequence, const Place& place,
-                                Scores& scores) {
-  add_biases(inputs, sequence, place, scores);
-  if (Type == DType::bf16 && inputs.has_fine_bias)
+template <class Scores>
+HIPATTN_DEVICE void pass_through_cap(Scores& grads, const Scores& capped, float softcap) {
+  const float inverse = fast_reciprocal(softcap);
+  grads.for_each([&](float& grad, int r, int c)
+                     HIPATTN_LAMBDA { grad *= softcap_slope(capped.at[r][c], inverse); });
+}
+
+// Before a NaN from a float32 bias becomes an operand.
+template <DType Type, class Scores>
+HIPATTN_DEVICE void make_nans_packable(Scores& scores) {
+  if constexpr (Type == DType::bf16)
     scores.for_each([](float& score, int, int) HIPATTN_LAMBDA { score = with_packable_nan(score); });
+}
+
+// The columns from `first`, for one wavefront.
+struct StepTile {
+  int first;
+  TileFlags flags;
+  bool is_edge;       // of the window
+  bool hides = true;  // any score
+};
+
+// Turns `scores` into the probabilities that dropout kept, and `grads` from dP into the gradients of the
+// scaled scores, or of the logits after any softcap if `through_cap` is false. Both carry kLog2WeightScale.
+template <class Product, bool Interior, class Side, class Mods, class Scores>
+HIPATTN_DEVICE void differentiate_scores(const AttentionArgs& inputs, const Side& side,
+                                         [[maybe_unused]] Mods& mods, [[maybe_unused]] const StepTile& tile,
+                                         float unit, Scores& scores, Scores& grads, bool through_cap = true) {
+  constexpr DType kType = Product::kKind.dtype;
+  constexpr bool kScalesGradOut = scales_grad_out(Product::kKind);
+  const bool drops = !Interior && tile.flags.has(kDrops);
+  KeptBits<Scores> kept;
+  if (drops) {
+    const float keep_scale = inputs.dropout.keep_scale;
+    mods.dropout().draw(tile.first, [&](bool is_kept, int r, int c) HIPATTN_LAMBDA {
+      if constexpr (Side::Owned::kOwnsKeys) kept.note(is_kept, r, c);
+      grads.at[r][c] = is_kept ? grads.at[r][c] * keep_scale : 0;
+    });
+  }
+  grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
+    const RowTerms terms = side.terms(r, c);
+    grad = kScalesGradOut ? fused_multiply_add(grad, terms.unscale, -terms.delta) : grad - terms.delta;
+  });
+  if constexpr (!Interior) {
+    mods.cap(scores, tile.flags);
+    if (through_cap && tile.flags.has(kSoftcap)) pass_through_cap(grads, scores, reread(inputs).softcap);
+    mods.bias(scores, tile.first, tile.flags);
+    if (tile.flags.has(kFineBias)) make_nans_packable<kType>(scores);
+  }
+  if (!Interior && tile.is_edge) apply_window_mask(side.place(tile.first), scores);
+
+  scores.for_each([&](float& score, int r, int c) HIPATTN_LAMBDA {
+    score = scaled_probability<kType>(score, side.terms(r, c), unit);
+    grads.at[r][c] *= score;
+  });
+  // At a hidden key, dP may be NaN.
+  if (!Interior && tile.hides)
+    grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA { grad = scores.at[r][c] == 0 ? 0 : grad; });
+  settle_leaders<kType>(side, scores, grads, !Interior && through_cap && tile.flags.has(kSoftcap));
+  if constexpr (kScalesGradOut)
+    scores.for_each([&](float& p, int r, int c) HIPATTN_LAMBDA { p *= side.terms(r, c).unscale; });
+  // Only dV takes the probabilities.
+  if (Side::Owned::kOwnsKeys && drops) kept.strike(scores);
 }
 
 template <class Product, class Layout>
@@ -69,7 +119,6 @@ struct ScoreGradients {
   static constexpr int kFirstStreamed = kTiles.first_streamed();
   static constexpr int kSecondStreamed = kTiles.second_streamed();
   static constexpr int kRowTerms = kTiles.row_terms();
-  static constexpr int kKeepBits = kTiles.keep_bits();
   static_assert(kTiles.lds_bytes() <= lds_limit(kFamily));
 
   using Scores = Accumulator<Product, kWaveRows, kStreamed>;
@@ -108,7 +157,7 @@ struct ScoreGradients {
   const Owned& owned;
   char* lds;
   HotArgument<AttentionArgs> hot;  // args.inputs
-  int first_row;
+  int first_row, head;
   Side side;
   TokenRows<kType> first_rows, second_rows;
   FirstTile first_tile;
@@ -121,6 +170,7 @@ struct ScoreGradients {
         lds(workgroup_lds),
         hot(args.inputs),
         first_row(wave_index() * kWaveRows),
+        head(streamed_head),
         side(args, owned, first_row, streamed_head, lds + kRowTerms),
         first_rows(args.inputs.batch, Side::streamed_view(args, false),
                    Side::streamed_tokens(owned.sequence()), streamed_head, 0, args.inputs.head_size),
@@ -129,15 +179,15 @@ struct ScoreGradients {
         first_tile(lds + kFirstStreamed),
         second_tile(lds + kSecondStreamed) {}
 
-  HIPATTN_DEVICE bool wave_sees(int first) const {
-    return owned.visible_to_any(first_row, kWaveRows).meets(first, kStreamed);
+  HIPATTN_DEVICE bool wave_sees(int first, TileFlags flags = {}) const {
+    return flags.has(kShowsWave) && owned.visible_to_any(first_row, kWaveRows).meets(first, kStreamed);
   }
 
   // Before dS K. Needs a barrier between it and the writing of the first streamed tile.
-  HIPATTN_DEVICE void clear_hidden([[maybe_unused]] int first) const {
+  HIPATTN_DEVICE void clear_hidden([[maybe_unused]] int first, [[maybe_unused]] TileFlags flags) const {
     if constexpr (!kOwnsKeys) {
       const AttentionArgs& inputs = reread(args.inputs);
-      if (may_hold_hidden_keys(inputs, owned, first))
+      if (may_hold_hidden_keys(inputs, owned, first, flags))
         clear_hidden_keys<kThreads>(inputs, owned, first_tile, first);
     }
   }
@@ -171,50 +221,15 @@ struct ScoreGradients {
     }
   }
 
-  // Turns `scores` into the probabilities that dropout kept, and `grads` from dP into the gradients of the
-  // scaled scores, or of the logits after any softcap if `through_cap` is false. Both carry kLog2WeightScale.
+  // See differentiate_scores.
   template <bool Interior>
-  HIPATTN_DEVICE void differentiate(Scores& scores, Scores& grads, int first, bool through_cap = true) const {
-    const AttentionArgs& inputs = args.inputs;
-    const bool drops = !Interior && inputs.dropout.seed.data != nullptr;
-    uint32_t kept = 0;
-    if (drops) {
-      const auto keeps = side.draw_dropout(lds + kKeepBits, first);
-      const float keep_scale = inputs.dropout.keep_scale;
-      grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
-        kept |= keeps(r, c) ? bit_of(r, c) : 0;
-        grad = keeps(r, c) ? grad * keep_scale : 0;
-      });
-    }
-    grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
-      const RowTerms terms = side.terms(r, c);
-      grad = kScalesGradOut ? fused_multiply_add(grad, terms.unscale, -terms.delta) : grad - terms.delta;
-    });
-    if constexpr (!Interior) {
-      const AttentionArgs& options = reread(inputs);
-      cap_scores(options, scores, grads, through_cap);
-      const auto place = side.place(first);
-      bias_scores<kType>(options, owned.sequence(), place, scores);
-      if (!owned.visible_to_all(first_row, kWaveRows).covers(first, kStreamed))
-        apply_window_mask(place, scores);
-    }
-
-    const float unit = hot.logit_unit() * kLog2OfE;
-    scores.for_each([&](float& score, int r, int c) HIPATTN_LAMBDA {
-      score = scaled_probability<kType>(score, side.terms(r, c), unit);
-      // At a hidden key, dP may be NaN.
-      grads.at[r][c] = !Interior && score == 0 ? 0 : grads.at[r][c] * score;
-    });
-    settle_leaders<kType>(side, scores, grads, !Interior && through_cap && inputs.softcap > 0);
-    if constexpr (kScalesGradOut)
-      scores.for_each([&](float& p, int r, int c) HIPATTN_LAMBDA { p *= side.terms(r, c).unscale; });
-    if (drops)
-      scores.for_each([&](float& p, int r, int c) HIPATTN_LAMBDA { p = (kept & bit_of(r, c)) != 0 ? p : 0; });
+  HIPATTN_DEVICE void differentiate(Scores& scores, Scores& grads, int first, TileFlags flags,
+                                    bool through_cap = true) const {
+    LeanScoreMods<Scores, Owned> mods(args.inputs, owned, first_row, head);
+    const bool is_edge = !Interior && !owned.visible_to_all(first_row, kWaveRows).covers(first, kStreamed);
+    differentiate_scores<Product, Interior>(args.inputs, side, mods, {first, flags, is_edge},
+                                            hot.logit_unit() * kLog2OfE, scores, grads, through_cap);
   }
-
- private:
-  static_assert(Scores::kRowSlots * Scores::kColumnSlots <= 32);
-  static HIPATTN_DEVICE uint32_t bit_of(int r, int c) { return 1U << (r * Scores::kColumnSlots + c); }
 };
 
 }  // namespace hipattn::kernels

@@ -37,7 +37,22 @@ class SoftmaxOps {
     });
   }
 
+  // After all the ops, calls `amend()`, in which `word_of` holds two neighbouring weights of a row.
+  template <class Amend>
+  HIPATTN_DEVICE void amend_packed(const Amend& amend) {
+    arrange_all();
+    amend();
+    arrange_all();
+  }
+  HIPATTN_DEVICE uint32_t& word_of(int r, int c) { return packed.block[r].word[c / 2]; }
+
  private:
+  // It is its own inverse.
+  HIPATTN_DEVICE void arrange_all() {
+    HIPATTN_UNROLL
+    for (int word = 0; word < kPairs / 2; ++word) Output::arrange(packed, word);
+  }
+
   static HIPATTN_DEVICE int row_of(int index) { return index / 2 % 2; }
   HIPATTN_DEVICE float& score(int index) { return scores.at[row_of(index)][index / 4 * 2 + index % 2]; }
 

@@ -75,37 +75,45 @@ struct StepGradients {
 
   // What the product adds dP to: -delta, unless a scaled dP must be scaled first.
   template <class Terms>
-  static HIPATTN_DEVICE Scores start_of_grads(const Terms& rows, bool from_zero) {
+  static HIPATTN_DEVICE Scores start_of_grads(const Terms& rows) {
     Scores grads;
     grads.for_each([&](float& grad, int r, int c)
-                       HIPATTN_LAMBDA { grad = kScalesGradOut || from_zero ? 0 : -rows.terms(r, c).delta; });
+                       HIPATTN_LAMBDA { grad = kScalesGradOut ? 0 : -rows.terms(r, c).delta; });
     return grads;
   }
 
-  // From that sum to dS.
-  template <class Terms, class Weights>
-  static HIPATTN_DEVICE void differentiate(Scores& grads, const Terms& rows, const Weights& weights,
-                                           bool is_edge, bool has_saturated_row) {
+  // From that sum to dP - delta.
+  template <class Terms>
+  static HIPATTN_DEVICE void subtract_delta([[maybe_unused]] Scores& grads,
+                                            [[maybe_unused]] const Terms& rows) {
     if constexpr (kScalesGradOut) {
       grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
         grad = fused_multiply_add(grad, rows.terms(r, c).unscale, -rows.terms(r, c).delta);
       });
     }
+  }
+
+  // From there to dS. With `AreFactors`, see step_score_mods.h.
+  template <bool AreFactors = false, class Terms, class Weights>
+  static HIPATTN_DEVICE void differentiate(Scores& grads, const Terms& rows, const Weights& weights,
+                                           bool is_edge, bool has_saturated_row, bool is_capped = false) {
     if (HIPATTN_RARELY(is_edge || has_saturated_row)) {
       // Reads that it shared with the usual case would all move ahead of the branch, and spill.
-      for_each_weight(weights, grads, recomputed(lane_index()),
-                      [&](float& grad, float weight, int r, int c) HIPATTN_LAMBDA {
-                        const RowTerms terms = rows.terms(r, c);
-                        const float seen =
-                            is_edge && weight == 0 ? 0 : grad;  // at a hidden key, dP may be NaN
-                        grad = leads<kType>(terms, weight) ? terms.leader_gradient() : seen;
-                        if constexpr (is_cdna(kFamily)) grad = unpaired(grad * weight);
-                      });
+      for_each_weight(
+          weights, grads, recomputed(lane_index()),
+          [&](float& grad, float weight, int r, int c) HIPATTN_LAMBDA {
+            if constexpr (AreFactors) weight = magnitude(weight);
+            const RowTerms terms = rows.terms(r, c);
+            const float seen = is_edge && weight == 0 ? 0 : grad;  // at a hidden key, dP may be NaN
+            const bool is_settled = leads<kType>(terms, weight) && (!is_capped || terms.log2_sum == 0);
+            grad = is_settled ? terms.leader_gradient() : seen;
+            if constexpr (is_cdna(kFamily)) grad = unpaired(grad * weight);
+          });
       // CDNA's compiler would copy the gradients in the usual case, to meet those of this one.
       if constexpr (is_cdna(kFamily)) return;
     }
     for_each_weight(weights, grads, lane_index(), [](float& grad, float weight, int, int) HIPATTN_LAMBDA {
-      grad = unpaired(grad * weight);
+      grad = unpaired(grad * (AreFactors ? magnitude(weight) : weight));
     });
   }
 

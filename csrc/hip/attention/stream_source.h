@@ -13,7 +13,7 @@
 //   barrier
 //   stream.end_step(the next step's buffer, from 0);
 //
-// `Interior` promises whole chunks, and that the tile which starts to load is whole.
+// `Interior` promises whole chunks, and that the tile which starts to load is whole or past `end`.
 // Every wavefront may read, and calls end_step. transposing_stream.h and direct_streams.h have the streams.
 #pragma once
 
@@ -37,6 +37,10 @@ struct LdsBytes {
   int size;
 };
 
+// The end of a stream whose interior steps are never last, which then compile without the comparison.
+inline constexpr int kEndless = -1;
+HIPATTN_DEVICE bool is_before(int position, int end) { return end == kEndless || position < end; }
+
 // One head of one sequence.
 struct StreamSource {
   const BatchArgs& batch;
@@ -45,6 +49,7 @@ struct StreamSource {
   int head, columns;
   int first_column;       // of those that `columns()` gives
   bool has_whole_chunks;  // see TileLoader::begin_whole. Rows then don't overlap either.
+  int end;                // at which even an interior step stops loading
 
   // They may start at any element, as those of an odd head size do. A stream then prefetches the aligned
   // words that cover them, and shifts those into place.

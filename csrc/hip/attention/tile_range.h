@@ -33,6 +33,13 @@ class TileRange {
     return range;
   }
 
+  HIPATTN_DEVICE Range tiles() const { return tiles_; }
+  HIPATTN_DEVICE TileRange part(Range tiles) const {
+    TileRange range = *this;
+    range.tiles_ = tiles;
+    return range;
+  }
+
   HIPATTN_DEVICE bool is_empty() const { return tiles_.size() == 0; }
   HIPATTN_DEVICE int first() const { return tiles_.begin * Size; }
   HIPATTN_DEVICE int end() const { return tiles_.end * Size; }

@@ -58,6 +58,9 @@ struct ForwardScheduler {
   constexpr int64_t workgroups() const { return int64_t{leading_workgroups} + deferred_workgroups; }
   constexpr bool has_one_tile() const { return leading.tiles.value == 1 && deferred_workgroups == 0; }
 
+  // How many of a head's tiles start before this one, if none is deferred.
+  constexpr int rank_of(int tile) const { return leading.tiles.value - 1 - tile; }
+
   // In a long kernel AMD's compiler would call it, and then take the result to differ between lanes.
   [[gnu::always_inline]] constexpr TileScheduler::Place place_of(unsigned workgroup) const {
     if (workgroup >= leading_workgroups)

@@ -8,7 +8,7 @@
 //          K [keys, depth]
 //          V [keys, values]     transposed where the family needs that
 //          P [rows, keys]       on the scalar path only
-//          dropout's keep bits
+//          each wavefront's MaskTile     in the score-mod variant, where the family needs that
 //
 // V loads while Q K^T is computed, and the next K while P V is, or along with V (kFetchesBoth). So one stage
 // is enough. With two, the V that loads is the next one as well, and one barrier serves a step. Tiles that
@@ -38,8 +38,10 @@ class TiledForward {
   static constexpr int kValueTile = kTiles.value_tile();
   static constexpr int kStageBytes = kTiles.stage_bytes();
   static constexpr int kScratch = kTiles.scratch();
-  static constexpr int kKeepBits = kTiles.keep_bits();
+  static constexpr int kMaskTiles = kTiles.mask_tiles();
   static constexpr bool kGeneral = Variant == kGeneralForward;
+  static constexpr bool kIsResident = Variant == kScoreModForward;
+  static constexpr bool kTakesMasks = kGeneral || kIsResident;
   // CDNA's plain calls have a pipeline, which `tune` weighs against this loop at its simplest. At the
   // smallest head size, the softmax is most of any loop's work.
   static constexpr bool kLazy =
@@ -72,23 +74,51 @@ class TiledForward {
         values_(args.batch, args.v, queries.sequence().keys, queries.key_head(), first_value,
                 args.value_size),
         q_(lds),
-        rows_(args, queries, wave_index() * kWaveRows) {}
+        rows_(args, queries, wave_index() * kWaveRows, lds + kMaskTiles) {}
 
   HIPATTN_DEVICE void invalidate() { rows_.invalidate(); }
   HIPATTN_DEVICE void store(const ForwardArgs& args, int split) { rows_.store(args, first_value_, split); }
 
-  HIPATTN_DEVICE void attend(const TileRange<kKeys>& tiles) {
-    if constexpr (!kInSlices) load_slice(tiles.first(), 0);
-    tiles.template for_each_tile<kHasInteriorLoop>(
-        [&](auto interior, int first_key, bool is_last)
-            HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });
-    if constexpr (kTailKeys > 0) {
-      const int first_key = tiles.end() - kKeys;
-      if (is_tail(first_key) && rows_.template sees_any<false>(first_key, kKeys)) attend_to_tail(first_key);
-    }
+  // The first `whole_keys` load in whole chunks.
+  HIPATTN_DEVICE void attend(const TileRange<kKeys>& tiles, int whole_keys) {
+    bool is_first = true;
+    whole_keys_ = whole_keys;
+    const Range own{rows_.first_row(), rows_.first_row() + kWaveRows};
+    map_.for_each_run(args_, queries_, own, 0, tiles, [&](const TileRange<kKeys>& run) HIPATTN_LAMBDA {
+      if (!is_first && !kIsResident) workgroup_sync();
+      attend_to_run(run, is_first);
+      is_first = false;
+    });
   }
 
  private:
+  HIPATTN_DEVICE void attend_to_run(const TileRange<kKeys>& tiles, bool is_first) {
+    if constexpr (kIsResident) rows_.mods().fetch(tiles.first(), map_.at(tiles.first()));
+    if (!kInSlices && (!kIsResident || tiles.first() != after_run_)) {
+      stage_ = 0;
+      load_slice(tiles.first(), 0, is_first);
+    }
+    if constexpr (kIsResident) {
+      const int last = tiles.end() - kKeys;
+      after_run_ = map_.next_run(tiles, last);
+      if (after_run_ + kKeys > whole_keys_) after_run_ = last;
+      map_.for_each_tile(
+          tiles, whole_keys_,
+          [&](auto form, int first_key, bool is_last)
+              HIPATTN_LAMBDA { step<decltype(form)>(first_key, is_last); },
+          [&](int first_key, TileFlags flags) HIPATTN_LAMBDA { rows_.mods().fetch(first_key, flags); });
+    } else {
+      tiles.template for_each_tile<kHasInteriorLoop>(
+          [&](auto interior, int first_key, bool is_last)
+              HIPATTN_LAMBDA { step<PlainOrEdge<decltype(interior)::kValue>>(first_key, is_last); });
+    }
+    if constexpr (kTailKeys > 0) {
+      const int first_key = tiles.end() - kKeys;
+      if (is_tail(first_key) && rows_.template sees_any<false>(first_key, kKeys, map_.at(first_key)))
+        attend_to_tail(first_key);
+    }
+  }
+
   HIPATTN_DEVICE int next_stage() const { return kDoubleBuffered ? kStageBytes - stage_ : 0; }
   HIPATTN_DEVICE KeysTile key_tile(int stage) const { return KeysTile(lds_ + kKeyTile + stage); }
   HIPATTN_DEVICE ValuesTile value_tile(int stage) const { return ValuesTile(lds_ + kValueTile + stage); }
@@ -101,35 +131,39 @@ class TiledForward {
   HIPATTN_DEVICE void attend_to_tail(int first_key) {
     Accumulator<Product, kWaveRows, kTailKeys> scores{};
     Product::multiply(scores, q_.operand(), key_tile(stage_).rows_from());
-    rows_.modify_scores(scores, first_key);
-    rows_.template weigh<false>(scores, scores, first_key, nullptr);
+    rows_.template modify_scores<false>(scores, first_key, map_.at(first_key));
+    rows_.template weigh<false>(scores, scores, first_key, map_.at(first_key));
     Product::multiply(rows_.out(), Product::as_operand(scores, nullptr),
                       value_tile(stage_).template columns_from<kTailKeys>());
   }
 
-  HIPATTN_DEVICE void load_slice(int first_key, int first_column) {
+  HIPATTN_DEVICE void load_slice(int first_key, int first_column, bool loads_queries = true) {
     Loader<KeysTile> key_loader;
     Loader<ValuesTile> value_loader;
     key_loader.begin(key_tile(0), keys_.source(first_key, first_column));
-    q_.begin(queries_.template source<Type>(args_.q, first_column, args_.head_size));
+    if (loads_queries) q_.begin(queries_.template source<Type>(args_.q, first_column, args_.head_size));
     if constexpr (kDoubleBuffered) value_loader.begin(value_tile(0), values_.source(first_key));
     key_loader.finish(key_tile(0));
     if constexpr (kDoubleBuffered) value_loader.finish(value_tile(0));
-    q_.finish();
+    if (loads_queries) q_.finish();
     workgroup_sync();
   }
 
-  template <bool Interior>
+  template <class Form, bool Interior = Form::kValue>
   HIPATTN_DEVICE void step(int first_key, bool is_last) {
+    const StepFlags tiles = map_.template of_step<Form>(first_key, is_last);
+    const TileFlags flags = tiles.own;
+    const int next_key = kIsResident && is_last ? after_run_ : first_key + kKeys;
+    if constexpr (kIsResident) is_last = false;
     const bool computes =
-        rows_.template sees_any<Interior>(first_key, kKeys) && (Interior || !is_tail(first_key));
+        rows_.template sees_any<Interior>(first_key, kKeys, flags) && (Interior || !is_tail(first_key));
     Loader<ValuesTile> value_loader;
     Loader<KeysTile> key_loader;
     if constexpr (kFetchesBoth) {
       fetch_both<Interior>(value_loader, key_loader, first_key, is_last);
     } else if (!kDoubleBuffered || !is_last) {
-      values_.template begin_load<Interior>(value_loader, value_tile(next_stage()),
-                                            first_key + (kDoubleBuffered ? kKeys : 0));
+      begin_load<Interior>(values_, value_loader, value_tile(next_stage()),
+                           kDoubleBuffered ? next_key : first_key);
     }
     Scores scores{};
     if constexpr (kInSlices) {
@@ -151,32 +185,44 @@ class TiledForward {
       value_loader.finish(value_tile(next_stage()));
       workgroup_sync();
     }
-    if constexpr (!Interior && kGeneral) {
+    if constexpr (Form::kModifies && kTakesMasks) {
       const AttentionArgs& args = reread(args_);
-      if (may_hold_hidden_keys(args, queries_, first_key))
+      if (kIsResident ? flags.has(kHides) : may_hold_hidden_keys(args, queries_, first_key, flags))
         clear_hidden_keys<kThreads>(args, queries_, value_tile(stage_), first_key);
     }
 
-    // RDNA can't hold the next K in registers beside a mask's loads.
-    constexpr bool kMasksFirst = !Interior && is_rdna(kFamily);
+    // RDNA can't hold the next K in registers beside a mask's loads, and the next MaskTile should start soon.
+    constexpr bool kMasksFirst = (!Interior && is_rdna(kFamily)) || kIsResident;
     if constexpr (kMasksFirst) {
-      if (computes) rows_.modify_scores(scores, first_key);
+      if (computes) rows_.template modify_scores<Interior>(scores, first_key, flags);
     }
+    if constexpr (kIsResident) rows_.mods().fetch(first_key + kKeys, tiles.next);
     const bool prefetches = !kInSlices && !is_last;
     if constexpr (kFetchesBoth) {
       if (prefetches) key_loader.copy_unfetched(key_tile(next_stage()), keys_.source(first_key + kKeys));
     } else if (prefetches) {
-      keys_.template begin_load<Interior>(key_loader, key_tile(next_stage()), first_key + kKeys);
+      begin_load<Interior>(keys_, key_loader, key_tile(next_stage()), next_key);
     }
     if (computes) {
-      if constexpr (!Interior && !kMasksFirst) rows_.modify_scores(scores, first_key);
-      rows_.template weigh<Interior>(scores, scores, first_key, lds_ + kKeepBits);
+      if constexpr (!kMasksFirst) rows_.template modify_scores<Interior>(scores, first_key, flags);
+      rows_.template weigh<Interior>(scores, scores, first_key, flags);
       Product::multiply(rows_.out(), Product::as_operand(scores, lds_ + kScratch),
                         value_tile(stage_).columns_from());
     }
     if (prefetches) key_loader.finish(key_tile(next_stage()));
     if (!is_last) workgroup_sync();
     if (!is_last) stage_ = next_stage();
+  }
+
+  // Under several rules at once no tile is interior, but most can load as if it were.
+  template <bool Interior, class Tokens, class TileLoader, class Tile>
+  HIPATTN_DEVICE void begin_load(const Tokens& tokens, TileLoader& loader, const Tile& tile,
+                                 int first_key) const {
+    if (Interior || (kIsResident && first_key + kKeys <= whole_keys_)) {
+      tokens.template begin_load<true>(loader, tile, first_key);
+    } else if constexpr (!Interior) {
+      tokens.template begin_load<false>(loader, tile, first_key);
+    }
   }
 
   template <bool Interior, class ValueLoader, class KeyLoader>
@@ -203,8 +249,12 @@ class TiledForward {
   int first_value_;
   TokenRows<Type, kGeneral> keys_, values_;
   ResidentOperand<Product, kTiles.waves, kWaveRows, kDepth, kTiles.prefetches_unaligned> q_;
+  int whole_keys_ = 0;
+  // What the score-mod variant loads in a run's last step: the next run's first tile, or else its own again.
+  int after_run_ = -1;
   int stage_ = 0;  // the offset of the stage that a step reads
-  ForwardRows<Product, Queries, Scores, Accumulator<Product, kWaveRows, kValues>, kGeneral, kLazy> rows_;
+  ForwardRows<Product, Queries, Scores, Accumulator<Product, kWaveRows, kValues>, Variant, kLazy> rows_;
+  Choose<kTakesMasks, TileMap<kKeys, kIsResident>, NoTileMap<kKeys>> map_;
 };
 
 }  // namespace hipattn::kernels

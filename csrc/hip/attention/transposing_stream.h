@@ -46,7 +46,8 @@ class TransposingStream {
         whole_rows_(source.has_whole_chunks ? source.tokens.length
                     : is_unaligned_         ? source.tokens.length - 1
                                             : 0),
-        first_column_(source.first_column) {}
+        first_column_(source.first_column),
+        end_(source.end) {}
 
   HIPATTN_DEVICE void start(int first) {
     const auto source = tokens_.source(first);
@@ -118,6 +119,7 @@ class TransposingStream {
   // Tiles go in order, so a row that is past the end stays so.
   template <bool Interior>
   HIPATTN_DEVICE void fetch(int first) {
+    if (Interior && end_ != kEndless) first = min_of(first, end_ - Rows);
     const char* start = data_ + uint64_t{row_bytes_} * static_cast<unsigned>(first);
     if (!Interior && HIPATTN_RARELY(first > whole_rows_ - Rows)) {
       const int rows = whole_rows_ - first - own_row(recomputed(thread_index()));
@@ -214,7 +216,7 @@ class TransposingStream {
   uint32_t row_bytes_;
   bool is_unaligned_;
   int whole_rows_;  // the first rows, which load in chunks
-  int first_column_;
+  int first_column_, end_;
   int next_ = 0;  // the first row of the next step's tile
   int offset_ = kLastOffset;
   uint32_t offsets_[kPasses][kGroup] = {};

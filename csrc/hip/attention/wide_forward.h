@@ -9,7 +9,6 @@
 //          two or three stages     each a slice [keys, depth] of K or V, transposed where that is needed
 //          P [rows, keys]
 //          floats [rows, peers]    through which the peers agree on a row's maximum
-//          dropout's keep bits
 //
 // A step passes K's slices, then V's, through the stages in turn. Each slice loads during the products with
 // the `stages` - 1 before it, and takes one barrier. Sharing P takes one more.
@@ -44,7 +43,6 @@ class WideForward {
   static constexpr int kStageBytes = kTiles.wide_stage_bytes();
   static constexpr int kWeights = kTiles.wide_weights();
   static constexpr int kRowValues = kTiles.wide_row_values();
-  static constexpr int kKeepBits = kTiles.wide_keep_bits();
   static constexpr bool kGeneral = Variant == kGeneralForward;
 
   // A wavefront's output holds its own columns of each slice.
@@ -83,14 +81,17 @@ class WideForward {
     rows_.store(args, peer_ * kOwnColumns, split);
   }
 
-  HIPATTN_DEVICE void attend(const TileRange<kKeys>& tiles) {
+  HIPATTN_DEVICE void attend(const TileRange<kKeys>& tiles, int /*whole_keys*/) {
     load_queries();
-    for_each_slice<false, 0, kAhead>([&](int slice) HIPATTN_LAMBDA {
-      load_while<false, KeySlice>(keys_, tiles.first(), slice, slice, []() HIPATTN_LAMBDA {});
-    });
-    workgroup_sync();
-    tiles.for_each_tile([&](auto interior, int first_key, bool is_last)
+    const Range own{rows_.first_row(), rows_.first_row() + 16};
+    map_.for_each_run(args_, queries_, own, 0, tiles, [&](const TileRange<kKeys>& run) HIPATTN_LAMBDA {
+      for_each_slice<false, 0, kAhead>([&](int slice) HIPATTN_LAMBDA {
+        load_while<false, KeySlice>(keys_, run.first(), slice, slice, []() HIPATTN_LAMBDA {});
+      });
+      workgroup_sync();
+      run.for_each_tile([&](auto interior, int first_key, bool is_last)
                             HIPATTN_LAMBDA { step<decltype(interior)::kValue>(first_key, is_last); });
+    });
     rows_.for_each_sum([&](float& sum, int r) HIPATTN_LAMBDA { add_over_peers(sum, r); });
   }
 
@@ -164,7 +165,8 @@ class WideForward {
 
   template <bool Interior>
   HIPATTN_DEVICE void step(int first_key, bool is_last) {
-    const bool computes = rows_.template sees_any<Interior>(first_key, kKeys);
+    const TileFlags flags = Interior ? TileFlags{} : map_.at(first_key);
+    const bool computes = rows_.template sees_any<Interior>(first_key, kKeys, flags);
     const int own_first_key = first_key + peer_ * kOwnKeys;
     Scores scores{};
     const auto add_scores = [&](int slice) HIPATTN_LAMBDA {
@@ -182,7 +184,7 @@ class WideForward {
       if (slice < kSlices - 1) workgroup_sync();
     });
     if (computes) {
-      if constexpr (!Interior) rows_.modify_scores(scores, own_first_key);
+      rows_.template modify_scores<Interior>(scores, own_first_key, flags);
       publish_maxima(scores);
     }
     workgroup_sync();
@@ -190,7 +192,7 @@ class WideForward {
     Weights weights{};
     const auto weigh = [&]() HIPATTN_LAMBDA {
       if (computes) {
-        rows_.template weigh<Interior>(scores, maxima(), own_first_key, lds_ + kKeepBits);
+        rows_.template weigh<Interior>(scores, maxima(), own_first_key, flags);
         publish_weights(scores);
       }
       workgroup_sync();
@@ -201,7 +203,7 @@ class WideForward {
       const ValueSlice tile(stage(kSlices + slice));
       if constexpr (!Interior && kGeneral) {
         const AttentionArgs& args = reread(args_);
-        if (may_hold_hidden_keys(args, queries_, first_key))
+        if (may_hold_hidden_keys(args, queries_, first_key, flags))
           clear_hidden_keys<kThreads>(args, queries_, tile, first_key);
       }
       if (computes)
@@ -312,7 +314,8 @@ class WideForward {
   int first_turn_ = 0;  // of the step
   TokenRows<Type, kGeneral> keys_, values_;
   typename Product::template Held<16, kWidth> held_[kHeldSlices]{};
-  ForwardRows<Product, Queries, Scores, Accumulator<OwnColumns, 16, Size / kPeers>, kGeneral> rows_;
+  ForwardRows<Product, Queries, Scores, Accumulator<OwnColumns, 16, Size / kPeers>, Variant> rows_;
+  Choose<kGeneral, TileMap<kKeys>, NoTileMap<kKeys>> map_;
 };
 
 }  // namespace hipattn::kernels

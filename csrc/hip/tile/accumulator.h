@@ -21,7 +21,8 @@ struct Accumulator {
   static HIPATTN_DEVICE int column(int slot) { return Product::column(slot); }
 
   // The same in every lane.
-  static HIPATTN_DEVICE int past_first_column(int slot) { return column(slot) - column(0); }
+  static HIPATTN_DEVICE int past_first_row(int slot) { return Product::row(slot, 0); }
+  static HIPATTN_DEVICE int past_first_column(int slot) { return Product::column(slot, 0); }
 
   // Calls `visit(value, row_slot, column_slot)` with a reference to each of the lane's elements.
   template <class Visit>

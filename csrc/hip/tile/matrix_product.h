@@ -60,8 +60,8 @@ struct MatrixProduct {
     }
   }
 
-  static HIPATTN_DEVICE int row(int slot) { return Atom::row(slot); }
-  static HIPATTN_DEVICE int column(int slot) { return Atom::column(slot); }
+  static HIPATTN_DEVICE int row(int slot, int lane = lane_index()) { return Atom::row(slot, lane); }
+  static HIPATTN_DEVICE int column(int slot, int lane = lane_index()) { return Atom::column(slot, lane); }
 
   template <DType Out, class Tile, class Visit>
   static HIPATTN_DEVICE void emit(const Tile& tile, const Visit& visit) {

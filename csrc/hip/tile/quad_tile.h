@@ -23,6 +23,9 @@ class QuadTile {
   HIPATTN_DEVICE explicit QuadTile(char* lds) : data_(reinterpret_cast<Element<Type>*>(lds)) {}
 
   HIPATTN_DEVICE Element<Type>* data() const { return data_; }
+  static HIPATTN_DEVICE int row_of(unsigned element) {
+    return static_cast<int>(element / (4 * Columns) * 4 + element % 4);
+  }
 
   // Goes with one half of a left fragment of the 32 rows from `first_row`. The chunk's first half gives the
   // even ones of a lane's 8 columns of the span from `first_column`, and its second half the odd ones.

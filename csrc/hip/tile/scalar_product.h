@@ -15,8 +15,10 @@ struct ScalarProduct {
   static constexpr int kFirstRowPeer = 1;
   static constexpr int kLanesPerRow = 8;
 
-  static HIPATTN_DEVICE int row(int slot) { return lane_index() / 8 + slot * (kWaveSize / 8); }
-  static HIPATTN_DEVICE int column(int slot) { return lane_index() % 8 + slot * 8; }
+  static HIPATTN_DEVICE int row(int slot, int lane = lane_index()) {
+    return lane / 8 + slot * (kWaveSize / 8);
+  }
+  static HIPATTN_DEVICE int column(int slot, int lane = lane_index()) { return lane % 8 + slot * 8; }
 
   template <DType Out, class Tile, class Visit>
   static HIPATTN_DEVICE void emit(const Tile& tile, const Visit& visit) {

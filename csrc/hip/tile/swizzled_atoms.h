@@ -25,7 +25,9 @@ struct SwizzledAtom : MatrixAtom<Type> {
 // For sums over its rows. Transposing reads leave a lane runs of 4 columns.
 template <DType Type>
 struct TransposingAtom : MatrixAtom<Type> {
-  static HIPATTN_DEVICE int column(int slot) { return lane_index() / 16 * 4 + slot / 4 * 16 + slot % 4; }
+  static HIPATTN_DEVICE int column(int slot, int lane = lane_index()) {
+    return lane / 16 * 4 + slot / 4 * 16 + slot % 4;
+  }
 
   template <class Operand>
   static HIPATTN_DEVICE auto read_right(const Operand& operand, int column, int depth) {

@@ -43,6 +43,9 @@ class SwizzledTile {
   HIPATTN_DEVICE explicit SwizzledTile(char* lds) : data_(reinterpret_cast<Element<Type>*>(lds)) {}
 
   HIPATTN_DEVICE Element<Type>* data() const { return data_; }
+  static HIPATTN_DEVICE int row_of(unsigned element) {
+    return static_cast<int>(element / kPanelColumns % Rows);
+  }
 
   // What a row's columns are XORed with. It repeats every 16 rows, and rows 4 apart in an 8 have the same.
   static HIPATTN_DEVICE int swizzle(int row) {

@@ -1,6 +1,5 @@
-// Attention's backward pass on Hopper, without masks, biases or dropout. It divides the work as
-// attention/backward.h does, and has its own loop. `Size` bounds the head sizes, and `Variant` is a
-// BackwardSide.
+// Attention's backward pass on Hopper. It divides the work as attention/backward.h does, and has its own
+// loop. `Size` bounds the head sizes, and `Variant` is a BackwardSide, with or without kWithScoreMods.
 //
 // A persistent workgroup takes tile after tile of 128 owned rows. One warpgroup loads, and two compute, 64
 // rows each.
@@ -9,11 +8,13 @@
 //          the first streamed tile [streamed, Size], with its RowTerms on the key side, `stages` times
 //          the second streamed tile, `stages` times
 //          each wave's rounded gradient [16, 64]
+//          each wave's MaskTile, with kWithScoreMods
 //          two barriers for each slot
 #pragma once
 
 #include "hip/arch/early_start.h"
 #include "hip/attention/backward.h"
+#include "hopper/attention/hidden_keys.h"
 #include "hopper/attention/persistent.h"
 #include "hopper/attention/producer.h"
 #include "hopper/attention/staged_rows.h"
@@ -23,14 +24,17 @@ namespace hipattn::kernels {
 template <DType Type, int Size, int Variant>
 class HopperBackward {
   using Product = WarpgroupProduct<Type>;
-  static constexpr bool kOwnsKeys = Variant == kKeySide;
-  static constexpr HopperBackwardTiles kTiles = hopper_backward_tiles(Size, kOwnsKeys);
+  static constexpr bool kOwnsKeys = side_of(Variant) == kKeySide;
+  static constexpr bool kModifies = side_of(Variant) != Variant;
+  static constexpr HopperBackwardTiles kTiles = hopper_backward_tiles(Size, Variant);
   static constexpr int kStreamed = kTiles.streamed;
   using Scores = Accumulator<Product, 16, kStreamed>;
   using Sums = Accumulator<Product, 16, Size>;
   using Side = Choose<kOwnsKeys, KeySide<Scores, kHopperRows, kGroupThreads>, QuerySide<Scores, kHopperRows>>;
   using Owned = typename Side::Owned;
   using Walk = TileRange<kStreamed>;
+  using Map = Choose<kModifies, TileMap<kStreamed, true>, NoTileMap<kStreamed>>;
+  using Mods = Choose<kModifies, ResidentScoreMods<Type, Scores, Owned>, LeanScoreMods<Scores, Owned>>;
   static constexpr int kProducerRegisters = Size == 128 ? 40 : kOwnsKeys ? 88 : 72;
   using Loader = Producer<kProducerRegisters>;
   using OwnedTile = WgmmaTile<Type, kHopperRows, Size>;
@@ -39,7 +43,8 @@ class HopperBackward {
   using FirstRing = Ring<StreamedTile::kBytes + kTiles.term_bytes, kTiles.stages>;
   using SecondRing = Ring<StreamedTile::kBytes, kTiles.stages>;
   static constexpr int kOutput = OwnedRing::kBytes + FirstRing::kBytes + SecondRing::kBytes;
-  static constexpr int kBarriers = kOutput + kHopperRows / 16 * kStagedRowsBytes;
+  static constexpr int kMaskTiles = kOutput + kHopperRows / 16 * kStagedRowsBytes;
+  static constexpr int kBarriers = kMaskTiles + kTiles.mask_bytes;
   static_assert(kBarriers + OwnedRing::kBarrierBytes + 2 * FirstRing::kBarrierBytes <= kTiles.lds_bytes());
 
  public:
@@ -91,9 +96,10 @@ class HopperBackward {
   template <class Work>
   HIPATTN_DEVICE void for_each_tile(unsigned workgroup, const Work& work) const {
     for_each_head_tile(
-        args_.order, args_.key_heads, workgroup, [&](int sequence, int key_head, int tile) HIPATTN_LAMBDA {
-          const Owned owned(args_.inputs, sequence, key_head,
-                            kOwnsKeys ? tile : args_.order.tiles.value - 1 - tile);
+        args_.order, args_.key_heads, workgroup, [&](int sequence, int group, int rank) HIPATTN_LAMBDA {
+          const int usual = kOwnsKeys ? rank : args_.order.tiles.value - 1 - rank;
+          const Owned owned(args_.inputs, sequence, group,
+                            kModifies ? args_.by_work.at(sequence, group, rank, usual) : usual);
           if (owned.written_rows() > 0)
             work(owned, Walk(owned.visible_to_any(0, kHopperRows), owned.visible_to_all(0, kHopperRows)));
         });
@@ -115,10 +121,11 @@ class HopperBackward {
                                               });
       }
     });
+    Map map;
     HIPATTN_NO_UNROLL
     for (int member = 0; member < streamed_heads(); ++member) {
       const int head = owned.key_head() * streamed_heads() + member;
-      walk.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA {
+      const auto load_tiles = [&](int first) HIPATTN_LAMBDA {
         const auto begin = [&](char* slot, const Mbarrier& filled, int which) HIPATTN_LAMBDA {
           const HeadsView& view = Side::streamed_view(args_, which == 1);
           const int capacity = kOwnsKeys ? inputs.batch.query_capacity : inputs.batch.key_capacity;
@@ -139,7 +146,9 @@ class HopperBackward {
               args_.row_terms + inputs.row_index(tokens.batch, tokens.first + query, head),
               query < tokens.length);
         });
-      });
+      };
+      map.for_each_run(inputs, owned, {0, 0}, head, walk,
+                       [&](const Walk& run) HIPATTN_LAMBDA { run.for_each_tile_as_edge(load_tiles); });
     }
   }
 
@@ -148,11 +157,15 @@ class HopperBackward {
     char* const operands = owned_.await();
     const auto first_owned = OwnedTile(operands).rows_from(first_row);
     const auto second_owned = OwnedTile(operands + OwnedTile::kBytes).rows_from(first_row);
-    const float unit = args_.inputs.scale * kLog2OfE;
+    const float unit = (kModifies ? args_.inputs.logit_unit() : args_.inputs.scale) * kLog2OfE;
+    Map map;
     HIPATTN_NO_UNROLL
     for (int member = 0; member < streamed_heads(); ++member) {
-      Side side(args_, owned, first_row, owned.key_head() * streamed_heads() + member, nullptr);
-      walk.for_each_tile([&](auto interior, int first, bool /*is_last*/) HIPATTN_LAMBDA {
+      const int head = owned.key_head() * streamed_heads() + member;
+      Side side(args_, owned, first_row, head, nullptr);
+      Mods mods(args_.inputs, owned, first_row, head, owned_.slots() + kMaskTiles);
+      const auto step = [&](auto form, int first, bool is_last) HIPATTN_LAMBDA {
+        using Form = decltype(form);
         char* const slot = first_.await();
         const StreamedTile first_tile(slot);
         const StreamedTile second_tile(second_.await());
@@ -163,22 +176,20 @@ class HopperBackward {
         Product::template start<false>(scores, first_owned, first_tile.rows_from());
         Product::template start<false>(grads, second_owned, second_tile.rows_from());
 
-        Product::template wait<1>(scores);
-        if constexpr (!decltype(interior)::kValue) apply_window_mask(side.place(first), scores);
-        scores.for_each([&](float& score, int r, int c) HIPATTN_LAMBDA {
-          score = scaled_probability<Type>(score, side.terms(r, c), unit);
-        });
-        second_.finish_before_waiting(scores);
-
-        Product::template wait<0>(grads);
-        if constexpr (!kOwnsKeys) second_.release();
-        grads.for_each([&](float& grad, int r, int c) HIPATTN_LAMBDA {
-          const float probability = scores.at[r][c];
-          // At a hidden key, dP may be NaN. The query side reads no such key.
-          const bool is_hidden = kOwnsKeys && !decltype(interior)::kValue && probability == 0;
-          grad = is_hidden ? 0 : (grad - side.terms(r, c).delta) * probability;
-        });
-        settle_leaders<Type>(side, scores, grads, false);
+        const StepFlags tiles = map.template of_step<Form>(first, is_last);
+        [[maybe_unused]] const TileFlags flags = tiles.own;
+        if constexpr (kModifies && Form::kModifies) {
+          Product::template wait<0>(scores, grads);
+          if constexpr (!kOwnsKeys) second_.release();
+          const StepTile tile{first, flags, flags.has(kCutsWindow), flags.has(kCutsWindow | kHides)};
+          differentiate_scores<Product, false>(args_.inputs, side, mods, tile, unit, scores, grads);
+          mods.fetch(first + kStreamed, tiles.next);
+          if constexpr (!kOwnsKeys) clear_hidden_keys_in_group(args_.inputs, owned, first_tile, first, flags);
+        } else {
+          Product::template wait<1>(scores);
+          if constexpr (kModifies) mods.cap(scores, flags);
+          differentiate(side, first, kModifies ? flags.has(kCutsWindow) : !Form::kValue, unit, scores, grads);
+        }
         sums.first_scales.apply(grads, sums.first);
         const auto weights = Product::as_operand(scores, nullptr);
         Product::template start<true>(sums.first, Product::as_operand(grads, nullptr),
@@ -191,9 +202,40 @@ class HopperBackward {
           Product::template wait<0>(sums.first);
         }
         first_.release();
-      });
+      };
+      map.for_each_run(
+          args_.inputs, owned, {first_row, first_row + 16}, head, walk, [&](const Walk& run) HIPATTN_LAMBDA {
+            mods.fetch(run.first(), map.at(run.first()));
+            if constexpr (kModifies) {
+              map.for_each_tile(run, Side::streamed_tokens(owned.sequence()).length, step,
+                                [&](int first, TileFlags flags) HIPATTN_LAMBDA { mods.fetch(first, flags); });
+            } else {
+              run.for_each_tile([&](auto interior, int first, bool is_last) HIPATTN_LAMBDA {
+                step(PlainOrEdge<decltype(interior)::kValue>{}, first, is_last);
+              });
+            }
+          });
     }
     owned_.release();
+  }
+
+  // While the product of dP is in flight.
+  HIPATTN_DEVICE void differentiate(const Side& side, int first, bool is_edge, float unit, Scores& scores,
+                                    Scores& grads) {
+    if (is_edge) apply_window_mask(side.place(first), scores);
+    scores.for_each([&](float& score, int r, int c)
+                        HIPATTN_LAMBDA { score = scaled_probability<Type>(score, side.terms(r, c), unit); });
+    second_.finish_before_waiting(scores);
+
+    Product::template wait<0>(grads);
+    if constexpr (!kOwnsKeys) second_.release();
+    grads.for_each([&](float& grad, int r, int c)
+                       HIPATTN_LAMBDA { grad = (grad - side.terms(r, c).delta) * scores.at[r][c]; });
+    // At a hidden key, dP may be NaN. The query side reads no such key.
+    if (kOwnsKeys && is_edge)
+      grads.for_each([&](float& grad, int r, int c)
+                         HIPATTN_LAMBDA { grad = scores.at[r][c] == 0 ? 0 : grad; });
+    settle_leaders<Type>(side, scores, grads, false);
   }
 
   const HopperBackwardArgs& args_;

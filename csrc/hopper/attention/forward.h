@@ -1,6 +1,6 @@
-// Attention's forward pass on Hopper, for what attention/forward.h's plain variant takes. It shares that
-// kernel's windows and softmax, and has its own loop. `Size` bounds the head sizes, and the variant holds the
-// number of warpgroups that compute (tiles.h).
+// Attention's forward pass on Hopper, for what attention/forward.h's plain and score-mod variants take. It
+// shares that kernel's windows, score rules and softmax, and has its own loop. `Size` bounds the head sizes,
+// and the variant holds the number of warpgroups that compute (tiles.h).
 //
 // A persistent workgroup takes tile after tile of query rows, 64 for each of those groups. One more group
 // loads. Two groups ping-pong: one's P V and next Q K^T run during the other's softmax. Four hide more of a
@@ -10,6 +10,7 @@
 //          K [keys, Size] and V [keys, Size], `stages` times each
 //          (these three have 64 columns or more, or are transposed where memory holds them so)
 //          each wave's rounded output [16, 64]
+//          each wave's MaskTile, with kModifiesScores
 //          TileMetadata, once more than Q
 //          two barriers for each slot
 #pragma once
@@ -17,6 +18,7 @@
 #include "hip/attention/forward.h"
 #include "hopper/attention/edge_softmax.h"
 #include "hopper/attention/forward_output.h"
+#include "hopper/attention/hidden_keys.h"
 #include "hopper/attention/persistent.h"
 #include "hopper/attention/producer.h"
 #include "hopper/attention/tile_metadata.h"
@@ -32,6 +34,7 @@ class HopperForward {
   static constexpr int kKeys = kTiles.keys;
   using Queries = QueryTile<kRows>;
   using Walk = TileRange<kKeys>;
+  static constexpr bool kModifies = Variant == kModifiesScores;
   static constexpr bool kMayTransposeAny = (Variant & kMayTranspose) != 0;
   template <int Rows>
   using RowMajor = WgmmaTile<Type, Rows, kTiles.width()>;
@@ -50,7 +53,8 @@ class HopperForward {
   static constexpr bool kPingPongs = kGroups == 2;
   static_assert(sizeof(Metadata) == kTiles.metadata_bytes());
   static constexpr int kOutput = QueryRing::kBytes + 2 * KeyRing::kBytes;
-  static constexpr int kMetadata = kOutput + kRows / 16 * kStagedRowsBytes;
+  static constexpr int kMaskTiles = kOutput + kRows / 16 * kStagedRowsBytes;
+  static constexpr int kMetadata = kMaskTiles + kTiles.mask_bytes;
   static constexpr int kBarriers = kMetadata + MetadataRing::kBytes;
   static_assert(kBarriers + MetadataRing::kBarrierBytes + QueryRing::kBarrierBytes +
                     2 * KeyRing::kBarrierBytes <=
@@ -70,8 +74,14 @@ class HopperForward {
     }
     specialize_warps<kProducerRegisters, kGroups>(
         [&]() HIPATTN_LAMBDA { body.load_tiles(workgroup); },
-        [&](int wave)
-            HIPATTN_LAMBDA { body.compute_tiles(16 * wave, lds + kOutput + wave * kStagedRowsBytes); },
+        [&](int wave) HIPATTN_LAMBDA {
+          char* const output_lds = lds + kOutput + wave * kStagedRowsBytes;
+          if constexpr (kModifies) {
+            body.compute_modified_tiles(workgroup, 16 * wave, output_lds, lds + kMaskTiles);
+          } else {
+            body.compute_tiles(16 * wave, output_lds);
+          }
+        },
         body.metadata_, body.q_, body.k_, body.v_);
   }
 
@@ -87,13 +97,20 @@ class HopperForward {
     return kMayTransposeAny && map.is_transposed;
   }
 
+  template <class Work>
+  HIPATTN_DEVICE void for_each_query_tile(unsigned workgroup, const Work& work) const {
+    for_each_head_tile(args_.order, args_.key_heads, workgroup,
+                       [&](int sequence, int group, int tile) HIPATTN_LAMBDA {
+                         if constexpr (kModifies)
+                           tile = args_.by_work.at(sequence, group, args_.order.rank_of(tile), tile);
+                         const Queries queries(args_.inputs, sequence, group, tile);
+                         if (queries.written_rows() > 0) work(queries);
+                       });
+  }
+
   HIPATTN_DEVICE void load_tiles(unsigned workgroup) {
     Loader loader;
-    for_each_head_tile(args_.order, args_.key_heads, workgroup,
-                       [&](int sequence, int key_head, int tile) HIPATTN_LAMBDA {
-                         const Queries queries(args_.inputs, sequence, key_head, tile);
-                         if (queries.written_rows() > 0) load(loader, queries);
-                       });
+    for_each_query_tile(workgroup, [&](const Queries& queries) HIPATTN_LAMBDA { load(loader, queries); });
     metadata_.fill([&](char* slot) HIPATTN_LAMBDA {
       if (thread_index() == 0) reinterpret_cast<Metadata*>(slot)->written_rows = 0;
     });
@@ -145,14 +162,7 @@ class HopperForward {
             return TokenRows<Type>(inputs.batch, same, keys, queries.key_head(), 0, columns).source(first);
           });
     };
-    // K runs a tile ahead of V.
-    HIPATTN_NO_UNROLL
-    for (int first = walk.first(); first <= walk.end(); first += kKeys) {
-      if (first < walk.end()) load_tile(k_, args_.k, inputs.k, inputs.head_size, first);
-      if (first > walk.first()) {
-        load_tile(v_, args_.v, inputs.v, inputs.value_size, first - kKeys);
-        continue;
-      }
+    const auto write_metadata = [&]() HIPATTN_LAMBDA {
       const TilePlace last = keys_from(walk.end() - kKeys);
       const bool uses_tma_alone = rows.suits_tma(args_.q, transposes(args_.q)) &&
                                   last.suits_tma(args_.k, transposes(args_.k)) &&
@@ -160,6 +170,24 @@ class HopperForward {
       metadata_.fill([&](char* slot) HIPATTN_LAMBDA {
         reinterpret_cast<Metadata*>(slot)->write(args_, queries, walk, uses_tma_alone);
       });
+    };
+    // K runs a tile ahead of V.
+    const auto load_run = [&](const Walk& run) HIPATTN_LAMBDA {
+      HIPATTN_NO_UNROLL
+      for (int first = run.first(); first <= run.end(); first += kKeys) {
+        if (first < run.end()) load_tile(k_, args_.k, inputs.k, inputs.head_size, first);
+        if (first > run.first()) {
+          load_tile(v_, args_.v, inputs.v, inputs.value_size, first - kKeys);
+        } else if constexpr (!kModifies) {
+          write_metadata();
+        }
+      }
+    };
+    if constexpr (kModifies) {
+      write_metadata();
+      if (!walk.is_empty()) TileMap<kKeys>().for_each_run(inputs, queries, {0, 0}, 0, walk, load_run);
+    } else {
+      load_run(walk);
     }
   }
 
@@ -180,6 +208,66 @@ class HopperForward {
       }
       HopperOutput<Type, Out, Metadata>(args_, metadata, first_row, output_lds).store(softmax, out);
     }
+  }
+
+  // These groups find their rows themselves, since the masks need more of them than TileMetadata holds.
+  HIPATTN_DEVICE void compute_modified_tiles(unsigned workgroup, int first_row, char* output_lds,
+                                             char* mask_lds) {
+    const PingPong ping_pong(first_row / 64);
+    const AttentionArgs& inputs = args_.inputs;
+    for_each_query_tile(workgroup, [&](const Queries& queries) HIPATTN_LAMBDA {
+      ForwardRows<Product, Queries, Scores, Out, kScoreModForward> rows(inputs, queries, first_row, mask_lds);
+      const Walk walk(queries.visible_to_any(0, kRows), queries.visible_to_all(0, kRows));
+      const auto& metadata = *reinterpret_cast<const Metadata*>(metadata_.await());
+      if (!walk.is_empty()) attend_with_mods(ping_pong, queries, walk, metadata.needs_fence, rows);
+      rows.finish();
+      HopperOutput<Type, Out, Metadata>(args_, metadata, first_row, output_lds)
+          .store(rows.softmax(), rows.out());
+      metadata_.release();
+    });
+  }
+
+  template <class Rows>
+  HIPATTN_DEVICE void attend_with_mods(const PingPong& ping_pong, const Queries& queries, const Walk& walk,
+                                       bool needs_fence, Rows& rows) {
+    const int first_row = rows.first_row();
+    Out& out = rows.out();
+    TileMap<kKeys, true> map;
+    map.for_each_run(
+        args_.inputs, queries, {first_row, first_row + 16}, 0, walk, [&](const Walk& run) HIPATTN_LAMBDA {
+          rows.mods().fetch(run.first(), map.at(run.first()));
+          const auto q = RowMajor<kRows>(q_.await()).rows_from(first_row);
+          Product::template wait<0>(out);
+          ping_pong.take();
+          run.for_each_tile_as_edge([&](int first) HIPATTN_LAMBDA {
+            Scores scores;
+            const RowMajor<kKeys> keys(k_.await());
+            if (needs_fence) fence_async_proxy();
+            Product::template start<false, Size>(scores, q, keys.rows_from());
+            ping_pong.pass();
+            const TileFlags flags = map.at(first),
+                            next_flags = map.at(first + kKeys).unless(first + kKeys == run.end());
+            Product::template wait<0>(scores, out);
+            k_.release();
+            if (first != run.first()) v_.release();
+            const auto weigh = [&](auto form) HIPATTN_LAMBDA {
+              rows.template modify_scores<decltype(form)::kValue>(scores, first, form.known(flags));
+              rows.mods().fetch(first + kKeys, next_flags);
+              rows.template weigh<decltype(form)::kValue>(scores, scores, first, form.known(flags));
+            };
+            if (!with_interior_form(flags, weigh)) weigh(EdgeStep{});
+            const Weights weights = Product::as_operand(scores, nullptr);
+            const RowMajor<kKeys> values(v_.await());
+            if (needs_fence) fence_async_proxy();
+            clear_hidden_keys_in_group(args_.inputs, queries, values, first, flags);
+            ping_pong.take();
+            Product::template start<true>(out, weights, values.columns_from());
+          });
+          ping_pong.pass();
+          Product::template wait<0>(out);
+          v_.release();
+        });
+    q_.pass();
   }
 
   // For a group that has no rows.

@@ -13,9 +13,11 @@ namespace hipattn::host {
 namespace {
 
 constexpr KernelSpec kPersistent{"persistent", "hopper/attention/forward.h", "HopperAttentionForward"};
+constexpr KernelSpec kScoreMod{"score-mod", kPersistent.header, kPersistent.body, kUsualScoreMods};
 constexpr KernelSpec kCompact{
     "compact", "hopper/attention/compact_forward.h", "HopperCompactForward", {kPagedKv, kSplitKv}};
-constexpr KernelSpec kBackward{"backward", "hopper/attention/backward.h", "HopperAttentionBackward"};
+constexpr KernelSpec kBackward{"backward", "hopper/attention/backward.h", "HopperAttentionBackward",
+                               kUsualScoreMods};
 
 bool is_compact(const KernelId& kernel) { return std::string_view(kernel.body) == kCompact.body; }
 
@@ -51,6 +53,11 @@ class HopperAttention final : public Registered<AttentionHook> {
     const Needs needs = needs_of(params);
     const DType dtype = params.q.dtype;
     const int size = head_size_bucket(params, {32, 64, 128, 192, 256});
+    // With few keys of narrow heads, the portable kernel hides the look-up of each tile's flags better.
+    const bool repays_look_up = size == 128 || (size == 64 && key_capacity(params) > 512);
+    if (needs.any() && needs.are_met_by(kScoreMod) && repays_look_up &&
+        fills_large_tiles(params, device, rows))
+      return hopper_kernel(kScoreMod, dtype, size, kernels::kModifiesScores);
     if (!needs.are_met_by(kPersistent) || !fills_large_tiles(params, device, rows)) {
       if (size > 128 || !needs.are_met_by(kCompact)) return std::nullopt;
       return hopper_kernel(kCompact, dtype, std::max(size, 64), kernels::kGeneralForward);
@@ -110,12 +117,13 @@ class HopperAttention final : public Registered<AttentionHook> {
     if ((size != 64 && size != 128) || !needs_of(inputs).are_met_by(kBackward) ||
         !fills_large_tiles(inputs, device, rows))
       return std::nullopt;
-    return hopper_kernel(kBackward, inputs.q.dtype, size, side);
+    return hopper_kernel(kBackward, inputs.q.dtype, size,
+                         needs_of(inputs).any() ? side + kernels::kWithScoreMods : side);
   }
 
   kernels::BackwardTiles backward_tiles(const KernelId& kernel) const override {
-    auto tiles =
-        kernels::backward_tiles({Family::nvidia, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
+    auto tiles = kernels::backward_tiles({Family::nvidia, kernel.path, kernel.dtype}, kernel.size,
+                                         kernels::side_of(kernel.variant));
     tiles.waves = kernels::kHopperRows / tiles.wave_rows;
     tiles.occupancy = kernels::kHopperSectionFactor;
     return tiles;
@@ -123,13 +131,14 @@ class HopperAttention final : public Registered<AttentionHook> {
 
   Launch backward_launch(const KernelId& kernel, int64_t work_tiles, const Device& device) const override {
     return {kernel, std::min<int64_t>(work_tiles, device.compute_units), kernels::kHopperThreads,
-            kernels::hopper_backward_tiles(kernel.size, kernel.variant == kernels::kKeySide).lds_bytes()};
+            kernels::hopper_backward_tiles(kernel.size, kernel.variant).lds_bytes()};
   }
 
   void enqueue_backward(const Launch& launch, const kernels::BackwardArgs& args, const TensorPair& owned,
                         const TensorPair& streamed, Queue& queue) const override {
-    const bool owns_keys = launch.kernel.variant == kernels::kKeySide;
-    const int streamed_rows = kernels::hopper_backward_tiles(launch.kernel.size, owns_keys).streamed;
+    const bool owns_keys = kernels::side_of(launch.kernel.variant) == kernels::kKeySide;
+    const int streamed_rows =
+        kernels::hopper_backward_tiles(launch.kernel.size, launch.kernel.variant).streamed;
     kernels::HopperBackwardArgs mapped{args, {}, {}};
     for (const int which : {0, 1}) {
       mapped.owned[which] =

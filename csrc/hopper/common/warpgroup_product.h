@@ -119,6 +119,9 @@ class WgmmaTile {
     return {data_, first_column};
   }
 
+  static HIPATTN_DEVICE int row_of(unsigned element) {
+    return static_cast<int>(element / kPanelColumns<Type> % Rows);
+  }
   HIPATTN_DEVICE Element<Type>* row_major(int row, int column) const {
     return data_ + swizzled_offset<Type, Rows>(row, column);
   }

@@ -8,6 +8,7 @@
 #include "host/attention/hook.h"
 #include "host/attention/inputs.h"
 #include "host/attention/kernels.h"
+#include "host/attention/masks.h"
 #include "host/attention/offset_check.h"
 #include "host/common/path_choice.h"
 #include "host/common/tuning.h"
@@ -21,7 +22,9 @@ using host::hook_for;
 using kernels::BackwardTiles;
 using kernels::ceil_div;
 using kernels::Divisor;
+using kernels::side_of;
 using Params = AttentionBackwardParams;
+using TiledParams = host::AsTiled<Params>;
 
 void check_against_plan(const Params& params, const AttentionBackwardPlan& plan, const Device& device) {
   const Params& planned = plan.basis.params;
@@ -44,6 +47,12 @@ int64_t row_terms_bytes(const Params& params) {
   return query_rows(params) * int64_t{sizeof(kernels::RowTerms)};
 }
 
+// The workspace starts with the row terms and any scaled dO.
+int64_t row_bytes(const Params& params, const AttentionBackwardPlan& plan) {
+  return row_terms_bytes(params) +
+         (plan.row_terms.kernel.variant == 1 ? host::padded_bytes(params.grad_out) : 0);
+}
+
 bool is_pipeline(const KernelId& kernel) {
   return std::string_view(kernel.body) == host::kPipelinedBackward.body;
 }
@@ -57,6 +66,7 @@ int64_t owned_rows(const Params& params, int side) {
 struct SideGrid {
   int threads, lds_bytes;
   int slices;
+  host::OwnedTiles owned;
   kernels::TileScheduler order;
 
   Launch launch(const KernelId& kernel) const { return {kernel, order.workgroups(), threads, lds_bytes}; }
@@ -64,64 +74,95 @@ struct SideGrid {
 
 // Each slice of the heads' `columns` has its own workgroups.
 template <class Tiles>
-SideGrid grid_of(const Params& params, const Device& device, const Tiles& tiles, int64_t columns) {
+SideGrid grid_of(const Params& params, const Device& device, const Tiles& tiles, int64_t columns,
+                 bool is_ordered) {
   const int64_t slices = ceil_div<int64_t>(columns, tiles.width);
-  return {tiles.threads(), tiles.lds_bytes(), static_cast<int>(slices),
-          host::tile_scheduler(params, params.q.size[0] * params.k.size[2] * slices,
-                               host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows()), device,
-                               tiles.occupancy)};
+  const int64_t count = host::tiles_for(params, owned_rows(params, tiles.side), tiles.rows());
+  return {tiles.threads(),
+          tiles.lds_bytes(),
+          static_cast<int>(slices),
+          {count, tiles.rows(), tiles.side == kernels::kKeySide},
+          host::tile_scheduler(params, params.q.size[0] * params.k.size[2] * slices, count, device,
+                               tiles.occupancy, is_ordered)};
 }
 
-SideGrid side_grid(const Params& params, const Device& device, const KernelId& kernel) {
-  const int side = kernel.variant;
+SideGrid side_grid(const Params& params, const Device& device, const KernelId& kernel,
+                   bool is_ordered = false) {
+  const int side = side_of(kernel.variant);
   const int64_t columns = std::max(params.q.size[3], side == kernels::kKeySide ? params.v.size[3] : 0);
   if (const auto* hook = hook_for<AttentionHook>(kernel))
-    return grid_of(params, device, hook->backward_tiles(kernel), columns);
+    return grid_of(params, device, hook->backward_tiles(kernel), columns, is_ordered);
   const kernels::ProductKind kind{device.family, kernel.path, kernel.dtype};
   if (is_pipeline(kernel))
-    return grid_of(params, device, kernels::backward_pipeline_tiles(kind, kernel.size, side), columns);
-  return grid_of(params, device, kernels::backward_tiles(kind, kernel.size, side), columns);
+    return grid_of(params, device, kernels::backward_pipeline_tiles(kind, kernel.size, kernel.variant),
+                   columns, is_ordered);
+  return grid_of(params, device, kernels::backward_tiles(kind, kernel.size, side), columns, is_ordered);
 }
 
 // One workgroup passes through all slices.
 SideGrid deltas_grid(const Params& params, const Device& device, KernelPath path) {
-  return grid_of(params, device, kernels::exact_delta_tiles({device.family, path, params.q.dtype}), 1);
+  return grid_of(params, device, kernels::exact_delta_tiles({device.family, path, params.q.dtype}), 1, false);
 }
 
 int size_bucket(const Params& params) { return host::head_size_bucket(params, {32, 64, 128, 256}); }
 
 // Null if the target has none for these heads.
-const host::KernelSpec* pipeline_for(kernels::ProductKind kind, int size) {
+const host::KernelSpec* pipeline_for(const Params& params, kernels::ProductKind kind, int side) {
+  const int size = size_bucket(params);
   if (!kernels::has_backward_pipeline(kind, size)) return nullptr;
-  return kernels::pipeline_takes_score_mods(size) ? &host::kWidePipelinedBackward : &host::kPipelinedBackward;
+  if (kernels::edge_tiles_take_score_mods(kind.family, size, side)) return &host::kWidePipelinedBackward;
+  return size <= 128 && host::needs_of(params).any() ? &host::kScoreModBackward : &host::kPipelinedBackward;
 }
 
 KernelId portable_kernel(const Params& params, const Device& device, KernelPath path, int side,
                          Candidate tuned) {
   const kernels::ProductKind kind{device.family, path, params.q.dtype};
   const int size = size_bucket(params);
-  const host::KernelSpec* pipeline = pipeline_for(kind, size);
+  const host::KernelSpec* pipeline = pipeline_for(params, kind, side);
   if (pipeline != nullptr && tuned != Candidate::alternative &&
       host::needs_of(params).are_met_by(*pipeline)) {
+    const bool has_mods = pipeline == &host::kScoreModBackward;
+    const int variant = has_mods ? side + kernels::kWithScoreMods : side;
     // Up to a head size of 128, the tiled kernel's shorter tiles serve a small problem better.
-    const int rows = kernels::backward_pipeline_tiles(kind, size, side).rows();
+    const int rows = kernels::backward_pipeline_tiles(kind, size, variant).rows();
     if (size > 128 || host::fills_tiles(params, owned_rows(params, side), rows, device.compute_units / 2))
-      return pipeline->id(kind.dtype, path, host::head_size_bucket(params, {64, 96, 128, 256}), side);
+      return pipeline->id(kind.dtype, path,
+                          has_mods ? size : host::head_size_bucket(params, {64, 96, 128, 256}), variant);
   }
   const bool is_sliced = kernels::backward_tiles(kind, size, side).width < size;
   return host::kTiledBackward.id(kind.dtype, path, is_sliced ? kernels::kAnyHeadSize : size, side);
 }
 
-Launch side_launch(const Params& params, const Device& device, KernelPath path, kernels::BackwardSide side) {
+KernelId side_kernel(const Params& params, const Device& device, KernelPath path,
+                     kernels::BackwardSide side) {
   const host::Tunable tunable = side == kernels::kKeySide ? host::Tunable::dkv : host::Tunable::dq;
   const Candidate tuned = host::tuned_candidate(device, {tunable, size_bucket(params), params.q.dtype});
   const auto* hook = hook_for<AttentionHook>(device);
   if (hook != nullptr && path == KernelPath::matrix && tuned == Candidate::standard) {
     if (const auto kernel = hook->backward_kernel(params, device, owned_rows(params, side), side))
-      return hook->backward_launch(*kernel, side_grid(params, device, *kernel).order.workgroups(), device);
+      return *kernel;
   }
-  const KernelId kernel = portable_kernel(params, device, path, side, tuned);
-  return side_grid(params, device, kernel).launch(kernel);
+  return portable_kernel(params, device, path, side, tuned);
+}
+
+// Gives the bytes of the order of the side's tiles.
+int64_t plan_side(const Params& params, kernels::BackwardSide side, AttentionBackwardPlan& plan) {
+  const Device& device = plan.basis.device;
+  const bool owns_keys = side == kernels::kKeySide;
+  const KernelId kernel = side_kernel(params, device, plan.path, side);
+  SideGrid grid = side_grid(params, device, kernel);
+  Launch& order = owns_keys ? plan.key_order : plan.query_order;
+  if (params.mask || params.block_mask) {
+    const bool unpacks_heads = !owns_keys && host::unpacks_heads(params, grid.owned.rows);
+    plan.unpacks_heads |= unpacks_heads;
+    const TiledParams tiled(params, unpacks_heads);
+    order = host::tile_order_launch(*tiled, device, side_grid(*tiled, device, kernel).owned);
+    grid = side_grid(*tiled, device, kernel, order.workgroups > 0);
+  }
+  const auto* hook = hook_for<AttentionHook>(kernel);
+  (owns_keys ? plan.keys : plan.queries) =
+      hook != nullptr ? hook->backward_launch(kernel, grid.order.workgroups(), device) : grid.launch(kernel);
+  return host::tile_order_bytes(order, grid.owned);
 }
 
 // The exact pass costs two products. Where every bias has the inputs' precision, the reference rounds its
@@ -133,9 +174,9 @@ bool sides_need_exact_deltas(const Params& params) {
 
 bool needs_exact_deltas(const Params& params) {
   if (sides_need_exact_deltas(params)) return true;
-  return (params.grad_mask || params.grad_sinks) &&
-         (host::has_fine_bias(params) || host::is_finer_than_q(params, params.grad_mask) ||
-          host::is_finer_than_q(params, params.grad_sinks));
+  // Along a whole row, a mask's gradient is that of lse, unless a sink takes a share.
+  const bool mask_reads_deltas = params.grad_mask && (params.grad_mask->size[3] > 1 || params.sinks);
+  return (mask_reads_deltas || params.grad_sinks) && host::has_fine_bias(params);
 }
 
 Launch mask_launch(const TensorView<4>& grad, kernels::ProductKind kind) {
@@ -177,16 +218,27 @@ kernels::BackwardArgs shared_args(const Params& params, const TensorView<4>& ope
   return args;
 }
 
-void launch_side(const Params& params, const Launch& launch, const Device& device, kernels::BackwardArgs args,
-                 const TensorView<4>& grad_out, Queue& queue) {
+void launch_side(const Params& given, const AttentionBackwardPlan& plan, kernels::BackwardSide side,
+                 kernels::BackwardArgs args, const TensorView<4>& grad_out, char* order_room, Queue& queue) {
+  const bool owns_keys = side == kernels::kKeySide;
+  const Launch& launch = owns_keys ? plan.keys : plan.queries;
   if (launch.workgroups == 0) return;
-  const bool owns_keys = launch.kernel.variant == kernels::kKeySide;
+  const bool unpacks_heads = !owns_keys && plan.unpacks_heads;
+  const TiledParams tiled(given, unpacks_heads);
+  const Params& params = *tiled;
+  if (unpacks_heads) host::unpack_heads(given, args.inputs);
+  if (owns_keys) host::set_mask_access(given, args.inputs, /*packs_heads=*/false);
   using Pair = host::TensorPair;
   const Pair of_queries{&params.q, &grad_out};
   const Pair of_keys{&params.k, &params.v};
   const Pair& owned = owns_keys ? of_keys : of_queries;
   const Pair& streamed = owns_keys ? of_queries : of_keys;
-  const SideGrid grid = side_grid(params, device, launch.kernel);
+  const Launch& order = owns_keys ? plan.key_order : plan.query_order;
+  const SideGrid grid = side_grid(params, plan.basis.device, launch.kernel, order.workgroups > 0);
+  if (order.workgroups > 0) {
+    args.by_work = host::enqueue_tile_order(*TiledParams(plan.basis.params, unpacks_heads), order, grid.owned,
+                                            args.inputs, order_room, queue);
+  }
   args.order = grid.order;
   args.slices = Divisor::of(grid.slices);
   args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
@@ -197,8 +249,8 @@ void launch_side(const Params& params, const Launch& launch, const Device& devic
   // Heads in slices load their owned tiles in the main loop too.
   if (!is_pipeline(launch.kernel) && launch.kernel.size == kernels::kAnyHeadSize)
     args.has_whole_chunks &= host::has_whole_chunks(*owned[0]) && host::has_whole_chunks(*owned[1]);
-  args.changes_scores = host::needs_of(params).any();
-  args.has_interior_tiles = args.has_whole_chunks && !args.changes_scores;
+  const bool finds_plain_tiles = launch.kernel.variant != side_of(launch.kernel.variant);
+  args.has_interior_tiles = args.has_whole_chunks && (finds_plain_tiles || !host::needs_of(params).any());
   if (const auto* hook = hook_for<AttentionHook>(launch.kernel))
     return hook->enqueue_backward(launch, args, owned, streamed, queue);
   queue.launch(launch, &args);
@@ -212,10 +264,10 @@ void launch_deltas(const Params& params, const Launch& launch, const Device& dev
   queue.launch(launch, &args);
 }
 
-void launch_mask(const TensorView<4>& grad, const Launch& launch, kernels::BackwardArgs args, Queue& queue) {
+void launch_mask(const Params& params, const TensorView<4>& grad, const Launch& launch,
+                 kernels::BackwardArgs args, Queue& queue) {
   args.grad_mask = host::heads_first_view(grad);
-  args.heads_in_group = args.inputs.group;
-  args.inputs.group = Divisor::of(1);
+  host::unpack_heads(params, args.inputs);
   args.mask_batches = static_cast<int>(grad.size[0]);
   args.mask_heads = static_cast<int>(grad.size[1]);
   args.mask_queries = static_cast<int>(grad.size[2]);
@@ -239,9 +291,12 @@ AttentionBackwardPlan plan_attention_backward(const Params& params, const Device
       {"hip/attention/row_terms.h", "AttentionRowTerms", dtype, KernelPath::scalar, 0, scales ? 1 : 0},
       ceil_div<int64_t>(query_rows(params), kernels::kRowTermThreads / kernels::kLanesInRowTerm),
       kernels::kRowTermThreads};
-  if (params.grad_q) plan.queries = side_launch(params, planned, plan.path, kernels::kQuerySide);
-  if (params.grad_k) plan.keys = side_launch(params, planned, plan.path, kernels::kKeySide);
-  plan.queries.starts_early = plan.queries.kernel.is_specialized && plan.keys.kernel.is_specialized;
+  if (query_rows(params) > 0) plan.mask_map = host::mask_map_launch(params, planned);
+  // The sides' orders take turns in one place.
+  const int64_t order_bytes = std::max(params.grad_q ? plan_side(params, kernels::kQuerySide, plan) : 0,
+                                       params.grad_k ? plan_side(params, kernels::kKeySide, plan) : 0);
+  plan.queries.starts_early = plan.queries.kernel.is_specialized && plan.keys.kernel.is_specialized &&
+                              plan.query_order.workgroups == 0;
   if (needs_exact_deltas(params)) {
     plan.deltas = deltas_grid(params, planned, plan.path)
                       .launch({"hip/attention/exact_deltas.h", "AttentionExactDeltas", dtype, plan.path});
@@ -254,8 +309,7 @@ AttentionBackwardPlan plan_attention_backward(const Params& params, const Device
                   kernels::kSinkThreads / wave_size(planned.family) * element_bytes(DType::f32)};
   }
   plan.offset_check = host::offset_check_launch(params);
-  plan.workspace_bytes = row_terms_bytes(params);
-  if (scales) plan.workspace_bytes += host::padded_bytes(params.grad_out);
+  plan.workspace_bytes = row_bytes(params, plan) + host::mask_map_bytes(plan.mask_map, planned) + order_bytes;
   return plan;
 }
 
@@ -264,9 +318,11 @@ Explanation explain_attention_backward(const Params& params, const Device& devic
   const bool deltas_first = sides_need_exact_deltas(params);
   Explanation explanation = host::explain_plan(
       path, plan.path, {host::matrix_obstacle(device, params.q.dtype)}, plan.workspace_bytes,
-      {plan.row_terms, deltas_first ? plan.deltas : Launch{}, plan.keys, plan.queries,
-       deltas_first ? Launch{} : plan.deltas, plan.mask, plan.sinks, plan.offset_check});
-  if (const auto* pipeline = pipeline_for({device.family, plan.path, params.q.dtype}, size_bucket(params)))
+      {plan.row_terms, plan.mask_map, deltas_first ? plan.deltas : Launch{}, plan.key_order, plan.keys,
+       plan.query_order, plan.queries, deltas_first ? Launch{} : plan.deltas, plan.mask, plan.sinks,
+       plan.offset_check});
+  if (const auto* pipeline =
+          pipeline_for(params, {device.family, plan.path, params.q.dtype}, kernels::kQuerySide))
     host::needs_of(params).explain(explanation, {*pipeline});
   return explanation;
 }
@@ -279,16 +335,19 @@ void launch_attention_backward(const Params& params, const AttentionBackwardPlan
       plan.row_terms.kernel.variant == 1
           ? host::padded_like(params.grad_out, static_cast<char*>(workspace) + row_terms_bytes(params))
           : params.grad_out;
-  const kernels::BackwardArgs args = shared_args(params, grad_out, workspace);
+  kernels::BackwardArgs args = shared_args(params, grad_out, workspace);
   queue.launch(plan.row_terms, &args);
   const Device& device = plan.basis.device;
+  char* room = static_cast<char*>(workspace) + row_bytes(params, plan);
+  host::enqueue_mask_map(params, plan.mask_map, room, args.inputs, queue);
+  room += host::mask_map_bytes(plan.mask_map, device);
   // Otherwise it follows both sides, so that their bits don't depend on which other gradients are wanted.
   const bool deltas_first = sides_need_exact_deltas(params);
   if (deltas_first) launch_deltas(params, plan.deltas, device, args, queue);
-  launch_side(params, plan.keys, device, args, grad_out, queue);
-  launch_side(params, plan.queries, device, args, grad_out, queue);
+  for (const auto side : {kernels::kKeySide, kernels::kQuerySide})
+    launch_side(params, plan, side, args, grad_out, room, queue);
   if (!deltas_first) launch_deltas(params, plan.deltas, device, args, queue);
-  if (params.grad_mask) launch_mask(*params.grad_mask, plan.mask, args, queue);
+  if (params.grad_mask) launch_mask(params, *params.grad_mask, plan.mask, args, queue);
   queue.launch(plan.sinks, &args);
   if (plan.offset_check.workgroups == 0) return;
   const int key_heads = static_cast<int>(params.k.size[2]);

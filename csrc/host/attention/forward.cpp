@@ -9,6 +9,7 @@
 #include "host/attention/inputs.h"
 #include "host/attention/kernels.h"
 #include "host/attention/launch.h"
+#include "host/attention/masks.h"
 #include "host/attention/offset_check.h"
 #include "host/common/checks.h"
 #include "host/common/path_choice.h"
@@ -23,11 +24,14 @@ using host::hook_for;
 using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::ForwardTiles;
+using TiledParams = host::AsTiled<AttentionParams>;
 
 // How a launch of the forward kernel divides the work, before split-KV.
 struct Grid {
   ForwardTiles tiles;
   int64_t row_tiles, value_tiles, workgroups;
+
+  host::OwnedTiles owned() const { return {row_tiles, tiles.rows(), false}; }
 };
 
 ForwardTiles tiles_of(const Device& device, const KernelId& kernel) {
@@ -73,16 +77,21 @@ KernelId choose_kernel(const AttentionParams& params, const Device& device, Kern
   const auto* hook = has_all_kernels ? hook_for<AttentionHook>(device) : nullptr;
   const std::optional<KernelId> specialized =
       hook != nullptr ? hook->forward_kernel(params, device, packed_rows(params)) : std::nullopt;
-  if (!has_all_kernels || size == kernels::kAnyHeadSize ||
-      !host::needs_of(params).are_met_by(host::kPlainForwardSpec)) {
-    return specialized.value_or(general);
-  }
+  if (!has_all_kernels || size == kernels::kAnyHeadSize) return specialized.value_or(general);
 
   // The taller tiles pay when they keep the device busy. Only such calls were timed by `tune`.
   const auto keeps_busy = [&](const KernelId& kernel) {
     return host::fills_tiles(params, packed_rows(params), tiles_of(device, kernel).rows(),
                              device.compute_units);
   };
+  const host::Needs needs = host::needs_of(params);
+  if (!needs.are_met_by(host::kPlainForwardSpec)) {
+    if (specialized || size <= 32 || size > 128 || !needs.are_met_by(host::kScoreModForwardSpec))
+      return specialized.value_or(general);
+    const KernelId tall =
+        host::kScoreModForwardSpec.id(dtype, path, size <= 64 ? 64 : 128, kernels::kScoreModForward);
+    return keeps_busy(tall) ? tall : general;
+  }
   const KernelId plain = host::kPlainForwardSpec.id(dtype, path, size, kernels::kPlainForward);
   const KernelId alternative = host::kPlainForwardSpec.id(dtype, path, size, kernels::kAlternativeForward);
   const bool is_large = keeps_busy(plain);
@@ -172,12 +181,14 @@ bool defers_last_tile(const AttentionParams& params, const Device& device, const
 }
 
 kernels::ForwardScheduler scheduler_for(const AttentionParams& params, const Device& device, const Grid& grid,
-                                        int splits) {
-  const int64_t heads = grid.workgroups == 0 ? 0 : grid.workgroups / grid.row_tiles * splits;
-  const bool defers_last = defers_last_tile(params, device, grid);
+                                        const AttentionPlan& plan) {
+  const int64_t heads = grid.workgroups == 0 ? 0 : grid.workgroups / grid.row_tiles * plan.key_splits;
+  const bool is_ordered = plan.tile_order.workgroups > 0;
+  const bool defers_last = !is_ordered && defers_last_tile(params, device, grid);
   const int64_t leading_tiles = grid.row_tiles - (defers_last ? 1 : 0);
   return kernels::ForwardScheduler::of(
-      host::tile_scheduler(params, heads, leading_tiles, device, grid.tiles.occupancy), defers_last);
+      host::tile_scheduler(params, heads, leading_tiles, device, grid.tiles.occupancy, is_ordered),
+      defers_last);
 }
 
 int64_t partial_pitch(const AttentionParams& params) {
@@ -210,19 +221,26 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
       host::choose_path("flash_attn", path, {host::matrix_obstacle(planned, params.q.dtype)}, planned);
 
   const KernelId kernel = choose_kernel(params, planned, plan.path);
-  const Grid grid = grid_for(params, planned, kernel);
+  Grid grid = grid_for(params, planned, kernel);
   // Of portable and specialized kernels alike, this variant alone supports kSplitKv.
   if (kernel.variant == kernels::kGeneralForward)
     plan.key_splits = choose_kv_splits(params, planned, kernel, grid);
-  const int64_t workgroups = scheduler_for(params, planned, grid, plan.key_splits).workgroups();
+  plan.unpacks_heads = plan.key_splits == 1 && host::unpacks_heads(params, grid.tiles.rows());
+  const TiledParams tiled(params, plan.unpacks_heads);
+  if (plan.unpacks_heads) grid = grid_for(*tiled, planned, kernel);
+  if (grid.workgroups > 0) plan.mask_map = host::mask_map_launch(params, planned);
+  plan.tile_order = host::tile_order_launch(*tiled, planned, grid.owned());
+  const int64_t workgroups = scheduler_for(*tiled, planned, grid, plan).workgroups();
   plan.forward = kernel.is_specialized
                      ? hook_for<AttentionHook>(kernel)->forward_launch(kernel, workgroups, planned)
                      : Launch{kernel, workgroups, grid.tiles.threads(), grid.tiles.lds_bytes(kernel.variant)};
 
+  plan.workspace_bytes =
+      host::mask_map_bytes(plan.mask_map, planned) + host::tile_order_bytes(plan.tile_order, grid.owned());
   if (plan.key_splits > 1) {
     plan.merge = merge_launch(params, planned);
-    plan.workspace_bytes = partial_out_bytes(params, plan.key_splits) +
-                           plan.key_splits * params.lse.numel() * int64_t{sizeof(kernels::RowSums)};
+    plan.workspace_bytes += partial_out_bytes(params, plan.key_splits) +
+                            plan.key_splits * params.lse.numel() * int64_t{sizeof(kernels::RowSums)};
   }
   if (plan.forward.workgroups > 0) plan.offset_check = host::offset_check_launch(params);
   return plan;
@@ -230,18 +248,19 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
 
 Explanation explain_attention(const AttentionParams& params, const Device& device, KernelPath path) {
   const AttentionPlan plan = plan_attention(params, device, path);
-  Explanation explanation =
-      host::explain_plan(path, plan.path, {host::matrix_obstacle(device, params.q.dtype)},
-                         plan.workspace_bytes, {plan.forward, plan.merge, plan.offset_check});
+  Explanation explanation = host::explain_plan(
+      path, plan.path, {host::matrix_obstacle(device, params.q.dtype)}, plan.workspace_bytes,
+      {plan.mask_map, plan.tile_order, plan.forward, plan.merge, plan.offset_check});
   const ForwardTiles tiles = tiles_of(device, plan.forward.kernel);
   explanation.tiles = {{"query_rows", tiles.rows()},
                        {"keys", tiles.keys},
                        {"depth", tiles.depth},
                        {"value_columns", tiles.values},
-                       {"packed_heads", host::group_size(params)},
+                       {"packed_heads", plan.unpacks_heads ? 1 : host::group_size(params)},
                        {"key_splits", plan.key_splits}};
   if (plan.path == KernelPath::matrix && !plan.forward.kernel.is_specialized)
-    host::needs_of(params).explain(explanation, {host::kPlainForwardSpec, host::kGeneralForwardSpec});
+    host::needs_of(params).explain(
+        explanation, {host::kPlainForwardSpec, host::kScoreModForwardSpec, host::kGeneralForwardSpec});
   return explanation;
 }
 
@@ -272,10 +291,20 @@ void host::enqueue_attention(const AttentionParams& params, const AttentionPlan&
                              Queue& queue) {
   if (plan.forward.workgroups == 0) return;
   const Device& device = plan.basis.device;
-  const Grid grid = grid_for(params, device, plan.forward.kernel);
+  const TiledParams tiled(params, plan.unpacks_heads);
+  const Grid grid = grid_for(*tiled, device, plan.forward.kernel);
 
   kernels::ForwardArgs args{};
   args.inputs = attention_args(params);
+  if (plan.unpacks_heads) unpack_heads(params, args.inputs);
+  auto* room = static_cast<char*>(workspace);
+  enqueue_mask_map(params, plan.mask_map, room, args.inputs, queue);
+  room += mask_map_bytes(plan.mask_map, device);
+  if (plan.tile_order.workgroups > 0) {
+    args.by_work = enqueue_tile_order(*TiledParams(plan.basis.params, plan.unpacks_heads), plan.tile_order,
+                                      grid.owned(), args.inputs, room, queue);
+    room += tile_order_bytes(plan.tile_order, grid.owned());
+  }
   args.out = heads_view(params.out);
   args.lse = heads_first_view(params.lse);
   if (params.out_residual) {
@@ -286,22 +315,23 @@ void host::enqueue_attention(const AttentionParams& params, const AttentionPlan&
     args.softmax_state = static_cast<kernels::SoftmaxState*>(params.softmax_state->data);
     args.state_batch_stride = params.softmax_state->stride[0] / 2;
   }
-  args.order = scheduler_for(params, device, grid, plan.key_splits);
+  args.order = scheduler_for(*tiled, device, grid, plan);
   const AttentionInputs& inputs = params;  // split-KV does not count
   args.has_interior_tiles =
-      !needs_of(inputs).any() && has_whole_chunks(params.k) && has_whole_chunks(params.v);
+      (plan.forward.kernel.variant == kernels::kScoreModForward || !needs_of(inputs).any()) &&
+      has_whole_chunks(params.k) && has_whole_chunks(params.v);
   args.value_tiles = Divisor::of(static_cast<int>(grid.value_tiles));
   args.kv_splits = Divisor::of(plan.key_splits);
-  args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
+  args.key_heads = Divisor::of(static_cast<int>((*tiled).k.size[2]));
   if (plan.key_splits > 1) {
-    args.partial_out = static_cast<float*>(workspace);
-    args.partial_sums = reinterpret_cast<kernels::RowSums*>(static_cast<char*>(workspace) +
-                                                            partial_out_bytes(params, plan.key_splits));
+    args.partial_out = reinterpret_cast<float*>(room);
+    args.partial_sums =
+        reinterpret_cast<kernels::RowSums*>(room + partial_out_bytes(params, plan.key_splits));
     args.partial_rows = static_cast<int>(params.lse.numel());
     args.partial_pitch = static_cast<int>(partial_pitch(params));
   }
   if (const auto* hook = hook_for<AttentionHook>(plan.forward.kernel)) {
-    hook->enqueue_forward(params, plan.forward, args, queue);
+    hook->enqueue_forward(*tiled, plan.forward, args, queue);
   } else {
     queue.launch(plan.forward, &args);
   }

@@ -19,11 +19,14 @@ bool scales_first(const AttentionInputs& inputs) {
          scale < 1 / kModerate || scale > kModerate;
 }
 
+float cap_exponent(const AttentionInputs& inputs) {
+  return inputs.softcap > 0 ? 2 * kernels::kLog2OfE * (scale_of(inputs) / inputs.softcap) : 0;
+}
+
 kernels::DropoutArgs dropout_args(const AttentionInputs& inputs) {
   if (inputs.dropout == 0) return {{}, 0, 1, 0, 0};
-  constexpr double kDraws = 65536;
-  return {table_view<int64_t>(inputs.dropout_seed),
-          static_cast<uint32_t>(std::floor(inputs.dropout * kDraws + 0.5)),
+  constexpr double kLargestWord = std::numeric_limits<uint32_t>::max();
+  return {table_view<int64_t>(inputs.dropout_seed), static_cast<uint32_t>(inputs.dropout * kLargestWord),
           inputs.dropout < 1 ? 1 / (1 - inputs.dropout) : 0,
           static_cast<uint32_t>(inputs.dropout_first_sequence * inputs.q.size[2]),
           static_cast<uint32_t>(inputs.dropout_sequence_step * inputs.q.size[2])};
@@ -47,6 +50,7 @@ void compare_attention_inputs(LaunchChecker& check, const AttentionInputs& plann
   check.input("k", planned.k, inputs.k);
   check.input("v", planned.v, inputs.v);
   check.input("mask", planned.mask, inputs.mask);
+  check.input("block_mask", planned.block_mask, inputs.block_mask);
   check.input("alibi_slopes", planned.alibi_slopes, inputs.alibi_slopes);
   check.input("sinks", planned.sinks, inputs.sinks);
   check.input("dropout_seed", planned.dropout_seed, inputs.dropout_seed);
@@ -61,6 +65,8 @@ void compare_attention_inputs(LaunchChecker& check, const AttentionInputs& plann
   check.option("window_left", planned.window_left, inputs.window_left);
   check.option("window_right", planned.window_right, inputs.window_right);
   check.option("top_left", planned.top_left, inputs.top_left);
+  check.option("block_rows", planned.block_rows, inputs.block_rows);
+  check.option("block_keys", planned.block_keys, inputs.block_keys);
   check.option("softcap", planned.softcap, inputs.softcap);
   check.option("dropout", planned.dropout, inputs.dropout);
   check.option("dropout_first_sequence", planned.dropout_first_sequence, inputs.dropout_first_sequence);
@@ -95,8 +101,12 @@ int64_t tiles_for(const AttentionInputs& inputs, int64_t rows, int tile_rows) {
 
 Needs needs_of(const AttentionInputs& inputs) {
   Needs needs;
-  needs.add_if(inputs.mask.has_value(), kMask);
+  needs.add_if(inputs.mask || inputs.block_mask, kMask);
   needs.add_if(scales_first(inputs), kLogitTransforms);
+  needs.add_if(inputs.softcap > kernels::kModerateSoftcap || !std::isfinite(cap_exponent(inputs)),
+               kLargeSoftcap);
+  needs.add_if(inputs.mask && element_bytes(inputs.mask->dtype) == 2 && inputs.mask->dtype != inputs.q.dtype,
+               kMixedHalves);
   needs.add_if(inputs.dropout > 0, kDropout);
   needs.add_if(inputs.block_table.has_value(), kPagedKv);
   return needs;
@@ -132,14 +142,14 @@ bool has_short_last_tile(const AttentionInputs& inputs, int64_t rows, int tile_r
 }
 
 kernels::TileScheduler tile_scheduler(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
-                                      const Device& device, int occupancy) {
+                                      const Device& device, int occupancy, bool is_ordered) {
   // A scheduler rounds the heads up.
   require_count("the number of workgroups", product_of({heads, tiles}), kMaxCount / 2);
   if (heads == 0 || tiles == 0) return {};
   // A causal tile has up to twice the mean work, so a section needs a few rounds of workgroups to even out.
-  return kernels::TileScheduler::of(heads, tiles,
-                                    is_triangular(inputs) ? int64_t{3} * device.compute_units * occupancy : 1,
-                                    xcd_count(device));
+  return kernels::TileScheduler::of(
+      heads, tiles, is_triangular(inputs) || is_ordered ? int64_t{3} * device.compute_units * occupancy : 1,
+      xcd_count(device));
 }
 
 int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> sizes) {
@@ -182,6 +192,31 @@ kernels::HeadsView heads_first_view(const TensorView<1>& view) {
   return {view.data, 0, 0, view.stride[0], 0, kernels::Access::along_rows, view.dtype};
 }
 
+kernels::BlockView block_view(const TensorView<4>& view, int64_t rows, int64_t keys) {
+  const auto stride = [&](int dim) { return view.size[dim] > 1 ? view.stride[dim] : 0; };
+  // One block covers a dimension in which all are the same.
+  const auto block = [&](int dim, int64_t size) {
+    return kernels::Divisor::of(static_cast<int>(stride(dim) == 0 ? kMaxCount : std::min(size, kMaxCount)));
+  };
+  return {static_cast<const uint8_t*>(view.data),
+          stride(0),
+          stride(1),
+          stride(2),
+          stride(3),
+          block(2, rows),
+          block(3, keys)};
+}
+
+void set_mask_access(const AttentionInputs& inputs, kernels::AttentionArgs& args, bool packs_heads) {
+  if (!inputs.mask) return;
+  const TensorView<4>& mask = *inputs.mask;
+  args.mask_has_pieces = (mask.dtype == DType::boolean || mask.dtype == inputs.q.dtype) &&
+                         has_aligned_runs(mask, 3) &&
+                         mask.size[3] * element_bytes(mask.dtype) % kernels::kChunkBytes == 0 &&
+                         mask.stride[2] >= 0 && mask.stride[2] <= kernels::kMaxWholeRowStride &&
+                         !(packs_heads && group_size(inputs) > 1 && mask.stride[1] != 0);
+}
+
 kernels::BatchArgs batch_args(const AttentionInputs& inputs) {
   return {
       static_cast<int>(sequence_count(inputs)),
@@ -213,14 +248,23 @@ kernels::AttentionArgs attention_args(const AttentionInputs& inputs) {
   args.window_left = window_side(inputs.window_left);
   args.window_right = window_side(inputs.window_right);
   args.top_left = inputs.top_left;
-  args.scales_first = scales_first(inputs);
   args.scale = scale_of(inputs);
   args.softcap = inputs.softcap;
   if (inputs.mask) args.mask = heads_first_view(*inputs.mask);
   args.alibi_slopes = table_view<float>(inputs.alibi_slopes);
   if (inputs.sinks) args.sinks = heads_first_view(*inputs.sinks);
   args.dropout = dropout_args(inputs);
-  args.has_fine_bias = has_fine_bias(inputs);
+  args.has_masks = inputs.mask || inputs.block_mask;
+  args.counts_keys_from_start = args.has_masks || inputs.dropout > 0;
+  const auto rule_if = [](bool applies, uint32_t rule) { return applies ? rule : 0; };
+  args.rules =
+      rule_if(scales_first(inputs), kernels::kScalesFirst) | rule_if(inputs.softcap > 0, kernels::kSoftcap) |
+      rule_if(inputs.alibi_slopes.has_value(), kernels::kAlibi) |
+      rule_if(inputs.dropout > 0, kernels::kDrops) | rule_if(has_fine_bias(inputs), kernels::kFineBias);
+  set_mask_access(inputs, args, /*packs_heads=*/true);
+  args.cap_exponent = cap_exponent(inputs);
+  if (inputs.block_mask)
+    args.block_mask = block_view(*inputs.block_mask, inputs.block_rows, inputs.block_keys);
   return args;
 }
 

@@ -44,8 +44,9 @@ bool has_whole_chunks(const TensorView<4>& view);
 bool has_short_last_tile(const AttentionInputs& inputs, int64_t rows, int tile_rows);
 
 // `occupancy` is the number of workgroups that a compute unit runs at a time.
+// `is_ordered` says that the tiles start from the heaviest (masks.h).
 kernels::TileScheduler tile_scheduler(const AttentionInputs& inputs, int64_t heads, int64_t tiles,
-                                      const Device& device, int occupancy);
+                                      const Device& device, int occupancy, bool is_ordered);
 
 // The first of `sizes` that takes both head sizes, or else kAnyHeadSize.
 int head_size_bucket(const AttentionInputs& inputs, std::initializer_list<int> sizes);
@@ -67,6 +68,11 @@ kernels::TableView<Value> table_view(const std::optional<TensorView<Rank>>& view
   if (!view) return {};
   return {static_cast<const Value*>(view->data), view->stride[0], Rank > 1 ? view->stride[Rank - 1] : 0};
 }
+
+kernels::BlockView block_view(const TensorView<4>& view, int64_t rows, int64_t keys);
+
+// Says whether a MaskTile can prefetch, in a kernel whose tiles do or don't pack the heads of a group.
+void set_mask_access(const AttentionInputs& inputs, kernels::AttentionArgs& args, bool packs_heads);
 
 kernels::BatchArgs batch_args(const AttentionInputs& inputs);
 kernels::AttentionArgs attention_args(const AttentionInputs& inputs);

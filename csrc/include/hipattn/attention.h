@@ -37,7 +37,7 @@ struct AttentionInputs {
   int64_t block_rows = 0, block_keys = 0;
 
   float dropout = 0;
-  std::optional<TensorView<1>> dropout_seed;  // i64 [2] on the device: Philox's key and stream
+  std::optional<TensorView<1>> dropout_seed;  // i64 [2] on the device: a key and a stream
   // Sequence b draws the mask of sequence first + b * step, so that a batch can be launched in slices.
   int64_t dropout_first_sequence = 0;
   int64_t dropout_sequence_step = 1;
@@ -79,6 +79,8 @@ struct AttentionPlan {
   int64_t workspace_bytes = 0;
 
   // Internal.
+  bool unpacks_heads = false;
+  Launch mask_map, tile_order;  // have workgroups only where they pay
   Launch forward;
   Launch merge;         // has workgroups only with split-KV
   Launch offset_check;  // and this only for packed sequences

@@ -1,4 +1,5 @@
-// Flash attention, backward. It is deterministic, and its workspace is linear in the lengths.
+// Flash attention, backward. It is deterministic, and its workspace is linear in the lengths, but for a
+// byte for each 4,096 elements of a mask.
 #pragma once
 
 #include "hipattn/attention.h"
@@ -28,7 +29,8 @@ struct AttentionBackwardPlan {
   int64_t workspace_bytes = 0;
 
   // Internal. A launch that is not needed has no workgroups.
-  Launch row_terms, queries, keys, deltas, mask, sinks, offset_check;
+  Launch row_terms, mask_map, query_order, key_order, queries, keys, deltas, mask, sinks, offset_check;
+  bool unpacks_heads = false;  // on the query side
   detail::PlanBasis<AttentionBackwardParams> basis;
 };
 

@@ -9,7 +9,8 @@ enum class DType : uint8_t { f16, bf16, f32, boolean, i32, i64, e4m3fn, e4m3fnuz
 
 constexpr bool is_fp8(DType dtype) { return dtype == DType::e4m3fn || dtype == DType::e4m3fnuz; }
 
-constexpr int element_bytes(DType dtype) {
+// In a long kernel AMD's compiler would call it.
+[[gnu::always_inline]] constexpr int element_bytes(DType dtype) {
   switch (dtype) {
     case DType::boolean:
     case DType::e4m3fn:

@@ -129,21 +129,35 @@ TEST_CASE("attention plan: on the portable path, Hopper plans as a GPU without w
   }
 }
 
-TEST_CASE("attention plan: backward's pipeline takes dropout only with wide heads") {
-  const auto explain = [](int64_t head_size) {
+TEST_CASE("attention plan: backward's pipeline takes a large softcap only with wide heads") {
+  const auto explain = [](int64_t head_size, float softcap) {
     AttentionBackwardParams params = backward_of(params_for(DType::bf16, 8, 32, 32, 4096, 4096, head_size));
-    params.dropout = 0.5;
-    params.dropout_seed = dense_view<1>(nullptr, DType::i64, {2});
+    params.softcap = softcap;
     return explain_attention_backward(params, mi300());
   };
-  const Explanation narrow = explain(128);
+  CHECK(name_of(explain(128, 50).launches.back().kernel) ==
+        "AttentionBackwardPipeline<bf16, matrix, 128, 2>");
+  const Explanation narrow = explain(128, 500);
   CHECK(name_of(narrow.launches.back().kernel) == "AttentionBackward<bf16, matrix, 128, 0>");
   REQUIRE(narrow.unsupported.size() == 1);
-  CHECK(narrow.unsupported[0].second == "dropout");
+  CHECK(narrow.unsupported[0].second == "a softcap over 128");
 
-  const Explanation wide = explain(256);
+  const Explanation wide = explain(256, 500);
   CHECK(name_of(wide.launches.back().kernel) == "AttentionBackwardPipeline<bf16, matrix, 256, 0>");
   CHECK(wide.unsupported.empty());
+}
+
+TEST_CASE("attention plan: a mask is mapped where that pays, once for all that it is broadcast to") {
+  const auto plan_for = [](int64_t batch, int64_t length) {
+    AttentionParams params = params_for(DType::bf16, batch, 32, 8, length, length, 128);
+    params.mask = {{nullptr, DType::boolean, {batch, 32, length, length}, {0, 0, length, 1}}};
+    return plan_attention(params, mi300());
+  };
+  CHECK(plan_for(1, 128).mask_map.workgroups == 0);
+  const AttentionPlan plan = plan_for(4, 4096);
+  CHECK(plan.tile_order.workgroups == 1);
+  CHECK(plan.workspace_bytes == 64 * 64 + 4 * 128);
+  CHECK_FALSE(plan.unpacks_heads);
 }
 
 TEST_CASE("attention plan: a launch starts early only behind a kernel that it knows how to await") {

@@ -142,6 +142,8 @@ Params attention() {
   params.v = rows();
   params.out = rows();
   params.mask = scores();
+  params.block_mask = unbacked<4>(DType::boolean, {2, 2, 1, 1});
+  params.block_rows = params.block_keys = 64;
   params.alibi_slopes = unbacked<2>(kF32, {2, 2});
   params.sinks = unbacked<1>(kF32, {2});
   params.dropout = 0.5;
@@ -160,6 +162,9 @@ void check_attention_inputs(const Op<Params, Plan>& op) {
   op.holds_to_input("k", &Params::k);
   op.holds_to_input("v", &Params::v);
   op.holds_to_input("mask", &Params::mask);
+  op.holds_to_input("block_mask", &Params::block_mask);
+  op.launch_refuses("block_rows", [](Params& params) { params.block_rows = 128; });
+  op.launch_refuses("block_keys", [](Params& params) { params.block_keys = 128; });
   op.holds_to_input("alibi_slopes", &Params::alibi_slopes);
   op.holds_to_input("sinks", &Params::sinks);
   op.holds_to_input("dropout_seed", &Params::dropout_seed);

@@ -27,6 +27,11 @@ const KernelSet<AttentionBackwardPipeline, DType::bf16, KernelPath::matrix, Ints
     pipeline_bf16("AttentionBackwardPipeline");
 const KernelSet<AttentionBackwardPipeline, DType::f16, KernelPath::matrix, Ints<64>, Sides> pipeline_f16(
     "AttentionBackwardPipeline");
+using ScoreModSides = Ints<kQuerySide + kWithScoreMods, kKeySide + kWithScoreMods>;
+const KernelSet<AttentionBackwardPipeline, DType::bf16, KernelPath::matrix, Ints<128>, ScoreModSides>
+    score_mod_bf16("AttentionBackwardPipeline");
+const KernelSet<AttentionBackwardPipeline, DType::f16, KernelPath::matrix, Ints<64>, ScoreModSides>
+    score_mod_f16("AttentionBackwardPipeline");
 
 const KernelSet<AttentionRowTerms, DType::f16, KernelPath::scalar, Ints<0>, Ints<0, 1>> terms_f16(
     "AttentionRowTerms");

@@ -1,9 +1,9 @@
 #include "kernels/attention_reference.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 namespace hipattn::test {
 namespace {
@@ -14,19 +14,21 @@ void add_scaled(double* to, double factor, const double* from, int count) {
   for (int e = 0; e < count; ++e) to[e] += factor * from[e];
 }
 
-// What dropout multiplies a probability by, from the counters that hip/attention/dropout.h describes.
+uint32_t avalanche(uint32_t word) {
+  for (const auto& [shift, factor] : {std::pair(16, 0x85ebca6bU), {13, 0xc2b2ae35U}, {16, 1U}})
+    word = (word ^ word >> shift) * factor;
+  return word;
+}
+
+// What dropout multiplies a probability by, from the words that hip/attention/dropout.h describes.
 double dropout_factor(const AttentionCase& shape, uint32_t head_in_batch, uint32_t query, uint32_t key) {
   if (shape.dropout == 0) return 1;
-  std::array<uint32_t, 4> words{key / 8, query, head_in_batch, shape.dropout_stream};
-  for (uint32_t round = 0; round < 10; ++round) {
-    const uint64_t a = words[0] * uint64_t{0xd2511f53};
-    const uint64_t b = words[2] * uint64_t{0xcd9e8d57};
-    words = {static_cast<uint32_t>(b >> 32) ^ words[1] ^ (shape.dropout_key + round * 0x9e3779b9),
-             static_cast<uint32_t>(b), static_cast<uint32_t>(a >> 32) ^ words[3] ^ (round * 0xbb67ae85),
-             static_cast<uint32_t>(a)};
-  }
-  const uint32_t draw = words[key % 8 / 2] >> key % 2 * 16 & 0xffff;
-  return draw < shape.dropout * 65536 ? 0 : 1 / (1 - shape.dropout);
+  constexpr uint32_t kGoldenRatio = 0x9e3779b9;
+  const uint32_t salt = avalanche(shape.dropout_key ^ avalanche(shape.dropout_stream + kGoldenRatio));
+  const uint32_t of_key = avalanche(key * kGoldenRatio + salt);
+  const uint32_t of_query = avalanche(avalanche(query + avalanche(salt)) ^ avalanche(head_in_batch ^ salt));
+  const uint32_t draw = (of_query | 1U) * (of_key | 1U);
+  return draw < shape.dropout * 0x1p32 ? 0 : 1 / (1 - shape.dropout);
 }
 
 void attend_row(const AttentionCase& shape, const AttentionValues& in, int b, int i, int h,

@@ -18,22 +18,22 @@ from tests.ops.attention.gradient_helpers import (
 )
 from tests.ops.attention.helpers import assert_same_bits, flash_attn, int32, make_qkv
 
-# Counter, key and result, from the known-answer tests of Philox's authors (Random123).
-KNOWN_ANSWERS = [
-    ([0] * 4, [0] * 2, [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]),
-    ([0xFFFFFFFF] * 4, [0xFFFFFFFF] * 2, [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]),
-    (
-        [0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344],
-        [0xA4093822, 0x299F31D0],
-        [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1],
-    ),
-]
 
-
-@pytest.mark.parametrize(("counter", "key", "expected"), KNOWN_ANSWERS)
-def test_philox_gives_the_known_answers(counter, key, expected):
-    words = dropout.philox(torch.tensor(counter).unbind(), torch.tensor(key).unbind())
-    assert [word.item() for word in words] == expected
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_a_large_mask_has_no_structure(p):
+    """Its rows and columns share words, so look for any two that agree, and any pattern that they add up to."""
+    size = 1024
+    kept = (
+        dropout.factors(p, torch.tensor([2024, 7]), torch.arange(2), torch.arange(size), size, torch.float64)
+        != 0
+    )
+    standard = (kept.flatten(0, 1).double() - (1 - p)) / (p * (1 - p)) ** 0.5
+    for lines in (standard, standard.T):
+        products = (lines @ lines.T).fill_diagonal_(0) / lines.size(1) ** 0.5
+        assert products.abs().max() < 8
+        assert abs(products.square().mean() - 1) < 0.02
+    # That of independent draws, by Marchenko and Pastur.
+    assert torch.linalg.matrix_norm(standard, 2) < 1.02 * ((2 * size) ** 0.5 + size**0.5)
 
 
 def kept_weights(backend, p, *leading, queries=70):

@@ -12,6 +12,7 @@ import torch
 
 import hipattn
 from hipattn._testing import accuracy
+from tests.cli.tuning_helpers import kernels_of
 from tests.ops.attention.gradient_helpers import (
     check_gradients,
     differentiate,
@@ -119,6 +120,20 @@ def test_which_calls_compute_exact_deltas(backend, dtype, biases, wanted, has_ex
     kernels = [launch.kernel for later in plan.later_calls for launch in later.launches]
     assert any("RowTerms" in kernel for kernel in kernels)
     assert any("ExactDeltas" in kernel for kernel in kernels) == has_exact_deltas
+
+
+@pytest.mark.parametrize(("batch", "mask_keys", "mask_dtype"), [((2, 3), 4, F16), ((2,), 1, F32)], ids=str)
+@pytest.mark.parametrize("backend", ["gfx942", "gpu"], indirect=True)
+def test_no_exact_deltas_where_they_change_nothing(backend, batch, mask_keys, mask_dtype):
+    query = backend.randn(*batch, 1, 4, 16, dtype=F16)
+    mask = backend.randn(4, mask_keys, dtype=mask_dtype).requires_grad_()
+    kernels = kernels_of(
+        lambda: torch.autograd.grad(
+            hipattn.scaled_dot_product_attention(query, query, query, mask), mask, query
+        )
+    )
+    assert any("MaskGradient" in kernel for kernel in kernels)
+    assert not any("ExactDeltas" in kernel for kernel in kernels)
 
 
 def test_the_sinks_get_their_share(backend):

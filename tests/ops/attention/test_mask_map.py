@@ -89,9 +89,12 @@ def run(call: Call, incoming: list[Tensor], **fixed: Any) -> Results:
 @parametrize("size", [64, 128])
 def test_only_the_filled_device_gets_the_tall_kernels(device: Device, size: int) -> None:
     call = device.call(size=size)
-    forward, *backward = kernels_of(run, call, incoming_for(call))
-    assert forward.endswith(", 0>") != device.is_filled
-    assert any(kernel.startswith("AttentionBackwardPipeline") for kernel in backward) == device.is_filled
+    kernels = kernels_of(run, call, incoming_for(call), mask=visible_in(call, "documents"))
+    variants = [
+        kernel[-2] for kernel in kernels if kernel.startswith(("AttentionForward", "AttentionBackward"))
+    ]
+    assert variants == (["3", "3", "2"] if device.is_filled else ["0", "1", "0"])
+    assert sum("MaskMap" in kernel for kernel in kernels) == (2 if device.is_filled else 0)
 
 
 @on(
@@ -109,6 +112,29 @@ def test_only_the_filled_device_gets_the_tall_kernels(device: Device, size: int)
 def test_structured_masks(device: Device, structure: str, mask_dtype: torch.dtype) -> None:
     call = device.call()
     check(call, incoming_for(call, with_lse=True), mask=in_type(visible_in(call, structure), mask_dtype))
+
+
+@on_both
+def test_a_later_run_of_tiles_may_hold_the_largest_scores(device: Device) -> None:
+    call = device.call(keys=320)
+    call["k"][:, 192:] *= 8
+    check(call, mask=torch.arange(320, device=call["k"].device) // 64 != 2)
+
+
+@on("option", [("softcap",)], [("mask",)])
+def test_a_group_whose_heads_share_their_rules(device: Device, option: str) -> None:
+    call = device.call(group=2, size=128)
+    shared = {"softcap": 5.0, "mask": visible_in(call, "band")[:, :1]}
+    check(call, causal=True, **{option: shared[option]})
+
+
+@on_both
+def test_a_block_mask_without_query_heads(device: Device) -> None:
+    call = device.call(queries=1100, keys=256, group=0)
+    results = run(
+        call, incoming_for(call), block_mask=call["k"].new_ones(1100, 4, dtype=BOOL), block_size=(1, 64)
+    )
+    assert not results["k"].any()
 
 
 @on("structure,mask_dtype", [("left-padding", BOOL)], [("holes", F16)])
