@@ -92,7 +92,7 @@ def report(target: str, options: argparse.Namespace) -> list[str]:
     except ValueError as error:
         passes = []
         faults.append(f"{target}: nothing was modelled, as {error}")
-    matrix_use = {name: each.matrix_use for one in passes for name, each in one.estimates.items()}
+    matrix_use = {name: each.matrix_use for one in reversed(passes) for name, each in one.estimates.items()}
     print(f"\n{target:<84}| main loop{'| for each score':>44}| modelled")
     counts = "matrix", "vector", "LDS", "memory", "overlapped"
     print(_ROW.format("", "VGPRs", "scratch", "LDS", "waves", *counts, "vector", "LDS", "matrix use"))

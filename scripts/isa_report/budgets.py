@@ -81,6 +81,8 @@ def _most_vector_in_attention(kernel: Kernel) -> int:
 def faults_of(kernel: Kernel) -> Iterator[str]:
     if kernel.scratch_bytes > 0:
         yield f"uses {kernel.scratch_bytes} bytes of scratch"
+    if "s_swappc" in kernel.disassembly:
+        yield "calls a function, whose result the compiler then takes to differ between lanes"
     if kernel.addresses_lds and kernel.lds_bytes == 0:
         yield "reads LDS, but its body has no kLdsBytes"
     has_units = kernel.dtype in TARGETS[kernel.target].matrix_types

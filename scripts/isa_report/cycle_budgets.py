@@ -17,6 +17,9 @@ class Loop:
     kernel: str
     products: int = 1  # that it computes, where a pass has several loops
     roles: Roles = Roles.SAME
+    is_longest: bool = (
+        False  # of a kernel's loops for each form of step, where the shortest is the unmasked one
+    )
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,9 @@ class CycleBudget:
     least_percent: dict[str, int]  # for each target
     loops: tuple[Loop, ...]
     needed_products: int = 1
+
+
+_FORMS = ("unmasked tiles", "the longest loop")
 
 
 def _one_loop(name: str, kernel: str, **least_percent: int) -> CycleBudget:
@@ -43,6 +49,17 @@ def _backward(query_roles: Roles, **least_percent: int) -> CycleBudget:
     queries = Loop("AttentionBackwardPipeline<bf16, matrix, 128, 0>", 3, query_roles)
     keys = Loop("AttentionBackwardPipeline<bf16, matrix, 128, 1>", 4, Roles.PAIRED)
     return CycleBudget("backward, head size 128", least_percent, (queries, keys), needed_products=5)
+
+
+def _score_mod_forward(is_longest: bool, **least_percent: int) -> CycleBudget:
+    loop = Loop("AttentionForward<bf16, matrix, 128, 3>", is_longest=is_longest)
+    return CycleBudget(f"score-mod forward, {_FORMS[is_longest]}", least_percent, (loop,))
+
+
+def _score_mod_backward(is_longest: bool, **least_percent: int) -> CycleBudget:
+    queries = Loop("AttentionBackwardPipeline<bf16, matrix, 128, 2>", 3, Roles.PAIRED, is_longest)
+    keys = Loop("AttentionBackwardPipeline<bf16, matrix, 128, 3>", 4, Roles.PAIRED, is_longest)
+    return CycleBudget(f"score-mod backward, {_FORMS[is_longest]}", least_percent, (queries, keys), 5)
 
 
 def _convolution(variant: int, **least_percent: int) -> CycleBudget:
@@ -62,6 +79,10 @@ CYCLE_BUDGETS = [
     _backward(Roles.HALF_LOAD, gfx90a=66, gfx942=59),
     _backward(Roles.SAME, gfx950=55, gfx1201=58),
     _backward(Roles.PAIRED, gfx1100=61, gfx1151=61),
+    _score_mod_forward(False, gfx90a=93, gfx942=82, gfx950=77, gfx1100=83, gfx1151=86, gfx1201=80),
+    _score_mod_forward(True, gfx1100=73, gfx1151=76, gfx1201=66),
+    _score_mod_backward(False, gfx90a=65, gfx942=51, gfx950=42, gfx1100=60, gfx1151=60, gfx1201=53),
+    _score_mod_backward(True, gfx90a=50, gfx942=33, gfx950=25, gfx1100=50, gfx1151=50, gfx1201=42),
     _convolution(0, gfx90a=96, gfx942=91, gfx950=78, gfx1100=92, gfx1151=92, gfx1201=90),
     _convolution(1, gfx90a=89, gfx942=82, gfx950=69, gfx1100=88, gfx1151=88, gfx1201=86),
     _convolution(2, gfx90a=92, gfx942=85, gfx950=72, gfx1100=88, gfx1151=88, gfx1201=87),

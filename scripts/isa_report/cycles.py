@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
-from .cycle_budgets import CYCLE_BUDGETS, CycleBudget, Roles
+from .cycle_budgets import CYCLE_BUDGETS, CycleBudget, Loop, Roles
 from .cycle_model.estimate import Estimate, estimate
 from .cycle_model.instructions import decode
-from .cycle_model.paths import loop_path, matrix_loops
+from .cycle_model.paths import has_exponentials, loop_path, matrix_loops
 from .cycle_model.timings import TIMINGS
 from .kernels import Kernel
 
@@ -44,17 +45,18 @@ def model_passes(kernels: Sequence[Kernel], target: str) -> Iterator[ModelledPas
     by_name = {kernel.name: kernel for kernel in kernels}
     for budget in CYCLE_BUDGETS:
         if target in budget.least_percent and all(loop.kernel in by_name for loop in budget.loops):
-            estimates = {loop.kernel: _estimate(by_name[loop.kernel], loop.roles) for loop in budget.loops}
+            estimates = {loop.kernel: _estimate(by_name[loop.kernel], loop) for loop in budget.loops}
             yield ModelledPass(target, budget, estimates)
 
 
-def _estimate(kernel: Kernel, roles: Roles) -> Estimate:
+def _estimate(kernel: Kernel, loop: Loop) -> Estimate:
     timings = TIMINGS[kernel.target]
     code = decode(kernel.disassembly, timings)
-    wanted = 2 if roles is Roles.PAIRED else 1
-    paths = matrix_loops(code)[:wanted]
+    roles = [list(paths) for _, paths in groupby(matrix_loops(code), has_exponentials)]
+    wanted = 2 if loop.roles is Roles.PAIRED else 1
+    paths = [max(forms, key=len) if loop.is_longest else forms[0] for forms in roles[:wanted]]
     if len(paths) < wanted:
         raise ValueError(f"{kernel.name} has too few loops with a matrix instruction")
-    if roles is Roles.HALF_LOAD:
+    if loop.roles is Roles.HALF_LOAD:
         paths.append(loop_path(code, paths[0][0].address, has_idle_lanes=True))
     return estimate(timings, paths, kernel.waves_per_workgroup, kernel.resident_workgroups)

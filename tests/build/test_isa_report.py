@@ -107,6 +107,7 @@ def test_a_kernel_at_its_budget_passes():
     ("change", "fault"),
     [
         ({"scratch_bytes": 4}, "uses 4 bytes of scratch"),
+        ({"disassembly": "s_swappc_b64 s[30:31], s[4:5]"}, "calls a function"),
         ({"whole": Counts()}, "has no matrix instruction"),
         ({"loop": Counts()}, "has no loop with a matrix instruction"),
         ({"loop": dataclasses.replace(AT_BUDGET, vector=193)}, "takes 6.03 vector instructions"),
@@ -178,6 +179,16 @@ def test_each_half_of_the_waves_replays_its_own_path(monkeypatch, roles, loops, 
     monkeypatch.setattr(
         cycles, "CYCLE_BUDGETS", [CycleBudget("pass", {"gfx942": 1}, (Loop(kernel.name, 1, roles),))]
     )
+    (modelled,) = cycles.model_passes([kernel], "gfx942")
+    assert list(map(len, modelled.estimates[kernel.name].paths)) == lengths
+
+
+@pytest.mark.parametrize(("is_longest", "lengths"), [(False, [3, 2]), (True, [4, 3])])
+def test_a_pair_replays_one_form_of_each_role(monkeypatch, is_longest, lengths):
+    exponential = "v_exp_f32_e32 v8, v9"
+    kernel = kernel_with_loops(0, [exponential, "s_nop 0"], ["s_nop 0"], [exponential], [])
+    loop = Loop(kernel.name, 1, Roles.PAIRED, is_longest)
+    monkeypatch.setattr(cycles, "CYCLE_BUDGETS", [CycleBudget("pass", {"gfx942": 1}, (loop,))])
     (modelled,) = cycles.model_passes([kernel], "gfx942")
     assert list(map(len, modelled.estimates[kernel.name].paths)) == lengths
 

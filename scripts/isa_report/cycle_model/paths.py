@@ -101,6 +101,10 @@ def matrix_cycles_of(path: LoopPath) -> int:
     return sum(instruction.matrix_cycles for instruction in path)
 
 
+def has_exponentials(path: LoopPath) -> bool:
+    return any(each.opcode.startswith("v_exp") for each in path)
+
+
 def matrix_loops(code: Sequence[Instruction]) -> list[LoopPath]:
     """The innermost loops that multiply, with the main one first.
 
@@ -126,6 +130,6 @@ def matrix_loops(code: Sequence[Instruction]) -> list[LoopPath]:
         )
 
     def rank(path: LoopPath) -> tuple[bool, int, int]:
-        return not any(each.opcode.startswith("v_exp") for each in path), -matrix_cycles_of(path), len(path)
+        return not has_exponentials(path), -matrix_cycles_of(path), len(path)
 
     return sorted((loop for loop in loops if not any(encloses(loop, other) for other in loops)), key=rank)
