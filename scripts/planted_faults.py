@@ -123,8 +123,8 @@ FAULTS = {
     ),
     "scalar-layout": Fault(
         "tile/scalar_product.h",
-        "return lane_index() % 8 + slot * 8;",
-        "return lane_index() / 4 + slot * 8;",
+        "return lane % 8 + slot * 8;",
+        "return lane / 4 + slot * 8;",
         _LENGTHS + "gfx1030",
     ),
     "empty-matrix-body": Fault(

@@ -84,6 +84,8 @@ def attention_calls(empty):
             empty(*shape, size, dtype=dtype) for shape in ((2, 512, 96), (1, 1, 1), (1, 512, 1))
         )
         yield with_backward(hipattn.flash_attn_func, many, many, many)
+        yield with_backward(hipattn.flash_attn_func, many, many, many, softcap=30.0)
+        yield with_backward(biased, many, many, empty(512, 512, dtype=dtype), empty(96, dtype=dtype))
         yield with_backward(biased, one, keys, empty(512), empty(1))
         yield lambda q=one, k=keys: hipattn.flash_attn_with_kvcache(q, k, k, q, q, cache_seqlens=0)
 
@@ -141,7 +143,7 @@ def test_tuned_plans_name_only_kernels_that_are_built(kernel_backend, registered
         tuning_file.save(place, {each.name: candidate for each in choices if candidate in each.candidates})
         named |= kernels_named()
     assert named <= registered
-    alternative = re.compile(r"Attention\w+<.*, [23]>")
-    assert any(map(alternative.fullmatch, named))
+    assert any(re.fullmatch(r"AttentionForward<.*, 2>", name) for name in named)
+    special = re.compile(r"Attention\w+<.*, [23]>")  # the alternative and score-mod variants
     if kernel_backend.name == "gfx942":
-        assert named >= set(filter(alternative.fullmatch, registered)), "these are built in vain"
+        assert named >= set(filter(special.fullmatch, registered)), "these are built in vain"

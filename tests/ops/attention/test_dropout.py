@@ -21,7 +21,7 @@ from tests.ops.attention.helpers import assert_same_bits, flash_attn, int32, mak
 
 @pytest.mark.parametrize("p", [0.1, 0.5])
 def test_a_large_mask_has_no_structure(p):
-    """Its rows and columns share words, so look for any two that agree, and any pattern that they add up to."""
+    """Its rows and columns share words, so look for two that agree, and for a pattern in their sum."""
     size = 1024
     kept = (
         dropout.factors(p, torch.tensor([2024, 7]), torch.arange(2), torch.arange(size), size, torch.float64)
