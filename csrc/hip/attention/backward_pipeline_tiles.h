@@ -14,7 +14,8 @@ constexpr bool streams_directly(Family family) { return family == Family::nvidia
 // Masks, biases, softcap and dropout. Narrower heads have kernels of their own for them: see kWithScoreMods.
 // gfx950's widest dQ has no VGPRs for them.
 constexpr bool edge_tiles_take_score_mods(Family family, int size, int side) {
-  return size > 128 && !(family == Family::cdna4 && size > 256 && side == kQuerySide);
+  const bool would_spill = family == Family::cdna4 && size > 256 && side == kQuerySide;
+  return size > 128 && !would_spill;
 }
 
 inline constexpr int kStreamedTermsBytes = 20;  // for each query: see StreamedTerms

@@ -210,11 +210,11 @@ kernels::BlockView block_view(const TensorView<4>& view, int64_t rows, int64_t k
 void set_mask_access(const AttentionInputs& inputs, kernels::AttentionArgs& args, bool packs_heads) {
   if (!inputs.mask) return;
   const TensorView<4>& mask = *inputs.mask;
-  args.mask_has_pieces = (mask.dtype == DType::boolean || mask.dtype == inputs.q.dtype) &&
-                         has_aligned_runs(mask, 3) &&
-                         mask.size[3] * element_bytes(mask.dtype) % kernels::kChunkBytes == 0 &&
-                         mask.stride[2] >= 0 && mask.stride[2] <= kernels::kMaxWholeRowStride &&
-                         !(packs_heads && group_size(inputs) > 1 && mask.stride[1] != 0);
+  const bool rows_mix_heads = packs_heads && group_size(inputs) > 1 && mask.stride[1] != 0;
+  args.mask_has_pieces =
+      (mask.dtype == DType::boolean || mask.dtype == inputs.q.dtype) && has_aligned_runs(mask, 3) &&
+      mask.size[3] * element_bytes(mask.dtype) % kernels::kChunkBytes == 0 && mask.stride[2] >= 0 &&
+      mask.stride[2] <= kernels::kMaxWholeRowStride && !rows_mix_heads;
 }
 
 kernels::BatchArgs batch_args(const AttentionInputs& inputs) {

@@ -59,8 +59,11 @@ class Op {
     refused(other, [](auto& view) { ++view.size.front(); });
     refused(other, [](auto& view) { view.size.back() = 0; });
     refused(name + " has elements, but its data is null", [](auto& view) { view.data = nullptr; });
-    refused(name + " must start on a multiple",
-            [](auto& view) { view.data = static_cast<char*>(view.data) + 1; });
+    Params given = params_;
+    if (element_bytes(view_of(given.*member).dtype) > 1) {
+      refused(name + " must start on a multiple",
+              [](auto& view) { view.data = static_cast<char*>(view.data) + 1; });
+    }
     refused(name + " must have no negative stride", [](auto& view) { view.stride[0] = -1; });
   }
 
