@@ -120,7 +120,10 @@ class ForwardRows {
   int first_row_;
   Choose<Lazy, LazySoftmax<kType, Scores>, OnlineSoftmax<kType, Scores>> softmax_;
   RoundedWeights<Product, Scores> rounded_;
-  Choose<kIsResident, ResidentScoreMods<kType, Scores, Queries>, LeanScoreMods<Scores, Queries>> mods_;
+  // A MaskTile needs the matrix units' layout of scores.
+  Choose<kIsResident && Product::kKind.is_matrix(), ResidentScoreMods<kType, Scores, Queries>,
+         LeanScoreMods<Scores, Queries>>
+      mods_;
   Out out_{};
 };
 
