@@ -17,9 +17,8 @@ class Loop:
     kernel: str
     products: int = 1  # that it computes, where a pass has several loops
     roles: Roles = Roles.SAME
-    is_longest: bool = (
-        False  # of a kernel's loops for each form of step, where the shortest is the unmasked one
-    )
+    # Of a kernel's loops for each form of step. The shortest is the unmasked one.
+    is_longest: bool = False
 
 
 @dataclass(frozen=True)
