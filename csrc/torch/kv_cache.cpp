@@ -1,2 +1,3 @@
 // One translation unit for the folder, because reading torch's headers takes most of a file's time.
 #include "torch/kv_cache/ops.cpp"
+#include "torch/kv_cache/slot_append.cpp"

@@ -20,12 +20,13 @@ from hipattn._ops.common.explain import Explanation, explain
 from hipattn._ops.common.kernel_path import kernel_path
 from hipattn._ops.conv1x1.op import conv1x1
 from hipattn._ops.indexer.api import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
-from hipattn._ops.kv_cache.op import flash_attn_with_kvcache
+from hipattn._ops.kv_cache.op import append_kv_cache, flash_attn_with_kvcache
 
 __all__ = [
     "Explanation",
     "Patch",
     "PatchReport",
+    "append_kv_cache",
     "bert_padding",
     "conv1x1",
     "explain",

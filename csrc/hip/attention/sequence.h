@@ -41,6 +41,12 @@ struct Sequence {
   bool is_invalid;
 };
 
+// What an fp8 cache's codes are multiplied by. It is NaN unless it is positive and finite.
+HIPATTN_DEVICE float descale_of(const TableView<float>& descales, int sequence, int key_head) {
+  const float descale = descales.data == nullptr ? 1 : descales.at(sequence, key_head);
+  return descale > 0 && descale < kInfinity ? descale : kNaN;
+}
+
 // Where packed sequence `index` starts. Sequences -1 and `count` hold what lies before and after all the
 // others.
 HIPATTN_DEVICE int packed_start(const TableView<int32_t>& offsets, int count, int capacity, int index) {

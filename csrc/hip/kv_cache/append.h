@@ -6,6 +6,7 @@
 
 #include "hip/attention/sequence.h"
 #include "hip/kv_cache/rotary.h"
+#include "hip/tile/fp8.h"
 
 namespace hipattn::kernels {
 
@@ -32,10 +33,15 @@ class CacheAppend {
     const auto* row =
         static_cast<const Element<Type>*>(copy.from.data) + copy.from.offset(sequence, token, head);
     Chunk<Type> chunk = load(copy, row, column);
-    const int length = args.batch.seqlens_k.at(sequence);
+    const bool has_slots = args.slots.data != nullptr;
+    const int length = has_slots ? 0 : args.batch.seqlens_k.at(sequence);
     const int64_t position = int64_t{max_of(0, length)} + token * copy.position_step;
     CacheSlot slot{sequence, token};
-    if (copy.writes_cache && (length < 0 || !find_in_cache(args.batch, sequence, position, slot))) return;
+    if (has_slots) {
+      if (!find_named(args.batch, args.slots.at(sequence), slot)) return;
+    } else if (copy.writes_cache && (length < 0 || !find_in_cache(args.batch, sequence, position, slot))) {
+      return;
+    }
 
     if (column < copy.rotated_columns && position < args.rotary.positions) {
       chunk = ChunkRotation<Type>(args.rotary, copy, row, column, static_cast<int>(position)).of(chunk);
@@ -44,14 +50,25 @@ class CacheAppend {
       // types.
       for (uint32_t& word : chunk.word) word = Type == DType::f32 ? 0x7fc00000U : 0x7fc07fc0U;
     }
-    store(copy, static_cast<Element<Type>*>(copy.to.data) + copy.to.offset(slot.batch, slot.position, head),
-          column, chunk);
+    const int64_t offset = copy.to.offset(slot.batch, slot.position, head);
+    if constexpr (Type != DType::f32) {
+      if (is_fp8(copy.to.dtype))
+        return store(copy, offset, column, quantize(chunk, descale_of(copy.descale, sequence, head), copy.to.dtype));
+    }
+    store(copy, offset, column, chunk);
   }
 
  private:
   struct CacheSlot {
     int batch, position;
   };
+
+  static HIPATTN_DEVICE bool find_named(const BatchArgs& batch, int64_t number, CacheSlot& slot) {
+    if (number < 0 || number >= batch.key_capacity) return false;
+    slot.batch = static_cast<int>(number);
+    slot.position = batch.page_size.take_from(slot.batch);
+    return true;
+  }
 
   // A token that has no slot is dropped. Attention then finds the same fault, and gives NaN.
   static HIPATTN_DEVICE bool find_in_cache(const BatchArgs& batch, int sequence, int64_t position,
@@ -80,8 +97,17 @@ class CacheAppend {
     return chunk;
   }
 
-  static HIPATTN_DEVICE void store(const RowCopy& copy, Element<Type>* row, int column,
-                                   const Chunk<Type>& chunk) {
+  static HIPATTN_DEVICE Fp8Run<kLength> quantize(const Chunk<Type>& chunk, float descale, DType format) {
+    Fp8Run<kLength> codes{};
+    HIPATTN_UNROLL
+    for (int e = 0; e < kLength; ++e) codes.insert(e, float_to_fp8(to_float<Type>(chunk[e]) / descale, format));
+    return codes;
+  }
+
+  template <DType Stored>
+  static HIPATTN_DEVICE void store(const RowCopy& copy, int64_t offset, int column,
+                                   const Run<Stored, kLength>& chunk) {
+    auto* row = static_cast<Element<Stored>*>(copy.to.data) + offset;
     if (copy.to.access == Access::chunks && column + kLength <= copy.columns)
       return chunk.store(row + column);
     HIPATTN_UNROLL

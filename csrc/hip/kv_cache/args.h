@@ -24,6 +24,7 @@ struct RotaryArgs {
 // Copies one tensor's rows, which are counted in the order [sequence, token, head].
 struct RowCopy {
   HeadsView from, to;
+  TableView<float> descale;  // [sequence, head], if `to` is fp8
   Divisor heads, tokens;
   int rows, columns;
   int rotated_columns;
@@ -36,9 +37,22 @@ struct RowCopy {
   constexpr int workgroups() const { return ceil_div(rows, rows_per_workgroup()); }
 };
 
+// A slot for each sequence, which then has one token.
+struct SlotList {
+  const void* data;
+  int64_t stride;
+  DType dtype;
+
+  constexpr int64_t at(int index) const {
+    return dtype == DType::i64 ? static_cast<const int64_t*>(data)[index * stride]
+                               : static_cast<const int32_t*>(data)[index * stride];
+  }
+};
+
 struct AppendArgs {
   RowCopy copies[3];  // q, k and v, in the order of their workgroups
   BatchArgs batch;
+  SlotList slots;  // With these, `batch` gives only the page size, and the number of slots as its key capacity.
   RotaryArgs rotary;
 };
 

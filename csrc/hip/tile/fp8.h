@@ -1,4 +1,4 @@
-// Widens 8-bit floats on any target. Every value of both formats is a normal fp16 number, or zero.
+// Converts 8-bit floats on any target. Every value of both formats is a normal fp16 number, or zero.
 //
 //   e4m3fn     bias 7; 0x7f and 0xff are NaN; 0x80 is -0
 //   e4m3fnuz   bias 8; 0x80 is NaN
@@ -7,6 +7,10 @@
 #include "hip/tile/elements.h"
 
 namespace hipattn::kernels {
+
+// Codes of either format.
+template <int Length>
+using Fp8Run = Run<DType::e4m3fn, Length>;
 
 // Four values as two pairs of fp16.
 struct WidenedFp8 {
@@ -30,6 +34,20 @@ HIPATTN_DEVICE WidenedFp8 widen_fp8(uint32_t bytes, DType format) {
 
 HIPATTN_DEVICE float fp8_to_float(uint8_t bits, DType format) {
   return half_to_float(static_cast<uint16_t>(widen_fp8(bits, format).first));
+}
+
+// To nearest, with ties to even. What lies past the largest value, infinity too, becomes that.
+HIPATTN_DEVICE uint8_t float_to_fp8(float value, DType format) {
+  const bool is_fnuz = format == DType::e4m3fnuz;
+  if (!(magnitude(value) >= 0)) return is_fnuz ? 0x80 : 0x7f;
+  // With the other format's bias.
+  const float size = is_fnuz ? 2 * min_of(magnitude(value), 240.0F) : min_of(magnitude(value), 448.0F);
+  const auto bits = bit_cast<uint32_t>(size);
+  // The last bit of a float near 2^14 is worth the least subnormal.
+  const uint32_t code = size < 0x1p-6F ? bit_cast<uint32_t>(size + 0x1p14F) & 0xf
+                                       : ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
+  const uint32_t sign = is_fnuz && code == 0 ? 0 : bit_cast<uint32_t>(value) >> 31;
+  return static_cast<uint8_t>(sign << 7 | code);
 }
 
 }  // namespace hipattn::kernels

@@ -44,6 +44,38 @@ Size blocks_over(const Size& length, int64_t block) {
   return (length + (block - 1)) / block;
 }
 
+// Of K and V in a cache. `tokens` is a tensor of queries or new keys.
+template <class Api>
+void check_cache_types(const Operand<Api>& k, const Operand<Api>& v, const Operand<Api>& tokens) {
+  using Type = typename Api::Type;
+  if (k.is_fp8()) {
+    require(tokens.has_type(DType::f16) || tokens.has_type(DType::bf16), tokens.name, " must be ",
+            Type(DType::f16), " or ", Type(DType::bf16), " beside an fp8 cache, but is ", tokens.type);
+  } else {
+    require(k.type == tokens.type, k.name, " must have ", tokens.name, "'s type, ", tokens.type, ", or be ",
+            Type(DType::e4m3fn), " or ", Type(DType::e4m3fnuz), ", but is ", k.type);
+  }
+  v.require_type_of(k.is_fp8() ? k : tokens);
+}
+
+template <class Api>
+void check_pages(const Operand<Api>& k, const Operand<Api>& v) {
+  for (const Operand<Api>* cache : {&k, &v}) cache->require_rank(4, "[pages, page size, heads, head size]");
+  require(k.shape[1] > 0, k.name, "'s page size must be at least 1, but it has shape ", k.shape);
+  require(v.shape.without_last(1) == k.shape.without_last(1), v.name,
+          " must have the pages, page size and heads of ", k.name, ", ", k.shape, ", but has shape ", v.shape);
+}
+
+// `rows` is what `layout` names first.
+template <class Api>
+void check_descale(const Operand<Api>& descale, const Operand<Api>& cache, const char* layout,
+                   const typename Api::Size& rows) {
+  if (!descale) return;
+  require(cache.is_fp8(), descale.name, " is for an fp8 cache, but ", cache.name, " is ", cache.type);
+  descale.require_type(DType::f32);
+  descale.require_broadcast(layout, {rows, cache.shape[2]});
+}
+
 // Checks AttentionInputs, or the torch ops' struct, whose members have the same names.
 template <class Api, class Inputs>
 class AttentionChecks {
@@ -59,7 +91,9 @@ class AttentionChecks {
     check_head(q);
     const Size sequences = check_sequences();
     check_keys();
-    check_lengths();
+    check_lengths(sequences);
+    check_descale(k_descale, k, "[sequences, key heads]", sequences);
+    check_descale(v_descale, v, "[sequences, key heads]", sequences);
     check_limits(offsets_q ? known(sequences) : known_batch(q.shape));
     check_mask();
     check_block_mask();
@@ -95,14 +129,13 @@ class AttentionChecks {
 
   void check_head(const Operand<Api>& tensor) const {
     tensor.require_rank(rank_, "[batch, length, heads, head size]");
-    tensor.require_type_of(q);
     require(tensor.shape[-1] <= kMaxAttentionHeadSize, tensor.name, " has the head size ", tensor.shape[-1],
             ", but at most ", kMaxAttentionHeadSize, " is supported");
   }
 
   // Checks the offsets and the block table, and returns the number of sequences.
   Size check_sequences() const {
-    offsets_q.require_with(offsets_k);
+    if (offsets_q) check_packed_key_lengths();
     offsets_k.require_with(offsets_q);
     if (offsets_q) {
       offsets_q.require_type(DType::i32);
@@ -110,7 +143,7 @@ class AttentionChecks {
       require(q.shape[0] == 1, "packed sequences need a batch size of 1, but q has ", q.shape[0]);
       require(offsets_q.rank() == 1 && offsets_q.shape[0] > 0, offsets_q.name,
               " must have shape [sequences + 1], but has ", offsets_q.shape);
-      require(offsets_k.shape == offsets_q.shape, offsets_k.name, " must have the shape of ", offsets_q.name,
+      require(!offsets_k || offsets_k.shape == offsets_q.shape, offsets_k.name, " must have the shape of ", offsets_q.name,
               ", ", offsets_q.shape, ", but has ", offsets_k.shape);
     }
     Size sequences = offsets_q ? offsets_q.shape[0] - 1 : q.shape[0];
@@ -122,27 +155,36 @@ class AttentionChecks {
     return sequences;
   }
 
-  void check_lengths() const {
+  void check_packed_key_lengths() const {
+    seqlens_k.require_without(offsets_k);
+    seqlens_k.require_with(block_table);
+    require(offsets_k || seqlens_k, offsets_q.name, " needs ", offsets_k.name, ", or ", seqlens_k.name,
+            " with block_table, but both are ", Api::kAbsent);
+  }
+
+  void check_lengths(const Size& sequences) const {
     for (const Operand<Api>* list : {&seqlens_q, &seqlens_k, &cache_index, &left_padding}) {
       if (!*list) continue;
       list->require_type(DType::i32);
-      list->require_shape("[batch]", {q.shape[0]});
-      list->require_without(offsets_q);
+      if (list != &seqlens_k) list->require_without(offsets_q);
+      list->require_shape(offsets_q ? "[sequences]" : "[batch]", {sequences});
     }
   }
 
   void check_keys() const {
-    require(!block_table || (k.rank() == 4 && v.rank() == 4), "with block_table, ", k.name, " and ", v.name,
-            " must be [pages, page size, heads, head size], but have the shapes ", k.shape, " and ", v.shape);
+    if (block_table) check_pages(k, v);
     check_head(k);
     check_head(v);
     const bool is_indexed = block_table || cache_index;
     if (is_cache_ || is_indexed) {
+      check_cache_types(k, v, q);
       require(k.shape[-1] == q.shape[-1], k.name, " must have q's head size, ", q.shape[-1],
               ", but has shape ", k.shape);
       require(is_indexed || k.shape[0] >= q.shape[0], k.name, " must hold at least q's ", q.shape[0],
               " sequences, or come with ", cache_index.name, " or block_table, but has shape ", k.shape);
     } else {
+      k.require_type_of(q);
+      v.require_type_of(q);
       require(k.shape.without_last(3) == q.shape.without_last(3) && k.shape[-1] == q.shape[-1],
               "k must have the batch and head size of q, ", q.shape, ", but has shape ", k.shape);
     }
@@ -234,7 +276,8 @@ class AttentionChecks {
   const Operand<Api> alibi_slopes = api_.operand("alibi_slopes", inputs_.alibi_slopes);
   const Operand<Api> sinks = api_.operand("sinks", inputs_.sinks);
   const Operand<Api> seqlens_q = api_.operand("seqlens_q", inputs_.seqlens_q);
-  const Operand<Api> seqlens_k = api_.operand(name_in_cache("seqlens_k", "cache_seqlens"), inputs_.seqlens_k);
+  const Operand<Api> seqlens_k = api_.operand(
+      inputs_.offsets_q ? Api::name("seqlens_k", "seqused_k") : name_in_cache("seqlens_k", "cache_seqlens"), inputs_.seqlens_k);
   const Operand<Api> offsets_q = api_.operand(Api::name("offsets_q", "cu_seqlens_q"), inputs_.offsets_q);
   const Operand<Api> offsets_k = api_.operand(Api::name("offsets_k", "cu_seqlens_k"), inputs_.offsets_k);
   const Operand<Api> cache_index =
@@ -242,6 +285,8 @@ class AttentionChecks {
   const Operand<Api> left_padding =
       api_.operand(Api::name("left_padding", "cache_leftpad"), inputs_.left_padding);
   const Operand<Api> block_table = api_.operand("block_table", inputs_.block_table);
+  const Operand<Api> k_descale = api_.operand("k_descale", inputs_.k_descale);
+  const Operand<Api> v_descale = api_.operand("v_descale", inputs_.v_descale);
 };
 
 }  // namespace hipattn::host

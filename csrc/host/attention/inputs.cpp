@@ -61,6 +61,8 @@ void compare_attention_inputs(LaunchChecker& check, const AttentionInputs& plann
   check.input("cache_index", planned.cache_index, inputs.cache_index);
   check.input("left_padding", planned.left_padding, inputs.left_padding);
   check.input("block_table", planned.block_table, inputs.block_table);
+  check.input("k_descale", planned.k_descale, inputs.k_descale);
+  check.input("v_descale", planned.v_descale, inputs.v_descale);
   check.option("scale", scale_of(planned), scale_of(inputs));
   check.option("window_left", planned.window_left, inputs.window_left);
   check.option("window_right", planned.window_right, inputs.window_right);

@@ -67,6 +67,7 @@ struct Operand {
   explicit operator bool() const { return is_given; }
   int rank() const { return shape.rank(); }
   bool has_type(DType dtype) const { return type == Type(dtype); }
+  bool is_fp8() const { return has_type(DType::e4m3fn) || has_type(DType::e4m3fnuz); }
 
   void require_type(DType dtype) const {
     require(!is_given || has_type(dtype), name, " must be ", Type(dtype), ", but is ", type);
@@ -84,6 +85,12 @@ struct Operand {
   void require_shape(const char* layout, Shape<Size> wanted) const {
     require(!is_given || shape == wanted, name, " must have shape ", layout, " = ", wanted, ", but has ",
             shape);
+  }
+  void require_broadcast(const char* layout, Shape<Size> wanted) const {
+    if (!Api::kIsTorch || !is_given) return require_shape(layout, wanted);
+    bool fits = rank() <= wanted.rank();
+    for (int dim = -1; fits && dim >= -rank(); --dim) fits = shape[dim] == 1 || shape[dim] == wanted[dim];
+    require(fits, name, " must broadcast to ", layout, " = ", wanted, ", but has shape ", shape);
   }
   void require_with(const Operand& other) const {
     require(!is_given || other.is_given, name, " needs ", other.name, ", which is ", Api::kAbsent);

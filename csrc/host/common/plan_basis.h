@@ -71,7 +71,7 @@ class LaunchChecker {
 
   [[noreturn]] static void refuse_presence(const char* name, bool is_given);
 
-  std::array<Seen, 24> seen_;  // the tensors so far that have elements
+  std::array<Seen, 26> seen_;  // the tensors so far that have elements
   size_t seen_count_ = 0;
 };
 

@@ -23,7 +23,15 @@ void require_separate_caches(const KvCacheParams& params) {
        footprint_of("rotary_cos", params.rotary_cos), footprint_of("rotary_sin", params.rotary_sin),
        footprint_of("cache_seqlens", params.seqlens_k), footprint_of("cache_batch_idx", params.cache_index),
        footprint_of("cache_leftpad", params.left_padding), footprint_of("block_table", params.block_table),
-       footprint_of("alibi_slopes", params.alibi_slopes), footprint_of("sinks", params.sinks)});
+       footprint_of("alibi_slopes", params.alibi_slopes), footprint_of("sinks", params.sinks),
+       footprint_of("k_descale", params.k_descale), footprint_of("v_descale", params.v_descale)});
+}
+
+void require_separate_caches(const SlotAppendParams& params) {
+  require_own_memory({footprint_of("k_cache", params.k), footprint_of("v_cache", params.v)},
+                     {footprint_of("k", params.new_k), footprint_of("v", params.new_v),
+                      footprint_of("slot_mapping", params.slots), footprint_of("k_descale", params.k_descale),
+                      footprint_of("v_descale", params.v_descale)});
 }
 
 }  // namespace hipattn::host

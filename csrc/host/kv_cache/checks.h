@@ -12,6 +12,17 @@ void check_kv_cache_params(const KvCacheParams& params);
 
 // At the launch of an append: the caches overlap neither themselves nor any other tensor of the call.
 void require_separate_caches(const KvCacheParams& params);
+void require_separate_caches(const SlotAppendParams& params);
+
+// A C++ plan serves any strides, so there the launch checks this.
+template <class Api>
+void check_written_cache(const Operand<Api>& cache) {
+  const auto& size = cache.shape;
+  for (int dim = 0; Api::kIsTorch && dim < 4; ++dim) {
+    require(cache.strides[dim] != 0 || size[dim] == 1 || size[0] * size[1] * size[2] * size[3] == 0,
+            cache.name, " is written, so it can't be broadcast, but has strides ", cache.strides);
+  }
+}
 
 template <class Api>
 void check_new_tokens(const Operand<Api>& tokens, const Operand<Api>& cache, const Operand<Api>& q,
@@ -21,14 +32,7 @@ void check_new_tokens(const Operand<Api>& tokens, const Operand<Api>& cache, con
                        {q.shape[0], count, cache.shape[2], cache.shape[3]});
   require_count("the number of rows to append",
                 product_of({known(q.shape[0]), known(count), known(cache.shape[2])}));
-  // A C++ plan serves any strides, so there the launch checks this.
-  if constexpr (Api::kIsTorch) {
-    const auto& size = cache.shape;
-    for (int dim = 0; dim < 4; ++dim) {
-      require(cache.strides[dim] != 0 || size[dim] == 1 || size[0] * size[1] * size[2] * size[3] == 0,
-              cache.name, " is written, so it can't be broadcast, but has strides ", cache.strides);
-    }
-  }
+  check_written_cache(cache);
 }
 
 template <class Api>
@@ -62,8 +66,6 @@ void check_kv_cache_inputs(const Api& api, const Inputs& inputs,
   require(!attention.offsets_q && !attention.seqlens_q, "a cache takes no offsets_q and no seqlens_q");
   require(!Api::kIsTorch || !(attention.mask || inputs.top_left || inputs.dropout > 0),
           "the cache's op takes no mask, causal_top_left or dropout_p");
-  require(!block_table || k_cache.shape[1] % kPageSizeMultiple == 0, k_cache.name,
-          "'s page size must be a multiple of ", kPageSizeMultiple, ", but is ", k_cache.shape[1]);
   check_kv_splits(Api::name("key_splits", "num_splits"), inputs.key_splits);
   k.require_with(v);
   v.require_with(k);
@@ -83,6 +85,35 @@ void check_kv_cache_inputs(const Api& api, const Inputs& inputs,
     require(*length >= 0 && *length <= room, "cache_seqlens must be from 0 to ", room,
             ", the cache's length less any new tokens, but is ", *length);
   }
+}
+
+// Takes SlotAppendParams, or the torch op's struct.
+template <class Api, class Inputs>
+void check_slot_append_inputs(const Api& api, const Inputs& inputs) {
+  const auto k = api.operand(Api::name("new_k", "k"), inputs.new_k);
+  const auto v = api.operand(Api::name("new_v", "v"), inputs.new_v);
+  const auto k_cache = api.operand(Api::name("k", "k_cache"), inputs.k);
+  const auto v_cache = api.operand(Api::name("v", "v_cache"), inputs.v);
+  const auto slots = api.operand(Api::name("slots", "slot_mapping"), inputs.slots);
+  k.require_float();
+  k.require_rank(3, "[tokens, cache heads, head size]");
+  check_pages(k_cache, v_cache);
+  check_cache_types(k_cache, v_cache, k);
+  v.require_type_of(k);
+  require(slots.has_type(DType::i32) || slots.has_type(DType::i64), slots.name, " must be ",
+          typename Api::Type(DType::i32), " or ", typename Api::Type(DType::i64), ", but is ", slots.type);
+  require(slots.rank() == 1 && slots.shape[0] <= k.shape[0], slots.name, " must list slots for at most ", k.name,
+          "'s ", k.shape[0], " tokens, but has shape ", slots.shape);
+  for (const auto& [tokens, cache] : {std::pair(&k, &k_cache), std::pair(&v, &v_cache)}) {
+    tokens->require_shape("[tokens, cache heads, head size]", {k.shape[0], cache->shape[2], cache->shape[3]});
+    require(cache->shape[3] <= kMaxAttentionHeadSize, cache->name, " has the head size ", cache->shape[3],
+            ", but at most ", kMaxAttentionHeadSize, " is supported");
+    check_written_cache(*cache);
+  }
+  check_descale(api.operand("k_descale", inputs.k_descale), k_cache, "[slots, key heads]", slots.shape[0]);
+  check_descale(api.operand("v_descale", inputs.v_descale), v_cache, "[slots, key heads]", slots.shape[0]);
+  require_count("the number of rows to append", product_of({known(slots.shape[0]), known(k.shape[1])}));
+  require_count("the number of the cache's slots", product_of({std::max<int64_t>(1, known(k_cache.shape[0])), known(k_cache.shape[1])}));
 }
 
 }  // namespace hipattn::host

@@ -3,16 +3,13 @@
 
 #include <algorithm>
 
-#include "hip/kv_cache/args.h"
 #include "host/attention/inputs.h"
 #include "host/attention/launch.h"
 #include "host/kv_cache/checks.h"
+#include "host/kv_cache/row_copies.h"
 
 namespace hipattn {
 namespace {
-
-using kernels::Divisor;
-using kernels::RowCopy;
 
 // Attention's plan has the rest.
 void check_against_plan(const KvCacheParams& params, const KvCachePlan& plan, const Device& device) {
@@ -42,42 +39,19 @@ AttentionParams attention_params(const KvCacheParams& params) {
   return attention;
 }
 
-RowCopy row_copy(const TensorView<4>& from, const TensorView<4>& to, int rotated_columns) {
-  RowCopy copy{};
-  if (from.numel() == 0) return copy;
-  const auto& [batch, tokens, heads, columns] = from.size;
-  host::require_count("the number of rows to append or rotate", host::product_of({batch, tokens, heads}));
-  copy.from = host::heads_view(from);
-  copy.to = host::heads_view(to);
-  copy.heads = Divisor::of(static_cast<int>(heads));
-  copy.tokens = Divisor::of(static_cast<int>(tokens));
-  copy.rows = static_cast<int>(batch * tokens * heads);
-  copy.columns = static_cast<int>(columns);
-  copy.rotated_columns = rotated_columns;
-  copy.position_step = 1;
-  while (kernels::kChunkBytes << copy.row_shift < columns * element_bytes(from.dtype)) ++copy.row_shift;
-  return copy;
-}
-
 // Returns the number of workgroups.
 int64_t set_copies(kernels::AppendArgs& args, const KvCacheParams& params, void* workspace) {
   if (!params.new_k || !params.new_v) return 0;
   auto& [queries, keys, values] = args.copies;
   if (rotated_columns(params) > 0) {
-    queries = row_copy(params.q, host::padded_like(params.q, workspace), rotated_columns(params));
+    queries = host::row_copy(params.q, host::padded_like(params.q, workspace));
+    queries.rotated_columns = rotated_columns(params);
     queries.position_step = params.window_left >= 0 || params.window_right >= 0 ? 1 : 0;
   }
-  keys = row_copy(*params.new_k, params.k, rotated_columns(params));
-  values = row_copy(*params.new_v, params.v, 0);
-  keys.writes_cache = values.writes_cache = true;
-
-  int64_t workgroups = 0;
-  for (RowCopy& copy : args.copies) {
-    copy.first_workgroup = static_cast<unsigned>(workgroups);
-    workgroups += copy.workgroups();
-  }
-  host::require_count("the number of workgroups", workgroups);
-  return workgroups;
+  keys = host::cache_copy(*params.new_k, params.k, params.k_descale);
+  keys.rotated_columns = rotated_columns(params);
+  values = host::cache_copy(*params.new_v, params.v, params.v_descale);
+  return host::number_workgroups(args);
 }
 
 kernels::RotaryArgs rotary_args(const KvCacheParams& params) {
@@ -98,9 +72,7 @@ KvCachePlan plan_kv_cache(const KvCacheParams& params, const Device& device, Ker
   KvCachePlan plan{.attention = plan_attention(attention_params(params), device, path),
                    .basis = {host::device_for_path(device, path), params}};
   kernels::AppendArgs args{};
-  plan.append = {{"hip/kv_cache/append.h", "CacheAppend", params.q.dtype},
-                 set_copies(args, params, nullptr),
-                 kernels::kAppendThreads};
+  plan.append = host::append_launch(params.q.dtype, set_copies(args, params, nullptr));
   plan.workspace_bytes = rotated_query_bytes(params) + plan.attention.workspace_bytes;
   return plan;
 }

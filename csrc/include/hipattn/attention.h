@@ -50,8 +50,8 @@ struct AttentionInputs {
 
   // Packed sequences: both i32 [sequences + 1], with B = 1 in q, k, v and the outputs. The slopes then have a
   // row for each sequence. Queries that lie in no sequence see no key. With a block table, which also has a
-  // row for each sequence, only the differences of offsets_k count. A sequence that reaches outside its
-  // tensor gets NaN, and so do all if an offset falls.
+  // row for each sequence, only the differences of offsets_k count, and seqlens_k may take its place. A
+  // sequence that reaches outside its tensor gets NaN, and so do all if an offset falls.
   std::optional<TensorView<1>> offsets_q, offsets_k;
 
   // A key cache, whose first dimension need not be B. Its keys run from left_padding[b] up to
@@ -61,12 +61,18 @@ struct AttentionInputs {
   std::optional<TensorView<1>> cache_index, left_padding;  // i32 [B]
   std::optional<TensorView<2>> block_table;                // i32 [B, pages of a sequence]
   int64_t appended_keys = 0;
+
+  // With a 16-bit q, a cache may be e4m3fn or e4m3fnuz. Its values are its codes times these, which are f32
+  // [sequences, Hk] and by default 1. One that is not positive and finite gives its heads NaN.
+  std::optional<TensorView<2>> k_descale, v_descale;
 };
 
 struct AttentionParams : AttentionInputs {
   TensorView<4> out;   // [B, Sq, H, Dv], with a last stride of 1
   TensorView<3> lse;   // f32 [B, H, Sq]
-  int key_splits = 0;  // split-KV, where 0 lets the plan choose
+  // Split-KV, where 0 lets the plan choose. With 1, the bits of a packed or cached sequence don't depend on the
+  // rest of its batch.
+  int key_splits = 0;
 
   // For backward alone.
   std::optional<TensorView<4>> out_residual;   // what rounding took from a 16-bit `out`, laid out like it

@@ -5,14 +5,13 @@
 
 namespace hipattn {
 
-inline constexpr int kPageSizeMultiple = 16;
-
 // `k` and `v` are the cache, and `seqlens_k` counts the positions that are in use before the call.
 // `appended_keys` stays 0: new_k gives it.
 struct KvCacheParams : AttentionParams {
   // [B, new keys, Hk, D or Dv]. Token i goes to position seqlens_k[b] + i. It is dropped if the length is
   // negative, or if its position, cache index or page is out of range: attention then gives NaN. The caches
-  // may not overlap themselves, each other or any other tensor of the call.
+  // may not overlap themselves, each other or any other tensor of the call. An fp8 cache gets the values over
+  // their descales, rounded to nearest and saturated.
   std::optional<TensorView<4>> new_k, new_v;
 
   // [positions, rotated columns / 2], in q's type or f32, with a row for each position of the cache. They
@@ -39,5 +38,33 @@ Explanation explain_kv_cache(const KvCacheParams& params, const Device& device,
                              KernelPath path = KernelPath::automatic);
 
 void launch_kv_cache(const KvCacheParams& params, const KvCachePlan& plan, void* workspace, Queue& queue);
+
+// An append alone, to slots that the caller names. It writes as KvCacheParams says.
+struct SlotAppendParams {
+  TensorView<3> new_k, new_v;  // [tokens, Hk, D or Dv]
+  TensorView<4> k, v;          // [pages, page size, Hk, D or Dv]
+  // i32 or i64, for the first tokens or for all: page * page size + position in the page. A token whose slot
+  // lies outside the cache, as -1 does, is skipped.
+  TensorView<1> slots;
+  std::optional<TensorView<2>> k_descale, v_descale;  // f32 [slots, Hk]
+};
+
+struct SlotAppendPlan {
+  int64_t workspace_bytes = 0;
+
+  // Internal.
+  Launch append;
+  detail::PlanBasis<SlotAppendParams> basis;
+};
+
+// One kernel serves every path.
+SlotAppendPlan plan_slot_append(const SlotAppendParams& params, const Device& device,
+                                KernelPath path = KernelPath::automatic);
+
+Explanation explain_slot_append(const SlotAppendParams& params, const Device& device,
+                                KernelPath path = KernelPath::automatic);
+
+void launch_slot_append(const SlotAppendParams& params, const SlotAppendPlan& plan, void* workspace,
+                        Queue& queue);
 
 }  // namespace hipattn

@@ -9,6 +9,7 @@
 #include "torch/attention/autograd.h"
 #include "torch/attention/layout.h"
 #include "torch/attention/options.h"
+#include "torch/common/written.h"
 
 namespace hipattn::ops {
 namespace {
@@ -22,12 +23,11 @@ bool needs_gradient(const Tensor& q, const Tensor& k, const Tensor& v, const Att
                                          (options.sinks && options.sinks->requires_grad()));
 }
 
-// Checks the inputs, and returns the arguments of the forward pass.
-torch::jit::Stack forward_arguments(AttentionArguments inputs, int rank, at::IntArrayRef out_order,
-                                    bool for_backward, OptionalPath path) {
+void check_and_draw_seed(AttentionArguments& inputs, int rank, bool for_backward) {
   const TorchApi api{"q", inputs.q};
   const host::AttentionChecks checks(api, inputs, /*is_cache=*/false, rank);
   checks.run();
+  host::check_kv_splits("num_splits", inputs.key_splits);
   if (for_backward) host::check_backward_size(checks.q.shape);
   // The seed is drawn on the device, so each replay of a graph gets a new one. Inductor would put a generator
   // of its own in place of the overload of `randint` that names none.
@@ -35,7 +35,6 @@ torch::jit::Stack forward_arguments(AttentionArguments inputs, int rank, at::Int
     inputs.dropout_seed = at::randint(std::numeric_limits<int64_t>::max(), {2},
                                       std::optional<at::Generator>(), inputs.q.options().dtype(at::kLong));
   }
-  return stack_of(std::move(inputs), out_order, for_backward, resolve_path(path));
 }
 
 // The memory order of `query` [..., H, S, D], or the one `given`, with dimensions numbered as in
@@ -84,7 +83,8 @@ Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, 
   set_block_mask(inputs, block_mask, block_size);
   const int rank = heads_first ? std::max(static_cast<int>(query.dim()), 4) : 4;
   const at::DimVector order = heads_first ? order_like(query, out_order) : at::DimVector{0, 1, 2};
-  torch::jit::Stack stack = forward_arguments(std::move(inputs), rank, order, for_backward, path);
+  check_and_draw_seed(inputs, rank, for_backward);
+  torch::jit::Stack stack = stack_of(std::move(inputs), at::IntArrayRef(order), for_backward, resolve_path(path));
   if (differentiates_as_given) return differentiate_attention({forward, {}, &stack}, {query, key, value});
   forward.callBoxed(stack);
   return {swapped(stack[0].toTensor()), std::move(stack[1]).toTensor()};
@@ -95,21 +95,39 @@ Tensor as_batch_of_one(const char* name, const Tensor& packed) {
   return packed.unsqueeze(0);
 }
 
-Outputs flash_attn_varlen(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& cu_seqlens_q,
-                          const Tensor& cu_seqlens_k, const OptionalTensor& block_table,
-                          AttentionOptions&& options, const std::optional<std::string>& path) {
+void make_batch_of_one(VarlenArguments& inputs) {
+  require_strided("cu_seqlens_q", inputs.offsets_q.value_or(Tensor()));
+  inputs.q = as_batch_of_one("q", inputs.q);
+  if (inputs.block_table) return;
+  inputs.k = as_batch_of_one("k", inputs.k);
+  inputs.v = as_batch_of_one("v", inputs.v);
+}
+
+Outputs flash_attn_varlen(VarlenArguments&& packed, const std::optional<std::string>& path) {
   static const c10::OperatorHandle forward = find_op("hipattn::_flash_attn"),
                                    paged = find_op("hipattn::_flash_attn_paged");
-  AttentionArguments inputs{std::move(options), as_batch_of_one("q", q),
-                            block_table ? k : as_batch_of_one("k", k),
-                            block_table ? v : as_batch_of_one("v", v)};
-  inputs.offsets_q = cu_seqlens_q;
-  inputs.offsets_k = cu_seqlens_k;
-  inputs.block_table = block_table;
-  const bool for_backward = !block_table && needs_gradient(q, k, v, inputs);
-  torch::jit::Stack stack = forward_arguments(std::move(inputs), 4, {0, 1, 2}, for_backward, path);
-  (block_table ? paged : forward).callBoxed(stack);
-  return {stack[0].toTensor().squeeze(0), stack[1].toTensor().squeeze(0)};
+  make_batch_of_one(packed);
+  AttentionArguments& inputs = packed;
+  const bool is_paged = inputs.block_table.has_value();
+  const bool for_backward = !is_paged && needs_gradient(inputs.q, inputs.k, inputs.v, inputs);
+  check_and_draw_seed(inputs, 4, for_backward);
+  const torch::jit::Stack results = call_op(is_paged ? paged : forward, std::move(inputs),
+                                            at::IntArrayRef{0, 1, 2}, for_backward, resolve_path(path));
+  return {results[0].toTensor().squeeze(0), results[1].toTensor().squeeze(0)};
+}
+
+// Gives lse.
+std::tuple<Tensor> flash_attn_varlen_out(VarlenArguments&& packed, const std::optional<std::string>& path,
+                                         const Tensor& out) {
+  static const c10::OperatorHandle forward = find_op("hipattn::_flash_attn_out");
+  const Tensor q = packed.q;
+  make_batch_of_one(packed);
+  AttentionArguments& inputs = packed;
+  check_and_draw_seed(inputs, 4, false);
+  check_out(inputs, out, q, inputs.v.sym_size(-1));
+  const torch::jit::Stack results = call_op(forward, std::move(inputs), out.unsqueeze(0), resolve_path(path));
+  note_written(out);
+  return {results[0].toTensor().squeeze(0)};
 }
 
 }  // namespace
@@ -123,13 +141,14 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   register_kernel(library, "flash_attn", kComposite, flash_attn);
   register_autocast(library, "flash_attn", 4);
 
-  define_op(library,
-            "_flash_attn_varlen(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
-            "Tensor? block_table=None, " +
-                schema_of<AttentionOptions>({"mask", "causal_top_left"}) +
-                ", str? _path=None) -> (Tensor out, Tensor lse)");
+  const std::string packed = "(" + schema_of<VarlenArguments>({"block_table", "causal_top_left"}) + ", str? _path=None";
+  define_op(library, "_flash_attn_varlen" + packed + ") -> (Tensor out, Tensor lse)");
   register_kernel(library, "_flash_attn_varlen", kComposite, flash_attn_varlen);
   register_autocast(library, "_flash_attn_varlen", 3);
+
+  define_op(library, "_flash_attn_varlen_out" + packed + ", Tensor(out!) out) -> Tensor");
+  register_kernel(library, "_flash_attn_varlen_out", kComposite, flash_attn_varlen_out);
+  register_autocast(library, "_flash_attn_varlen_out", 3);
 }
 
 }  // namespace hipattn::ops

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "hipattn/attention.h"
+#include "host/attention/inputs.h"
 #include "torch/common/arguments.h"
 #include "torch/common/call.h"
 
@@ -49,9 +50,8 @@ struct AttentionOptions : ArgumentStruct {
     params.window_right = causal ? 0 : window_right;
     params.softcap = static_cast<float>(softcap);
     if (alibi_slopes) {
-      const int64_t sequences = params.offsets_q ? params.offsets_q->size[0] - 1 : params.q.size[0];
       params.alibi_slopes =
-          call.broadcast_view<2>("alibi_slopes", *alibi_slopes, {sequences, params.q.size[2]});
+          call.broadcast_view<2>("alibi_slopes", *alibi_slopes, {host::sequence_count(params), params.q.size[2]});
     }
     params.sinks = call.view<1>("sinks", sinks);
     params.dropout = static_cast<float>(dropout);
@@ -65,6 +65,8 @@ struct AttentionArguments : AttentionOptions {
   OptionalTensor cache_index, left_padding;  // only the KV cache's ops have these
   OptionalTensor block_mask;                 // and they lack these
   int64_t block_rows = 0, block_keys = 0;    // the public op's block_size: autograd can save no list
+  OptionalTensor k_descale, v_descale;
+  int64_t key_splits = 0;
 
   template <class Visit>
   void for_each_field(const Visit& visit) {
@@ -79,6 +81,37 @@ struct AttentionArguments : AttentionOptions {
     visit("block_mask", block_mask);
     visit("block_rows", block_rows);
     visit("block_keys", block_keys);
+    for_each_serving_field(visit);
+  }
+
+  template <class Visit>
+  void for_each_serving_field(const Visit& visit) {
+    visit("k_descale", k_descale);
+    visit("v_descale", v_descale);
+    visit("num_splits", key_splits);
+  }
+
+  // `params` has q, k and any offsets already.
+  void copy_serving_fields_to(AttentionParams& params, const Call& call) const {
+    const std::array size{host::sequence_count(params), params.k.size[2]};
+    if (k_descale) params.k_descale = call.broadcast_view<2>("k_descale", *k_descale, size);
+    if (v_descale) params.v_descale = call.broadcast_view<2>("v_descale", *v_descale, size);
+    params.key_splits = static_cast<int>(key_splits);
+  }
+};
+
+// Those of the public ops for packed sequences, whose tensors have no batch dimension.
+struct VarlenArguments : AttentionArguments {
+  template <class Visit>
+  void for_each_field(const Visit& visit) {
+    visit("q", q);
+    visit("k", k);
+    visit("v", v);
+    visit("cu_seqlens_q", offsets_q);
+    visit("cu_seqlens_k", offsets_k);
+    visit("block_table", block_table);
+    AttentionOptions::for_each_field(visit);
+    for_each_serving_field(visit);
   }
 };
 

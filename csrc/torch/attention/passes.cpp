@@ -1,5 +1,5 @@
 // Attention's private ops, `_flash_attn` and its two derivatives. `_flash_attn_paged` is the same forward
-// pass with no derivative, for calls with a block_table.
+// pass with no derivative, for calls with a block_table, and `_flash_attn_out` writes the caller's tensor.
 #include <array>
 
 #include "hipattn/attention_backward.h"
@@ -8,6 +8,7 @@
 #include "torch/attention/batch_slices.h"
 #include "torch/attention/layout.h"
 #include "torch/attention/options.h"
+#include "torch/common/written.h"
 
 namespace hipattn::ops {
 namespace {
@@ -64,6 +65,33 @@ void for_each_slice(const BatchSlices& slices, AttentionInputs& params, Function
   });
 }
 
+void run_forward(const AttentionArguments& inputs, const Call& call, const Tensor& out, const Tensor& lse,
+                 const OptionalTensor& out_residual, const OptionalTensor& softmax_state, KernelPath path) {
+  AttentionParams params;
+  BatchSlices slices(call, batch_of(inputs.q));
+  bind_inputs(inputs, call, slices, params);
+  inputs.copy_serving_fields_to(params, call);
+  slices.bind("out", out, params.out);
+  slices.bind("lse", lse, params.lse);
+  slices.bind("out_residual", out_residual, params.out_residual);
+  slices.bind("softmax_state", softmax_state, params.softmax_state);
+
+  // Each slice takes the KV splits of the whole, and so gives the same bits.
+  if (!slices.has_one_dimension()) params.key_splits = plan_attention(params, call.device(), path).key_splits;
+  for_each_slice(slices, params,
+                 [&] { call.run(params, path, plan_attention, explain_attention, launch_attention); });
+}
+
+// Gives lse.
+std::tuple<Tensor> attention_forward_out(AttentionArguments&& inputs, const Tensor& out, const std::string& path) {
+  const Tensor& q = inputs.q;
+  const Call call("flash_attn", "q", q);
+  claim_out(inputs, out);
+  Tensor lse = call.output(batch_and(q, {q.size(-2), q.size(-3)}), at::kFloat);
+  run_forward(inputs, call, out, lse, std::nullopt, std::nullopt, path_named(path));
+  return {std::move(lse)};
+}
+
 // Gives out and lse, and with `for_backward` also out_residual (for 16-bit types) and softmax_state.
 std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> attention_forward(const AttentionArguments& inputs,
                                                                              const at::DimVector& out_order,
@@ -80,21 +108,7 @@ std::tuple<Tensor, Tensor, OptionalTensor, OptionalTensor> attention_forward(con
     if (q.element_size() == 2) out_residual = call.output(size, out.strides(), q.scalar_type());
     softmax_state = call.output(batch_and(q, {heads, queries, 2}), at::kFloat);
   }
-
-  AttentionParams params;
-  BatchSlices slices(call, batch_of(inputs.q));
-  bind_inputs(inputs, call, slices, params);
-  slices.bind("out", out, params.out);
-  slices.bind("lse", lse, params.lse);
-  slices.bind("out_residual", out_residual, params.out_residual);
-  slices.bind("softmax_state", softmax_state, params.softmax_state);
-
-  const KernelPath chosen = path_named(path);
-  // Each slice takes the KV splits of the whole, and so gives the same bits.
-  if (!slices.has_one_dimension())
-    params.key_splits = plan_attention(params, call.device(), chosen).key_splits;
-  for_each_slice(slices, params,
-                 [&] { call.run(params, chosen, plan_attention, explain_attention, launch_attention); });
+  run_forward(inputs, call, out, lse, out_residual, softmax_state, path_named(path));
   return {std::move(out), std::move(lse), std::move(out_residual), std::move(softmax_state)};
 }
 
@@ -198,6 +212,10 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
     call.result("lse") = std::move(lse);
   });
   register_autograd_shortcut(library, "_flash_attn_paged");
+
+  define_op(library, "_flash_attn_out" + inputs + "Tensor(out!) out, str path) -> Tensor");
+  register_kernel(library, "_flash_attn_out", c10::DispatchKey::CUDA, attention_forward_out);
+  register_autograd_shortcut(library, "_flash_attn_out");
 
   define_op(library, "_flash_attn_backward" + inputs +
                          "Tensor? out, Tensor? out_residual, Tensor softmax_state, Tensor grad_out, "

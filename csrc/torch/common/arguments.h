@@ -69,7 +69,7 @@ void read_arguments(Iterator next, Values&... values) {
 
 template <class... Values>
 torch::jit::Stack stack_of(Values... values) {
-  constexpr size_t kMostArguments = 36;
+  constexpr size_t kMostArguments = 40;
   torch::jit::Stack stack;
   stack.reserve(kMostArguments);
   (for_each_argument(values, [&](auto& value) { stack.emplace_back(std::move(value)); }), ...);
@@ -94,7 +94,7 @@ void register_kernel(torch::Library& library, const char* op, c10::DispatchKey k
     std::tuple<std::decay_t<Parameters>...> arguments;
     std::apply([&](auto&... each) { read_arguments(std::make_move_iterator(first), each...); }, arguments);
     stack.erase(first, stack.end());
-    std::apply([&](Results&&... results) { torch::jit::push(stack, std::move(results)...); },
+    std::apply([&](Results&&... results) { (stack.emplace_back(std::move(results)), ...); },
                std::apply(kernel, std::move(arguments)));
   });
 }

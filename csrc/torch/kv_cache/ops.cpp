@@ -1,5 +1,6 @@
 // The ops below hipattn.flash_attn_with_kvcache. `_flash_attn_with_kvcache` has the part of a public op. It
-// calls `_cache_append_attend`, which writes the caches, or else `_cache_attend`, which promises not to.
+// calls `_cache_append_attend`, which writes the caches, or else `_cache_attend`, which promises not to. Each
+// of the three has a twin, named with `_out`, that writes the caller's `out`.
 #include "hipattn/kv_cache.h"
 
 #include <ATen/ops/full.h>
@@ -10,6 +11,8 @@
 
 #include "host/kv_cache/checks.h"
 #include "torch/attention/options.h"
+#include "torch/common/written.h"
+#include "torch/kv_cache/autocast.h"
 
 namespace hipattn::ops {
 namespace {
@@ -17,12 +20,13 @@ namespace {
 using at::Tensor;
 using Outputs = std::tuple<Tensor, Tensor>;
 
+constexpr const char* kPublicName = "flash_attn_with_kvcache";
+
 // Members have the names of hipattn::KvCacheParams, and the schema has flash-attn's. Among the options,
 // seqlens_k is its cache_seqlens.
 struct KvCacheArguments : AttentionArguments {
   OptionalTensor new_k, new_v, rotary_cos, rotary_sin;
   bool rotary_interleaved = true;
-  int64_t key_splits = 0;
 
   template <class Visit>
   void for_each_field(const Visit& visit) {
@@ -37,13 +41,13 @@ struct KvCacheArguments : AttentionArguments {
     visit("cache_leftpad", left_padding);
     visit("block_table", block_table);
     visit("rotary_interleaved", rotary_interleaved);
-    visit("num_splits", key_splits);
     AttentionOptions::for_each_field(visit);
+    for_each_serving_field(visit);
   }
 };
 
-Outputs cache_kernel(const KvCacheArguments& inputs, const std::string& path) {
-  const Call call("flash_attn_with_kvcache", "q", inputs.q);
+// Gives lse.
+Tensor run_on_cache(const KvCacheArguments& inputs, const Call& call, const Tensor& out, const std::string& path) {
   if (inputs.new_k) {
     // A cache that shares its memory until it is written gets its own here.
     inputs.k.mutable_data_ptr();
@@ -67,66 +71,89 @@ Outputs cache_kernel(const KvCacheArguments& inputs, const std::string& path) {
   params.left_padding = call.view<1>("cache_leftpad", inputs.left_padding);
   params.block_table = call.view<2>("block_table", inputs.block_table);
   params.rotary_interleaved = inputs.rotary_interleaved;
-  params.key_splits = static_cast<int>(inputs.key_splits);
   inputs.copy_to(params, call);
+  inputs.copy_serving_fields_to(params, call);
 
-  Tensor out = call.output({batch, queries, heads, params.v.size[3]}, inputs.q.scalar_type());
   Tensor lse = call.output({batch, heads, queries}, at::kFloat);
   params.out = call.view<4>("out", out);
   params.lse = call.view<3>("lse", lse);
   call.run(params, path_named(path), plan_kv_cache, explain_kv_cache, launch_kv_cache);
-  return {std::move(out), std::move(lse)};
+  return lse;
+}
+
+Outputs cache_kernel(const KvCacheArguments& inputs, const std::string& path) {
+  const Tensor& q = inputs.q;
+  const Call call(kPublicName, "q", q);
+  const Tensor out = call.output({q.size(0), q.size(1), q.size(2), inputs.v.size(3)}, q.scalar_type());
+  return {out, run_on_cache(inputs, call, out, path)};
+}
+
+std::tuple<Tensor> cache_kernel_out(KvCacheArguments&& inputs, const Tensor& out, const std::string& path) {
+  const Call call(kPublicName, "q", inputs.q);
+  claim_out(inputs, out);
+  return {run_on_cache(inputs, call, out, path)};
 }
 
 // `length` is cache_seqlens where that is one number.
-Outputs flash_attn_with_kvcache(KvCacheArguments&& inputs, const std::optional<c10::SymInt>& length,
-                                const std::optional<std::string>& path) {
+void check_and_fill_lengths(KvCacheArguments& inputs, const std::optional<c10::SymInt>& length) {
   host::check_kv_cache_inputs(TorchApi{"q", inputs.q}, inputs, length);
   if (length) {
     inputs.seqlens_k = at::full_symint({inputs.q.sym_size(0)}, *length, inputs.q.options().dtype(at::kInt));
   }
-  static const c10::OperatorHandle attend = find_op("hipattn::_cache_attend");
-  static const c10::OperatorHandle append_attend = find_op("hipattn::_cache_append_attend");
+}
+
+// `ops` are the one that only attends, and the one that appends first.
+template <class... Rest>
+torch::jit::Stack call_private(const std::array<c10::OperatorHandle, 2>& ops, KvCacheArguments&& inputs,
+                               const Rest&... rest) {
   const bool appends = inputs.new_k.has_value();
   const std::array caches{inputs.k, inputs.v};
-  torch::jit::Stack results =
-      call_op(appends ? append_attend : attend, std::move(inputs), resolve_path(path));
-  for (const Tensor& cache : caches) {
-    // autograd must notice if it had saved the old values, and torch bumps no version for a C++ custom op.
-    if (appends && !Call::explaining() && !cache.is_inference()) cache.unsafeGetTensorImpl()->bump_version();
-  }
+  torch::jit::Stack results = call_op(ops.at(appends ? 1 : 0), std::move(inputs), rest...);
+  if (appends) std::for_each(caches.begin(), caches.end(), note_written);
+  return results;
+}
+
+Outputs flash_attn_with_kvcache(KvCacheArguments&& inputs, const std::optional<c10::SymInt>& length,
+                                const std::optional<std::string>& path) {
+  static const std::array ops{find_op("hipattn::_cache_attend"), find_op("hipattn::_cache_append_attend")};
+  check_and_fill_lengths(inputs, length);
+  torch::jit::Stack results = call_private(ops, std::move(inputs), resolve_path(path));
   return {std::move(results[0]).toTensor(), std::move(results[1]).toTensor()};
 }
 
-// A converted cache would be a copy, and lose what is appended. So q, k and v take the cache's type.
-void cast_to_cache(const BoxedCall& call, c10::DeviceType /*device*/) {
-  const auto is_castable = [](const c10::IValue& value) {
-    const at::ScalarType type = value.isTensor() ? value.toTensor().scalar_type() : at::ScalarType::Undefined;
-    return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat;
-  };
-  const c10::IValue& cache = call.argument("k_cache");
-  for (const char* name : {"q", "k", "v"}) {
-    c10::IValue& value = call.argument(name);
-    if (is_castable(cache) && is_castable(value)) value = value.toTensor().to(cache.toTensor().scalar_type());
-  }
+std::tuple<Tensor> flash_attn_with_kvcache_out(KvCacheArguments&& inputs, const std::optional<c10::SymInt>& length,
+                                               const std::optional<std::string>& path, const Tensor& out) {
+  static const std::array ops{find_op("hipattn::_cache_attend_out"), find_op("hipattn::_cache_append_attend_out")};
+  check_and_fill_lengths(inputs, length);
+  check_out(inputs, out, inputs.q, inputs.v.sym_size(3));
+  torch::jit::Stack results = call_private(ops, std::move(inputs), out, resolve_path(path));
+  note_written(out);
+  return {std::move(results[0]).toTensor()};
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   const std::vector<std::string_view> caches{"k_cache", "v_cache"};
-  const char* const front = "_flash_attn_with_kvcache";
-  define_op(library, host::join(front, "(", schema_of<KvCacheArguments>({"k", "causal_top_left", caches}),
-                                ", SymInt? length=None, str? _path=None) -> (Tensor out, Tensor lse)"));
-  register_kernel(library, front, c10::DispatchKey::CompositeImplicitAutograd, flash_attn_with_kvcache);
-  register_autocast(library, front, cast_to_cache);
+  const std::string front = "_flash_attn_with_kvcache", front_out = front + "_out";
+  const std::string arguments = "(" + schema_of<KvCacheArguments>({"k", "causal_top_left", caches}) +
+                                ", SymInt? length=None, str? _path=None";
+  constexpr auto kComposite = c10::DispatchKey::CompositeImplicitAutograd;
+  define_op(library, front + arguments + ") -> (Tensor out, Tensor lse)");
+  register_kernel(library, front.c_str(), kComposite, flash_attn_with_kvcache);
+  define_op(library, front_out + arguments + ", Tensor(out!) out) -> Tensor");
+  register_kernel(library, front_out.c_str(), kComposite, flash_attn_with_kvcache_out);
+  for (const std::string& name : {front, front_out})
+    register_autocast(library, name.c_str(), cast_to_cache({"q", "k", "v"}));
 
   for (const auto& [name, format] :
-       {std::pair("_cache_attend", SchemaFormat{}), {"_cache_append_attend", {{}, {}, caches}}}) {
-    define_op(library, host::join(name, "(", schema_of<KvCacheArguments>(format),
-                                  ", str path) -> (Tensor out, Tensor lse)"));
-    register_kernel(library, name, c10::DispatchKey::CUDA, cache_kernel);
-    register_autograd_shortcut(library, name);
+       {std::pair<std::string, SchemaFormat>("_cache_attend", {}), {"_cache_append_attend", {{}, {}, caches}}}) {
+    const std::string inputs = "(" + schema_of<KvCacheArguments>(format), name_out = name + "_out";
+    define_op(library, host::join(name, inputs, ", str path) -> (Tensor out, Tensor lse)"));
+    register_kernel(library, name.c_str(), c10::DispatchKey::CUDA, cache_kernel);
+    define_op(library, host::join(name_out, inputs, ", Tensor(out!) out, str path) -> Tensor"));
+    register_kernel(library, name_out.c_str(), c10::DispatchKey::CUDA, cache_kernel_out);
+    for (const std::string& each : {name, name_out}) register_autograd_shortcut(library, each.c_str());
   }
 }
 

@@ -254,10 +254,9 @@ Tensor attend_packed(const Tensor& qkv, const Tensor& lengths) {
   static const c10::OperatorHandle op = find_op("hipattn::_flash_attn_varlen");
   const Tensor offsets = at::constant_pad_nd(lengths.cumsum(0, at::kInt), {1, 0})
                              .to(qkv.device(), at::kInt, /*non_blocking=*/true);
-  const torch::jit::Stack results =
-      call_op(op, qkv.select(1, 0), qkv.select(1, 1), qkv.select(1, 2), offsets, offsets,
-              /*block_table=*/OptionalTensor(), AttentionOptions(), forced_path());
-  return results[0].toTensor().flatten(1);
+  VarlenArguments inputs{{{}, qkv.select(1, 0), qkv.select(1, 1), qkv.select(1, 2)}};
+  inputs.offsets_q = inputs.offsets_k = offsets;
+  return call_op(op, std::move(inputs), forced_path())[0].toTensor().flatten(1);
 }
 
 // Whether `x` is a dense [B, S, embed_dim], or such sequences of several lengths, end to end.

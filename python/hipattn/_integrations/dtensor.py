@@ -70,6 +70,8 @@ def _strategies(inputs: Any) -> list[tuple[dict[str, Placement], Placement]]:
             block_mask=_along(inputs.block_mask, -3),
             alibi_slopes=_along(inputs.alibi_slopes, -1),
             sinks=Shard(0),
+            k_descale=_along(inputs.k_descale, -1),
+            v_descale=_along(inputs.v_descale, -1),
         )
         strategies.append((heads, Shard(rank - 3)))
     return strategies

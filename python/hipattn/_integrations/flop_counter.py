@@ -11,13 +11,13 @@ from torch import Tensor
 
 from hipattn._compat.flop_counter import register_flop_formula
 from hipattn._compat.internals import is_fake
-from hipattn._ops.attention.inputs import Inputs, split_arguments
+from hipattn._ops.attention.inputs import Inputs, key_offsets, split_arguments
 from hipattn._ops.indexer.reference import Inputs as IndexerInputs
 from hipattn._ops.kv_cache.reference import CacheCall
 
 
-def _lengths(offsets: Tensor) -> list[int]:
-    return [max(end - first, 0) for first, end in itertools.pairwise(offsets.tolist())]
+def _lengths(offsets: list[int]) -> list[int]:
+    return [max(end - first, 0) for first, end in itertools.pairwise(offsets)]
 
 
 def _capacity(k: Tensor, block_table: Tensor | None) -> int:
@@ -25,10 +25,10 @@ def _capacity(k: Tensor, block_table: Tensor | None) -> int:
 
 
 def _scores(inputs: Inputs) -> int:
-    q, offsets_q, offsets_k = inputs.q, inputs.offsets_q, inputs.offsets_k
-    if offsets_q is None or offsets_k is None or offsets_q.is_meta or is_fake(offsets_q):
+    q, offsets_q = inputs.q, inputs.offsets_q
+    if offsets_q is None or offsets_q.is_meta or is_fake(offsets_q):
         return math.prod(q.shape[:-1]) * _capacity(inputs.k, inputs.block_table)
-    lengths = zip(_lengths(offsets_q), _lengths(offsets_k), strict=True)
+    lengths = zip(_lengths(offsets_q.tolist()), _lengths(key_offsets(inputs)), strict=True)
     return q.size(-2) * sum(queries * keys for queries, keys in lengths)
 
 
@@ -61,10 +61,13 @@ def _indexer(*arguments: Any, out_val: Any = None) -> int:
 _FORMULAS: dict[str, Callable[..., int]] = {
     "_flash_attn": partial(_attention, 1, 1),
     "_flash_attn_paged": partial(_attention, 1, 1),
+    "_flash_attn_out": partial(_attention, 1, 1),
     "_flash_attn_backward": partial(_attention, 3, 2),  # S again, dQ and dK; dP and dV
     "_flash_attn_double_backward": partial(_attention, 7, 5),
     "_cache_attend": _cached_attention,
     "_cache_append_attend": _cached_attention,
+    "_cache_attend_out": _cached_attention,
+    "_cache_append_attend_out": _cached_attention,
     "_conv1x1": _conv1x1,
     "_conv1x1_backward": _conv1x1_backward,
     "_indexer_scores": _indexer,

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import SymInt, Tensor
 
-from hipattn._ops.attention.op import flash_attn, flash_attn_varlen, refuse_learned
+from hipattn._ops.attention.op import flash_attn, flash_attn_varlen, flash_attn_varlen_out, refuse_learned
 
 # A tuple on request. Naming its type here would have every caller prove to a type checker that it got none.
 _Result = Tensor | Any
@@ -53,9 +53,9 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -68,19 +68,33 @@ def flash_attn_varlen_func(
     *,
     return_lse: bool = False,
     sinks: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    out: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    num_splits: int = 0,
 ) -> _Result:
     """`flash_attn_func` for sequences packed into q `[total_q, H, D]`, and k and v `[total_k, Hk, D or Dv]`.
 
     `cu_seqlens_q` and `cu_seqlens_k` are int32 `[sequences + 1]`, and say where each sequence starts. `lse`
     is `[H, total_q]`. The kernels find each length on the device, so the result is right whatever
     `max_seqlen_q` and `max_seqlen_k` say. With `block_table`, int32 `[sequences, pages of a sequence]`, k and
-    v are `[pages, page size, Hk, D or Dv]`, and asking for a gradient raises NotImplementedError.
+    v are `[pages, page size, Hk, D or Dv]`, and asking for a gradient raises NotImplementedError. The
+    lengths `seqused_k`, int32 `[sequences]`, may then replace `cu_seqlens_k`, and the pages may be fp8.
+
+    The other keywords are as for `flash_attn_with_kvcache`.
     """
     _check_options(softmax_scale, softcap, return_lse, return_attn_probs)
     options = keyword_options(window_size, softcap, alibi_slopes, sinks, dropout_p)
-    out, lse = flash_attn_varlen(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, None, softmax_scale, causal, **options
-    )
+    add_serving_options(options, s_aux, k_descale, v_descale, num_splits)
+    if seqused_k is not None:
+        options["seqlens_k"] = seqused_k
+    arguments = (q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, None, softmax_scale, causal)
+    if out is None:
+        out, lse = flash_attn_varlen(*arguments, **options)
+    else:
+        lse = flash_attn_varlen_out(*arguments, **options, out=out)
     return _result(out, lse, return_lse, return_attn_probs)
 
 
@@ -206,6 +220,31 @@ def keyword_options(
     if dropout_p != 0:
         options["dropout_p"] = dropout_p
     return options
+
+
+def add_serving_options(
+    options: dict[str, Any],
+    s_aux: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    num_splits: int,
+) -> None:
+    if s_aux is not None:
+        if "sinks" in options:
+            raise ValueError("sinks and s_aux are both given, but are two names for one argument")
+        options["sinks"] = s_aux
+    if k_descale is not None:
+        options["k_descale"] = checked_descale("k_descale", k_descale)
+    if v_descale is not None:
+        options["v_descale"] = checked_descale("v_descale", v_descale)
+    if num_splits != 0:
+        options["num_splits"] = num_splits
+
+
+def checked_descale(name: str, descale: Any) -> Any:
+    if descale is not None and not isinstance(descale, Tensor):
+        raise TypeError(f"{name} must be a float32 tensor, but is a {type(descale).__name__}")
+    return descale
 
 
 def _block_options(block_mask: Any, block_size: Any) -> dict[str, Any]:

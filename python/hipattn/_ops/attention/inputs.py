@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hipattn._compat.internals import argument_names
+from hipattn._ops.attention.fp8 import decoded, descales_at, stored_at
 from hipattn._ops.attention.reference import Options, seen_keys
 
 Index = tuple[Any, ...]
@@ -51,13 +52,17 @@ class DenseBatch(NamedTuple):
     options: Options
 
     def operands(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Options]:
-        return inputs.q[self.queries], inputs.k[self.keys], inputs.v[self.keys], self.options
+        k, v = (
+            decoded(stored_at(cache, self.keys), descale)
+            for cache, descale in ((inputs.k, self.options.k_descale), (inputs.v, self.options.v_descale))
+        )
+        return inputs.q[self.queries], k, v, self.options
 
 
 def dense_batches(inputs: Inputs) -> Iterator[DenseBatch]:
     """Together they cover every query."""
-    if inputs.offsets_q is not None and inputs.offsets_k is not None:
-        yield from _packed_sequences(inputs, inputs.offsets_q.tolist(), inputs.offsets_k.tolist())
+    if inputs.offsets_q is not None:
+        yield from _packed_sequences(inputs, inputs.offsets_q.tolist(), key_offsets(inputs))
         return
     batch = inputs.q.shape[:-3]
 
@@ -68,6 +73,14 @@ def dense_batches(inputs: Inputs) -> Iterator[DenseBatch]:
         mask, block_mask = part_of(inputs.mask, outer), part_of(inputs.block_mask, outer)
         own = replace(inputs, mask=mask, block_mask=block_mask, first_sequence=number * batch[-1])
         yield DenseBatch(outer, outer, outer, own)
+
+
+def key_offsets(inputs: Inputs) -> list[int]:
+    """Of packed sequences."""
+    if inputs.offsets_k is not None:
+        return inputs.offsets_k.tolist()
+    assert inputs.seqlens_k is not None
+    return [0, *itertools.accumulate(inputs.seqlens_k.tolist())]
 
 
 def _packed_sequences(inputs: Inputs, starts_q: list[int], starts_k: list[int]) -> Iterator[DenseBatch]:
@@ -83,7 +96,15 @@ def _packed_sequences(inputs: Inputs, starts_q: list[int], starts_k: list[int]) 
             keys, has_keys = _packed_keys(inputs, index, end - first, starts_k[index], starts_k[index + 1])
             slopes = None if inputs.alibi_slopes is None else inputs.alibi_slopes.expand(sequences, -1)[index]
             is_invalid = not has_keys or first < 0 or end > inputs.q.size(1)
-            own = replace(inputs, alibi_slopes=slopes, first_sequence=index, is_invalid=is_invalid)
+            own = replace(
+                inputs,
+                seqlens_k=None,
+                alibi_slopes=slopes,
+                k_descale=descales_at(inputs.k_descale, sequences, index),
+                v_descale=descales_at(inputs.v_descale, sequences, index),
+                first_sequence=index,
+                is_invalid=is_invalid,
+            )
         else:
             keys, own = (torch.zeros(1, 0, dtype=torch.long),) * 2, Options(sinks=inputs.sinks)
         yield DenseBatch((slice(None), queries), keys, (..., queries), own)

@@ -6,17 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hipattn._compat.inductor_offsets import keep_offset_of
 from hipattn._compat.saved_seeds import save_seeds_when_compiling
 from hipattn._compat.vmap_dropout import obey_randomness
 from hipattn._ops.attention.derivatives import gradients_in, wide_type
-from hipattn._ops.attention.inputs import dense_batches, split_arguments
+from hipattn._ops.attention.inputs import Inputs, dense_batches, split_arguments
 from hipattn._ops.attention.reference import Gradients, add_gradients, attend
 from hipattn._ops.attention.vmap import call_as_one_batch
 from hipattn._ops.common.emulation import on_target_of_forward
+from hipattn._ops.common.overlap import require_own_memory
 from hipattn._ops.common.registration import refuse_gradients, register_op
 
 flash_attn: Callable[..., tuple[Tensor, Tensor]] = torch.ops.hipattn.flash_attn.default
 flash_attn_varlen = torch.ops.hipattn._flash_attn_varlen.default
+flash_attn_varlen_out = torch.ops.hipattn._flash_attn_varlen_out.default
 
 _NO_STATE = torch.finfo(torch.float32).min  # no kernel gives it as the logarithm of a row's sum
 
@@ -44,12 +47,15 @@ def _empty(like: Tensor, size: Sequence[int], order: Sequence[int]) -> Tensor:
     return torch.empty_permuted(size, (*order, len(order)), dtype=like.dtype, device=like.device)
 
 
+def _allocate_lse(q: Tensor) -> Tensor:
+    *batch, length, heads, _ = q.shape
+    return q.new_empty((*batch, heads, length), dtype=wide_type(q))
+
+
 def _allocate_outputs(*arguments: Any) -> tuple[Any, ...]:
     inputs, (out_order, for_backward) = split_arguments(arguments)
     q = inputs.q
-    *batch, length, heads, _ = q.shape
-    out = _empty(q, (*batch, length, heads, inputs.v.size(-1)), out_order)
-    lse = q.new_empty((*batch, heads, length), dtype=wide_type(q))
+    out, lse = _empty(q, (*q.shape[:-1], inputs.v.size(-1)), out_order), _allocate_lse(q)
     if not for_backward:
         return out, lse, None, None
     residual = _empty(q, out.shape, out_order) if q.dtype.itemsize == 2 else None
@@ -63,11 +69,28 @@ def _trace_outputs(*arguments: Any) -> tuple[Any, ...]:
     return _allocate_outputs(*arguments)
 
 
+def _attend_all(inputs: Inputs, out: Tensor, lse: Tensor) -> None:
+    for part in dense_batches(inputs):
+        attend(*part.operands(inputs), lse.dtype, out[part.queries], lse[part.rows])
+
+
+def _trace_into(q: Tensor, *arguments: Any) -> Tensor:
+    keep_offset_of(arguments[-1])
+    return _allocate_lse(q)
+
+
+def _compute_into(*arguments: Any) -> Tensor:
+    inputs, (out,) = split_arguments(arguments)
+    require_own_memory({"out": out}, vars(inputs))
+    lse = _allocate_lse(inputs.q)
+    _attend_all(inputs, out, lse)
+    return lse
+
+
 def _compute_outputs(*arguments: Any) -> tuple[Any, ...]:
     inputs, _ = split_arguments(arguments)
     out, lse, residual, state = outputs = _allocate_outputs(*arguments)
-    for part in dense_batches(inputs):
-        attend(*part.operands(inputs), lse.dtype, out[part.queries], lse[part.rows])
+    _attend_all(inputs, out, lse)
     # The reference's backward pass computes what it needs again.
     if residual is not None:
         residual.zero_()
@@ -125,6 +148,7 @@ for _name in ("flash_attn", "flash_attn_paged"):
         known_as=lambda *_: "flash_attn",
         under_vmap=call_as_one_batch,
     )
+register_op("flash_attn_out", fake=_trace_into, cpu=_compute_into, known_as=lambda *_: "flash_attn")
 register_op(
     "flash_attn_backward",
     fake=_allocate_gradients,

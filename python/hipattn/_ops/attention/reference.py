@@ -35,6 +35,10 @@ class Options:
     block_mask: Tensor | None = None
     block_rows: int = 0
     block_keys: int = 0
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    """`attend` reads neither: its callers decode the cache."""
+    num_splits: int = 0
 
     dropout_seed: Tensor | None = None
     first_sequence: int = 0

@@ -1,4 +1,4 @@
-"""The reference `flash_attn_with_kvcache`, in torch ops, a sequence at a time. It serves CPU tensors."""
+"""The references of the KV cache's functions, in torch ops. They serve CPU tensors."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hipattn import _C
 from hipattn._compat.internals import argument_names
+from hipattn._ops.attention.fp8 import as_bits, decoded, descales_at, encoded, stored_at
 from hipattn._ops.attention.reference import Options, attend, seen_keys
+from hipattn._ops.common.overlap import require_own_memory
 
 _ARGUMENT_NAMES = argument_names(torch.ops.hipattn._cache_attend.default)[:-1]  # all but the path
 
@@ -31,7 +32,6 @@ class CacheCall(Options):
     cache_leftpad: Tensor | None
     block_table: Tensor | None
     rotary_interleaved: bool
-    num_splits: int
 
     @staticmethod
     def of(arguments: Sequence[Any]) -> "CacheCall":
@@ -68,17 +68,35 @@ def append_and_attend(call: CacheCall, out: Tensor, lse: Tensor) -> None:
         undo.pop_all()
 
 
+def append_to_slots(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slot_mapping: Tensor,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+) -> None:
+    if len(slot_mapping) == 0:
+        return
+    read = {"k": k, "v": v, "slot_mapping": slot_mapping, "k_descale": k_descale, "v_descale": v_descale}
+    require_own_memory({"k_cache": k_cache, "v_cache": v_cache}, read)
+    pages, page_size = k_cache.shape[:2]
+    tokens = ((slot_mapping >= 0) & (slot_mapping < pages * page_size)).nonzero()[:, 0]
+    slots = slot_mapping[tokens].long()
+    index = slots // page_size, slots % page_size
+    keys, values = (
+        encoded(new[tokens], k_cache.dtype, descales_at(descale, len(slot_mapping), tokens))
+        for new, descale in ((k, k_descale), (v, v_descale))
+    )
+    as_bits(k_cache)[index], as_bits(v_cache)[index] = as_bits(keys), as_bits(values)
+
+
 def _require_separate_caches(call: CacheCall) -> None:
     rows = call.q.size(0) if call.cache_batch_idx is None and call.block_table is None else None
-    tensors = vars(call) | {"k_cache": call.k_cache[:rows], "v_cache": call.v_cache[:rows]}
+    tensors = dict(vars(call))
     tensors["cache_seqlens"] = tensors.pop("seqlens_k")
-    layouts = {
-        name: (name, each.data_ptr(), each.element_size(), tuple(each.shape), each.stride())
-        for name, each in tensors.items()
-        if isinstance(each, Tensor) and each.numel() > 0
-    }
-    written = [layouts.pop(name) for name in ("k_cache", "v_cache") if name in layouts]
-    _C.require_own_memory(written, list(layouts.values()))
+    require_own_memory({"k_cache": call.k_cache[:rows], "v_cache": call.v_cache[:rows]}, tensors)
 
 
 def _append(call: CacheCall, sequence: int, undo: ExitStack) -> None:
@@ -89,9 +107,13 @@ def _append(call: CacheCall, sequence: int, undo: ExitStack) -> None:
     tokens = ((rows >= 0) & (rows < call.k_cache.size(0))).nonzero()[:, 0]
     index = rows[tokens], slots[tokens]
     keys = _rotated(call, call.k[sequence, tokens], length + tokens)
-    for cache, new in ((call.k_cache, keys), (call.v_cache, call.v[sequence, tokens])):
-        undo.callback(cache.index_put_, index, cache[index])
-        cache[index] = new
+    for cache, new, descale in (
+        (call.k_cache, keys, call.k_descale),
+        (call.v_cache, call.v[sequence, tokens], call.v_descale),
+    ):
+        bits = as_bits(cache)
+        undo.callback(bits.index_put_, index, bits[index])
+        bits[index] = as_bits(encoded(new, cache.dtype, descales_at(descale, call.q.size(0), sequence)))
 
 
 def _attend(call: CacheCall, sequence: int, out: Tensor, lse: Tensor) -> None:
@@ -107,7 +129,10 @@ def _attend(call: CacheCall, sequence: int, out: Tensor, lse: Tensor) -> None:
     step = int(call.causal or call.window_left >= 0 or call.window_right >= 0)
     q = _rotated(call, call.q[sequence], length + step * torch.arange(queries))
     slopes = None if call.alibi_slopes is None else call.alibi_slopes.expand(batch, heads)[sequence]
-    keys, values = call.k_cache[rows, slots], call.v_cache[rows, slots]
+    keys, values = (
+        decoded(stored_at(cache, (rows, slots)), descales_at(descale, batch, sequence))
+        for cache, descale in ((call.k_cache, call.k_descale), (call.v_cache, call.v_descale))
+    )
     options = replace(call, seqlens_k=None, alibi_slopes=slopes)
     attend(q[None], keys[None], values[None], options, lse.dtype, out, lse)
 
