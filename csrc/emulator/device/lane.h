@@ -25,6 +25,7 @@ inline constexpr unsigned kLanes = 32;
 
 inline unsigned lane() { return position()->thread % kLanes; }
 
+using Float2 = float __attribute__((vector_size(8)));
 using Float4 = float __attribute__((vector_size(16)));
 using Float8 = float __attribute__((vector_size(32)));
 using Float16 = float __attribute__((vector_size(64)));

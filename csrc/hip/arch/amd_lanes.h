@@ -85,6 +85,11 @@ HIPATTN_DEVICE uint32_t high_halves(uint32_t first, uint32_t second) {
   return __builtin_amdgcn_perm(second, first, 0x07060302);
 }
 
+// The first or the last two bytes, each in the high byte of a half.
+HIPATTN_DEVICE uint32_t bytes_as_halves(uint32_t bytes, bool last) {
+  return __builtin_amdgcn_perm(0, bytes, last ? 0x030c020c : 0x010c000c);
+}
+
 HIPATTN_DEVICE float half_to_float(uint16_t bits) { return static_cast<float>(bit_cast<_Float16>(bits)); }
 
 HIPATTN_DEVICE uint32_t pack_halves(float first, float second) {
@@ -103,6 +108,11 @@ HIPATTN_DEVICE float add_half_dot(float sum, uint32_t a, uint32_t b) {
 
 HIPATTN_DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
   return bit_cast<uint32_t>(bit_cast<Vector<_Float16, 2>>(a) * bit_cast<Vector<_Float16, 2>>(b));
+}
+
+HIPATTN_DEVICE uint32_t multiply_add_halves(uint32_t a, uint32_t b, uint32_t c) {
+  using Halves = Vector<_Float16, 2>;
+  return bit_cast<uint32_t>(bit_cast<Halves>(a) * bit_cast<Halves>(b) + bit_cast<Halves>(c));
 }
 
 #if HIPATTN_MFMA == 4 && defined(__HIPCC__)

@@ -6,7 +6,7 @@
 //   count_atomically                                  counters in LDS
 //   fast_exp2, precise_log2, fast_reciprocal, ...     math
 //   half_to_float, pack_halves, pack_bfloats, ...     conversions, all to nearest
-//   low_halves, high_halves                           16-bit shuffles within a lane
+//   low_halves, high_halves, bytes_as_halves          shuffles within a lane
 //   recomputed, add_bytes                             hints that keep address arithmetic cheap
 //
 // amd_lanes.h has the comments on them.

@@ -26,10 +26,15 @@ struct MatrixAtom : AmdAtom<Type> {
     return gather_left([&](int r, int d) HIPATTN_LAMBDA { return operand.from(row, depth).read(r, d); });
   }
 
+  // For the lanes whose first row is `row`.
+  static HIPATTN_DEVICE int right_index(int row, int line) { return row / 4 * 8 + row % 4 + 4 * line; }
+
+  static HIPATTN_DEVICE Right right_from(const Chunk<Type> (&lines)[2]) { return {{lines[0], lines[1]}}; }
+
   template <class Operand>
   static HIPATTN_DEVICE Right read_right(const Operand& operand, int column, int depth) {
     const int lane = lane_index();
-    const int first = lane % 16 / 4 * 8 + lane % 4;
+    const int first = right_index(lane % 16, 0);
     const Operand span = operand.from(column, depth);
     return {{span.read(first, lane / 16 * 8), span.read(first + 4, lane / 16 * 8)}};
   }

@@ -53,6 +53,10 @@ HIPATTN_DEVICE uint32_t high_halves(uint32_t first, uint32_t second) {
   return __byte_perm(first, second, 0x7632);
 }
 
+HIPATTN_DEVICE uint32_t bytes_as_halves(uint32_t bytes, bool last) {
+  return __byte_perm(bytes, 0, last ? 0x3424 : 0x1404);
+}
+
 HIPATTN_DEVICE float half_to_float(uint16_t bits) {
   float result;
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(bits));
@@ -68,6 +72,12 @@ HIPATTN_DEVICE uint32_t pack_halves(float first, float second) {
 HIPATTN_DEVICE uint32_t multiply_halves(uint32_t a, uint32_t b) {
   uint32_t word;
   asm("mul.f16x2 %0, %1, %2;" : "=r"(word) : "r"(a), "r"(b));
+  return word;
+}
+
+HIPATTN_DEVICE uint32_t multiply_add_halves(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t word;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(word) : "r"(a), "r"(b), "r"(c));
   return word;
 }
 

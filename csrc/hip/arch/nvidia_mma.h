@@ -34,6 +34,13 @@ struct MatrixAtom {
     return load_quarters(operand, row + quarter % 2 * 8, depth + quarter / 2 * 8);
   }
 
+  // For the lanes whose first row is `row`.
+  static HIPATTN_DEVICE int right_index(int row, int line) { return row + 8 * line; }
+
+  static HIPATTN_DEVICE Right right_from(const Run<Type, 4> (&lines)[2]) {
+    return {{lines[0].word[0], lines[0].word[1], lines[1].word[0], lines[1].word[1]}};
+  }
+
   // For an operand whose lines are too unaligned for ldmatrix.
   template <class Operand, bool = Operand::kReadsElements>
   static HIPATTN_DEVICE Right read_right(const Operand& operand, int column, int depth) {

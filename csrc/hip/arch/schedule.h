@@ -9,7 +9,7 @@ namespace hipattn::kernels {
 // the slot is known.
 template <int First, int End, class Visit>
 HIPATTN_DEVICE void for_each_slot(const Visit& visit) {
-#if defined(__HIPCC__)
+#if defined(__HIPCC__) || HIPATTN_NVIDIA
   if constexpr (End - First == 1) {
     visit(First);
   } else if constexpr (End > First) {

@@ -33,27 +33,21 @@ struct MatrixAtom : AmdAtom<Type> {
     return gather_left([&](int r, int d) HIPATTN_LAMBDA { return operand.from(row, depth).read(r, d); });
   }
 
+  // For the lanes whose first row is `row`.
+  static HIPATTN_DEVICE int right_index(int row, int /*line*/) { return kDuplicatesHalves ? row % 2 * 8 + row / 2 : row; }
+
+  static HIPATTN_DEVICE Right right_from(const Chunk<Type> (&lines)[1]) { return join_halves(lines[0]); }
+
   template <class Operand>
   static HIPATTN_DEVICE Right read_right(const Operand& operand, int column, int depth) {
     return gather_left([&](int r, int d) HIPATTN_LAMBDA {
-      return operand.from(column, depth).read(kDuplicatesHalves ? r % 2 * 8 + r / 2 : r, d);
+      return operand.from(column, depth).read(right_index(r, 0), d);
     });
   }
 
   template <class Tile>
   static HIPATTN_DEVICE Left left_from(const Tile& tile, int block, int span) {
-    const Chunk<Type> own = AmdAtom<Type>::pack_span(&tile.at[block][8 * span]);
-    Left left{{own}};
-    if constexpr (kDuplicatesHalves) {
-      const bool is_first = lane_index() < 16;
-      HIPATTN_UNROLL
-      for (int w = 0; w < 4; ++w) {
-        const uint32_t other = exchange<16>(own.word[w]);
-        left.chunk[0].word[w] = is_first ? own.word[w] : other;
-        left.chunk[1].word[w] = is_first ? other : own.word[w];
-      }
-    }
-    return left;
+    return join_halves(AmdAtom<Type>::pack_span(&tile.at[block][8 * span]));
   }
 
   template <class Tile>
@@ -67,6 +61,21 @@ struct MatrixAtom : AmdAtom<Type> {
 
  private:
   using Sums = Vector<float, 8>;
+
+  // From each half-wave's own 8 of the depth.
+  static HIPATTN_DEVICE Left join_halves(const Chunk<Type>& own) {
+    Left left{{own}};
+    if constexpr (kDuplicatesHalves) {
+      const bool is_first = lane_index() < 16;
+      HIPATTN_UNROLL
+      for (int w = 0; w < 4; ++w) {
+        const uint32_t other = exchange<16>(own.word[w]);
+        left.chunk[0].word[w] = is_first ? own.word[w] : other;
+        left.chunk[1].word[w] = is_first ? other : own.word[w];
+      }
+    }
+    return left;
+  }
 
   static HIPATTN_DEVICE Sums wmma(const Left& a, const Left& b, Sums sums) {
 #if HIPATTN_WMMA == 3

@@ -71,6 +71,19 @@ struct BatchArgs {
   TableView<int32_t> seqlens_q, seqlens_k, offsets_q, offsets_k, cache_index, left_padding, block_table;
 };
 
+// One side of a sequence: `span` positions from `first`, of which the first `length` are not padding.
+struct Tokens {
+  int batch, first, span, length;
+};
+
+struct Sequence {
+  int index;
+  Tokens queries, keys;
+  int diagonal;  // query i stands at key i + diagonal
+  // Its length or its row lies outside the cache. It then has no keys, and its results must be NaN.
+  bool is_invalid;
+};
+
 struct DropoutArgs {
   TableView<int64_t> seed;  // null without dropout
   uint32_t threshold;       // a weight is kept if its random word passes this
@@ -97,6 +110,9 @@ constexpr int mask_tile_pitch(Family family, int keys, bool keys_are_rows) {
   return keys_are_rows ? 2 * keys : 0;
 }
 
+// Of a KeyOffsets.
+constexpr int key_offsets_bytes(int keys) { return 4 * keys * int{sizeof(int64_t)}; }
+
 struct AttentionArgs {
   HeadsView q, k, v;
   BatchArgs batch;
@@ -122,6 +138,7 @@ struct AttentionArgs {
   Divisor unpacked_heads;  // the groups that share a key head
   float cap_exponent;      // turns a score into the exponent of cap_moderately
   BlockView block_mask, mask_map;
+  TableView<float> k_descale, v_descale;
 
   constexpr bool has(ScoreRule rule) const { return (rules & rule) != 0; }
   // Turns a score into a logit.
@@ -147,6 +164,25 @@ struct alignas(8) SoftmaxState {
   float log2_sum;
 };
 
+// What work_list.h writes for each sequence.
+struct alignas(8) SequenceWork {
+  Sequence sequence;
+  Divisor splits;
+  int first_piece, pieces;
+  int64_t first_partial;  // its first row of partial results, if it is split
+};
+
+// One tile of a sequence's rows and one split of its keys, which a workgroup takes for each key head.
+struct alignas(16) Piece {
+  int sequence;  // an index of WorkList::sequences, or -1 for no work
+  int tile, split;
+};
+
+struct WorkList {
+  SequenceWork* sequences;  // null in a call whose work follows from its shapes
+  Piece* pieces;
+};
+
 struct ForwardArgs {
   AttentionArgs inputs;
   HeadsView out, lse;
@@ -158,10 +194,13 @@ struct ForwardArgs {
   ForwardScheduler order;
   Divisor value_tiles, kv_splits, key_heads;
   TileOrder by_work;
+  // It takes the place of `order` and `kv_splits`. A workgroup's index then leaves its piece.
+  WorkList list;
   // K and V can be read with 16-byte loads, and the kernel either finds its plain tiles or has no others.
   bool has_interior_tiles;
 
-  // With split-KV, for each of `partial_rows` rows in the order [batch, position, head]:
+  // With split-KV, for each of `partial_rows` rows in the order [batch, position, head]. With a work list,
+  // each sequence that is split has such arrays of its own.
   float* partial_out;     // [split, row, partial_pitch], not yet divided by the sum
   RowSums* partial_sums;  // [split, row]
   int partial_rows, partial_pitch;

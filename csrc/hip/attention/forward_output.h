@@ -2,7 +2,7 @@
 // kernel.
 #pragma once
 
-#include "hip/attention/query_tile.h"
+#include "hip/attention/forward_place.h"
 #include "hip/attention/row_result.h"
 #include "hip/tile/store_rows.h"
 
@@ -56,16 +56,13 @@ HIPATTN_DEVICE void store_finished(const ForwardArgs& args, const Queries& queri
 
 template <class Queries, class Softmax, class Out>
 HIPATTN_DEVICE void store_partial(const ForwardArgs& args, const Queries& queries, int first_row,
-                                  int first_value, int split, const Softmax& softmax, const Out& out) {
-  const Tokens& tokens = queries.sequence().queries;
+                                  int first_value, const Split& split, const Softmax& softmax, const Out& out) {
   float* addresses[Out::kRowSlots];
   HIPATTN_UNROLL
   for (int r = 0; r < Out::kRowSlots; ++r) {
     const int row = first_row + Out::row(r);
     const QueryRow query = queries.at(row);
-    const int64_t token =
-        int64_t{tokens.batch} * args.inputs.batch.query_capacity + tokens.first + query.position;
-    const int64_t index = int64_t{split} * args.partial_rows + token * args.inputs.heads + query.head;
+    const int64_t index = split.first_partial + int64_t{query.position} * args.inputs.heads + query.head;
     RowSums sums = softmax.total(r);
     if (row >= queries.real_rows()) sums = {kLowest, 0};
     if (row < queries.written_rows() && first_value == 0 && Out::leads_row()) args.partial_sums[index] = sums;

@@ -18,7 +18,8 @@ class ForwardRows {
   static constexpr int kRows = Scores::kRows;
   static constexpr bool kGeneral = Variant == kGeneralForward;
   static constexpr bool kIsResident = Variant == kScoreModForward;
-  static constexpr bool kRenormalizes = (kGeneral || kIsResident) && kType != DType::f32;
+  static constexpr bool kMayBeFp8 = serves_caches(Variant) && kType != DType::f32;
+  static constexpr bool kRenormalizes = takes_masks(Variant) && kType != DType::f32;
   template <bool Interior>
   static constexpr bool kModifies = kIsResident || (kGeneral && !Interior);
 
@@ -40,7 +41,7 @@ class ForwardRows {
   // A wavefront that sees none of a tile's keys only helps to load. In decode that is most wavefronts.
   template <bool Interior>
   HIPATTN_DEVICE bool sees_any(int first_key, int keys, TileFlags flags) const {
-    if constexpr (Interior) return !kGeneral || first_row_ < queries_.real_rows();
+    if constexpr (Interior) return !serves_caches(Variant) || first_row_ < queries_.real_rows();
     return flags.has(kShowsWave) &&
            (kIsResident || queries_.visible_to_any(first_row_, kRows).meets(first_key, keys));
   }
@@ -48,9 +49,15 @@ class ForwardRows {
   template <bool Interior, class Tile>
   HIPATTN_DEVICE void modify_scores([[maybe_unused]] Tile& scores, [[maybe_unused]] int first_key,
                                     [[maybe_unused]] TileFlags flags) {
+    if constexpr (kMayBeFp8 && !Interior) descale(scores, reread(args_).k_descale);
     if constexpr (kModifies<Interior>) {
       mods_.cap(scores, flags);
       mods_.bias(scores, first_key, flags);
+    } else if constexpr (Variant == kPagedForward && !Interior) {
+      if (HIPATTN_RARELY(reread(args_).has(kScalesFirst))) {
+        mods_.cap(scores, flags);
+        mods_.bias(scores, first_key, {kPlainTile | (reread(args_).rules & kAlibi)});
+      }
     }
     if constexpr (!Interior || kIsResident) {
       if (kIsResident ? HIPATTN_RARELY(flags.has(kCutsWindow))
@@ -104,10 +111,11 @@ class ForwardRows {
     if constexpr (Lazy) softmax_.finish(out_);
   }
 
-  HIPATTN_DEVICE void store(const ForwardArgs& args, int first_value, int split) {
+  HIPATTN_DEVICE void store(const ForwardArgs& args, int first_value, const Split& split) {
     if (first_row_ >= queries_.written_rows()) return;
     finish();
-    if (kGeneral && args.kv_splits.value > 1) {
+    if constexpr (kMayBeFp8) descale(out_, args.inputs.v_descale);
+    if (serves_caches(Variant) && split.count.value > 1) {
       store_partial(args, queries_, first_row_, first_value, split, softmax_, out_);
     } else {
       store_finished<kType>(args, queries_, first_row_, first_value, softmax_, out_);
@@ -115,6 +123,13 @@ class ForwardRows {
   }
 
  private:
+  template <class Sums>
+  HIPATTN_DEVICE void descale(Sums& sums, const TableView<float>& descales) const {
+    if (!HIPATTN_RARELY(descales.data != nullptr) || queries_.sequence().keys.length == 0) return;
+    const float factor = descales.at(queries_.sequence().index, queries_.key_head());
+    sums.for_each([&](float& sum, int, int) HIPATTN_LAMBDA { sum *= factor; });
+  }
+
   const AttentionArgs& args_;
   const Queries& queries_;
   int first_row_;

@@ -10,13 +10,34 @@ namespace hipattn::kernels {
 // `plain` has taller tiles, and finds the VGPRs for them by leaving out masks, biases, dropout, pages and
 // split-KV. `alternative` is `plain` with other tiles, for the calls that those suit and for `tune`.
 // `score-mod` has about the same tiles, and takes masks, biases, softcap and dropout: see
-// host/attention/kernels.h.
-enum ForwardVariant : int { kGeneralForward, kPlainForward, kAlternativeForward, kScoreModForward };
+// host/attention/kernels.h. `paged` has them too, and takes caches. `decode` takes a cache's few rows, and has a
+// form for each type of cache.
+enum ForwardVariant : int {
+  kGeneralForward,
+  kPlainForward,
+  kAlternativeForward,
+  kScoreModForward,
+  kPagedForward,
+  kDecodeForward,
+  kE4m3fnDecodeForward,
+  kE4m3fnuzDecodeForward,
+};
+
+constexpr bool takes_masks(int variant) { return variant == kGeneralForward || variant == kScoreModForward; }
+// Pages, fp8, split-KV and a work list.
+constexpr bool serves_caches(int variant) { return variant == kGeneralForward || variant >= kPagedForward; }
+
+constexpr ForwardVariant decode_variant(DType cache) {
+  return cache == DType::e4m3fn ? kE4m3fnDecodeForward : cache == DType::e4m3fnuz ? kE4m3fnuzDecodeForward : kDecodeForward;
+}
+constexpr DType cache_type(int decode_variant, DType queries) {
+  return decode_variant == kE4m3fnDecodeForward ? DType::e4m3fn : decode_variant == kE4m3fnuzDecodeForward ? DType::e4m3fnuz : queries;
+}
 
 // The size that takes every head, a slice of its columns at a time.
 inline constexpr int kAnyHeadSize = 512;
 
-enum class ForwardLoop : uint8_t { tiled, pipelined, wide };
+enum class ForwardLoop : uint8_t { tiled, pipelined, wide, decode };
 
 struct ForwardTiles {
   int waves = 4, wave_rows = 16;
@@ -25,9 +46,10 @@ struct ForwardTiles {
   int depth = kAnySize;   // columns of Q and K that a product takes at a time
   int values = kAnySize;  // columns of V that one workgroup covers
   int occupancy = 1;      // workgroups on a compute unit
-  // In the wide loop: the wavefronts that share their rows, and the columns of Q that they keep in VGPRs.
+  // The wavefronts that share their rows, and in the wide loop the columns of Q that they keep in VGPRs.
   int peers = 1, held = kAnySize;
-  int stages = 1;  // in LDS: of both K and V in the tiled loop, and of one slice in the wide loop
+  // In LDS: of both K and V in the tiled loop, and of one slice in the wide loop. In decode, the slices in flight.
+  int stages = 1;
   // In the tiled loop. A last tile with no more keys than this, as after a class token, skips the rest.
   int tail_keys = 0;
   bool prefetches_unaligned = false;  // see TileLoader
@@ -64,9 +86,16 @@ struct ForwardTiles {
   // The pipelined loop holds two stages of K and V, in whole panels (swizzled_tile.h).
   constexpr int staged_columns() const { return ceil_div(depth, 64) * 64; }
 
+  // The decode loop's. Its output takes the place of Q.
+  constexpr int decode_pitch() const { return values + 4; }
+  constexpr int decode_sums() const { return rows() * decode_pitch() * int{sizeof(float)}; }
+  constexpr int decode_offsets() const { return decode_sums() + waves * rows() * int{sizeof(RowSums)}; }
+
   constexpr int lds_bytes(int variant) const {
+    if (loop == ForwardLoop::decode) return decode_offsets() + key_offsets_bytes(keys);
     if (loop == ForwardLoop::pipelined) return 4 * keys * staged_columns() * element_bytes(kind.dtype);
     if (loop == ForwardLoop::wide) return wide_lds_bytes();
+    if (variant == kPagedForward) return mask_tiles() + key_offsets_bytes(keys);
     return mask_tiles() +
            (variant == kScoreModForward ? rows() * mask_tile_pitch(kind.family, keys, false) : 0);
   }
@@ -81,9 +110,9 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
     {.families = kCdna, .up_to_size = 128, .variants = kGeneralForward, .tiles = {.keys = 32, .occupancy = 2, .prefetches_unaligned = true}},
     {.families = kCdna, .variants = kGeneralForward, .tiles = {.keys = 32, .occupancy = 2}},
     // Two small workgroups, which work during each other's barriers.
-    {.families = Family::cdna4, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .occupancy = 2}},
+    {.families = Family::cdna4, .variants = {kAlternativeForward, kPagedForward}, .tiles = {.wave_rows = 32, .occupancy = 2}},
     {.families = kCdna, .up_to_size = 64, .tiles = {.wave_rows = 32, .occupancy = 2}},
-    {.families = kCdna, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
+    {.families = kCdna, .variants = {kAlternativeForward, kPagedForward}, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
     // gfx90a's float16, which has no pipeline.
     {.families = Family::cdna2, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
     {.families = Family::cdna2, .up_to_size = 128, .tiles = {.waves = 8, .wave_rows = 32}},
@@ -97,6 +126,7 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
     // Q and the output take most of a lane's VGPRs.
     {.families = Family::rdna4, .up_to_size = 192, .variants = kPlainForward, .tiles = {.waves = 8, .keys = 32}},
     {.families = Family::rdna4, .variants = kPlainForward, .tiles = {.waves = 8, .keys = 16}},
+    {.families = kRdna, .variants = kPagedForward, .tiles = {.waves = 8}},
     {.families = kRdna, .up_to_size = 64, .variants = kScoreModForward, .tiles = {.waves = 8}},
     {.families = kRdna, .variants = kScoreModForward, .tiles = {.waves = 8, .keys = 32}},
     {.families = kRdna, .up_to_size = 64, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .keys = 32, .stages = 2}},
@@ -115,6 +145,7 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
      .tiles = {.wave_rows = 32, .occupancy = 2, .stages = 2, .tail_keys = 16, .prefetches_unaligned = true}},
     {.families = Family::nvidia, .up_to_size = 128, .variants = kPlainForward, .tiles = {.wave_rows = 32, .occupancy = 2, .tail_keys = 16}},
     {.families = Family::nvidia, .variants = kPlainForward, .tiles = {.occupancy = 2, .tail_keys = 16}},
+    {.families = Family::nvidia, .variants = kPagedForward, .tiles = {.wave_rows = 32, .occupancy = 2}},
     {.families = Family::nvidia, .up_to_size = 64, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 3, .stages = 2}},
     {.families = Family::nvidia, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2, .stages = 2}},
     {.families = Family::nvidia, .up_to_size = 64, .variants = kAlternativeForward,
@@ -159,12 +190,27 @@ inline constexpr TileRow<ForwardTiles> kWideForwardRows[] = {
     {.families = Family::rdna4, .tiles = {.waves = 8, .depth = 128, .peers = 4, .held = 256, .stages = 2}},
     {.families = Family::nvidia, .tiles = {.waves = 8, .depth = 128, .peers = 2, .held = 256, .stages = 3}},
 };
+
+// decode_forward.h. `keys` are those of all four wavefronts, and about 64 VGPRs are in flight in each.
+inline constexpr TileRow<ForwardTiles> kDecodeForwardRows[] = {
+    {.families = kCdna, .up_to_size = 64, .tiles = {.keys = 256, .occupancy = 2, .peers = 4, .stages = 2}},
+    {.families = kCdna, .up_to_size = 128, .variants = kDecodeForward, .tiles = {.keys = 128, .occupancy = 2, .peers = 4, .stages = 2}},
+    {.families = kCdna, .up_to_size = 128, .tiles = {.keys = 256, .occupancy = 2, .peers = 4, .stages = 2}},
+    {.families = kCdna, .variants = kDecodeForward, .tiles = {.keys = 128, .depth = 128, .occupancy = 2, .peers = 4, .stages = 2}},
+    {.families = kCdna, .tiles = {.keys = 128, .depth = 128, .occupancy = 2, .peers = 4, .stages = 4}},
+    {.families = kRdna | Family::nvidia, .up_to_size = 64, .tiles = {.keys = 128, .occupancy = 3, .peers = 4, .stages = 2}},
+    {.families = kRdna | Family::nvidia, .up_to_size = 128, .variants = kDecodeForward, .tiles = {.occupancy = 3, .peers = 4, .stages = 2}},
+    {.families = kRdna | Family::nvidia, .up_to_size = 128, .tiles = {.keys = 128, .occupancy = 2, .peers = 4, .stages = 2}},
+    {.families = kRdna | Family::nvidia, .variants = kDecodeForward, .tiles = {.depth = 128, .occupancy = 2, .peers = 4, .stages = 2}},
+    {.families = kRdna | Family::nvidia, .tiles = {.depth = 128, .occupancy = 2, .peers = 4, .stages = 4}},
+};
 // clang-format on
-static_assert(lists_every_family(kTiledForwardRows) && lists_every_family(kWideForwardRows) &&
+static_assert(lists_every_family(kDecodeForwardRows) && lists_every_family(kTiledForwardRows) && lists_every_family(kWideForwardRows) &&
               lists_every_family(kScalarForwardRows, KernelPath::scalar));
 
 constexpr ForwardLoop forward_loop(ProductKind kind, int size, int variant) {
   if (!kind.is_matrix() || kind.dtype == DType::f32) return ForwardLoop::tiled;
+  if (variant >= kDecodeForward) return ForwardLoop::decode;
   // RDNA's lanes have half of CDNA's VGPRs. Only gfx12's plain loop fits a wide head's Q and output in them.
   const bool is_roomy = !is_rdna(kind.family) || (kind.family == Family::rdna4 && variant == kPlainForward);
   if (size > (is_roomy ? 256 : 128)) return ForwardLoop::wide;
@@ -181,7 +227,7 @@ constexpr ForwardTiles forward_tiles(ProductKind kind, int size, int variant) {
     return find_tiles(rows, kind.family, kind.dtype, size, variant);
   };
   const ForwardLoop loop = forward_loop(kind, size, variant);
-  ForwardTiles tiles = loop == ForwardLoop::wide        ? find(kWideForwardRows)
+  ForwardTiles tiles = loop == ForwardLoop::decode ? find(kDecodeForwardRows) : loop == ForwardLoop::wide        ? find(kWideForwardRows)
                        : loop == ForwardLoop::pipelined ? find(kPipelinedForwardRows)
                        : kind.is_matrix()               ? find(kTiledForwardRows)
                                                         : find(kScalarForwardRows);

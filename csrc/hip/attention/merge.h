@@ -1,7 +1,8 @@
 // Merges the forward kernel's KV splits, in a fixed order. Path, size and variant mean nothing to it.
 //
 // A wavefront takes kMergeColumns columns of one row: 8 lanes across them with 4 each, and the rest across
-// the splits. It uses no LDS.
+// the splits. With a work list, a workgroup stands for a piece and a key head, and those of a sequence share its
+// rows. If that has few splits, 32 lanes go across. It uses no LDS.
 #pragma once
 
 #include "hip/arch/early_start.h"
@@ -17,66 +18,104 @@ struct AttentionMerge {
   static constexpr int kWorkgroupsPerCu = 1;
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* /*lds*/) {
-    const AttentionArgs& inputs = args.inputs;
-    const int waves_in_row = max_of(1, ceil_div(inputs.value_size, kMergeColumns));
-    const int wave = static_cast<int>(workgroup) * (kThreads / kWaveSize) + wave_index();
-    const int row = wave / waves_in_row;
-    if (row >= args.partial_rows) return;
-    const int column = wave % waves_in_row * kMergeColumns + lane_index() % kLanesAcross * kLength;
-
     await_previous_kernel();
-    float values[kLength] = {};
-    const RowSums sums = add_splits(args, row, column, values);
-    if (lane_index() >= kLanesAcross) return;
-
-    const int head = row % inputs.heads;
-    const int position = row / inputs.heads % inputs.batch.query_capacity;
-    const int batch = row / inputs.heads / inputs.batch.query_capacity;
-    const RowResult result = finish_row<Type>(inputs, sums, head);
-    if (column == 0) store_row_result(args, batch, position, head, result);
-
-    const auto store = [&](void* data) HIPATTN_LAMBDA {
-      round_run<Type, kLength>(values).store_in_row(
-          static_cast<Element<Type>*>(data) + args.out.offset(batch, position, head), column,
-          inputs.value_size, args.out.access == Access::chunks);
-    };
-    for (float& value : values) value = sums.sum == 0 ? 0 : value * result.factor;
-    store(args.out.data);
-    if (args.out_residual == nullptr) return;
-    for (float& value : values) value = rounding_residual<Type>(value);
-    store(args.out_residual);
+    auto index = static_cast<int>(workgroup);
+    if (args.list.sequences == nullptr) {
+      const Rows all{0, args.partial_rows, args.kv_splits.value, 0, 0};
+      const int unit = index * kWaves + wave_index();
+      if (unit < units<kMergeColumns>(args, all)) merge<kMergeColumns>(args, all, unit);
+      return;
+    }
+    const int key_head = args.key_heads.take_from(index);
+    const int sequence = args.list.pieces[index].sequence;
+    if (sequence < 0) return;
+    const SequenceWork& work = args.list.sequences[sequence];
+    if (work.splits.value == 1) return;
+    const Tokens& tokens = work.sequence.queries;
+    const Rows rows{work.first_partial, tokens.span * args.inputs.heads, work.splits.value, tokens.batch, tokens.first};
+    const int first = ((index - work.first_piece) * args.key_heads.value + key_head) * kWaves + wave_index();
+    const int waves = work.pieces * args.key_heads.value * kWaves;
+    if (rows.splits < 8) {
+      merge_share<128>(args, rows, first, waves);
+    } else {
+      merge_share<kMergeColumns>(args, rows, first, waves);
+    }
   }
 
  private:
+  static constexpr int kWaves = kThreads / kWaveSize;
   static constexpr int kLength = 4;
-  static constexpr int kLanesAcross = kMergeColumns / kLength;
-  static constexpr int kLanesDown = kWaveSize / kLanesAcross;
 
-  static HIPATTN_DEVICE RowSums add_splits(const Args& args, int row, int column, float (&values)[kLength]) {
-    const int splits = args.kv_splits.value;
+  // Partial results [splits, count] from row `first`, for the queries from a batch and position on.
+  struct Rows {
+    int64_t first;
+    int count, splits;
+    int batch, position;
+  };
+
+  template <int Columns>
+  static HIPATTN_DEVICE int units_in_row(const Args& args) {
+    return max_of(1, ceil_div(args.inputs.value_size, Columns));
+  }
+  template <int Columns>
+  static HIPATTN_DEVICE int units(const Args& args, const Rows& rows) {
+    return rows.count * units_in_row<Columns>(args);
+  }
+
+  template <int Columns>
+  static HIPATTN_DEVICE void merge_share(const Args& args, const Rows& rows, int first, int waves) {
+    HIPATTN_NO_UNROLL
+    for (int64_t unit = first; unit < units<Columns>(args, rows); unit += waves) merge<Columns>(args, rows, static_cast<int>(unit));
+  }
+
+  template <int Columns>
+  static HIPATTN_DEVICE void merge(const Args& args, const Rows& rows, int unit) {
+    constexpr int kLanesAcross = Columns / kLength;
+    const AttentionArgs& inputs = args.inputs;
+    const int row = unit / units_in_row<Columns>(args);
+    const int column = unit % units_in_row<Columns>(args) * Columns + lane_index() % kLanesAcross * kLength;
+    float values[kLength] = {};
+    const RowSums sums = add_splits<kLanesAcross>(args, rows, row, column, values);
+    if (lane_index() >= kLanesAcross) return;
+    const int token = row / inputs.heads;
+    store_finished_columns<Type>(args, rows.batch + token / inputs.batch.query_capacity,
+                                 rows.position + token % inputs.batch.query_capacity, row % inputs.heads, column, sums, values);
+  }
+
+  template <int LanesAcross>
+  static HIPATTN_DEVICE RowSums add_splits(const Args& args, const Rows& rows, int row, int column, float (&values)[kLength]) {
+    constexpr int kLanesDown = kWaveSize / LanesAcross;
+    constexpr int kInFlight = 4;
+    const auto index_of = [&](int split) HIPATTN_LAMBDA { return rows.first + int64_t{split} * rows.count + row; };
     RowSums sums{kLowest, 0};
-    for (int split = lane_index(); split < splits; split += kWaveSize) {
-      sums.max = larger(sums.max, args.partial_sums[int64_t{split} * args.partial_rows + row].max);
-    }
+    for (int split = lane_index(); split < rows.splits; split += kWaveSize)
+      sums.max = larger(sums.max, args.partial_sums[index_of(split)].max);
     sums.max = reduce_lanes<1, kWaveSize>(sums.max, Larger{});
 
     const float unit = args.inputs.logit_unit() * kLog2OfE;
-    for (int split = lane_index() / kLanesAcross; split < splits; split += kLanesDown) {
-      const int64_t index = int64_t{split} * args.partial_rows + row;
-      const RowSums part = args.partial_sums[index];
-      Run<DType::f32, kLength> run{};
-      if (column < args.partial_pitch) {
-        run = run.load(reinterpret_cast<const uint32_t*>(args.partial_out) + index * args.partial_pitch +
-                       column);
-      }
-      const float factor = fast_exp2((part.max - sums.max) * unit);
-      sums.sum = fused_multiply_add(part.sum, factor, sums.sum);
+    HIPATTN_NO_UNROLL
+    for (int first = lane_index() / LanesAcross; first < rows.splits; first += kInFlight * kLanesDown) {
+      RowSums parts[kInFlight];
+      Run<DType::f32, kLength> runs[kInFlight] = {};
       HIPATTN_UNROLL
-      for (int e = 0; e < kLength; ++e)
-        values[e] = fused_multiply_add(to_float<DType::f32>(run[e]), factor, values[e]);
+      for (int load = 0; load < kInFlight; ++load) {
+        const int64_t index = index_of(min_of(first + load * kLanesDown, rows.splits - 1));
+        parts[load] = args.partial_sums[index];
+        if (column < args.partial_pitch)
+          runs[load] = runs[load].load(reinterpret_cast<const uint32_t*>(args.partial_out) + index * args.partial_pitch + column);
+      }
+      HIPATTN_UNROLL
+      for (int load = 0; load < kInFlight; ++load) {
+        if (first + load * kLanesDown >= rows.splits) break;
+        const float factor = fast_exp2((parts[load].max - sums.max) * unit);
+        sums.sum = fused_multiply_add(parts[load].sum, factor, sums.sum);
+        HIPATTN_UNROLL
+        for (int e = 0; e < kLength; ++e)
+          values[e] = fused_multiply_add(to_float<DType::f32>(runs[load][e]), factor, values[e]);
+      }
     }
-    for (float& value : values) value = reduce_lanes<kLanesAcross, kLanesDown>(value, Plus{});
-    return {sums.max, reduce_lanes<kLanesAcross, kLanesDown>(sums.sum, Plus{})};
+    for (float& value : values) value = reduce_lanes<LanesAcross, kLanesDown>(value, Plus{});
+    return {sums.max, reduce_lanes<LanesAcross, kLanesDown>(sums.sum, Plus{})};
   }
 };
 

@@ -1,4 +1,4 @@
-// Follows each pass over packed sequences, and fills with NaN the results that bad offsets have spoilt: those
+// Follows each pass over packed sequences without pages, and fills with NaN the results that bad offsets have spoilt: those
 // of a sequence that reaches outside its tensor, or all of them if an offset falls, since the workgroups of
 // the pass then can't find their tiles. Its template arguments mean nothing to it.
 //
@@ -20,10 +20,8 @@ struct AttentionOffsetCheck {
     const BatchArgs& batch = args.batch;
     const int first = static_cast<int>(workgroup) * kThreads + wave_index() * kWaveSize;
     const int own = min_of(first + lane_index(), batch.sequences - 1);
-    // With pages only the differences of the keys' offsets count, and sequence_at checks those.
-    const bool checks_keys = batch.block_table.data == nullptr;
     const Range queries{batch.offsets_q.at(own), batch.offsets_q.at(own + 1)};
-    const Range keys = checks_keys ? Range{batch.offsets_k.at(own), batch.offsets_k.at(own + 1)} : Range{};
+    const Range keys{batch.offsets_k.at(own), batch.offsets_k.at(own + 1)};
 
     if (any_lane(queries.end < queries.begin || keys.end < keys.begin)) {
       fill(args, {0, batch.query_capacity}, {0, batch.key_capacity});

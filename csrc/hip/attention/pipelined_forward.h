@@ -96,7 +96,7 @@ class PipelinedForward {
                       });
   }
 
-  HIPATTN_DEVICE void store(const ForwardArgs& args, int /*split*/) {
+  HIPATTN_DEVICE void store(const ForwardArgs& args, const Split& /*split*/) {
     if (first_row_ >= queries_.written_rows()) return;
     auto out = out_.finish();
     if constexpr (kModifies) {

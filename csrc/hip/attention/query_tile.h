@@ -18,18 +18,26 @@ class QueryTile {
   static constexpr bool kOwnsKeys = false;
   static constexpr int kRows = Rows;
 
+  struct Found {
+    Sequence sequence;
+    int tile;  // within it
+  };
+
   // `tile` counts through one sequence, or through all of a packed batch.
-  HIPATTN_DEVICE QueryTile(const AttentionArgs& args, int sequence, int group, int tile)
-      : args_(args), group_(group) {
+  static HIPATTN_DEVICE Found find(const AttentionArgs& args, int sequence, int tile) {
     const BatchArgs& batch = args.batch;
     TileOfSequence place{sequence, tile};
     if (batch.offsets_q.data != nullptr) {
       place = find_packed_tile<Rows>(batch.offsets_q, batch.sequences, batch.query_capacity, args.group.value,
                                      tile);
     }
-    sequence_ = from_first_seen_key(args, sequence_at(args, place.sequence));
-    first_row_ = place.tile * Rows;
+    return {from_first_seen_key(args, sequence_at(args, place.sequence)), place.tile};
   }
+
+  HIPATTN_DEVICE QueryTile(const AttentionArgs& args, const Found& found, int group)
+      : args_(args), sequence_(found.sequence), group_(group), first_row_(found.tile * Rows) {}
+  HIPATTN_DEVICE QueryTile(const AttentionArgs& args, int sequence, int group, int tile)
+      : QueryTile(args, find(args, sequence, tile), group) {}
 
   HIPATTN_DEVICE const Sequence& sequence() const { return sequence_; }
   HIPATTN_DEVICE int key_head() const { return args_.unpacked_heads.quotient(group_); }
@@ -87,7 +95,7 @@ class QueryTile {
   }
 
   const AttentionArgs& args_;
-  Sequence sequence_{};
+  Sequence sequence_;
   int group_;
   int first_row_;
 };

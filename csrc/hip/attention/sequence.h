@@ -28,23 +28,14 @@ HIPATTN_DEVICE Range clip(int64_t begin, int64_t end, int count) {
   return {static_cast<int>(first), static_cast<int>(clamp_to<int64_t>(end, first, count))};
 }
 
-// One side of a sequence: `span` positions from `first`, of which the first `length` are not padding.
-struct Tokens {
-  int batch, first, span, length;
-};
-
-struct Sequence {
-  int index;
-  Tokens queries, keys;
-  int diagonal;  // query i stands at key i + diagonal
-  // Its length or its row lies outside the cache. It then has no keys, and its results must be NaN.
-  bool is_invalid;
-};
-
 // What an fp8 cache's codes are multiplied by. It is NaN unless it is positive and finite.
 HIPATTN_DEVICE float descale_of(const TableView<float>& descales, int sequence, int key_head) {
   const float descale = descales.data == nullptr ? 1 : descales.at(sequence, key_head);
   return descale > 0 && descale < kInfinity ? descale : kNaN;
+}
+
+HIPATTN_DEVICE bool has_bad_descale(const AttentionArgs& args, const Sequence& sequence, int key_head) {
+  return !(descale_of(args.k_descale, sequence.index, key_head) + descale_of(args.v_descale, sequence.index, key_head) > 0);
 }
 
 // Where packed sequence `index` starts. Sequences -1 and `count` hold what lies before and after all the
@@ -61,6 +52,15 @@ HIPATTN_DEVICE Tokens packed_tokens(const TableView<int32_t>& offsets, int count
 }
 
 // The keys after the last one that a query sees count as padding, which is never read.
+HIPATTN_DEVICE Sequence align_tokens(const AttentionArgs& args, int index, Tokens queries, Tokens keys,
+                                     bool is_invalid) {
+  if (is_invalid) keys.length = 0;
+  if (!args.top_left) return {index, queries, keys, keys.length - queries.length, is_invalid};
+  keys.length = min_of(keys.length - queries.length, args.window_right) + queries.length;
+  return {index, queries, keys, 0, is_invalid};
+}
+
+// Of any batch but a packed one with pages, which work_list.h reads.
 HIPATTN_DEVICE Sequence sequence_at(const AttentionArgs& args, int index) {
   const BatchArgs& batch = args.batch;
   Tokens queries{index, 0, batch.query_capacity, batch.query_capacity};
@@ -69,11 +69,6 @@ HIPATTN_DEVICE Sequence sequence_at(const AttentionArgs& args, int index) {
   if (batch.offsets_q.data != nullptr) {
     queries = packed_tokens(batch.offsets_q, batch.sequences, batch.query_capacity, index);
     keys = packed_tokens(batch.offsets_k, batch.sequences, batch.key_capacity, index);
-    if (batch.block_table.data != nullptr && index >= 0 && index < batch.sequences) {
-      const int64_t length = int64_t{batch.offsets_k.at(index + 1)} - batch.offsets_k.at(index);
-      is_invalid = length < 0 || length > batch.key_capacity;
-      keys = {index, 0, batch.key_capacity, static_cast<int>(length)};
-    }
     index = clamp_to(index, 0, max_of(0, batch.sequences - 1));
   } else {
     if (batch.seqlens_q.data != nullptr)
@@ -90,10 +85,7 @@ HIPATTN_DEVICE Sequence sequence_at(const AttentionArgs& args, int index) {
     }
     keys = {keys.batch, used.begin, batch.key_capacity - used.begin, used.size()};
   }
-  if (is_invalid) keys.length = 0;
-  if (!args.top_left) return {index, queries, keys, keys.length - queries.length, is_invalid};
-  keys.length = min_of(keys.length - queries.length, args.window_right) + queries.length;
-  return {index, queries, keys, 0, is_invalid};
+  return align_tokens(args, index, queries, keys, is_invalid);
 }
 
 // Makes the sequence start at the first key that a query sees, so that no earlier key, nor its page, is read.

@@ -9,6 +9,7 @@
 //          V [keys, values]     transposed where the family needs that
 //          P [rows, keys]       on the scalar path only
 //          each wavefront's MaskTile     in the score-mod variant, where the family needs that
+//          KeyOffsets                    in the paged variant
 //
 // V loads while Q K^T is computed, and the next K while P V is, or along with V (kFetchesBoth). So one stage
 // is enough. With two, the V that loads is the next one as well, and one barrier serves a step. Tiles that
@@ -19,6 +20,7 @@
 #include "hip/attention/forward_rows.h"
 #include "hip/attention/forward_tiles.h"
 #include "hip/attention/hidden_keys.h"
+#include "hip/attention/key_offsets.h"
 #include "hip/attention/tile_range.h"
 #include "hip/attention/token_rows.h"
 #include "hip/tile/resident_operand.h"
@@ -41,7 +43,7 @@ class TiledForward {
   static constexpr int kMaskTiles = kTiles.mask_tiles();
   static constexpr bool kGeneral = Variant == kGeneralForward;
   static constexpr bool kIsResident = Variant == kScoreModForward;
-  static constexpr bool kTakesMasks = kGeneral || kIsResident;
+  static constexpr bool kIsPaged = Variant == kPagedForward && Product::kKind.is_matrix();
   // CDNA's plain calls have a pipeline, which `tune` weighs against this loop at its simplest. At the
   // smallest head size, the softmax is most of any loop's work.
   static constexpr bool kLazy =
@@ -57,7 +59,11 @@ class TiledForward {
   static constexpr bool kFetchesBoth =
       is_cdna(kFamily) && Product::kKind.is_matrix() && kGeneral && !kInSlices;
 
+  static_assert(!kIsPaged || !kDoubleBuffered);
+
   using Queries = QueryTile<kTiles.rows()>;
+  using Offsets = KeyOffsets<kKeys>;
+  using Rows = Choose<kIsPaged, LocatedRows<Type, Offsets>, TokenRows<Type, kGeneral>>;
   using Scores = Accumulator<Product, kWaveRows, kKeys>;
   using KeysTile = LdsTile<Product, kKeys, kDepth, Sum::over_columns>;
   using ValuesTile = LdsTile<Product, kKeys, kValues, Sum::over_rows>;
@@ -70,14 +76,14 @@ class TiledForward {
         queries_(queries),
         lds_(lds),
         first_value_(first_value),
-        keys_(args.batch, args.k, queries.sequence().keys, queries.key_head(), 0, args.head_size),
-        values_(args.batch, args.v, queries.sequence().keys, queries.key_head(), first_value,
-                args.value_size),
+        offsets_(args, queries.sequence().keys, thread_index(), lds + kMaskTiles),
+        keys_(rows_of(args.k, false, 0, args.head_size)),
+        values_(rows_of(args.v, true, first_value, args.value_size)),
         q_(lds),
         rows_(args, queries, wave_index() * kWaveRows, lds + kMaskTiles) {}
 
   HIPATTN_DEVICE void invalidate() { rows_.invalidate(); }
-  HIPATTN_DEVICE void store(const ForwardArgs& args, int split) { rows_.store(args, first_value_, split); }
+  HIPATTN_DEVICE void store(const ForwardArgs& args, const Split& split) { rows_.store(args, first_value_, split); }
 
   // The first `whole_keys` load in whole chunks.
   HIPATTN_DEVICE void attend(const TileRange<kKeys>& tiles, int whole_keys) {
@@ -92,7 +98,28 @@ class TiledForward {
   }
 
  private:
+  HIPATTN_DEVICE Rows rows_of(const HeadsView& view, bool are_values, int first_column, int columns) const {
+    const Tokens& tokens = queries_.sequence().keys;
+    if constexpr (kIsPaged) {
+      return {offsets_.of(are_values), view, queries_.key_head(), tokens.length, columns};
+    } else {
+      return {args_.batch, view, tokens, queries_.key_head(), first_column, columns};
+    }
+  }
+
+  // The tile from `first_key` must have been looked up.
+  HIPATTN_DEVICE void locate(int first_key) {
+    if (thread_index() >= kKeys) return;
+    offsets_.publish(first_key);
+    offsets_.look_up(first_key + kKeys);
+  }
+
   HIPATTN_DEVICE void attend_to_run(const TileRange<kKeys>& tiles, bool is_first) {
+    if constexpr (kIsPaged) {
+      offsets_.look_up(tiles.first());
+      locate(tiles.first());
+      workgroup_sync();
+    }
     if constexpr (kIsResident) rows_.mods().fetch(tiles.first(), map_.at(tiles.first()));
     if (!kInSlices && (!kIsResident || tiles.first() != after_run_)) {
       stage_ = 0;
@@ -157,6 +184,7 @@ class TiledForward {
     if constexpr (kIsResident) is_last = false;
     const bool computes =
         rows_.template sees_any<Interior>(first_key, kKeys, flags) && (Interior || !is_tail(first_key));
+    if constexpr (kIsPaged) locate(next_key);
     Loader<ValuesTile> value_loader;
     Loader<KeysTile> key_loader;
     if constexpr (kFetchesBoth) {
@@ -185,7 +213,7 @@ class TiledForward {
       value_loader.finish(value_tile(next_stage()));
       workgroup_sync();
     }
-    if constexpr (Form::kModifies && kTakesMasks) {
+    if constexpr (Form::kModifies && takes_masks(Variant)) {
       const AttentionArgs& args = reread(args_);
       if (kIsResident ? flags.has(kHides) : may_hold_hidden_keys(args, queries_, first_key, flags))
         clear_hidden_keys<kThreads>(args, queries_, value_tile(stage_), first_key);
@@ -247,14 +275,15 @@ class TiledForward {
   const Queries& queries_;
   char* lds_;
   int first_value_;
-  TokenRows<Type, kGeneral> keys_, values_;
+  Offsets offsets_;
+  Rows keys_, values_;
   ResidentOperand<Product, kTiles.waves, kWaveRows, kDepth, kTiles.prefetches_unaligned> q_;
   int whole_keys_ = 0;
   // What the score-mod variant loads in a run's last step: the next run's first tile, or else its own again.
   int after_run_ = -1;
   int stage_ = 0;  // the offset of the stage that a step reads
   ForwardRows<Product, Queries, Scores, Accumulator<Product, kWaveRows, kValues>, Variant, kLazy> rows_;
-  Choose<kTakesMasks, TileMap<kKeys, kIsResident>, NoTileMap<kKeys>> map_;
+  Choose<takes_masks(Variant), TileMap<kKeys, kIsResident>, NoTileMap<kKeys>> map_;
 };
 
 }  // namespace hipattn::kernels

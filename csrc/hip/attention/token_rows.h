@@ -1,5 +1,5 @@
 // One head of one sequence in q, k, v or a gradient, from a first column on: strided, or in the pages of a
-// cache.
+// cache, which may be fp8.
 #pragma once
 
 #include "hip/attention/sequence.h"
@@ -15,16 +15,16 @@ class TokenRows {
       : batch_(batch), view_(view), tokens_(tokens), columns_(columns - first_column) {
     const int64_t offset =
         is_paged() ? view.offset(0, 0, head) : view.offset(tokens.batch, tokens.first, head);
-    data_ = static_cast<const Element<Type>*>(view.data) + offset + first_column * view.column_stride;
+    data_ = past(static_cast<const Element<Type>*>(view.data), offset + first_column * view.column_stride);
   }
 
   // The tokens from `first`, less `skipped` more columns.
   HIPATTN_DEVICE auto source(int first, int skipped = 0) const {
     const auto row_address = [*this, first, skipped](int row) HIPATTN_LAMBDA {
-      return data_ + offset_of(first + row) + skipped * view_.column_stride;
+      return past(data_, offset_of(first + row) + skipped * view_.column_stride);
     };
     return tile_source<Type, MayBePaged>(row_address, tokens_.length - first, columns_ - skipped,
-                                         view_.column_stride, view_.access);
+                                         view_.column_stride, view_.access, stored());
   }
 
   // `Interior` promises a whole tile of tokens, in whole chunks.
@@ -34,7 +34,7 @@ class TokenRows {
       begin_whole(loader, tile, first, 0);
     } else {
       if constexpr (Loader::kCopiesColumnMajor) {
-        if (view_.access == Access::along_columns && !is_paged() && tokens_.length - first >= Tile::kRows &&
+        if (view_.access == Access::along_columns && !is_paged() && !is_fp8(stored()) && tokens_.length - first >= Tile::kRows &&
             loader.begin_column_major(data_ + offset_of(first), view_.position_stride, view_.column_stride,
                                       columns_)) {
           return;
@@ -53,6 +53,12 @@ class TokenRows {
 
  private:
   HIPATTN_DEVICE bool is_paged() const { return MayBePaged && batch_.block_table.data != nullptr; }
+  HIPATTN_DEVICE DType stored() const { return MayBePaged && Type != DType::f32 ? view_.dtype : Type; }
+
+  HIPATTN_DEVICE const Element<Type>* past(const Element<Type>* first, int64_t elements) const {
+    if constexpr (!MayBePaged || Type == DType::f32) return first + elements;
+    return reinterpret_cast<const Element<Type>*>(reinterpret_cast<const char*>(first) + (elements << (is_fp8(stored()) ? 0 : 1)));
+  }
 
   HIPATTN_DEVICE int64_t offset_of(int token) const {
     if (!is_paged()) return view_.offset(0, token, 0);

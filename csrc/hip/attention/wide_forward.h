@@ -77,7 +77,7 @@ class WideForward {
         rows_(args, queries, wave_index() / kPeers * 16) {}
 
   HIPATTN_DEVICE void invalidate() { rows_.invalidate(); }
-  HIPATTN_DEVICE void store(const ForwardArgs& args, int split) {
+  HIPATTN_DEVICE void store(const ForwardArgs& args, const Split& split) {
     rows_.store(args, peer_ * kOwnColumns, split);
   }
 

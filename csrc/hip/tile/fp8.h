@@ -4,6 +4,7 @@
 //   e4m3fnuz   bias 8; 0x80 is NaN
 #pragma once
 
+#include "hip/arch/fp8_widening.h"
 #include "hip/tile/elements.h"
 
 namespace hipattn::kernels {
@@ -11,6 +12,45 @@ namespace hipattn::kernels {
 // Codes of either format.
 template <int Length>
 using Fp8Run = Run<DType::e4m3fn, Length>;
+
+// Up to 8 of the `count` codes from `first`, and then zeros.
+HIPATTN_DEVICE Fp8Run<8> gather_codes(const uint8_t* first, int64_t stride, int count) {
+  uint64_t codes = 0;
+  HIPATTN_NO_UNROLL
+  for (int index = min_of(count, 8) - 1; index >= 0; --index) codes = codes << 8 | first[index * stride];
+  return bit_cast<Fp8Run<8>>(codes);
+}
+
+// The first or the last two of four codes, exactly, as a pair of `Type`.
+template <DType Type, DType Format>
+HIPATTN_DEVICE uint32_t widen_pair(uint32_t codes, bool last) {
+  if constexpr (kWidensNatively<Format>) {
+    return last ? widen_natively<Type, true>(codes) : widen_natively<Type, false>(codes);
+  } else {
+    const uint32_t spread = bytes_as_halves(codes, last);
+    // Moved into an fp16's fields, a value is too small by the difference of the biases.
+    const uint32_t moved = (spread & 0x80008000) | (spread >> 1 & 0x3f803f80);
+    uint32_t halves;
+    if constexpr (Format == DType::e4m3fn) {
+      // NaN's code would be 480, which alone overflows when it is 140 times as large. Times 0, that is NaN.
+      constexpr uint32_t k256 = 0x5c005c00, k256Times140 = 0x78607860;
+      halves = multiply_add_halves(multiply_halves(moved, k256Times140), 0, multiply_halves(moved, k256));
+    } else {
+      constexpr uint32_t k128 = 0x58005800;
+      const uint32_t is_number = (((spread ^ 0x80008000) >> 8) + 0x00ff00ff) >> 8;
+      halves = multiply_halves(moved, k128) | (~is_number & 0x00010001) * 0x7e00;
+    }
+    return Type == DType::f16 ? halves : halves_to_bfloats(halves);
+  }
+}
+
+template <DType Type, DType Format>
+HIPATTN_DEVICE Chunk<Type> widen_chunk(const Fp8Run<8>& codes) {
+  Chunk<Type> chunk;
+  HIPATTN_UNROLL
+  for (int w = 0; w < 4; ++w) chunk.word[w] = widen_pair<Type, Format>(codes.word[w / 2], w % 2 == 1);
+  return chunk;
+}
 
 // Four values as two pairs of fp16.
 struct WidenedFp8 {

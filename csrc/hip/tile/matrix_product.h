@@ -104,6 +104,25 @@ struct MatrixProduct {
     }
   }
 
+  // For a tile of 16 rows: adds the product of two fragments to one span of its sums. `left` is searched for
+  // subnormals only on request, as with `as_operand`.
+  template <bool SearchesLeft, class Tile>
+  static HIPATTN_DEVICE void multiply_span(Tile& tile, int span, const typename Atom::Left& left,
+                                           const typename Atom::Right& right) {
+    Atom::multiply(tile, 0, span, left, right);
+    if constexpr (kRestoresSubnormals) {
+      SubnormalFragments<Type, 1, 1> in_left, in_right;
+      if constexpr (SearchesLeft) in_left.note(left, 0, 0);
+      in_right.note(right, 0, 0);
+      struct {
+        float* at[1];
+      } sums{{&tile.at[0][span * Atom::kSlotsPerSpan]}};
+      add_subnormal_products<Atom>(
+          sums, in_left, in_right, [&](int, int) HIPATTN_LAMBDA { return left; },
+          [&](int, int) HIPATTN_LAMBDA { return right; });
+    }
+  }
+
  private:
   // Calls `visit(lefts, right, step, span)` with the fragments of each step and span.
   template <class Tile, class Left, class Right, class Visit>

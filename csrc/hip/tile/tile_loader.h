@@ -15,6 +15,7 @@
 #include "hip/arch/load_or_zeros.h"
 #include "hip/tile/column_major_copy.h"
 #include "hip/tile/element_copy.h"
+#include "hip/tile/fp8.h"
 #include "hip/tile/lds_tile.h"
 #include "hip/tile/tile_source.h"
 #include "hip/tile/unaligned_chunk.h"
@@ -22,7 +23,7 @@
 namespace hipattn::kernels {
 
 // With `PrefetchesUnaligned`, contiguous rows of any alignment stay in flight too, in five VGPRs a chunk, and
-// so do aligned columns. Every other layout is copied by elements in `begin`.
+// so do aligned columns. Every other layout is copied by elements in `begin`, and fp8 is widened there.
 template <class Tile, int Threads, class Hint = NoCacheHint, bool PrefetchesUnaligned = false>
 class TileLoader {
   static constexpr DType kType = Tile::kType;
@@ -110,6 +111,9 @@ class TileLoader {
   }
   template <class Source>
   HIPATTN_DEVICE void copy_unfetched(const Tile& tile, const Source& source) {
+    if constexpr (Source::kReadsMemory && element_bytes(kType) == 2) {
+      if (HIPATTN_RARELY(is_fp8(source.stored))) return copy_fp8(tile, source);
+    }
     if (!staged_ && !is_unaligned(source))
       ElementCopy<Tile, Threads>::template run<!PrefetchesUnaligned>(tile, source, thread_ % Threads);
   }
@@ -194,7 +198,49 @@ class TileLoader {
   template <class Source>
   HIPATTN_DEVICE bool is_unaligned(const Source& source) const {
     return PrefetchesUnaligned && !staged_ && source.column_stride == 1 && source.columns >= kLength &&
-           source.rows > 0;
+           source.rows > 0 && !is_fp8(source.stored);
+  }
+
+  template <class Source>
+  HIPATTN_DEVICE void copy_fp8(const Tile& tile, const Source& source) const {
+    constexpr int kPasses = kRowPasses % 2 == 0 && kColumnPasses * kGroup <= 2 ? 2 : 1;  // in flight together
+    const bool is_whole = source.access == Access::chunks && source.columns % kLength == 0;
+    HIPATTN_NO_UNROLL
+    for (int row = first_row(); row < Tile::kRows; row += kPasses * kPassRows) {
+      Fp8Run<kLength> codes[kPasses][kColumnPasses][kGroup] = {};
+      HIPATTN_UNROLL
+      for (int index = 0; index < kPasses * kGroup; ++index) {
+        const int own = row + index / kGroup * kPassRows + index % kGroup;
+        if (own >= source.rows) continue;
+        const auto* start = reinterpret_cast<const uint8_t*>(source.row_address(own));
+        HIPATTN_UNROLL
+        for (int c = 0; c < kColumnPasses; ++c) {
+          const int column = column_in(c);
+          if (!takes_part(c) || column >= source.columns) continue;
+          codes[index / kGroup][c][index % kGroup] =
+              is_whole ? Fp8Run<kLength>::load(start + column)
+                       : gather_codes(start + column * source.column_stride, source.column_stride, source.columns - column);
+        }
+      }
+      if (source.stored == DType::e4m3fn) {
+        store_fp8<DType::e4m3fn>(tile, row, codes);
+      } else {
+        store_fp8<DType::e4m3fnuz>(tile, row, codes);
+      }
+    }
+  }
+
+  template <DType Format, int Passes>
+  HIPATTN_DEVICE void store_fp8(const Tile& tile, int row,
+                                const Fp8Run<kLength> (&codes)[Passes][kColumnPasses][kGroup]) const {
+    HIPATTN_UNROLL
+    for (int index = 0; index < Passes * kColumnPasses; ++index) {
+      const int pass = index / kColumnPasses, c = index % kColumnPasses;
+      Chunk<kType> chunks[kGroup];
+      HIPATTN_UNROLL
+      for (int r = 0; r < kGroup; ++r) chunks[r] = widen_chunk<kType, Format>(codes[pass][c][r]);
+      if (takes_part(c)) tile.store(row + pass * kPassRows, column_in(c), chunks);
+    }
   }
 
   // What lies outside the source repeats a load from inside, so that no load stands under a branch.

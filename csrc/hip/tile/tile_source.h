@@ -17,16 +17,18 @@ struct TileSource {
   int columns;
   int64_t column_stride;
   Access access;
+  // For a cache, this may be fp8. `row_address` then leads to codes, which only TileLoader can read.
+  DType stored = Type;
 
   HIPATTN_DEVICE auto rows_from(int first) const {
     const auto address = [*this, first](int row) HIPATTN_LAMBDA { return row_address(first + row); };
     return TileSource<Type, decltype(address), ReadsMemory>{address, rows - first, columns, column_stride,
-                                                            access};
+                                                            access, stored};
   }
 
   // Whether the first `width` columns can be read in whole chunks.
   HIPATTN_DEVICE bool has_whole_chunks(int width) const {
-    return access == Access::chunks && (columns >= width || columns % kChunkLength<Type> == 0);
+    return access == Access::chunks && !is_fp8(stored) && (columns >= width || columns % kChunkLength<Type> == 0);
   }
 
   // Reads a chunk by elements. Those past the end repeat the last one's load and are then zeroed: with no
@@ -48,8 +50,8 @@ struct TileSource {
 template <DType Type, bool ReadsMemory = true, class RowAddress>
 HIPATTN_DEVICE TileSource<Type, RowAddress, ReadsMemory> tile_source(const RowAddress& row_address, int rows,
                                                                      int columns, int64_t column_stride,
-                                                                     Access access) {
-  return {row_address, rows, columns, column_stride, access};
+                                                                     Access access, DType stored = Type) {
+  return {row_address, rows, columns, column_stride, access, stored};
 }
 
 }  // namespace hipattn::kernels

@@ -37,25 +37,22 @@ class CompactForward {
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
     let_next_kernel_start();
-    const TileScheduler::Place place = args.order.place_of(workgroup);
-    if (place.head >= args.order.heads) return;
-    int index = place.head;
-    const int split = args.kv_splits.take_from(index);
-    const int key_head = args.key_heads.take_from(index);
-    const Queries queries(args.inputs, index, key_head, place.tile);
+    const ForwardPlace place = scheduled_place<kRows, false>(args, workgroup);
+    const Split& split = place.split;
+    const Queries queries(args.inputs, {place.sequence, place.tile}, place.group);
     if (queries.written_rows() <= 0) return;
 
     CompactForward body(args, queries, lds);
     const auto walk = TileRange<kKeys>(queries.visible_to_any(0, kRows), queries.visible_to_all(0, kRows))
-                          .share(split, args.kv_splits);
+                          .share(split.index, split.count);
     if (queries.sequence().is_invalid ||
-        has_bad_page(args.inputs, queries.sequence(), walk, split, args.kv_splits.value)) {
+        has_bad_page(args.inputs, queries.sequence(), walk, split.index, split.count.value)) {
       body.softmax_.invalidate();
     } else if (!walk.is_empty()) {
       body.attend(walk);
     }
     if (body.first_row_ >= queries.written_rows()) return;
-    if (args.kv_splits.value > 1) {
+    if (split.count.value > 1) {
       store_partial(args, queries, body.first_row_, 0, split, body.softmax_, body.out_);
     } else {
       store_finished<Type>(args, queries, body.first_row_, 0, body.softmax_, body.out_);

@@ -5,22 +5,24 @@
 
 #include "hip/attention/forward_tiles.h"
 #include "host/attention/checks.h"
+#include "host/attention/forward_choice.h"
 #include "host/attention/hook.h"
 #include "host/attention/inputs.h"
 #include "host/attention/kernels.h"
 #include "host/attention/launch.h"
 #include "host/attention/masks.h"
 #include "host/attention/offset_check.h"
+#include "host/attention/work_list.h"
 #include "host/common/checks.h"
 #include "host/common/path_choice.h"
-#include "host/common/tuning.h"
 
 namespace hipattn {
 namespace {
 
 using host::AttentionHook;
-using host::Candidate;
 using host::hook_for;
+using host::packed_rows;
+using host::tiles_of;
 using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::ForwardTiles;
@@ -34,77 +36,11 @@ struct Grid {
   host::OwnedTiles owned() const { return {row_tiles, tiles.rows(), false}; }
 };
 
-ForwardTiles tiles_of(const Device& device, const KernelId& kernel) {
-  if (const auto* hook = hook_for<AttentionHook>(kernel)) return hook->forward_tiles(kernel);
-  return kernels::forward_tiles({device.family, kernel.path, kernel.dtype}, kernel.size, kernel.variant);
-}
-
-int64_t packed_rows(const AttentionParams& params) {
-  return params.lse.numel() == 0 ? 0 : params.q.size[1] * host::group_size(params);
-}
-
 Grid grid_for(const AttentionParams& params, const Device& device, const KernelId& kernel) {
   const ForwardTiles tiles = tiles_of(device, kernel);
   const int64_t row_tiles = host::tiles_for(params, packed_rows(params), tiles.rows());
   const int64_t value_tiles = std::max<int64_t>(1, ceil_div<int64_t>(params.v.size[3], tiles.values));
   return {tiles, row_tiles, value_tiles, params.q.size[0] * params.k.size[2] * row_tiles * value_tiles};
-}
-
-// Compares tiles of one main loop by the rows, padding included, that the busiest compute unit takes. The
-// factors were measured on an H100.
-double relative_time(const AttentionParams& params, const Device& device, const ForwardTiles& tiles) {
-  constexpr int64_t kChunkLength = kernels::kChunkBytes / 2;
-  const bool is_unaligned = params.k.size[3] % kChunkLength != 0 || params.v.size[3] % kChunkLength != 0;
-  const int64_t workgroups = host::workgroup_count(params, packed_rows(params), tiles.rows());
-  return static_cast<double>(ceil_div<int64_t>(workgroups, device.compute_units) * tiles.rows()) *
-         (is_unaligned && !tiles.prefetches_unaligned ? 1.75 : 1);
-}
-
-// The alternative tiles are about a tenth slower on a long call, but may pad less or load unaligned rows
-// sooner.
-bool suits_alternative(const AttentionParams& params, const Device& device, const ForwardTiles& plain,
-                       const ForwardTiles& alternative) {
-  return plain.loop == alternative.loop &&
-         1.1 * relative_time(params, device, alternative) < relative_time(params, device, plain);
-}
-
-KernelId choose_kernel(const AttentionParams& params, const Device& device, KernelPath path) {
-  const DType dtype = params.q.dtype;
-  const bool has_all_kernels = path == KernelPath::matrix && dtype != DType::f32;
-  const int size = has_all_kernels ? host::head_size_bucket(params, {32, 64, 96, 128, 192, 256})
-                                   : host::head_size_bucket(params, {32, 64, 128});
-  const KernelId general = host::kGeneralForwardSpec.id(dtype, path, size, kernels::kGeneralForward);
-  const auto* hook = has_all_kernels ? hook_for<AttentionHook>(device) : nullptr;
-  const std::optional<KernelId> specialized =
-      hook != nullptr ? hook->forward_kernel(params, device, packed_rows(params)) : std::nullopt;
-  if (!has_all_kernels || size == kernels::kAnyHeadSize) return specialized.value_or(general);
-
-  // The taller tiles pay when they keep the device busy. Only such calls were timed by `tune`.
-  const auto keeps_busy = [&](const KernelId& kernel) {
-    return host::fills_tiles(params, packed_rows(params), tiles_of(device, kernel).rows(),
-                             device.compute_units);
-  };
-  const host::Needs needs = host::needs_of(params);
-  if (!needs.are_met_by(host::kPlainForwardSpec)) {
-    if (specialized || size <= 32 || size > 128 || !needs.are_met_by(host::kScoreModForwardSpec))
-      return specialized.value_or(general);
-    const KernelId tall =
-        host::kScoreModForwardSpec.id(dtype, path, size <= 64 ? 64 : 128, kernels::kScoreModForward);
-    return keeps_busy(tall) ? tall : general;
-  }
-  const KernelId plain = host::kPlainForwardSpec.id(dtype, path, size, kernels::kPlainForward);
-  const KernelId alternative = host::kPlainForwardSpec.id(dtype, path, size, kernels::kAlternativeForward);
-  const bool is_large = keeps_busy(plain);
-  const bool has_alternative = (size == 64 || size == 128) && keeps_busy(alternative);
-  const Candidate tuned =
-      is_large ? host::tuned_candidate(device, {host::Tunable::forward, size, dtype}) : Candidate::standard;
-  if (tuned == Candidate::short_tiles) return general;
-  if (tuned == Candidate::alternative && has_alternative) return alternative;
-  if (specialized && tuned != Candidate::portable) return *specialized;
-  if (has_alternative &&
-      suits_alternative(params, device, tiles_of(device, plain), tiles_of(device, alternative)))
-    return alternative;
-  return is_large ? plain : general;
 }
 
 // The workgroups that fill the device. A specialized workgroup that alone reads its keys can use all of its
@@ -196,19 +132,129 @@ int64_t partial_pitch(const AttentionParams& params) {
   return ceil_div(params.v.size[3], kFloatsInChunk) * kFloatsInChunk;
 }
 
-int64_t partial_out_bytes(const AttentionParams& params, int splits) {
-  return splits * params.lse.numel() * partial_pitch(params) * element_bytes(DType::f32);
+int64_t partial_out_bytes(const AttentionParams& params, int64_t rows) {
+  return rows * partial_pitch(params) * element_bytes(DType::f32);
 }
 
-Launch merge_launch(const AttentionParams& params, const Device& device) {
-  const int64_t waves =
+int64_t partial_bytes(const AttentionParams& params, int64_t rows) {
+  return partial_out_bytes(params, rows) + rows * int64_t{sizeof(kernels::RowSums)};
+}
+
+void place_partials(const AttentionParams& params, int64_t rows, char* room, kernels::ForwardArgs& args) {
+  args.partial_out = reinterpret_cast<float*>(room);
+  args.partial_sums = reinterpret_cast<kernels::RowSums*>(room + partial_out_bytes(params, rows));
+  args.partial_rows = static_cast<int>(params.lse.numel());
+  args.partial_pitch = static_cast<int>(partial_pitch(params));
+}
+
+// Without a number of workgroups, it has a wavefront for each slice of a row.
+Launch merge_launch(const AttentionParams& params, const Device& device, std::optional<int64_t> workgroups = {}) {
+  const int64_t slices =
       params.lse.numel() * std::max<int64_t>(1, ceil_div<int64_t>(params.v.size[3], kernels::kMergeColumns));
-  host::require_count("the number of row slices to merge", waves);
+  host::require_count("the number of row slices to merge", slices);
   return {{"hip/attention/merge.h", "AttentionMerge", params.q.dtype},
-          ceil_div<int64_t>(waves, kernels::kMergeThreads / wave_size(device.family)),
+          workgroups.value_or(ceil_div<int64_t>(slices, kernels::kMergeThreads / wave_size(device.family))),
           kernels::kMergeThreads,
           0,
           device.is_specialized};
+}
+
+Launch portable_launch(const KernelId& kernel, const ForwardTiles& tiles, int64_t workgroups) {
+  return {kernel, workgroups, tiles.threads(), tiles.lds_bytes(kernel.variant)};
+}
+
+// Work that follows from the shapes.
+void plan_scheduled(const AttentionParams& params, const KernelId& kernel, AttentionPlan& plan) {
+  const Device& device = plan.basis.device;
+  Grid grid = grid_for(params, device, kernel);
+  // Of specialized kernels too, the general variant alone supports kSplitKv.
+  if (kernel.is_specialized ? kernel.variant == kernels::kGeneralForward : kernels::serves_caches(kernel.variant))
+    plan.key_splits = choose_kv_splits(params, device, kernel, grid);
+  plan.unpacks_heads = plan.key_splits == 1 && host::unpacks_heads(params, grid.tiles.rows());
+  const TiledParams tiled(params, plan.unpacks_heads);
+  if (plan.unpacks_heads) grid = grid_for(*tiled, device, kernel);
+  if (grid.workgroups > 0) plan.mask_map = host::mask_map_launch(params, device);
+  plan.tile_order = host::tile_order_launch(*tiled, device, grid.owned());
+  const int64_t workgroups = scheduler_for(*tiled, device, grid, plan).workgroups();
+  plan.forward = kernel.is_specialized ? hook_for<AttentionHook>(kernel)->forward_launch(kernel, workgroups, device)
+                                       : portable_launch(kernel, grid.tiles, workgroups);
+
+  plan.workspace_bytes =
+      host::mask_map_bytes(plan.mask_map, device) + host::tile_order_bytes(plan.tile_order, grid.owned());
+  if (plan.key_splits > 1) {
+    plan.merge = merge_launch(params, device);
+    plan.workspace_bytes += partial_bytes(params, plan.key_splits * params.lse.numel());
+  }
+  if (plan.forward.workgroups > 0) plan.offset_check = host::offset_check_launch(params);
+}
+
+// Work that follows from the lengths on the device.
+void plan_listed(const AttentionParams& params, const host::ForwardKernels& chosen, AttentionPlan& plan) {
+  const Device& device = plan.basis.device;
+  const host::WorkListLayout list(params, device, chosen.forward, chosen.decode ? &*chosen.decode : nullptr);
+  const int64_t key_heads = params.k.size[2];
+  const auto launch_of = [&](const KernelId& kernel, bool is_decode) {
+    const Grid grid = grid_for(params, device, kernel);
+    return portable_launch(kernel, grid.tiles, list.pieces(is_decode) * key_heads * grid.value_tiles);
+  };
+  plan.work_list = host::WorkListLayout::launch();
+  plan.forward = launch_of(chosen.forward, false);
+  if (chosen.decode) plan.decode = launch_of(*chosen.decode, true);
+  plan.key_splits = list.most_splits();
+  if (plan.key_splits > 1) plan.merge = merge_launch(params, device, (list.pieces(true) + list.pieces(false)) * key_heads);
+  plan.workspace_bytes = list.bytes() + partial_bytes(params, list.partial_rows());
+}
+
+bool has_interior_tiles(const AttentionInputs& inputs, const KernelId& kernel) {
+  if (!host::has_whole_chunks(inputs.k) || !host::has_whole_chunks(inputs.v)) return false;
+  const host::Needs needs = host::needs_of(inputs);  // split-KV does not count
+  if (kernel.variant == kernels::kScoreModForward) return true;
+  if (kernel.is_specialized || kernel.variant < kernels::kPagedForward) return !needs.any();
+  if (kernel.variant == kernels::kPagedForward) return needs.are_met_by({"", "", "", {host::kPagedKv}});
+  return inputs.k.size[3] > 0 && inputs.v.size[3] > 0;
+}
+
+void enqueue_scheduled(const AttentionParams& params, const AttentionPlan& plan, kernels::ForwardArgs& args,
+                       char* room, Queue& queue) {
+  const Device& device = plan.basis.device;
+  const TiledParams tiled(params, plan.unpacks_heads);
+  const Grid grid = grid_for(*tiled, device, plan.forward.kernel);
+  if (plan.unpacks_heads) host::unpack_heads(params, args.inputs);
+  host::enqueue_mask_map(params, plan.mask_map, room, args.inputs, queue);
+  room += host::mask_map_bytes(plan.mask_map, device);
+  if (plan.tile_order.workgroups > 0) {
+    args.by_work = host::enqueue_tile_order(*TiledParams(plan.basis.params, plan.unpacks_heads), plan.tile_order,
+                                      grid.owned(), args.inputs, room, queue);
+    room += host::tile_order_bytes(plan.tile_order, grid.owned());
+  }
+  args.order = scheduler_for(*tiled, device, grid, plan);
+  args.has_interior_tiles = has_interior_tiles(params, plan.forward.kernel);
+  args.value_tiles = Divisor::of(static_cast<int>(grid.value_tiles));
+  args.kv_splits = Divisor::of(plan.key_splits);
+  args.key_heads = Divisor::of(static_cast<int>((*tiled).k.size[2]));
+  if (plan.key_splits > 1) place_partials(params, plan.key_splits * params.lse.numel(), room, args);
+  if (const auto* hook = hook_for<AttentionHook>(plan.forward.kernel)) {
+    hook->enqueue_forward(*tiled, plan.forward, args, queue);
+  } else {
+    queue.launch(plan.forward, &args);
+  }
+}
+
+void enqueue_listed(const AttentionParams& params, const AttentionPlan& plan, kernels::ForwardArgs& args,
+                    char* room, Queue& queue) {
+  const Device& device = plan.basis.device;
+  const host::WorkListLayout layout(params, device, plan.forward.kernel, plan.decode.workgroups > 0 ? &plan.decode.kernel : nullptr);
+  const kernels::WorkList list = layout.enqueue(args.inputs, room, queue);
+  place_partials(params, layout.partial_rows(), room + layout.bytes(), args);
+  args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
+  for (const Launch* launch : {&plan.forward, &plan.decode}) {
+    if (launch->workgroups == 0) continue;
+    args.list = layout.part_of(list, launch == &plan.decode);
+    args.has_interior_tiles = has_interior_tiles(params, launch->kernel);
+    args.value_tiles = Divisor::of(static_cast<int>(grid_for(params, device, launch->kernel).value_tiles));
+    queue.launch(*launch, &args);
+  }
+  args.list = list;
 }
 
 }  // namespace
@@ -219,30 +265,12 @@ AttentionPlan plan_attention(const AttentionParams& params, const Device& device
   const Device& planned = plan.basis.device;
   plan.path =
       host::choose_path("flash_attn", path, {host::matrix_obstacle(planned, params.q.dtype)}, planned);
-
-  const KernelId kernel = choose_kernel(params, planned, plan.path);
-  Grid grid = grid_for(params, planned, kernel);
-  // Of portable and specialized kernels alike, this variant alone supports kSplitKv.
-  if (kernel.variant == kernels::kGeneralForward)
-    plan.key_splits = choose_kv_splits(params, planned, kernel, grid);
-  plan.unpacks_heads = plan.key_splits == 1 && host::unpacks_heads(params, grid.tiles.rows());
-  const TiledParams tiled(params, plan.unpacks_heads);
-  if (plan.unpacks_heads) grid = grid_for(*tiled, planned, kernel);
-  if (grid.workgroups > 0) plan.mask_map = host::mask_map_launch(params, planned);
-  plan.tile_order = host::tile_order_launch(*tiled, planned, grid.owned());
-  const int64_t workgroups = scheduler_for(*tiled, planned, grid, plan).workgroups();
-  plan.forward = kernel.is_specialized
-                     ? hook_for<AttentionHook>(kernel)->forward_launch(kernel, workgroups, planned)
-                     : Launch{kernel, workgroups, grid.tiles.threads(), grid.tiles.lds_bytes(kernel.variant)};
-
-  plan.workspace_bytes =
-      host::mask_map_bytes(plan.mask_map, planned) + host::tile_order_bytes(plan.tile_order, grid.owned());
-  if (plan.key_splits > 1) {
-    plan.merge = merge_launch(params, planned);
-    plan.workspace_bytes += partial_out_bytes(params, plan.key_splits) +
-                            plan.key_splits * params.lse.numel() * int64_t{sizeof(kernels::RowSums)};
+  const host::ForwardKernels chosen = host::choose_forward_kernels(params, planned, plan.path);
+  if (chosen.is_listed && packed_rows(params) > 0) {
+    plan_listed(params, chosen, plan);
+  } else {
+    plan_scheduled(params, chosen.forward, plan);
   }
-  if (plan.forward.workgroups > 0) plan.offset_check = host::offset_check_launch(params);
   return plan;
 }
 
@@ -250,7 +278,7 @@ Explanation explain_attention(const AttentionParams& params, const Device& devic
   const AttentionPlan plan = plan_attention(params, device, path);
   Explanation explanation = host::explain_plan(
       path, plan.path, {host::matrix_obstacle(device, params.q.dtype)}, plan.workspace_bytes,
-      {plan.mask_map, plan.tile_order, plan.forward, plan.merge, plan.offset_check});
+      {plan.mask_map, plan.tile_order, plan.work_list, plan.forward, plan.decode, plan.merge, plan.offset_check});
   const ForwardTiles tiles = tiles_of(device, plan.forward.kernel);
   explanation.tiles = {{"query_rows", tiles.rows()},
                        {"keys", tiles.keys},
@@ -290,21 +318,8 @@ void host::check_attention_launch(const AttentionParams& params, const Attention
 void host::enqueue_attention(const AttentionParams& params, const AttentionPlan& plan, void* workspace,
                              Queue& queue) {
   if (plan.forward.workgroups == 0) return;
-  const Device& device = plan.basis.device;
-  const TiledParams tiled(params, plan.unpacks_heads);
-  const Grid grid = grid_for(*tiled, device, plan.forward.kernel);
-
   kernels::ForwardArgs args{};
   args.inputs = attention_args(params);
-  if (plan.unpacks_heads) unpack_heads(params, args.inputs);
-  auto* room = static_cast<char*>(workspace);
-  enqueue_mask_map(params, plan.mask_map, room, args.inputs, queue);
-  room += mask_map_bytes(plan.mask_map, device);
-  if (plan.tile_order.workgroups > 0) {
-    args.by_work = enqueue_tile_order(*TiledParams(plan.basis.params, plan.unpacks_heads), plan.tile_order,
-                                      grid.owned(), args.inputs, room, queue);
-    room += tile_order_bytes(plan.tile_order, grid.owned());
-  }
   args.out = heads_view(params.out);
   args.lse = heads_first_view(params.lse);
   if (params.out_residual) {
@@ -315,26 +330,7 @@ void host::enqueue_attention(const AttentionParams& params, const AttentionPlan&
     args.softmax_state = static_cast<kernels::SoftmaxState*>(params.softmax_state->data);
     args.state_batch_stride = params.softmax_state->stride[0] / 2;
   }
-  args.order = scheduler_for(*tiled, device, grid, plan);
-  const AttentionInputs& inputs = params;  // split-KV does not count
-  args.has_interior_tiles =
-      (plan.forward.kernel.variant == kernels::kScoreModForward || !needs_of(inputs).any()) &&
-      has_whole_chunks(params.k) && has_whole_chunks(params.v);
-  args.value_tiles = Divisor::of(static_cast<int>(grid.value_tiles));
-  args.kv_splits = Divisor::of(plan.key_splits);
-  args.key_heads = Divisor::of(static_cast<int>((*tiled).k.size[2]));
-  if (plan.key_splits > 1) {
-    args.partial_out = reinterpret_cast<float*>(room);
-    args.partial_sums =
-        reinterpret_cast<kernels::RowSums*>(room + partial_out_bytes(params, plan.key_splits));
-    args.partial_rows = static_cast<int>(params.lse.numel());
-    args.partial_pitch = static_cast<int>(partial_pitch(params));
-  }
-  if (const auto* hook = hook_for<AttentionHook>(plan.forward.kernel)) {
-    hook->enqueue_forward(*tiled, plan.forward, args, queue);
-  } else {
-    queue.launch(plan.forward, &args);
-  }
+  (plan.work_list.workgroups > 0 ? enqueue_listed : enqueue_scheduled)(params, plan, args, static_cast<char*>(workspace), queue);
   if (plan.key_splits > 1) queue.launch(plan.merge, &args);
   if (plan.offset_check.workgroups == 0) return;
   const int heads = args.inputs.heads;

@@ -96,6 +96,10 @@ int64_t group_size(const AttentionInputs& inputs) {
   return inputs.q.size[2] == 0 ? 1 : inputs.q.size[2] / inputs.k.size[2];
 }
 
+int64_t packed_rows(const AttentionParams& params) {
+  return params.lse.numel() == 0 ? 0 : params.q.size[1] * group_size(params);
+}
+
 int64_t tiles_for(const AttentionInputs& inputs, int64_t rows, int tile_rows) {
   if (!inputs.offsets_q || rows == 0) return kernels::ceil_div<int64_t>(rows, tile_rows);
   return rows / tile_rows + sequence_count(inputs) + 2;  // see find_packed_tile
@@ -111,6 +115,7 @@ Needs needs_of(const AttentionInputs& inputs) {
                kMixedHalves);
   needs.add_if(inputs.dropout > 0, kDropout);
   needs.add_if(inputs.block_table.has_value(), kPagedKv);
+  needs.add_if(is_fp8(inputs.k.dtype), kFp8Kv);
   return needs;
 }
 
@@ -264,6 +269,8 @@ kernels::AttentionArgs attention_args(const AttentionInputs& inputs) {
       rule_if(inputs.alibi_slopes.has_value(), kernels::kAlibi) |
       rule_if(inputs.dropout > 0, kernels::kDrops) | rule_if(has_fine_bias(inputs), kernels::kFineBias);
   set_mask_access(inputs, args, /*packs_heads=*/true);
+  args.k_descale = table_view<float>(inputs.k_descale);
+  args.v_descale = table_view<float>(inputs.v_descale);
   args.cap_exponent = cap_exponent(inputs);
   if (inputs.block_mask)
     args.block_mask = block_view(*inputs.block_mask, inputs.block_rows, inputs.block_keys);

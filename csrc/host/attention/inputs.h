@@ -16,6 +16,7 @@ void compare_attention_inputs(LaunchChecker& check, const AttentionInputs& plann
 int64_t sequence_count(const AttentionInputs& inputs);
 int64_t key_capacity(const AttentionInputs& inputs);  // the most keys that one sequence can have
 int64_t group_size(const AttentionInputs& inputs);    // the query heads of one key head
+int64_t packed_rows(const AttentionParams& params);   // of one key head, in a sequence or a packed batch
 
 // The tiles of `tile_rows` that cover each sequence's `rows`, or all of a packed batch's.
 int64_t tiles_for(const AttentionInputs& inputs, int64_t rows, int tile_rows);

@@ -13,19 +13,23 @@ inline constexpr Feature kLargeSoftcap = "a softcap over 128";
 inline constexpr Feature kMixedHalves = "a 16-bit mask of another type than q's";
 inline constexpr Feature kDropout = "dropout";
 inline constexpr Feature kPagedKv = "paged K and V";
+inline constexpr Feature kFp8Kv = "an fp8 cache";
 inline constexpr Feature kSplitKv = "split-KV";
 
 inline constexpr KernelSpec kGeneralForwardSpec{
     "general",
     "hip/attention/forward.h",
     "AttentionForward",
-    {kMask, kLogitTransforms, kLargeSoftcap, kMixedHalves, kDropout, kPagedKv, kSplitKv}};
+    {kMask, kLogitTransforms, kLargeSoftcap, kMixedHalves, kDropout, kPagedKv, kFp8Kv, kSplitKv}};
 // With either of its tiles. It is built for 16-bit heads of up to 256 on matrix units.
 inline constexpr KernelSpec kPlainForwardSpec{"plain", kGeneralForwardSpec.header, kGeneralForwardSpec.body};
 // It and its backward are built for 16-bit heads from 33 to 128 on matrix units.
 inline constexpr Features kUsualScoreMods{kMask, kLogitTransforms, kDropout};
 inline constexpr KernelSpec kScoreModForwardSpec{"score-mod", kGeneralForwardSpec.header,
                                                  kGeneralForwardSpec.body, kUsualScoreMods};
+// Its decode and paged variants are built for 16-bit heads of up to 256 and 128 on matrix units.
+inline constexpr KernelSpec kCacheForwardSpec{"cache", kGeneralForwardSpec.header, kGeneralForwardSpec.body,
+                                              {kLogitTransforms, kLargeSoftcap, kPagedKv, kFp8Kv, kSplitKv}};
 
 // Each of these computes dQ, or dK and dV. The pipeline supports more with heads wider than 128.
 inline constexpr Features kScoreMods{kMask, kLogitTransforms, kLargeSoftcap, kMixedHalves, kDropout};

@@ -97,6 +97,7 @@ void launch_kv_cache(const KvCacheParams& params, const KvCachePlan& plan, void*
     args.batch = host::batch_args(attention);
     args.rotary = rotary_args(params);
     // A call that throws must not have written to the cache.
+    queue.prepare(plan.attention.work_list);
     queue.prepare(plan.attention.forward);
     queue.prepare(plan.attention.merge);
     queue.launch(plan.append, &args);

@@ -81,15 +81,17 @@ struct AttentionParams : AttentionInputs {
 
 struct AttentionPlan {
   KernelPath path = KernelPath::scalar;
-  int key_splits = 1;
+  int key_splits = 1;  // where they follow the lengths on the device, the most that a sequence may get
   int64_t workspace_bytes = 0;
 
   // Internal.
   bool unpacks_heads = false;
   Launch mask_map, tile_order;  // have workgroups only where they pay
+  Launch work_list;             // has one where the lengths of a cache's sequences may differ
   Launch forward;
+  Launch decode;  // takes the list's sequences that have few rows, if `forward` is for the others
   Launch merge;         // has workgroups only with split-KV
-  Launch offset_check;  // and this only for packed sequences
+  Launch offset_check;  // and this only for packed sequences without pages
   detail::PlanBasis<AttentionParams> basis;
 };
 

@@ -15,19 +15,21 @@ def descales_at(descale: Tensor | None, rows: int, index: int | Tensor) -> Tenso
     return chosen.where((chosen > 0) & (chosen < math.inf), math.nan)[..., None]
 
 
-def stored_at(cache: Tensor, index: tuple[Any, ...]) -> Tensor:
-    """`cache[index]`, which torch lacks for fp8."""
-    return cache[index] if cache.element_size() > 1 else as_bits(cache)[index].view(cache.dtype)
-
-
 def as_bits(tensor: Tensor) -> Tensor:
+    """torch can't index fp8."""
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
-def decoded(stored: Tensor, descale: Tensor | None) -> Tensor:
-    if stored.element_size() > 1:
-        return stored
-    return stored.float() if descale is None else stored.float() * descale
+def decoded(
+    k: Tensor, v: Tensor, index: tuple[Any, ...], k_descale: Tensor | None, v_descale: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The values of `k[index]` and `v[index]`. NaN in either descale reaches the keys, and so `lse`."""
+    if k.element_size() > 1:
+        return k[index], v[index]
+    keys, values = (as_bits(cache)[index].view(cache.dtype).float() for cache in (k, v))
+    if v_descale is not None:
+        keys, values = keys + 0 * v_descale, values * v_descale
+    return keys if k_descale is None else keys * k_descale, values
 
 
 def encoded(values: Tensor, dtype: torch.dtype, descale: Tensor | None) -> Tensor:

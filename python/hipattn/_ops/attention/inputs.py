@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hipattn._compat.internals import argument_names
-from hipattn._ops.attention.fp8 import decoded, descales_at, stored_at
+from hipattn._ops.attention.fp8 import decoded, descales_at
 from hipattn._ops.attention.reference import Options, seen_keys
 
 Index = tuple[Any, ...]
@@ -52,10 +52,7 @@ class DenseBatch(NamedTuple):
     options: Options
 
     def operands(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor, Options]:
-        k, v = (
-            decoded(stored_at(cache, self.keys), descale)
-            for cache, descale in ((inputs.k, self.options.k_descale), (inputs.v, self.options.v_descale))
-        )
+        k, v = decoded(inputs.k, inputs.v, self.keys, self.options.k_descale, self.options.v_descale)
         return inputs.q[self.queries], k, v, self.options
 
 

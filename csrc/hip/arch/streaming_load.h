@@ -1,0 +1,45 @@
+// A load of 4, 8 or 16 aligned bytes that are read once, and stay in flight while a loop goes round.
+#pragma once
+
+#include "hip/arch/lanes.h"
+
+namespace hipattn::kernels {
+
+#if HIPATTN_NVIDIA
+
+template <int Words>
+struct StreamedWords {
+  uint32_t word[Words];
+
+  static HIPATTN_DEVICE StreamedWords load(const void* global) {
+    StreamedWords loaded;
+    uint32_t* w = loaded.word;
+    if constexpr (Words == 4) {
+      asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "l"(global));
+    } else {
+      static_assert(Words == 2);
+      asm volatile("ld.global.L1::no_allocate.L2::128B.v2.b32 {%0, %1}, [%2];"
+                   : "=r"(w[0]), "=r"(w[1])
+                   : "l"(global));
+    }
+    return loaded;
+  }
+};
+
+#else
+
+// As a vector: AMD's compiler would move the words of an array between registers, and so wait for them.
+template <int Words>
+struct StreamedWords {
+  Vector<uint32_t, Words> word;
+
+  static HIPATTN_DEVICE StreamedWords load(const void* global) {
+    return *static_cast<const StreamedWords*>(global);
+  }
+};
+
+#endif
+
+}  // namespace hipattn::kernels

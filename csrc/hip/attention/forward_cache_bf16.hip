@@ -1,0 +1,10 @@
+#include "hip/attention/forward.h"
+#include "hip/runtime/kernel_set.h"
+
+namespace hipattn::kernels {
+const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<64, 128>, Ints<kPagedForward>>
+    forward_paged_bf16("AttentionForward");
+const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<64, 128, 256>,
+                Ints<kDecodeForward, kE4m3fnDecodeForward, kE4m3fnuzDecodeForward>>
+    forward_decode_bf16("AttentionForward");
+}  // namespace hipattn::kernels

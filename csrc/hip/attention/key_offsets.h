@@ -1,0 +1,100 @@
+// Where the keys of a cache lie, for main loops that can't wait for the block table. Each key is looked up by
+// one thread, a step ahead, so that any page size costs the same:
+//
+//   LDS    the offset in bytes of each of `Keys` keys in K, and then in V; for two tiles
+//
+//   offsets.look_up(first);
+//   ...
+//   offsets.publish(first);     // and then a barrier
+//
+// The tiles start `Stride` keys apart. Keys past the end stand for the last one.
+#pragma once
+
+#include "hip/attention/sequence.h"
+#include "hip/tile/tile_source.h"
+
+namespace hipattn::kernels {
+
+template <int Keys, int Stride = Keys>
+class KeyOffsets {
+ public:
+  static constexpr int kKeys = Keys;
+  static constexpr int kBytes = key_offsets_bytes(Keys);
+
+  // `own` is the key of each tile that this thread looks up.
+  HIPATTN_DEVICE KeyOffsets(const AttentionArgs& args, const Tokens& tokens, int own, char* lds)
+      : args_(args), tokens_(tokens), own_(own), offsets_(reinterpret_cast<int64_t*>(lds)), page_(tokens.batch) {}
+
+  HIPATTN_DEVICE void end_at(int end) { tokens_.length = end; }
+
+  HIPATTN_DEVICE void look_up(int first) {
+    const BatchArgs& batch = args_.batch;
+    if (is_paged()) page_ = batch.block_table.at(tokens_.batch, batch.page_size.quotient(position(first)));
+  }
+
+  // Says whether the page exists. One that doesn't gives way to one that does.
+  HIPATTN_DEVICE bool publish(int first) const {
+    const BatchArgs& batch = args_.batch;
+    const int slot = is_paged() ? batch.page_size.remainder(position(first)) : position(first);
+    const int page = clamp_to(page_, 0, batch.key_batches - 1);
+    const int shift = is_fp8(args_.k.dtype) ? 0 : 1;
+    in_tile(of(false), first)[own_] = args_.k.offset(page, slot, 0) << shift;
+    in_tile(of(true), first)[own_] = args_.v.offset(page, slot, 0) << shift;
+    return page == page_;
+  }
+
+  // Of the first tile in LDS. `in_tile` gives those of any.
+  HIPATTN_DEVICE int64_t* of(bool values) const { return offsets_ + (values ? Keys : 0); }
+  static HIPATTN_DEVICE int64_t* in_tile(int64_t* offsets, int first) {
+    return offsets + static_cast<unsigned>(first) / Stride % 2 * (2 * Keys);
+  }
+
+ private:
+  HIPATTN_DEVICE bool is_paged() const { return args_.batch.block_table.data != nullptr; }
+  HIPATTN_DEVICE int position(int first) const { return tokens_.first + min_of(first + own_, tokens_.length - 1); }
+
+  const AttentionArgs& args_;
+  Tokens tokens_;
+  int own_;
+  int64_t* offsets_;
+  int page_;
+};
+
+// Where one head starts in a cache of 16-bit or fp8 values.
+HIPATTN_DEVICE const char* head_in_cache(const HeadsView& view, int head) {
+  return static_cast<const char*>(view.data) + (view.offset(0, 0, head) << (is_fp8(view.dtype) ? 0 : 1));
+}
+
+// Takes the place of TokenRows, for the tiles that have been published.
+template <DType Type, class Offsets>
+class LocatedRows {
+ public:
+  HIPATTN_DEVICE LocatedRows(int64_t* offsets, const HeadsView& view, int head, int length, int columns)
+      : offsets_(offsets), view_(view), data_(head_in_cache(view, head)), length_(length), columns_(columns) {}
+
+  HIPATTN_DEVICE auto source(int first, int /*skipped*/ = 0) const {
+    const auto row_address = [data = data_, offsets = Offsets::in_tile(offsets_, first)](int row) HIPATTN_LAMBDA {
+      return reinterpret_cast<const Element<Type>*>(data + offsets[row]);
+    };
+    return tile_source<Type>(row_address, length_ - first, columns_, view_.column_stride, view_.access, view_.dtype);
+  }
+
+  template <bool Interior, class Loader, class Tile>
+  HIPATTN_DEVICE void begin_load(Loader& loader, const Tile& tile, int first) const {
+    auto rows = source(first);
+    if constexpr (Interior) {
+      rows.rows = Offsets::kKeys;
+      loader.begin_chunks(tile, rows);
+    } else {
+      loader.begin(tile, rows);
+    }
+  }
+
+ private:
+  int64_t* offsets_;
+  const HeadsView& view_;
+  const char* data_;
+  int length_, columns_;
+};
+
+}  // namespace hipattn::kernels
