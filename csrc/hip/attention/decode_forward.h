@@ -122,7 +122,7 @@ class DecodeForward {
   HIPATTN_DEVICE CacheRows rows_of(int slice, int first_key) const {
     const bool is_value = slice >= kSlices;
     return {is_value ? v_ : k_, Offsets::in_tile(offsets_.of(is_value), first_key), length() - first_key, slice % kSlices * kWidth,
-            is_value ? args_.value_size : args_.head_size};
+            is_value ? value_size_ : head_size_};
   }
 
   // Makes the offsets of a step's keys readable. The step's own must have been looked up.
@@ -193,7 +193,7 @@ class DecodeForward {
 
   HIPATTN_DEVICE void modify_scores(Scores& scores, int first_key) const {
     if constexpr (is_fp8(kStored)) scores.for_each([&](float& score, int, int) HIPATTN_LAMBDA { score *= k_descale_; });
-    if (!HIPATTN_RARELY(args_.has(kScalesFirst) || !unmasked_.covers(first_key, kKeys))) return;
+    if (!HIPATTN_RARELY((rules_ & kScalesFirst) != 0 || !unmasked_.covers(first_key, kKeys))) return;
     const AttentionArgs& args = reread(args_);
     const QueriesByKeys<Scores> place(args, queries_, 0, first_key);
     scale_and_cap(args, scores);
@@ -268,6 +268,8 @@ class DecodeForward {
   int wave_;
   const char *k_, *v_;
   Range unmasked_;  // the keys that every row sees
+  HotArgument<int> head_size_ = args_.head_size, value_size_ = args_.value_size;
+  HotArgument<uint32_t> rules_ = args_.rules;
   Offsets offsets_;
   bool lacks_page_ = false;
   float k_descale_ = 1, v_descale_ = 1;

@@ -10,6 +10,7 @@
 // The tiles start `Stride` keys apart. Keys past the end stand for the last one.
 #pragma once
 
+#include "hip/arch/hints.h"
 #include "hip/attention/sequence.h"
 #include "hip/tile/tile_source.h"
 
@@ -23,23 +24,29 @@ class KeyOffsets {
 
   // `own` is the key of each tile that this thread looks up.
   HIPATTN_DEVICE KeyOffsets(const AttentionArgs& args, const Tokens& tokens, int own, char* lds)
-      : args_(args), tokens_(tokens), own_(own), offsets_(reinterpret_cast<int64_t*>(lds)), page_(tokens.batch) {}
+      : table_(args.batch.block_table),
+        page_size_(args.batch.page_size),
+        pages_(args.batch.key_batches),
+        k_(args.k),
+        v_(args.v),
+        tokens_(tokens),
+        own_(own),
+        offsets_(reinterpret_cast<int64_t*>(lds)),
+        page_(tokens.batch) {}
 
   HIPATTN_DEVICE void end_at(int end) { tokens_.length = end; }
 
   HIPATTN_DEVICE void look_up(int first) {
-    const BatchArgs& batch = args_.batch;
-    if (is_paged()) page_ = batch.block_table.at(tokens_.batch, batch.page_size.quotient(position(first)));
+    if (is_paged()) page_ = table_.at(tokens_.batch, page_size_.quotient(position(first)));
   }
 
   // Says whether the page exists. One that doesn't gives way to one that does.
   HIPATTN_DEVICE bool publish(int first) const {
-    const BatchArgs& batch = args_.batch;
-    const int slot = is_paged() ? batch.page_size.remainder(position(first)) : position(first);
-    const int page = clamp_to(page_, 0, batch.key_batches - 1);
-    const int shift = is_fp8(args_.k.dtype) ? 0 : 1;
-    in_tile(of(false), first)[own_] = args_.k.offset(page, slot, 0) << shift;
-    in_tile(of(true), first)[own_] = args_.v.offset(page, slot, 0) << shift;
+    const int slot = is_paged() ? page_size_.remainder(position(first)) : position(first);
+    const int page = clamp_to(page_, 0, pages_ - 1);
+    const int shift = is_fp8(k_.dtype) ? 0 : 1;
+    in_tile(of(false), first)[own_] = k_.offset(page, slot, 0) << shift;
+    in_tile(of(true), first)[own_] = v_.offset(page, slot, 0) << shift;
     return page == page_;
   }
 
@@ -50,10 +57,13 @@ class KeyOffsets {
   }
 
  private:
-  HIPATTN_DEVICE bool is_paged() const { return args_.batch.block_table.data != nullptr; }
+  HIPATTN_DEVICE bool is_paged() const { return table_.data != nullptr; }
   HIPATTN_DEVICE int position(int first) const { return tokens_.first + min_of(first + own_, tokens_.length - 1); }
 
-  const AttentionArgs& args_;
+  HotArgument<TableView<int32_t>> table_;
+  HotArgument<Divisor> page_size_;
+  HotArgument<int> pages_;
+  HotArgument<HeadsView> k_, v_;
   Tokens tokens_;
   int own_;
   int64_t* offsets_;
