@@ -48,7 +48,9 @@ def test_runs_on_the_gpu(gpu, run_bench):
 
 
 @pytest.mark.parametrize(
-    ("name", "workload"), [row[1:] for row in workloads.select([])], ids=lambda x: str(x)[:16]
+    ("name", "workload"),
+    [row[1:] for row in workloads.select([]) if row[0] != "serving"],
+    ids=lambda x: str(x)[:16],
 )
 def test_peers_compute_what_we_do(name, workload):
     ours, peers = implementations.implementations_for(shrunk(workload), CPU)

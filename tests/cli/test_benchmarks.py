@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hipattn._cli import machine, timing, workloads
-from hipattn._cli.workloads import Attention, Conv, Indexer
+from hipattn._cli.workloads import Attention, Conv, Indexer, Paged
 from tests import PROJECT
 
 BENCHMARKS = PROJECT / "benchmarks"
@@ -53,6 +53,14 @@ def test_cliffs_can_take_its_own_shapes_in_place_of_the_workloads(rows_of, monke
     stand_in_for_graphs(monkeypatch, lambda run: run())
     *rows, _, _ = rows_of("cliffs.py", "--others", others={"other": Conv(1, 8, 2, 2, 32)})
     assert [(row[0], row[-1]) for row in rows] == [("other", "+0%"), ("other", "+25%")]
+
+
+def test_cliffs_lengthens_each_paged_sequence():
+    neighbours = runpy.run_path(str(BENCHMARKS / "cliffs.py"))["neighbours"]
+    assert dict(neighbours(Paged((1, 4), (16, 9)))) == {
+        "1 more token": Paged((1, 4), (17, 10)),
+        "head size 8 less": Paged((1, 4), (16, 9), size=120),
+    }
 
 
 def test_cliffs_times_no_wrong_result(rows_of, monkeypatch):

@@ -127,7 +127,7 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Call
     return Call(
         lambda: [hipattn.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)],
         attention(q, k, v, Scoring(mask)).compute_expected,
-        dropped_bytes=_lse_bytes(query),
+        dropped_bytes=lse_bytes(query),
     )
 
 
@@ -147,7 +147,7 @@ def attention_gradients(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, scoring: 
         return [found[name]._replace(part=of_keys if name in "kv" else of_queries) for name in f"o{wanted}"]
 
     leaves = [operands[name] for name in wanted]
-    return Call(lambda: with_gradients(attend, leaves, grad), expected, _lse_bytes(q), bool(scoring.dropout))
+    return Call(lambda: with_gradients(attend, leaves, grad), expected, lse_bytes(q), bool(scoring.dropout))
 
 
 def expected_gradients(
@@ -250,7 +250,7 @@ def _limit(low_precision: Tensor, exact: Tensor) -> float:
     return _ERROR_RATIO * accuracy.torch_error(low_precision, exact)
 
 
-def _lse_bytes(q: Tensor) -> int:
+def lse_bytes(q: Tensor) -> int:
     return math.prod(q.shape[:-1]) * torch.float32.itemsize
 
 

@@ -14,8 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import hipattn
 from hipattn._cli import calls, flex_peer, sdpa_peer
 from hipattn._cli.masks import Mask
+from hipattn._cli.paged_step import PagedStep
 from hipattn._cli.scoring import Scoring
-from hipattn._cli.workloads import Attention, Conv, Indexer, Workload
+from hipattn._cli.workloads import Attention, Conv, Indexer, Paged, Workload
 
 _SDPA_BACK_ENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -25,7 +26,17 @@ _SDPA_BACK_ENDS = {
 # torch's unfused attention, timed only where no fused back end runs, as on RDNA2.
 LAST_RESORT = "math"
 SLOW_TO_COMPILE = "flex"
-PEERS = [*_SDPA_BACK_ENDS, SLOW_TO_COMPILE, LAST_RESORT, "conv2d", "gemm", "triton", "eager", "bf16"]
+PEERS = [
+    *_SDPA_BACK_ENDS,
+    "varlen",
+    SLOW_TO_COMPILE,
+    LAST_RESORT,
+    "conv2d",
+    "gemm",
+    "triton",
+    "eager",
+    "bf16",
+]
 _MOST_UNFUSED_SCORES = 1 << 30
 _EAGER_INDEXER_PRODUCTS = 1 << 29  # held at once
 
@@ -40,6 +51,8 @@ def implementations_for(workload: Workload, device: torch.device) -> Implementat
     randn = calls.Random(device)
     if isinstance(workload, Attention):
         return _attention(workload, randn)
+    if isinstance(workload, Paged):
+        return _paged(workload, randn)
     return _conv(workload, randn) if isinstance(workload, Conv) else _indexer(workload, randn)
 
 
@@ -112,6 +125,24 @@ def _mask(mask: Mask, shape: Attention, randn: calls.Random, device: torch.devic
     first, end = (bound.to(device) for bound in mask.bounds(shape.batch, shape.queries, shape.keys))
     keys = torch.arange(shape.keys, device=device)
     return (first <= keys) & (keys < end)
+
+
+def _paged(shape: Paged, randn: calls.Random) -> Implementations:
+    step = PagedStep(shape, randn)
+
+    def sdpa(back_end: SDPBackend) -> calls.Outputs:
+        with sdpa_kernel(back_end):
+            return step.sdpa_for_each_sequence()
+
+    # Not cudnn, which builds a plan for each length, nor efficient, which takes no grouped heads.
+    peers: dict[str, Callable[[], calls.Outputs]] = {
+        "flash": partial(sdpa, SDPBackend.FLASH_ATTENTION),
+        "varlen": step.packed_flash,
+        LAST_RESORT: partial(sdpa, SDPBackend.MATH),
+    }
+    if shape.cache_dtype != torch.bfloat16:
+        peers["bf16"] = step.ours_on_wide_cache()
+    return Implementations(step.ours(), peers)
 
 
 def _image(shape: Conv, randn: calls.Random) -> Tensor:

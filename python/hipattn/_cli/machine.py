@@ -82,4 +82,5 @@ def with_extra_memory(call: Callable[[], Any]) -> tuple[Any, int]:
     result = call()
     peak = torch.cuda.memory_stats().get("requested_bytes.all.peak", 0)
     outputs: Sequence[Tensor] = [result] if isinstance(result, Tensor) else result
-    return result, max(peak - before - sum(output.untyped_storage().nbytes() for output in outputs), 0)
+    storages = {each.data_ptr(): each.nbytes() for each in (output.untyped_storage() for output in outputs)}
+    return result, max(peak - before - sum(storages.values()), 0)

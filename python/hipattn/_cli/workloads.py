@@ -120,7 +120,32 @@ class Indexer:
         return self.batch * (operands + (scales + self.tokens * (self.heads + self.keys)) * float32.itemsize)
 
 
-Workload = Attention | Conv | Indexer
+@dataclass(frozen=True)
+class Paged:
+    """A server's step: causal attention from each sequence's newest tokens to its pages, which hold them."""
+
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+    heads: int = 32
+    key_heads: int = 8
+    size: int = 128
+    page_size: int = 16
+    cache_dtype: torch.dtype = bfloat16
+    """q is always bfloat16."""
+
+    @property
+    def flops(self) -> float:
+        visible = sum(n * keys - n * (n - 1) // 2 for n, keys in zip(self.queries, self.keys, strict=True))
+        return 4 * self.heads * visible * self.size
+
+    @property
+    def traffic(self) -> int:
+        of_queries = sum(self.queries) * self.heads * bfloat16.itemsize
+        of_cache = sum(self.keys) * self.key_heads * self.cache_dtype.itemsize
+        return 2 * (of_queries + of_cache) * self.size
+
+
+Workload = Attention | Conv | Indexer | Paged
 Row = tuple[str, str, Workload]
 """A group, a name and a shape."""
 
@@ -133,6 +158,8 @@ _ODD_HEAD = Attention(4, 6, 6, 1024, 1024, 59, float16)
 _VIT = Attention(64, 12, 12, 197, 197, 64, float16)
 _CHUNK = Indexer(1, 2048, 33280, causal=True, ratio=4, pos0=131072)
 _DECODE_BATCH = Indexer(32, 1, 32768)
+_RAGGED = tuple(250 + 126 * (27 * index % 64) for index in range(64))  # even steps up to 8,188, shuffled
+_PAGED_DECODE = Paged((1,) * 64, _RAGGED)
 _UNMASKED = Attention(4, 32, 8, 4096, 4096, 128)
 _CAUSAL = replace(_UNMASKED, causal=True)
 _BERT = Attention(32, 12, 12, 512, 512, 64)
@@ -172,6 +199,15 @@ GROUPS: dict[str, dict[str, Workload]] = {
         "gqa-decode": Attention(64, 8, 2, 1, 4096, 128),
         "decode-32k": Attention(1, 32, 8, 1, 32768, 128),
         "mqa-decode": Attention(8, 64, 1, 1, 8191, 128),
+    },
+    "serving": {
+        "paged-decode": _PAGED_DECODE,
+        "paged-skewed": Paged((1,) * 32, (60000, *(500,) * 31)),
+        "paged-mixed": Paged((*(1,) * 63, 2048), (*_RAGGED[:63], 8192)),
+        "paged-speculative": replace(_PAGED_DECODE, queries=(4,) * 64),
+        "paged-d256-64k": Paged((1, 1), (65536, 65536), 16, 4, 256, page_size=784),
+        "paged-size-1": replace(_PAGED_DECODE, page_size=1),
+        "paged-fp8": replace(_PAGED_DECODE, cache_dtype=float8_e4m3fn),
     },
     "backward": {
         "train-llama-4k": replace(_LLAMA, backward=True),

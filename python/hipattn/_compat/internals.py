@@ -47,6 +47,14 @@ def ops_that_take(argument: str) -> list[Any]:
     return [op for op in ops if argument in argument_names(op.default)]
 
 
+def packed_flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, Tensor], longest: tuple[int, int], causal: bool
+) -> Tensor:
+    """The kernel behind `torch.nn.attention.varlen`, which older releases lack or refuse grouped heads in."""
+    out: Tensor = torch.ops.aten._flash_attention_forward(q, k, v, *starts, *longest, 0.0, causal, False)[0]
+    return out
+
+
 def ragged_dim(nested: Any) -> int:
     """A jagged tensor has no public property for it."""
     dim: int = nested._ragged_idx
