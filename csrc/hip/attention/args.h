@@ -129,8 +129,6 @@ struct AttentionArgs {
   TableView<float> alibi_slopes;
   HeadsView sinks;  // only the head stride counts
   DropoutArgs dropout;
-  bool has_masks;               // `mask` or `block_mask`
-  bool counts_keys_from_start;  // the masks or dropout do
   // A MaskTile can prefetch `mask`: it is bool or of q's type, in whole, aligned pieces, and the same for the
   // heads of a tile.
   bool mask_has_pieces;
@@ -141,6 +139,8 @@ struct AttentionArgs {
   TableView<float> k_descale, v_descale;
 
   constexpr bool has(ScoreRule rule) const { return (rules & rule) != 0; }
+  constexpr bool has_masks() const { return mask.data != nullptr || block_mask.data != nullptr; }
+  constexpr bool counts_keys_from_start() const { return has_masks() || has(kDrops); }
   // Turns a score into a logit.
   constexpr float logit_unit() const { return has(kScalesFirst) ? 1.0F : scale; }
 

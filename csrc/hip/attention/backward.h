@@ -67,9 +67,7 @@ class AttentionBackward {
     int index = place.head;
     const int column = args.slices.take_from(index) * kWidth;
     const int group = args.key_heads.take_from(index);
-    // Under a causal mask the first keys and the last queries have the most work, so they start first.
-    const int usual = kOwnsKeys ? place.tile : args.order.tiles.value - 1 - place.tile;
-    const Owned owned(args.inputs, index, group, args.by_work.at(index, group, place.tile, usual));
+    const Owned owned(args.inputs, index, group, args.tile_at<kOwnsKeys, true>(index, group, place.tile));
     if (owned.written_rows() <= 0) return;
 
     AttentionBackward body(args, owned, kInSlices ? column : 0, lds);

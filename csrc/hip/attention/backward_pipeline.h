@@ -61,7 +61,7 @@ class BackwardWave {
   static constexpr int kSharedWeights = kTiles.shared_weights();
   static constexpr int kRowTerms = kTiles.row_terms();
   static constexpr int kMaskTiles = kTiles.mask_tiles();
-  static constexpr bool kIsResident = kTiles.has_score_mods;
+  static constexpr bool kIsResident = has_score_mods(Variant);
   template <class Form>
   static constexpr bool kModifies =
       Form::kModifies && (kIsResident || edge_tiles_take_score_mods(kFamily, Size, Variant));
@@ -101,7 +101,6 @@ class BackwardWave {
   using Side = Choose<kOwnsKeys, KeySide<Scores, kRows, kThreads>, QuerySide<Scores, kRows>>;
   using Terms = Choose<kOwnsKeys, StreamedTerms<Type, Scores, kTurns>, OwnedTerms<Type, Scores>>;
   using Step = StepGradients<Product, Scores>;
-  using Factors = StepScoreMods<Step, Scores>;
   using Mods = Choose<kIsResident && kHasWeights, ResidentScoreMods<Type, Scores, typename Side::Owned>,
                       LeanScoreMods<Scores, typename Side::Owned>>;
   using Operand = typename Product::template Held<kWaveRows, Size>;
@@ -279,9 +278,7 @@ class BackwardWave {
           range, whole, step,
           [&](int first, TileFlags flags) HIPATTN_LAMBDA { head.mods.fetch(first, flags); });
     } else {
-      range.for_each_tile([&](auto interior, int first, bool is_last) HIPATTN_LAMBDA {
-        step(PlainOrEdge<decltype(interior)::kValue>{}, first, is_last);
-      });
+      for_each_plain_or_edge(range, step);
     }
   }
 
@@ -322,24 +319,7 @@ class BackwardWave {
     Scores grads = Step::start_of_grads(head.terms);
     multiply_grads(grads_product, grads);
     clear_hidden_keys<Form>(head, first);
-
-    KeptBits<Scores> kept;
-    if (HIPATTN_RARELY(head.flags.has(kDrops))) {
-      const float keep_scale = reread(args_.inputs).dropout.keep_scale;
-      head.mods.dropout().draw(first, [&](bool is_kept, int r, int c) HIPATTN_LAMBDA {
-        if constexpr (kOwnsKeys) kept.note(is_kept, r, c);
-        grads.at[r][c] = Factors::after_dropout(grads.at[r][c], is_kept, head.terms.terms(r, c), keep_scale);
-      });
-    }
-    Step::subtract_delta(grads, head.terms);
-    head.mods.cap(weights, head.flags);
-    if (HIPATTN_RARELY(head.flags.has(kSoftcap)))
-      pass_through_cap(grads, weights, reread(args_.inputs).softcap);
-    bias_and_weigh(head, first, weights);
-    head.mods.fetch(first + kStreamed, head.next_flags);
-    Step::differentiate(grads, head.terms, OwnWeights<Scores>{weights}, hides_scores<false>(head, first),
-                        head.terms.has_saturated_row(), head.flags.has(kSoftcap));
-    if (kOwnsKeys && HIPATTN_RARELY(head.flags.has(kDrops))) kept.strike(weights);
+    score_mods(head, first).template differentiate<kOwnsKeys>(weights, grads, first + kStreamed);
     add_to_both<Interior>(head, weights, grads);
   }
 
@@ -362,7 +342,7 @@ class BackwardWave {
     Scores weights{};
     const auto offsets = multiply_scores<Form, 2>(head, first, weights);
     if constexpr (kModifies<Form>) {
-      share_factors(head, first, weights);
+      score_mods(head, first).template share_factors<kIsResident, kOwnsKeys>(shared_weights(head), weights);
     } else {
       Step::weigh(weights, offsets, unit_, [&](int r, int c) HIPATTN_LAMBDA {
         shared_weights(head).run(r, c) = OwnWeights<Scores>{weights}.run(r, c);
@@ -398,16 +378,7 @@ class BackwardWave {
     clear_hidden_keys<Form>(head, first);
     if constexpr (!kLandsLast) head.template land<Interior>();
     const auto differentiate = [&](const auto& factors) HIPATTN_LAMBDA {
-      if constexpr (kModifies<Form>) {
-        if (HIPATTN_RARELY(head.flags.has(kDrops))) {
-          const float keep_scale = reread(args_.inputs).dropout.keep_scale;
-          Step::for_each_weight(factors, grads, recomputed(lane_index()),
-                                [&](float& grad, float factor, int r, int c) HIPATTN_LAMBDA {
-                                  grad = Factors::after_dropout(grad, factor > 0, head.terms.terms(r, c),
-                                                                keep_scale);
-                                });
-        }
-      }
+      if constexpr (kModifies<Form>) score_mods(head, first).drop_by_sign(factors, grads);
       Step::subtract_delta(grads, head.terms);
       Step::template differentiate<kModifies<Form>>(grads, head.terms, factors,
                                                     hides_scores<Interior>(head, first), has_saturated_row,
@@ -441,45 +412,13 @@ class BackwardWave {
     return kReadsOffsetsLate ? head.terms.offsets() : offsets;
   }
 
-  // From capped scores to P.
-  HIPATTN_DEVICE void bias_and_weigh(Head& head, int first, Scores& scores) const {
-    head.mods.bias(scores, first, head.flags);
-    if (HIPATTN_RARELY(head.flags.has(kFineBias))) make_nans_packable<Type>(scores);
-    if (HIPATTN_RARELY(is_edge<false>(head, first))) apply_window_mask(head.side.place(first), scores);
-    if (HIPATTN_RARELY(head.terms.has_subtrahend())) Step::subtract(scores, head.terms);
-    Step::weigh(scores, head.terms.offsets(), unit_, [](int, int) HIPATTN_LAMBDA {});
-  }
-
-  // From S to the P that dropout kept, and the factors for the pair's other wavefront.
-  HIPATTN_DEVICE void share_factors(Head& head, int first, Scores& scores) const {
-    const SharedWeights<Scores> shared = shared_weights(head);
-    head.mods.cap(scores, head.flags);
-    // gfx11 has no VGPRs for the shorter way.
-    if (kIsResident && kFamily != Family::rdna3 && head.flags.unusual(~kScalesFirst) == kSoftcap &&
-        !HIPATTN_RARELY(head.terms.has_subtrahend() || head.terms.has_saturated_row()))
-      return Factors::weigh_capped(shared, scores, head.terms.offsets(), unit_, args_.inputs.softcap);
-    if (HIPATTN_RARELY(head.flags.has(kSoftcap)))
-      Factors::write_slopes(shared, scores, reread(args_.inputs).softcap);
-    bias_and_weigh(head, first, scores);
-    if (HIPATTN_RARELY(head.flags.has(kDrops))) {
-      head.mods.dropout().draw(first, [&](bool is_kept, int r, int c) HIPATTN_LAMBDA {
-        scores.at[r][c] = is_kept ? scores.at[r][c] : -scores.at[r][c];
-      });
-    }
-    if (!HIPATTN_RARELY(head.flags.has(kSoftcap))) {
-      shared.write_all(scores);
-    } else if (hides_scores<false>(head, first) || head.terms.has_saturated_row()) {
-      Factors::template weigh_slopes<true>(shared, scores, head.terms);
-    } else {
-      Factors::template weigh_slopes<false>(shared, scores, head.terms);
-    }
-    if (kOwnsKeys && HIPATTN_RARELY(head.flags.has(kDrops)))
-      scores.for_each([](float& weight, int, int) HIPATTN_LAMBDA { weight = weight < 0 ? 0 : weight; });
+  HIPATTN_DEVICE StepScoreMods<Step, Scores, Head> score_mods(Head& head, int first) const {
+    return {args_.inputs, head, first, unit_, is_edge<false>(head, first)};
   }
 
   // Before dS K, where a weight of 0 would not cancel a hidden key's NaN or infinity. At a key that is seen,
   // they have by now reached dS. All wavefronts call it, after the barrier in the middle of a step.
-  template <class Form, bool Interior = Form::kValue>
+  template <class Form>
   HIPATTN_DEVICE void clear_hidden_keys([[maybe_unused]] const Head& head, [[maybe_unused]] int first) const {
     if constexpr (!kOwnsKeys && kModifies<Form>) {
       if (kIsResident ? !head.flags.has(kHides)
@@ -569,8 +508,7 @@ class BackwardPipeline {
   static constexpr int kWidth = kTiles.width;
   static constexpr int kRowGroups = kTiles.row_groups();
   static constexpr bool kIsPaired = kTiles.is_paired;
-  static constexpr bool kTakesMasks =
-      kTiles.has_score_mods || edge_tiles_take_score_mods(kFamily, Size, Variant);
+  static constexpr bool kMayBeOrdered = has_score_mods(Variant) || edge_tiles_take_score_mods(kFamily, Size, Variant);
   template <BackwardRole Role>
   using Wave = BackwardWave<Type, Size, Variant, Role>;
 
@@ -587,9 +525,7 @@ class BackwardPipeline {
     int index = place.head;
     const int slice = args.slices.take_from(index);
     const int group = args.key_heads.take_from(index);
-    // Under a causal mask the first keys and the last queries have the most work, so they start first.
-    int tile = side_of(Variant) == kKeySide ? place.tile : args.order.tiles.value - 1 - place.tile;
-    if constexpr (kTakesMasks) tile = args.by_work.at(index, group, place.tile, tile);
+    const int tile = args.tile_at<side_of(Variant) == kKeySide, kMayBeOrdered>(index, group, place.tile);
     const typename Wave<kIsPaired ? BackwardRole::weights : BackwardRole::both>::Owned owned(
         args.inputs, index, group, tile);
     if (owned.written_rows() <= 0) return;

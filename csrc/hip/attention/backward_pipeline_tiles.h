@@ -31,7 +31,7 @@ struct BackwardPipelineTiles {
 
   ProductKind kind{};
   int side = kQuerySide;
-  bool has_score_mods = false;
+  int variant = 0;
   int depth = 0;  // columns of a streamed tile. Products skip those past the kernel's size.
 
   constexpr int row_groups() const { return is_paired ? waves / 2 : waves; }
@@ -65,7 +65,7 @@ struct BackwardPipelineTiles {
   constexpr int mask_tiles() const { return row_terms() + max_of(2, buffers()) * terms_bytes(); }
   constexpr int main_loop_bytes() const { return mask_tiles() + mask_tiles_bytes(); }
   constexpr int mask_tiles_bytes() const {
-    if (!has_score_mods) return 0;
+    if (!has_score_mods(variant)) return 0;
     return side == kKeySide ? row_groups() * streamed * mask_tile_pitch(kind.family, wave_rows, true)
                             : rows() * mask_tile_pitch(kind.family, streamed, false);
   }
@@ -148,7 +148,7 @@ constexpr BackwardPipelineTiles backward_pipeline_tiles(ProductKind kind, int si
   BackwardPipelineTiles tiles = variant == side
                                     ? find_tiles(kPipelinedBackwardRows, kind.family, kind.dtype, size, side)
                                     : find_tiles(kScoreModBackwardRows, kind.family, kind.dtype, size, side);
-  tiles.has_score_mods = variant != side;
+  tiles.variant = variant;
   tiles.depth = ceil_div(size, 64) * 64;
   tiles.width = min_of(tiles.width, tiles.depth);
   tiles.kind = kind;

@@ -12,6 +12,7 @@ enum BackwardSide : int { kQuerySide, kKeySide };
 // Added to a side, for the pipeline's kernels of narrow heads that take masks, biases, softcap and dropout.
 inline constexpr int kWithScoreMods = 2;
 constexpr int side_of(int variant) { return variant & ~kWithScoreMods; }
+constexpr bool has_score_mods(int variant) { return (variant & kWithScoreMods) != 0; }
 
 struct BackwardTiles {
   int waves = 4, wave_rows = 16;

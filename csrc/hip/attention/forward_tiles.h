@@ -145,6 +145,7 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
      .tiles = {.wave_rows = 32, .occupancy = 2, .stages = 2, .tail_keys = 16, .prefetches_unaligned = true}},
     {.families = Family::nvidia, .up_to_size = 128, .variants = kPlainForward, .tiles = {.wave_rows = 32, .occupancy = 2, .tail_keys = 16}},
     {.families = Family::nvidia, .variants = kPlainForward, .tiles = {.occupancy = 2, .tail_keys = 16}},
+    {.families = Family::nvidia, .types = DType::f16, .variants = kPagedForward, .tiles = {.wave_rows = 32, .keys = 48, .occupancy = 2}},//XX
     {.families = Family::nvidia, .variants = kPagedForward, .tiles = {.wave_rows = 32, .occupancy = 2}},
     {.families = Family::nvidia, .up_to_size = 64, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 3, .stages = 2}},
     {.families = Family::nvidia, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2, .stages = 2}},
@@ -193,6 +194,8 @@ inline constexpr TileRow<ForwardTiles> kWideForwardRows[] = {
 
 // decode_forward.h. `keys` are those of all four wavefronts, and about 64 VGPRs are in flight in each.
 inline constexpr TileRow<ForwardTiles> kDecodeForwardRows[] = {
+    {.families = Family::nvidia, .types = DType::f16, .up_to_size = 128, .variants = kDecodeForward, .tiles = {.occupancy = 2, .peers = 4, .stages = 2}},//XX
+    {.families = Family::nvidia, .types = DType::f16, .up_to_size = 128, .tiles = {.occupancy = 3, .peers = 4, .stages = 2}},//XX
     {.families = kCdna, .up_to_size = 64, .tiles = {.keys = 256, .occupancy = 2, .peers = 4, .stages = 2}},
     {.families = kCdna, .up_to_size = 128, .variants = kDecodeForward, .tiles = {.keys = 128, .occupancy = 2, .peers = 4, .stages = 2}},
     {.families = kCdna, .up_to_size = 128, .tiles = {.keys = 256, .occupancy = 2, .peers = 4, .stages = 2}},

@@ -19,7 +19,7 @@ HIPATTN_DEVICE bool may_hold_hidden_keys(const AttentionArgs& args, const QueryT
 template <int Rows>
 HIPATTN_DEVICE bool is_seen_by_any(const AttentionArgs& args, const QueryTile<Rows>& queries, int key) {
   if (!queries.visible_to_any(0, Rows).contains(key)) return false;
-  if (!args.has_masks) return true;
+  if (!args.has_masks()) return true;
   const HeadsView& mask = args.mask;
   const BlockView& blocks = args.block_mask;
   const bool rows_are_alike =

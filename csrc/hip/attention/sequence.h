@@ -91,7 +91,7 @@ HIPATTN_DEVICE Sequence sequence_at(const AttentionArgs& args, int index) {
 // Makes the sequence start at the first key that a query sees, so that no earlier key, nor its page, is read.
 // Masks and dropout count keys from the true start, so their kernels use hidden_keys.h instead.
 HIPATTN_DEVICE Sequence from_first_seen_key(const AttentionArgs& args, Sequence sequence) {
-  if (args.counts_keys_from_start) return sequence;
+  if (args.counts_keys_from_start()) return sequence;
   Tokens& keys = sequence.keys;
   const int unseen = max_of(sequence.diagonal, args.window_left) - args.window_left;
   keys = {keys.batch, keys.first + unseen, keys.span - unseen, keys.length - unseen};

@@ -54,10 +54,6 @@ using EdgeStep = StepForm<0, ~0U>;
 using PlainStep = StepForm<kPlainTile>;
 using UnmaskedStep = StepForm<kPlainTile, kCutsWindow | kScalesFirst>;
 
-// The form of a step that TileRange calls with `Flag<Interior>`.
-template <bool Interior>
-using PlainOrEdge = Choose<Interior, PlainStep, EdgeStep>;
-
 // Calls `use(form)` with the interior form that takes `flags`, and says whether there is one.
 template <class Use>
 HIPATTN_DEVICE bool with_interior_form(TileFlags flags, const Use& use) {

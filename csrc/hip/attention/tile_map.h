@@ -13,13 +13,21 @@ namespace hipattn::kernels {
 
 // Whether the tile from `first_key` has keys from before the window of every query.
 HIPATTN_DEVICE bool precedes_all_windows(const AttentionArgs& args, const Sequence& sequence, int first_key) {
-  return args.counts_keys_from_start && args.window_left < sequence.diagonal - first_key;
+  return args.counts_keys_from_start() && args.window_left < sequence.diagonal - first_key;
 }
 
 // Of a step's tile, and of the next one if it may need the mask.
 struct StepFlags {
   TileFlags own, next;
 };
+
+// TileMap::for_each_tile for a kernel that has no other forms.
+template <bool HasInteriorLoop = true, int Size, class Step>
+HIPATTN_DEVICE void for_each_plain_or_edge(const TileRange<Size>& run, const Step& step) {
+  run.template for_each_tile<HasInteriorLoop>([&](auto interior, int first, bool is_last) HIPATTN_LAMBDA {
+    step(Choose<decltype(interior)::kValue, PlainStep, EdgeStep>{}, first, is_last);
+  });
+}
 
 // Takes the place of a TileMap in a kernel without masks.
 template <int Size>
@@ -55,7 +63,7 @@ class TileMap {
     HIPATTN_NO_UNROLL
     do {
       int first = tile, end = tiles.end;
-      if (AlwaysLooks || HIPATTN_RARELY(reread(args).has_masks)) {
+      if (AlwaysLooks || HIPATTN_RARELY(reread(args).has_masks())) {
         end = min_of<int>(end, (tile / kSpan + 1) * kSpan);
         if ((tile == tiles.begin || tile % kSpan == 0) && !knows(reread(args), owned, head, tiles))
           look_up(reread(args), owned, wave_rows, head, {tile, end});
@@ -188,7 +196,7 @@ class TileMap {
         (mask.workgroup & blocks.workgroup & kShowsKeys) | ((mask.workgroup | blocks.workgroup) & kHidesKeys);
     if constexpr (!Owned::kOwnsKeys) {
       // A mask may hide from the other rows what the window hides from these.
-      flags |= flag_if(args.has_masks
+      flags |= flag_if(args.has_masks()
                            ? !owned.visible_to_any(0, Owned::kRows).covers(first, region.streamed.size())
                            : precedes_all_windows(args, sequence, first),
                        kHides);

@@ -125,19 +125,15 @@ class TiledForward {
       stage_ = 0;
       load_slice(tiles.first(), 0, is_first);
     }
+    const auto take_step = [&](auto form, int first_key, bool is_last) HIPATTN_LAMBDA { step<decltype(form)>(first_key, is_last); };
     if constexpr (kIsResident) {
       const int last = tiles.end() - kKeys;
       after_run_ = map_.next_run(tiles, last);
       if (after_run_ + kKeys > whole_keys_) after_run_ = last;
-      map_.for_each_tile(
-          tiles, whole_keys_,
-          [&](auto form, int first_key, bool is_last)
-              HIPATTN_LAMBDA { step<decltype(form)>(first_key, is_last); },
+      map_.for_each_tile(tiles, whole_keys_, take_step,
           [&](int first_key, TileFlags flags) HIPATTN_LAMBDA { rows_.mods().fetch(first_key, flags); });
     } else {
-      tiles.template for_each_tile<kHasInteriorLoop>(
-          [&](auto interior, int first_key, bool is_last)
-              HIPATTN_LAMBDA { step<PlainOrEdge<decltype(interior)::kValue>>(first_key, is_last); });
+      for_each_plain_or_edge<kHasInteriorLoop>(tiles, take_step);
     }
     if constexpr (kTailKeys > 0) {
       const int first_key = tiles.end() - kKeys;

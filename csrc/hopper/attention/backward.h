@@ -25,7 +25,7 @@ template <DType Type, int Size, int Variant>
 class HopperBackward {
   using Product = WarpgroupProduct<Type>;
   static constexpr bool kOwnsKeys = side_of(Variant) == kKeySide;
-  static constexpr bool kModifies = side_of(Variant) != Variant;
+  static constexpr bool kModifies = has_score_mods(Variant);
   static constexpr HopperBackwardTiles kTiles = hopper_backward_tiles(Size, Variant);
   static constexpr int kStreamed = kTiles.streamed;
   using Scores = Accumulator<Product, 16, kStreamed>;
@@ -97,9 +97,7 @@ class HopperBackward {
   HIPATTN_DEVICE void for_each_tile(unsigned workgroup, const Work& work) const {
     for_each_head_tile(
         args_.order, args_.key_heads, workgroup, [&](int sequence, int group, int rank) HIPATTN_LAMBDA {
-          const int usual = kOwnsKeys ? rank : args_.order.tiles.value - 1 - rank;
-          const Owned owned(args_.inputs, sequence, group,
-                            kModifies ? args_.by_work.at(sequence, group, rank, usual) : usual);
+          const Owned owned(args_.inputs, sequence, group, args_.template tile_at<kOwnsKeys, kModifies>(sequence, group, rank));
           if (owned.written_rows() > 0)
             work(owned, Walk(owned.visible_to_any(0, kHopperRows), owned.visible_to_all(0, kHopperRows)));
         });
@@ -210,9 +208,7 @@ class HopperBackward {
               map.for_each_tile(run, Side::streamed_tokens(owned.sequence()).length, step,
                                 [&](int first, TileFlags flags) HIPATTN_LAMBDA { mods.fetch(first, flags); });
             } else {
-              run.for_each_tile([&](auto interior, int first, bool is_last) HIPATTN_LAMBDA {
-                step(PlainOrEdge<decltype(interior)::kValue>{}, first, is_last);
-              });
+              for_each_plain_or_edge(run, step);
             }
           });
     }

@@ -78,7 +78,7 @@ struct HopperBackwardTiles {
 };
 
 constexpr HopperBackwardTiles hopper_backward_tiles(int size, int variant) {
-  const bool owns_keys = side_of(variant) == kKeySide, has_mods = side_of(variant) != variant;
+  const bool owns_keys = side_of(variant) == kKeySide, has_mods = has_score_mods(variant);
   const int streamed = owns_keys || has_mods ? 64 : 128;
   const int stages = size * streamed > 128 * 64 ? 2 : has_mods && size == 128 ? 3 : 4;
   return {size,

@@ -249,7 +249,7 @@ void launch_side(const Params& given, const AttentionBackwardPlan& plan, kernels
   // Heads in slices load their owned tiles in the main loop too.
   if (!is_pipeline(launch.kernel) && launch.kernel.size == kernels::kAnyHeadSize)
     args.has_whole_chunks &= host::has_whole_chunks(*owned[0]) && host::has_whole_chunks(*owned[1]);
-  const bool finds_plain_tiles = launch.kernel.variant != side_of(launch.kernel.variant);
+  const bool finds_plain_tiles = kernels::has_score_mods(launch.kernel.variant);
   args.has_interior_tiles = args.has_whole_chunks && (finds_plain_tiles || !host::needs_of(params).any());
   if (const auto* hook = hook_for<AttentionHook>(launch.kernel))
     return hook->enqueue_backward(launch, args, owned, streamed, queue);

@@ -53,7 +53,6 @@ KernelId choose_kernel(const AttentionParams& params, const Device& device, Kern
   const auto* hook = is_invariant ? nullptr : hook_for<AttentionHook>(device);
   const std::optional<KernelId> specialized =
       hook != nullptr ? hook->forward_kernel(params, device, packed_rows(params)) : std::nullopt;
-  if (size == kernels::kAnyHeadSize) return specialized.value_or(general);
 
   // The taller tiles pay when they keep the device busy. Only such calls were timed by `tune`.
   const auto keeps_busy = [&](const KernelId& kernel) {

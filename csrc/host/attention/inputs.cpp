@@ -261,8 +261,6 @@ kernels::AttentionArgs attention_args(const AttentionInputs& inputs) {
   args.alibi_slopes = table_view<float>(inputs.alibi_slopes);
   if (inputs.sinks) args.sinks = heads_first_view(*inputs.sinks);
   args.dropout = dropout_args(inputs);
-  args.has_masks = inputs.mask || inputs.block_mask;
-  args.counts_keys_from_start = args.has_masks || inputs.dropout > 0;
   const auto rule_if = [](bool applies, uint32_t rule) { return applies ? rule : 0; };
   args.rules =
       rule_if(scales_first(inputs), kernels::kScalesFirst) | rule_if(inputs.softcap > 0, kernels::kSoftcap) |

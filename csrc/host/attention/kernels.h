@@ -21,7 +21,7 @@ inline constexpr KernelSpec kGeneralForwardSpec{
     "hip/attention/forward.h",
     "AttentionForward",
     {kMask, kLogitTransforms, kLargeSoftcap, kMixedHalves, kDropout, kPagedKv, kFp8Kv, kSplitKv}};
-// With either of its tiles. It is built for 16-bit heads of up to 256 on matrix units.
+// With either of its tiles. It is built for 16-bit heads on matrix units.
 inline constexpr KernelSpec kPlainForwardSpec{"plain", kGeneralForwardSpec.header, kGeneralForwardSpec.body};
 // It and its backward are built for 16-bit heads from 33 to 128 on matrix units.
 inline constexpr Features kUsualScoreMods{kMask, kLogitTransforms, kDropout};

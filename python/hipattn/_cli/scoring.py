@@ -30,16 +30,10 @@ class Scoring:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         """hipattn's `out` and `lse`."""
-        result: Any
-        if self.blocks is None:
-            options = keyword_options(self.window, self.softcap, self.slopes, None, self.dropout)
-            result = torch.ops.hipattn.flash_attn(q, k, v, self.mask, None, self.causal, **options)
-        else:
-            options = {"block_mask": self.blocks, "block_size": (BLOCK, BLOCK), "return_lse": True}
-            result = hipattn.flash_attn_func(
-                q, k, v, self.dropout, None, self.causal, self.window, self.softcap, self.slopes, **options
-            )
-        return tuple(result)
+        options = keyword_options(self.window, self.softcap, self.slopes, None, self.dropout)
+        if self.blocks is not None:
+            options.update(block_mask=self.blocks, block_size=(BLOCK, BLOCK))
+        return tuple(torch.ops.hipattn.flash_attn(q, k, v, self.mask, None, self.causal, **options))
 
     def visibility(self, offset: int) -> Rule | None:
         """Whether a query sees a key, or None if all do. `offset` is the first query's position."""
