@@ -65,8 +65,8 @@ HIPATTN_DEVICE int lowest_set_bit(uint32_t bits) { return __builtin_ctz(bits); }
 HIPATTN_DEVICE unsigned lowest_lane(uint64_t lanes) { return __builtin_ctzll(lanes); }
 HIPATTN_DEVICE int highest_set_bit(uint32_t bits) { return 31 - __builtin_clz(bits); }
 
-// Adds 1 to a counter in LDS, and returns what it held.
-HIPATTN_DEVICE int count_atomically(int* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
+// Adds to a counter in LDS, and returns what it held.
+HIPATTN_DEVICE int count_atomically(int* counter, int count = 1) { return __atomic_fetch_add(counter, count, __ATOMIC_RELAXED); }
 
 // One instruction. Results under 2^-126 become 0.
 HIPATTN_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }

@@ -18,6 +18,7 @@ template <DType Type, KernelPath Path, int Size, int Variant>
 class AttentionForward {
   static constexpr ForwardTiles kTiles = forward_tiles({kFamily, Path, Type}, Size, Variant);
   static constexpr int kRows = kTiles.rows();
+  static constexpr bool kServesCaches = serves_caches(kTiles.kind, Size, Variant);
   static constexpr bool kIsDecode = kTiles.loop == ForwardLoop::decode;
   using MainLoop = Choose<kIsDecode, DecodeForward<Type, Size, Variant>,
                           Choose<kTiles.loop == ForwardLoop::wide, WideForward<Type, Size, Variant>,
@@ -32,8 +33,8 @@ class AttentionForward {
   static_assert(kLdsBytes <= lds_limit(kFamily));
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
-    if constexpr (serves_caches(Variant)) let_next_kernel_start();
-    const ForwardPlace place = serves_caches(Variant) && args.list.sequences != nullptr
+    if constexpr (splits_keys(Variant)) let_next_kernel_start();
+    const ForwardPlace place = kServesCaches && args.list.sequences != nullptr
                                    ? listed_place(args, workgroup)
                                    : scheduled_place<kRows, takes_masks(Variant)>(args, workgroup);
     const QueryTile<kRows> queries(args.inputs, {place.sequence, place.tile}, place.group);
@@ -47,7 +48,7 @@ class AttentionForward {
                                               sequence.keys.length)
                            .share(place.split.index, place.split.count);
     bool is_invalid = sequence.is_invalid;
-    if constexpr (serves_caches(Variant)) {
+    if constexpr (kServesCaches) {
       is_invalid = is_invalid || (!tiles.is_empty() && has_bad_descale(args.inputs, sequence, queries.key_head())) ||
                    (!kIsDecode && has_bad_page(args.inputs, sequence, tiles, place.split.index, place.split.count.value));
     }

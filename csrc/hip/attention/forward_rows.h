@@ -11,14 +11,13 @@
 namespace hipattn::kernels {
 
 // `Variant` is a ForwardVariant, and `Queries` is the workgroup's QueryTile.
-// `Lazy` ones take LazySoftmax, for which the wavefront must have all of a tile's scores.
-template <class Product, class Queries, class Scores, class Out, int Variant, bool Lazy = false>
+// `MayBeFp8` is about the cache. `Lazy` ones take LazySoftmax, for which the wavefront must have all of a tile's scores.
+template <class Product, class Queries, class Scores, class Out, int Variant, bool MayBeFp8, bool Lazy = false>
 class ForwardRows {
   static constexpr DType kType = Product::kKind.dtype;
   static constexpr int kRows = Scores::kRows;
   static constexpr bool kGeneral = Variant == kGeneralForward;
   static constexpr bool kIsResident = Variant == kScoreModForward;
-  static constexpr bool kMayBeFp8 = serves_caches(Variant) && kType != DType::f32;
   static constexpr bool kRenormalizes = takes_masks(Variant) && kType != DType::f32;
   template <bool Interior>
   static constexpr bool kModifies = kIsResident || (kGeneral && !Interior);
@@ -30,7 +29,10 @@ class ForwardRows {
         queries_(queries),
         first_row_(first_row),
         softmax_(args),
-        mods_(args, queries, first_row, 0, mask_lds) {}
+        mods_(args, queries, first_row, 0, mask_lds) {
+    if (Variant == kFp8PagedForward && queries.sequence().keys.length > 0)
+      k_descale_ = descale_of(args.k_descale, queries.sequence().index, queries.key_head());
+  }
 
   HIPATTN_DEVICE int first_row() const { return first_row_; }
   HIPATTN_DEVICE Out& out() { return out_; }
@@ -41,7 +43,7 @@ class ForwardRows {
   // A wavefront that sees none of a tile's keys only helps to load. In decode that is most wavefronts.
   template <bool Interior>
   HIPATTN_DEVICE bool sees_any(int first_key, int keys, TileFlags flags) const {
-    if constexpr (Interior) return !serves_caches(Variant) || first_row_ < queries_.real_rows();
+    if constexpr (Interior) return !splits_keys(Variant) || first_row_ < queries_.real_rows();
     return flags.has(kShowsWave) &&
            (kIsResident || queries_.visible_to_any(first_row_, kRows).meets(first_key, keys));
   }
@@ -49,11 +51,15 @@ class ForwardRows {
   template <bool Interior, class Tile>
   HIPATTN_DEVICE void modify_scores([[maybe_unused]] Tile& scores, [[maybe_unused]] int first_key,
                                     [[maybe_unused]] TileFlags flags) {
-    if constexpr (kMayBeFp8 && !Interior) descale(scores, reread(args_).k_descale);
+    if constexpr (Variant == kFp8PagedForward) {
+      scores.for_each([&](float& score, int, int) HIPATTN_LAMBDA { score = unpaired(score * k_descale_); });
+    } else if constexpr (MayBeFp8 && !Interior) {
+      descale(scores, reread(args_).k_descale);
+    }
     if constexpr (kModifies<Interior>) {
       mods_.cap(scores, flags);
       mods_.bias(scores, first_key, flags);
-    } else if constexpr (Variant == kPagedForward && !Interior) {
+    } else if constexpr (is_paged_variant(Variant) && !Interior) {
       if (HIPATTN_RARELY(reread(args_).has(kScalesFirst))) {
         mods_.cap(scores, flags);
         mods_.bias(scores, first_key, {kPlainTile | (reread(args_).rules & kAlibi)});
@@ -114,8 +120,8 @@ class ForwardRows {
   HIPATTN_DEVICE void store(const ForwardArgs& args, int first_value, const Split& split) {
     if (first_row_ >= queries_.written_rows()) return;
     finish();
-    if constexpr (kMayBeFp8) descale(out_, args.inputs.v_descale);
-    if (serves_caches(Variant) && split.count.value > 1) {
+    if constexpr (MayBeFp8) descale(out_, args.inputs.v_descale);
+    if (splits_keys(Variant) && split.count.value > 1) {
       store_partial(args, queries_, first_row_, first_value, split, softmax_, out_);
     } else {
       store_finished<kType>(args, queries_, first_row_, first_value, softmax_, out_);
@@ -133,6 +139,7 @@ class ForwardRows {
   const AttentionArgs& args_;
   const Queries& queries_;
   int first_row_;
+  float k_descale_ = 1;  // only the variant for fp8 holds it
   Choose<Lazy, LazySoftmax<kType, Scores>, OnlineSoftmax<kType, Scores>> softmax_;
   RoundedWeights<Product, Scores> rounded_;
   // A MaskTile needs the matrix units' layout of scores.

@@ -11,7 +11,7 @@ template <DType Type>
 struct Kernels {
   KernelSet<AttentionForward, Type, KernelPath::scalar, Ints<32, 64, 128, kAnyHeadSize>> forward{
       "AttentionForward"};
-  KernelSet<AttentionMerge, Type, KernelPath::scalar, Ints<0>> merge{"AttentionMerge"};
+  KernelSet<AttentionMerge, Type, KernelPath::scalar, Ints<0>, Ints<0, 1>> merge{"AttentionMerge"};
 };
 
 const Kernels<DType::f16> f16;

@@ -10,22 +10,32 @@ namespace hipattn::kernels {
 // `plain` has taller tiles, and finds the VGPRs for them by leaving out masks, biases, dropout, pages and
 // split-KV. `alternative` is `plain` with other tiles, for the calls that those suit and for `tune`.
 // `score-mod` has about the same tiles, and takes masks, biases, softcap and dropout: see
-// host/attention/kernels.h. `paged` has them too, and takes caches. `decode` takes a cache's few rows, and has a
-// form for each type of cache.
+// host/attention/kernels.h. `paged` has them too, for 16-bit or fp8 caches. `decode` takes a cache's few rows,
+// and has a form for each type of cache.
 enum ForwardVariant : int {
   kGeneralForward,
   kPlainForward,
   kAlternativeForward,
   kScoreModForward,
   kPagedForward,
+  kFp8PagedForward,
   kDecodeForward,
   kE4m3fnDecodeForward,
   kE4m3fnuzDecodeForward,
 };
 
+// The widest heads of the paged variants.
+inline constexpr int kLargestPagedSize = 128;
+
 constexpr bool takes_masks(int variant) { return variant == kGeneralForward || variant == kScoreModForward; }
-// Pages, fp8, split-KV and a work list.
-constexpr bool serves_caches(int variant) { return variant == kGeneralForward || variant >= kPagedForward; }
+constexpr bool is_paged_variant(int variant) { return variant == kPagedForward || variant == kFp8PagedForward; }
+constexpr bool splits_keys(int variant) { return variant == kGeneralForward || variant >= kPagedForward; }
+
+// Pages, fp8 and a work list. The general variant does without them where the paged ones exist.
+constexpr bool serves_caches(ProductKind kind, int size, int variant) {
+  const bool has_paged_variants = kind.is_matrix() && kind.dtype != DType::f32 && size <= kLargestPagedSize;
+  return variant == kGeneralForward ? !has_paged_variants : variant >= kPagedForward;
+}
 
 constexpr ForwardVariant decode_variant(DType cache) {
   return cache == DType::e4m3fn ? kE4m3fnDecodeForward : cache == DType::e4m3fnuz ? kE4m3fnuzDecodeForward : kDecodeForward;
@@ -95,7 +105,7 @@ struct ForwardTiles {
     if (loop == ForwardLoop::decode) return decode_offsets() + key_offsets_bytes(keys);
     if (loop == ForwardLoop::pipelined) return 4 * keys * staged_columns() * element_bytes(kind.dtype);
     if (loop == ForwardLoop::wide) return wide_lds_bytes();
-    if (variant == kPagedForward) return mask_tiles() + key_offsets_bytes(keys);
+    if (is_paged_variant(variant)) return mask_tiles() + key_offsets_bytes(keys);
     return mask_tiles() +
            (variant == kScoreModForward ? rows() * mask_tile_pitch(kind.family, keys, false) : 0);
   }
@@ -110,9 +120,9 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
     {.families = kCdna, .up_to_size = 128, .variants = kGeneralForward, .tiles = {.keys = 32, .occupancy = 2, .prefetches_unaligned = true}},
     {.families = kCdna, .variants = kGeneralForward, .tiles = {.keys = 32, .occupancy = 2}},
     // Two small workgroups, which work during each other's barriers.
-    {.families = Family::cdna4, .variants = {kAlternativeForward, kPagedForward}, .tiles = {.wave_rows = 32, .occupancy = 2}},
+    {.families = Family::cdna4, .variants = {kAlternativeForward, kPagedForward, kFp8PagedForward}, .tiles = {.wave_rows = 32, .occupancy = 2}},
     {.families = kCdna, .up_to_size = 64, .tiles = {.wave_rows = 32, .occupancy = 2}},
-    {.families = kCdna, .variants = {kAlternativeForward, kPagedForward}, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
+    {.families = kCdna, .variants = {kAlternativeForward, kPagedForward, kFp8PagedForward}, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
     // gfx90a's float16, which has no pipeline.
     {.families = Family::cdna2, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
     {.families = Family::cdna2, .up_to_size = 128, .tiles = {.waves = 8, .wave_rows = 32}},
@@ -126,7 +136,7 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
     // Q and the output take most of a lane's VGPRs.
     {.families = Family::rdna4, .up_to_size = 192, .variants = kPlainForward, .tiles = {.waves = 8, .keys = 32}},
     {.families = Family::rdna4, .variants = kPlainForward, .tiles = {.waves = 8, .keys = 16}},
-    {.families = kRdna, .variants = kPagedForward, .tiles = {.waves = 8}},
+    {.families = kRdna, .variants = {kPagedForward, kFp8PagedForward}, .tiles = {.waves = 8}},
     {.families = kRdna, .up_to_size = 64, .variants = kScoreModForward, .tiles = {.waves = 8}},
     {.families = kRdna, .variants = kScoreModForward, .tiles = {.waves = 8, .keys = 32}},
     {.families = kRdna, .up_to_size = 64, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .keys = 32, .stages = 2}},
@@ -145,8 +155,9 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
      .tiles = {.wave_rows = 32, .occupancy = 2, .stages = 2, .tail_keys = 16, .prefetches_unaligned = true}},
     {.families = Family::nvidia, .up_to_size = 128, .variants = kPlainForward, .tiles = {.wave_rows = 32, .occupancy = 2, .tail_keys = 16}},
     {.families = Family::nvidia, .variants = kPlainForward, .tiles = {.occupancy = 2, .tail_keys = 16}},
-    {.families = Family::nvidia, .types = DType::f16, .variants = kPagedForward, .tiles = {.wave_rows = 32, .keys = 48, .occupancy = 2}},//XX
+    {.families = Family::nvidia, .up_to_size = 64, .variants = {kPagedForward, kFp8PagedForward}, .tiles = {.wave_rows = 32, .keys = 48, .occupancy = 3}},
     {.families = Family::nvidia, .variants = kPagedForward, .tiles = {.wave_rows = 32, .occupancy = 2}},
+    {.families = Family::nvidia, .variants = kFp8PagedForward, .tiles = {.wave_rows = 32, .keys = 48, .occupancy = 2}},
     {.families = Family::nvidia, .up_to_size = 64, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 3, .stages = 2}},
     {.families = Family::nvidia, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2, .stages = 2}},
     {.families = Family::nvidia, .up_to_size = 64, .variants = kAlternativeForward,
@@ -194,15 +205,13 @@ inline constexpr TileRow<ForwardTiles> kWideForwardRows[] = {
 
 // decode_forward.h. `keys` are those of all four wavefronts, and about 64 VGPRs are in flight in each.
 inline constexpr TileRow<ForwardTiles> kDecodeForwardRows[] = {
-    {.families = Family::nvidia, .types = DType::f16, .up_to_size = 128, .variants = kDecodeForward, .tiles = {.occupancy = 2, .peers = 4, .stages = 2}},//XX
-    {.families = Family::nvidia, .types = DType::f16, .up_to_size = 128, .tiles = {.occupancy = 3, .peers = 4, .stages = 2}},//XX
     {.families = kCdna, .up_to_size = 64, .tiles = {.keys = 256, .occupancy = 2, .peers = 4, .stages = 2}},
     {.families = kCdna, .up_to_size = 128, .variants = kDecodeForward, .tiles = {.keys = 128, .occupancy = 2, .peers = 4, .stages = 2}},
     {.families = kCdna, .up_to_size = 128, .tiles = {.keys = 256, .occupancy = 2, .peers = 4, .stages = 2}},
     {.families = kCdna, .variants = kDecodeForward, .tiles = {.keys = 128, .depth = 128, .occupancy = 2, .peers = 4, .stages = 2}},
     {.families = kCdna, .tiles = {.keys = 128, .depth = 128, .occupancy = 2, .peers = 4, .stages = 4}},
-    {.families = kRdna | Family::nvidia, .up_to_size = 64, .tiles = {.keys = 128, .occupancy = 3, .peers = 4, .stages = 2}},
-    {.families = kRdna | Family::nvidia, .up_to_size = 128, .variants = kDecodeForward, .tiles = {.occupancy = 3, .peers = 4, .stages = 2}},
+    {.families = kRdna | Family::nvidia, .up_to_size = 64, .tiles = {.keys = 128, .occupancy = 2, .peers = 4, .stages = 2}},
+    {.families = kRdna | Family::nvidia, .up_to_size = 128, .variants = kDecodeForward, .tiles = {.occupancy = 2, .peers = 4, .stages = 2}},
     {.families = kRdna | Family::nvidia, .up_to_size = 128, .tiles = {.keys = 128, .occupancy = 2, .peers = 4, .stages = 2}},
     {.families = kRdna | Family::nvidia, .variants = kDecodeForward, .tiles = {.depth = 128, .occupancy = 2, .peers = 4, .stages = 2}},
     {.families = kRdna | Family::nvidia, .tiles = {.depth = 128, .occupancy = 2, .peers = 4, .stages = 4}},

@@ -76,7 +76,7 @@ HIPATTN_DEVICE const char* head_in_cache(const HeadsView& view, int head) {
 }
 
 // Takes the place of TokenRows, for the tiles that have been published.
-template <DType Type, class Offsets>
+template <DType Type, class Offsets, bool IsFp8>
 class LocatedRows {
  public:
   HIPATTN_DEVICE LocatedRows(int64_t* offsets, const HeadsView& view, int head, int length, int columns)
@@ -86,7 +86,7 @@ class LocatedRows {
     const auto row_address = [data = data_, offsets = Offsets::in_tile(offsets_, first)](int row) HIPATTN_LAMBDA {
       return reinterpret_cast<const Element<Type>*>(data + offsets[row]);
     };
-    return tile_source<Type>(row_address, length_ - first, columns_, view_.column_stride, view_.access, view_.dtype);
+    return tile_source<Type>(row_address, length_ - first, columns_, view_.column_stride, view_.access, IsFp8 ? view_.dtype : Type);
   }
 
   template <bool Interior, class Loader, class Tile>

@@ -1,4 +1,4 @@
-// Merges the forward kernel's KV splits, in a fixed order. Path, size and variant mean nothing to it.
+// Merges the forward kernel's KV splits, in a fixed order. `IsListed` is 1 for a call with a work list. Path and size mean nothing to it.
 //
 // A wavefront takes kMergeColumns columns of one row: 8 lanes across them with 4 each, and the rest across
 // the splits. With a work list, a workgroup stands for a piece and a key head, and those of a sequence share its
@@ -11,21 +11,29 @@
 
 namespace hipattn::kernels {
 
-template <DType Type, KernelPath, int, int>
+template <DType Type, KernelPath, int, int IsListed>
 struct AttentionMerge {
   using Args = ForwardArgs;
   static constexpr int kThreads = kMergeThreads;
-  static constexpr int kWorkgroupsPerCu = 1;
+  static constexpr int kWorkgroupsPerCu = 12;  // so that most calls need one round
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* /*lds*/) {
     await_previous_kernel();
-    auto index = static_cast<int>(workgroup);
-    if (args.list.sequences == nullptr) {
+    const auto index = static_cast<int>(workgroup);
+    if constexpr (IsListed == 0) {
       const Rows all{0, args.partial_rows, args.kv_splits.value, 0, 0};
       const int unit = index * kWaves + wave_index();
       if (unit < units<kMergeColumns>(args, all)) merge<kMergeColumns>(args, all, unit);
-      return;
+    } else {
+      merge_listed(args, index);
     }
+  }
+
+ private:
+  static constexpr int kWaves = kThreads / kWaveSize;
+  static constexpr int kLength = 4;
+
+  static HIPATTN_DEVICE void merge_listed(const Args& args, int index) {
     const int key_head = args.key_heads.take_from(index);
     const int sequence = args.list.pieces[index].sequence;
     if (sequence < 0) return;
@@ -41,10 +49,6 @@ struct AttentionMerge {
       merge_share<kMergeColumns>(args, rows, first, waves);
     }
   }
-
- private:
-  static constexpr int kWaves = kThreads / kWaveSize;
-  static constexpr int kLength = 4;
 
   // Partial results [splits, count] from row `first`, for the queries from a batch and position on.
   struct Rows {
@@ -85,7 +89,6 @@ struct AttentionMerge {
   template <int LanesAcross>
   static HIPATTN_DEVICE RowSums add_splits(const Args& args, const Rows& rows, int row, int column, float (&values)[kLength]) {
     constexpr int kLanesDown = kWaveSize / LanesAcross;
-    constexpr int kInFlight = 4;
     const auto index_of = [&](int split) HIPATTN_LAMBDA { return rows.first + int64_t{split} * rows.count + row; };
     RowSums sums{kLowest, 0};
     for (int split = lane_index(); split < rows.splits; split += kWaveSize)
@@ -93,26 +96,17 @@ struct AttentionMerge {
     sums.max = reduce_lanes<1, kWaveSize>(sums.max, Larger{});
 
     const float unit = args.inputs.logit_unit() * kLog2OfE;
-    HIPATTN_NO_UNROLL
-    for (int first = lane_index() / LanesAcross; first < rows.splits; first += kInFlight * kLanesDown) {
-      RowSums parts[kInFlight];
-      Run<DType::f32, kLength> runs[kInFlight] = {};
+    for (int split = lane_index() / LanesAcross; split < rows.splits; split += kLanesDown) {
+      const int64_t index = index_of(split);
+      const RowSums part = args.partial_sums[index];
+      Run<DType::f32, kLength> run{};
+      if (column < args.partial_pitch)
+        run = run.load(reinterpret_cast<const uint32_t*>(args.partial_out) + index * args.partial_pitch + column);
+      const float factor = fast_exp2((part.max - sums.max) * unit);
+      sums.sum = fused_multiply_add(part.sum, factor, sums.sum);
       HIPATTN_UNROLL
-      for (int load = 0; load < kInFlight; ++load) {
-        const int64_t index = index_of(min_of(first + load * kLanesDown, rows.splits - 1));
-        parts[load] = args.partial_sums[index];
-        if (column < args.partial_pitch)
-          runs[load] = runs[load].load(reinterpret_cast<const uint32_t*>(args.partial_out) + index * args.partial_pitch + column);
-      }
-      HIPATTN_UNROLL
-      for (int load = 0; load < kInFlight; ++load) {
-        if (first + load * kLanesDown >= rows.splits) break;
-        const float factor = fast_exp2((parts[load].max - sums.max) * unit);
-        sums.sum = fused_multiply_add(parts[load].sum, factor, sums.sum);
-        HIPATTN_UNROLL
-        for (int e = 0; e < kLength; ++e)
-          values[e] = fused_multiply_add(to_float<DType::f32>(runs[load][e]), factor, values[e]);
-      }
+      for (int e = 0; e < kLength; ++e)
+        values[e] = fused_multiply_add(to_float<DType::f32>(run[e]), factor, values[e]);
     }
     for (float& value : values) value = reduce_lanes<LanesAcross, kLanesDown>(value, Plus{});
     return {sums.max, reduce_lanes<LanesAcross, kLanesDown>(sums.sum, Plus{})};

@@ -9,7 +9,7 @@
 //          V [keys, values]     transposed where the family needs that
 //          P [rows, keys]       on the scalar path only
 //          each wavefront's MaskTile     in the score-mod variant, where the family needs that
-//          KeyOffsets                    in the paged variant
+//          KeyOffsets                    in the paged variants
 //
 // V loads while Q K^T is computed, and the next K while P V is, or along with V (kFetchesBoth). So one stage
 // is enough. With two, the V that loads is the next one as well, and one barrier serves a step. Tiles that
@@ -43,7 +43,9 @@ class TiledForward {
   static constexpr int kMaskTiles = kTiles.mask_tiles();
   static constexpr bool kGeneral = Variant == kGeneralForward;
   static constexpr bool kIsResident = Variant == kScoreModForward;
-  static constexpr bool kIsPaged = Variant == kPagedForward && Product::kKind.is_matrix();
+  static constexpr bool kIsPaged = is_paged_variant(Variant) && Product::kKind.is_matrix();
+  static constexpr bool kMayBePaged = kGeneral && serves_caches(Product::kKind, Size, Variant);
+  static constexpr bool kIsFp8 = kIsPaged && Variant == kFp8PagedForward;
   // CDNA's plain calls have a pipeline, which `tune` weighs against this loop at its simplest. At the
   // smallest head size, the softmax is most of any loop's work.
   static constexpr bool kLazy =
@@ -63,12 +65,12 @@ class TiledForward {
 
   using Queries = QueryTile<kTiles.rows()>;
   using Offsets = KeyOffsets<kKeys>;
-  using Rows = Choose<kIsPaged, LocatedRows<Type, Offsets>, TokenRows<Type, kGeneral>>;
+  using Rows = Choose<kIsPaged, LocatedRows<Type, Offsets, kIsFp8>, TokenRows<Type, kMayBePaged>>;
   using Scores = Accumulator<Product, kWaveRows, kKeys>;
   using KeysTile = LdsTile<Product, kKeys, kDepth, Sum::over_columns>;
   using ValuesTile = LdsTile<Product, kKeys, kValues, Sum::over_rows>;
   template <class Tile>
-  using Loader = UnalignedLoader<Tile, kThreads, kTiles.prefetches_unaligned>;
+  using Loader = Choose<kIsFp8, Fp8Loader<Tile, kThreads>, UnalignedLoader<Tile, kThreads, kTiles.prefetches_unaligned>>;
 
  public:
   HIPATTN_DEVICE TiledForward(const AttentionArgs& args, const Queries& queries, int first_value, char* lds)
@@ -278,7 +280,7 @@ class TiledForward {
   // What the score-mod variant loads in a run's last step: the next run's first tile, or else its own again.
   int after_run_ = -1;
   int stage_ = 0;  // the offset of the stage that a step reads
-  ForwardRows<Product, Queries, Scores, Accumulator<Product, kWaveRows, kValues>, Variant, kLazy> rows_;
+  ForwardRows<Product, Queries, Scores, Accumulator<Product, kWaveRows, kValues>, Variant, kIsFp8 || (kMayBePaged && Type != DType::f32), kLazy> rows_;
   Choose<takes_masks(Variant), TileMap<kKeys, kIsResident>, NoTileMap<kKeys>> map_;
 };
 

@@ -314,7 +314,7 @@ class WideForward {
   int first_turn_ = 0;  // of the step
   TokenRows<Type, kGeneral> keys_, values_;
   typename Product::template Held<16, kWidth> held_[kHeldSlices]{};
-  ForwardRows<Product, Queries, Scores, Accumulator<OwnColumns, 16, Size / kPeers>, Variant> rows_;
+  ForwardRows<Product, Queries, Scores, Accumulator<OwnColumns, 16, Size / kPeers>, Variant, kGeneral> rows_;
   Choose<kGeneral, TileMap<kKeys>, NoTileMap<kKeys>> map_;
 };
 

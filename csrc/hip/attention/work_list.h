@@ -1,12 +1,12 @@
 // Deals a forward pass's work by the sequences' real lengths. Its template arguments mean nothing to it.
 //
 // It lists pieces for two launches, one with tiles for decode and one with tall tiles. In each, a sequence is
-// split if it has far more than its share of the keys. The list follows from the lengths alone, so reruns
-// repeat bit for bit.
+// split if it has twice its share of the keys, and the longest pieces come first. The splits follow from the
+// lengths alone, so reruns repeat bit for bit. No result depends on the order, which may change.
 //
-// There is one workgroup, in which a thread takes a few neighbouring sequences.
+// There is one workgroup, whose threads take the sequences in turn.
 //
-//   LDS    each wavefront's Counts, for each of the two sums
+//   LDS    WorkListCounts
 #pragma once
 
 #include "hip/attention/sequence.h"
@@ -20,76 +20,128 @@ class AttentionWorkList {
   using Args = WorkListArgs;
   static constexpr int kThreads = kWorkListThreads;
   static constexpr int kWorkgroupsPerCu = 1;
-  static constexpr int kLdsBytes = kWorkListLdsBytes;
+  static constexpr int kLdsBytes = sizeof(WorkListCounts);
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned /*workgroup*/, char* lds) {
-    auto* of_waves = reinterpret_cast<Counts*>(lds);
-    const int each = ceil_div(args.entries, kThreads);
-    const Range own = clip(int64_t{each} * thread_index(), int64_t{each} * (thread_index() + 1), args.entries);
-
-    Counts keys{};
-    HIPATTN_NO_UNROLL
-    for (int entry = own.begin; entry < own.end; ++entry) {
-      const Sequence sequence = from_first_seen_key(args.inputs, read_sequence(args.inputs, entry));
-      args.list.sequences[entry].sequence = sequence;
-      const Tiles tiles(args, sequence);
-      keys += Counts::in_launch(tiles.is_tall, int64_t{tiles.count} * sequence.keys.length,
-                                offset_falls(args.inputs.batch, entry) ? 1 : 0);
-    }
-    const Counts all_keys = sum(keys, of_waves).total;
-    // Sequences may then overlap, so one takes the place of them all.
-    if (all_keys.rest > 0) spoil(args, own);
-    const Counts in_split{args.rules[0].keys_in_split(all_keys.few), args.rules[1].keys_in_split(all_keys.tall), 0};
-
-    Counts pieces{};
-    HIPATTN_NO_UNROLL
-    for (int entry = own.begin; entry < own.end; ++entry) {
-      SequenceWork& work = args.list.sequences[entry];
-      const Tiles tiles(args, work.sequence);
-      const int splits = splits_of(args, work.sequence, in_split.of(tiles.is_tall));
-      work.splits = Divisor::of(splits);
-      pieces += counts_of(args, work.sequence, tiles, splits);
-    }
-    const Sums listed = sum(pieces, of_waves + kWaves);
-    list_pieces(args, own, listed.before);
-    end_list(args, args.rules[0], listed.total.few);
-    end_list(args, args.rules[1], listed.total.tall);
+    AttentionWorkList list(args, *reinterpret_cast<WorkListCounts*>(lds));
+    list.read_sequences();
+    workgroup_sync();
+    list.share_keys();
+    list.for_each_entry([&](const Entry& entry) HIPATTN_LAMBDA {
+      count_atomically(&list.counts_.pieces[entry.launch][entry.piece_class], entry.tiles * entry.splits);
+    });
+    workgroup_sync();
+    list.for_each_entry([&](const Entry& entry) HIPATTN_LAMBDA { list.add(entry); });
+    list.end_launch(0);
+    list.end_launch(1);
   }
 
  private:
-  static constexpr int kWaves = kThreads / kWaveSize;
-
-  // One for each launch, and a third.
-  struct Counts {
-    int64_t few, tall, rest;
-
-    static HIPATTN_DEVICE Counts in_launch(bool is_tall, int64_t count, int64_t rest) {
-      return {is_tall ? 0 : count, is_tall ? count : 0, rest};
-    }
-    HIPATTN_DEVICE int64_t of(bool is_tall) const { return is_tall ? tall : few; }
-    HIPATTN_DEVICE void operator+=(const Counts& other) {
-      *this = {few + other.few, tall + other.tall, rest + other.rest};
-    }
+  struct Entry {
+    int index;
+    Sequence sequence;
+    int launch, tiles;
+    int splits = 1, piece_class = 0;
   };
-  static_assert(2 * kWaves * sizeof(Counts) <= kLdsBytes);
 
-  // Over the threads before this one, and over all.
-  struct Sums {
-    Counts before, total;
-  };
+  HIPATTN_DEVICE AttentionWorkList(const Args& args, WorkListCounts& counts) : args_(args), counts_(counts) {
+    const int thread = thread_index();
+    if (thread < 2 * kPieceClasses) counts.pieces[thread % 2][thread / 2] = counts.listed[thread % 2][thread / 2] = 0;
+    if (thread == 0) counts.falling_offsets = counts.partial_tokens = 0;
+    workgroup_sync();
+  }
 
   // Which tiles a sequence takes depends on nothing but its own rows.
-  struct Tiles {
-    HIPATTN_DEVICE Tiles(const Args& args, const Sequence& sequence) {
-      const int rows = sequence.queries.span * args.inputs.group.value;
-      is_tall = rows > args.few_rows;
-      const int last = is_tall ? args.rules[1].tile_rows.quotient(rows - 1) : args.rules[0].tile_rows.quotient(rows - 1);
-      count = rows == 0 ? 0 : last + 1;
-    }
+  HIPATTN_DEVICE Entry entry_of(int index, const Sequence& sequence) const {
+    const int rows = sequence.queries.span * args_.inputs.group.value;
+    const int launch = rows > args_.few_rows ? 1 : 0;
+    return {index, sequence, launch, rows == 0 ? 0 : launch == 0 ? 1 : args_.tile_rows.quotient(rows - 1) + 1};
+  }
 
-    bool is_tall;
-    int count;
-  };
+  HIPATTN_DEVICE void read_sequences() {
+    int64_t keys[2] = {};
+    HIPATTN_NO_UNROLL
+    for (int index = thread_index(); index < args_.entries; index += kThreads) {
+      if (offset_falls(args_.inputs.batch, index)) count_atomically(&counts_.falling_offsets);
+      const Entry entry = entry_of(index, from_first_seen_key(args_.inputs, read_sequence(args_.inputs, index)));
+      if (index < kThreads) first_ = entry.sequence;
+      args_.list.sequences[index].sequence = entry.sequence;
+      const int64_t own = int64_t{entry.tiles} * entry.sequence.keys.length;
+      keys[0] += entry.launch == 0 ? own : 0;
+      keys[1] += entry.launch == 1 ? own : 0;
+    }
+    HIPATTN_UNROLL
+    for (int launch = 0; launch < 2; ++launch) {
+      const int64_t sum = sum_over_lanes<kWaveSize / 2>(keys[launch]);
+      if (lane_index() == 0) counts_.keys_of_waves[launch][thread_index() / kWaveSize] = sum;
+    }
+  }
+
+  HIPATTN_DEVICE void share_keys() {
+    HIPATTN_UNROLL
+    for (int launch = 0; launch < 2; ++launch) {
+      int64_t keys = 0;
+      HIPATTN_UNROLL
+      for (int wave = 0; wave < kThreads / kWaveSize; ++wave) keys += counts_.keys_of_waves[launch][wave];
+      keys_in_split_[launch] = args_.rules[launch].keys_in_split(keys);
+    }
+  }
+
+  template <class Visit>
+  HIPATTN_DEVICE void for_each_entry(const Visit& visit) const {
+    HIPATTN_NO_UNROLL
+    for (int index = thread_index(); index < args_.entries; index += kThreads) {
+      Sequence sequence = first_;
+      if (index >= kThreads) sequence = args_.list.sequences[index].sequence;
+      if (counts_.falling_offsets > 0) {
+        // Sequences may then overlap, so one takes the place of them all.
+        const int queries = index == 0 ? args_.inputs.batch.query_capacity : 0;
+        sequence = {0, {0, 0, queries, queries}, {}, 0, true};
+      }
+      Entry entry = entry_of(index, sequence);
+      const int keys = sequence.keys.length, share = entry.launch == 0 ? +keys_in_split_[0] : +keys_in_split_[1];
+      entry.splits = args_.forced_splits > 0 ? args_.forced_splits : clamp_to(keys / share, 1, kMostListedSplits);
+      const float of_longest = static_cast<float>(keys) * fast_reciprocal(2 * static_cast<float>(entry.splits) * static_cast<float>(share));
+      entry.piece_class = static_cast<int>(min_of(of_longest * kPieceClasses, kPieceClasses - 1.0F));
+      if (entry.tiles > 0) visit(entry);
+    }
+  }
+
+  // Those of the classes above `piece_class`.
+  HIPATTN_DEVICE int end_of_longer(int launch, int piece_class) const {
+    int end = launch == 0 ? 0 : args_.rules[1].first;
+    HIPATTN_UNROLL
+    for (int other = 0; other < kPieceClasses; ++other) end += other > piece_class ? counts_.pieces[launch][other] : 0;
+    return end;
+  }
+
+  // The tiles of a split run together, to share its keys in L2. The last, which sees the most, comes first.
+  HIPATTN_DEVICE void add(const Entry& entry) const {
+    const int pieces = entry.tiles * entry.splits;
+    const int first = end_of_longer(entry.launch, entry.piece_class) +
+                      count_atomically(&counts_.listed[entry.launch][entry.piece_class], pieces);
+    args_.list.sequences[entry.index] = {entry.sequence, entry.splits == 1 ? Divisor{} : Divisor::of(entry.splits), first, pieces,
+                                         claim_partial_tokens(entry) * args_.inputs.heads};
+    Piece piece{entry.index, entry.tiles - 1, 0};
+    HIPATTN_NO_UNROLL
+    for (int index = 0; index < pieces; ++index) {
+      args_.list.pieces[first + index] = piece;
+      piece = piece.tile == 0 ? Piece{entry.index, entry.tiles - 1, piece.split + 1} : Piece{entry.index, piece.tile - 1, piece.split};
+    }
+  }
+
+  // Splits are forced only on packed sequences, all of whose tokens then have room.
+  HIPATTN_DEVICE int64_t claim_partial_tokens(const Entry& entry) const {
+    const Tokens& queries = entry.sequence.queries;
+    if (args_.forced_splits > 0) return int64_t{entry.splits} * queries.first;
+    return entry.splits == 1 ? 0 : count_atomically(&counts_.partial_tokens, entry.splits * queries.span);
+  }
+
+  HIPATTN_DEVICE void end_launch(int launch) const {
+    HIPATTN_NO_UNROLL
+    for (int piece = end_of_longer(launch, -1) + thread_index(); piece < args_.rules[launch].end; piece += kThreads)
+      args_.list.pieces[piece] = {-1, 0, 0};
+  }
 
   static HIPATTN_DEVICE Sequence read_sequence(const AttentionArgs& args, int entry) {
     const BatchArgs& batch = args.batch;
@@ -110,79 +162,19 @@ class AttentionWorkList {
            batch.offsets_q.at(entry) < batch.offsets_q.at(entry - 1);
   }
 
-  static HIPATTN_DEVICE void spoil(const Args& args, Range own) {
-    HIPATTN_NO_UNROLL
-    for (int entry = own.begin; entry < own.end; ++entry) {
-      const int queries = entry == 0 ? args.inputs.batch.query_capacity : 0;
-      args.list.sequences[entry].sequence = {0, {0, 0, queries, queries}, {}, 0, true};
-    }
-  }
-
-  static HIPATTN_DEVICE int splits_of(const Args& args, const Sequence& sequence, int64_t keys_in_split) {
-    if (args.forced_splits > 0) return args.forced_splits;
-    if (sequence.keys.length < keys_in_split) return 1;
-    return min_of(sequence.keys.length / static_cast<int>(keys_in_split), kMostListedSplits);
-  }
-
-  // Its pieces, and its rows of partial results.
-  static HIPATTN_DEVICE Counts counts_of(const Args& args, const Sequence& sequence, const Tiles& tiles, int splits) {
-    return Counts::in_launch(tiles.is_tall, tiles.count * splits,
-                             splits == 1 ? 0 : int64_t{splits} * sequence.queries.span * args.inputs.heads);
-  }
-
-  // The tiles of a split run together, to share its keys in L2. The last, which sees the most, comes first.
-  static HIPATTN_DEVICE void list_pieces(const Args& args, Range own, Counts before) {
-    HIPATTN_NO_UNROLL
-    for (int entry = own.begin; entry < own.end; ++entry) {
-      SequenceWork& work = args.list.sequences[entry];
-      const Tiles tiles(args, work.sequence);
-      const int splits = work.splits.value;
-      const int first = (tiles.is_tall ? args.rules[1].first : 0) + static_cast<int>(before.of(tiles.is_tall));
-      work.first_piece = first;
-      work.pieces = tiles.count * splits;
-      work.first_partial = before.rest;
-      before += counts_of(args, work.sequence, tiles, splits);
-      Piece piece{entry, tiles.count - 1, 0};
-      HIPATTN_NO_UNROLL
-      for (int index = 0; index < tiles.count * splits; ++index) {
-        args.list.pieces[first + index] = piece;
-        piece = piece.tile == 0 ? Piece{entry, tiles.count - 1, piece.split + 1} : Piece{entry, piece.tile - 1, piece.split};
-      }
-    }
-  }
-
-  static HIPATTN_DEVICE void end_list(const Args& args, const PieceRule& rule, int64_t pieces) {
-    HIPATTN_NO_UNROLL
-    for (int piece = rule.first + static_cast<int>(pieces) + thread_index(); piece < rule.end; piece += kThreads)
-      args.list.pieces[piece] = {-1, 0, 0};
-  }
-
-  static HIPATTN_DEVICE int64_t from_lane(int64_t value, int lane) {
+  template <int Mask>
+  static HIPATTN_DEVICE int64_t sum_over_lanes(int64_t value) {
     const auto bits = static_cast<uint64_t>(value);
-    const uint64_t low = shuffle(static_cast<uint32_t>(bits), lane);
-    return static_cast<int64_t>(uint64_t{shuffle(static_cast<uint32_t>(bits >> 32), lane)} << 32 | low);
+    const uint64_t low = exchange<Mask>(static_cast<uint32_t>(bits));
+    value += static_cast<int64_t>(uint64_t{exchange<Mask>(static_cast<uint32_t>(bits >> 32))} << 32 | low);
+    if constexpr (Mask > 1) value = sum_over_lanes<Mask / 2>(value);
+    return value;
   }
 
-  // The whole workgroup must call it.
-  static HIPATTN_DEVICE Sums sum(const Counts& own, Counts* of_waves) {
-    Counts so_far = own;
-    HIPATTN_NO_UNROLL
-    for (int distance = 1; distance < kWaveSize; distance *= 2) {
-      const int lane = max_of(0, lane_index() - distance);
-      const Counts earlier{from_lane(so_far.few, lane), from_lane(so_far.tall, lane), from_lane(so_far.rest, lane)};
-      if (lane_index() >= distance) so_far += earlier;
-    }
-    const int wave = wave_index();
-    if (lane_index() == kWaveSize - 1) of_waves[wave] = so_far;
-    workgroup_sync();
-    Sums sums{{so_far.few - own.few, so_far.tall - own.tall, so_far.rest - own.rest}, {}};
-    HIPATTN_UNROLL
-    for (int other = 0; other < kWaves; ++other) {
-      if (other == wave) sums.before += sums.total;
-      sums.total += of_waves[other];
-    }
-    return sums;
-  }
+  const Args& args_;
+  WorkListCounts& counts_;
+  Sequence first_{};  // the thread's, which it then need not read back
+  int keys_in_split_[2] = {};
 };
 
 }  // namespace hipattn::kernels

@@ -13,14 +13,6 @@ namespace hipattn::kernels {
 template <int Length>
 using Fp8Run = Run<DType::e4m3fn, Length>;
 
-// Up to 8 of the `count` codes from `first`, and then zeros.
-HIPATTN_DEVICE Fp8Run<8> gather_codes(const uint8_t* first, int64_t stride, int count) {
-  uint64_t codes = 0;
-  HIPATTN_NO_UNROLL
-  for (int index = min_of(count, 8) - 1; index >= 0; --index) codes = codes << 8 | first[index * stride];
-  return bit_cast<Fp8Run<8>>(codes);
-}
-
 // The first or the last two of four codes, exactly, as a pair of `Type`.
 template <DType Type, DType Format>
 HIPATTN_DEVICE uint32_t widen_pair(uint32_t codes, bool last) {
@@ -42,14 +34,6 @@ HIPATTN_DEVICE uint32_t widen_pair(uint32_t codes, bool last) {
     }
     return Type == DType::f16 ? halves : halves_to_bfloats(halves);
   }
-}
-
-template <DType Type, DType Format>
-HIPATTN_DEVICE Chunk<Type> widen_chunk(const Fp8Run<8>& codes) {
-  Chunk<Type> chunk;
-  HIPATTN_UNROLL
-  for (int w = 0; w < 4; ++w) chunk.word[w] = widen_pair<Type, Format>(codes.word[w / 2], w % 2 == 1);
-  return chunk;
 }
 
 // Four values as two pairs of fp16.

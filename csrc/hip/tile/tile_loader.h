@@ -15,7 +15,7 @@
 #include "hip/arch/load_or_zeros.h"
 #include "hip/tile/column_major_copy.h"
 #include "hip/tile/element_copy.h"
-#include "hip/tile/fp8.h"
+#include "hip/tile/fp8_loader.h"
 #include "hip/tile/lds_tile.h"
 #include "hip/tile/tile_source.h"
 #include "hip/tile/unaligned_chunk.h"
@@ -25,26 +25,14 @@ namespace hipattn::kernels {
 // With `PrefetchesUnaligned`, contiguous rows of any alignment stay in flight too, in five VGPRs a chunk, and
 // so do aligned columns. Every other layout is copied by elements in `begin`, and fp8 is widened there.
 template <class Tile, int Threads, class Hint = NoCacheHint, bool PrefetchesUnaligned = false>
-class TileLoader {
+class TileLoader : ChunkGrid<Tile, Threads> {
+  using Grid = ChunkGrid<Tile, Threads>;
+  using Grid::first_row, Grid::row_at, Grid::column_in, Grid::takes_part, Grid::thread_;
+  using Grid::kLength, Grid::kGroup, Grid::kPassRows, Grid::kPassColumns, Grid::kRowPasses, Grid::kColumnPasses;
   static constexpr DType kType = Tile::kType;
-  static constexpr int kLength = kChunkLength<kType>;
-  static constexpr int kChunksInRow = Tile::kColumns / kLength;
   static constexpr bool kDirect = kCopiesDirectly && !Tile::kTransposed;
 
-  // To transpose in registers, a thread takes the same chunk of a group of consecutive rows. Its neighbours
-  // soon take other rows rather than other chunks, which would store to the same banks.
-  static constexpr int kGroup = !Tile::kTransposed ? 1 : Tile::kRows * kChunksInRow >= 4 * Threads ? 4 : 2;
-  static constexpr int kThreadsInRow =
-      min_of(kChunksInRow & -kChunksInRow, Tile::kTransposed ? (Tile::kHasGaps ? 4 : 2)
-                                           : kCopiesDirectly ? 8
-                                                             : 16);
-  static constexpr int kPassRows = min_of(Tile::kRows, Threads / kThreadsInRow * kGroup);
-  static constexpr int kThreadsInStripe = kPassRows / kGroup * kThreadsInRow;
-  static constexpr int kPassColumns = Threads / kThreadsInStripe * kThreadsInRow * kLength;
-  static constexpr int kRowPasses = Tile::kRows / kPassRows;
-  static constexpr int kColumnPasses = ceil_div(Tile::kColumns, kPassColumns);
   using ColumnMajor = ColumnMajorCopy<Tile, Threads>;
-  static_assert(Tile::kRows % kPassRows == 0 && Threads % kThreadsInStripe == 0);
   static_assert(!PrefetchesUnaligned || kRowPasses * kColumnPasses * kGroup <= 32);
 
  public:
@@ -112,7 +100,7 @@ class TileLoader {
   template <class Source>
   HIPATTN_DEVICE void copy_unfetched(const Tile& tile, const Source& source) {
     if constexpr (Source::kReadsMemory && element_bytes(kType) == 2) {
-      if (HIPATTN_RARELY(is_fp8(source.stored))) return copy_fp8(tile, source);
+      if (HIPATTN_RARELY(source.needs_widening())) return Fp8Loader<Tile, Threads, 1>().copy(tile, source);
     }
     if (!staged_ && !is_unaligned(source))
       ElementCopy<Tile, Threads>::template run<!PrefetchesUnaligned>(tile, source, thread_ % Threads);
@@ -165,19 +153,6 @@ class TileLoader {
   HIPATTN_DEVICE Chunk<kType>& chunk_at(int index) {
     return chunks_[index / kGroup / kColumnPasses][index / kGroup % kColumnPasses][index % kGroup];
   }
-  HIPATTN_DEVICE int first_row() const {
-    return static_cast<int>(thread_ % kThreadsInStripe / kThreadsInRow) * kGroup;
-  }
-  HIPATTN_DEVICE int row_at(int index) const {
-    return first_row() + index / kGroup * kPassRows + index % kGroup;
-  }
-  HIPATTN_DEVICE int column_in(int pass) const {
-    const unsigned stripe = kThreadsInStripe == Threads ? 0 : thread_ / kThreadsInStripe;
-    return static_cast<int>(stripe * kThreadsInRow + thread_ % kThreadsInRow) * kLength + pass * kPassColumns;
-  }
-  HIPATTN_DEVICE bool takes_part(int pass) const {
-    return (pass + 1) * kPassColumns <= Tile::kColumns || column_in(pass) < Tile::kColumns;
-  }
 
   template <class Source>
   HIPATTN_DEVICE void fetch_rows(const Tile& tile, const Source& source) {
@@ -198,49 +173,7 @@ class TileLoader {
   template <class Source>
   HIPATTN_DEVICE bool is_unaligned(const Source& source) const {
     return PrefetchesUnaligned && !staged_ && source.column_stride == 1 && source.columns >= kLength &&
-           source.rows > 0 && !is_fp8(source.stored);
-  }
-
-  template <class Source>
-  HIPATTN_DEVICE void copy_fp8(const Tile& tile, const Source& source) const {
-    constexpr int kPasses = kRowPasses % 2 == 0 && kColumnPasses * kGroup <= 2 ? 2 : 1;  // in flight together
-    const bool is_whole = source.access == Access::chunks && source.columns % kLength == 0;
-    HIPATTN_NO_UNROLL
-    for (int row = first_row(); row < Tile::kRows; row += kPasses * kPassRows) {
-      Fp8Run<kLength> codes[kPasses][kColumnPasses][kGroup] = {};
-      HIPATTN_UNROLL
-      for (int index = 0; index < kPasses * kGroup; ++index) {
-        const int own = row + index / kGroup * kPassRows + index % kGroup;
-        if (own >= source.rows) continue;
-        const auto* start = reinterpret_cast<const uint8_t*>(source.row_address(own));
-        HIPATTN_UNROLL
-        for (int c = 0; c < kColumnPasses; ++c) {
-          const int column = column_in(c);
-          if (!takes_part(c) || column >= source.columns) continue;
-          codes[index / kGroup][c][index % kGroup] =
-              is_whole ? Fp8Run<kLength>::load(start + column)
-                       : gather_codes(start + column * source.column_stride, source.column_stride, source.columns - column);
-        }
-      }
-      if (source.stored == DType::e4m3fn) {
-        store_fp8<DType::e4m3fn>(tile, row, codes);
-      } else {
-        store_fp8<DType::e4m3fnuz>(tile, row, codes);
-      }
-    }
-  }
-
-  template <DType Format, int Passes>
-  HIPATTN_DEVICE void store_fp8(const Tile& tile, int row,
-                                const Fp8Run<kLength> (&codes)[Passes][kColumnPasses][kGroup]) const {
-    HIPATTN_UNROLL
-    for (int index = 0; index < Passes * kColumnPasses; ++index) {
-      const int pass = index / kColumnPasses, c = index % kColumnPasses;
-      Chunk<kType> chunks[kGroup];
-      HIPATTN_UNROLL
-      for (int r = 0; r < kGroup; ++r) chunks[r] = widen_chunk<kType, Format>(codes[pass][c][r]);
-      if (takes_part(c)) tile.store(row + pass * kPassRows, column_in(c), chunks);
-    }
+           source.rows > 0 && !source.needs_widening();
   }
 
   // What lies outside the source repeats a load from inside, so that no load stands under a branch.
@@ -322,7 +255,6 @@ class TileLoader {
   uint32_t last_elements_[kRowPasses * kGroup][kColumnPasses] = {};
   uint32_t odd_rows_ = 0;  // a bit for each chunk
   int unaligned_rows_ = 0, unaligned_columns_ = 0;
-  unsigned thread_ = 0;
   bool staged_ = false;
   Hint hint_;
 };

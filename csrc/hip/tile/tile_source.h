@@ -26,9 +26,11 @@ struct TileSource {
                                                             access, stored};
   }
 
+  HIPATTN_DEVICE bool needs_widening() const { return stored != Type; }
+
   // Whether the first `width` columns can be read in whole chunks.
   HIPATTN_DEVICE bool has_whole_chunks(int width) const {
-    return access == Access::chunks && !is_fp8(stored) && (columns >= width || columns % kChunkLength<Type> == 0);
+    return access == Access::chunks && !needs_widening() && (columns >= width || columns % kChunkLength<Type> == 0);
   }
 
   // Reads a chunk by elements. Those past the end repeat the last one's load and are then zeroed: with no

@@ -147,13 +147,13 @@ void place_partials(const AttentionParams& params, int64_t rows, char* room, ker
   args.partial_pitch = static_cast<int>(partial_pitch(params));
 }
 
-// Without a number of workgroups, it has a wavefront for each slice of a row.
-Launch merge_launch(const AttentionParams& params, const Device& device, std::optional<int64_t> workgroups = {}) {
+// Unless a work list gives its workgroups, it has a wavefront for each slice of a row.
+Launch merge_launch(const AttentionParams& params, const Device& device, std::optional<int64_t> listed = {}) {
   const int64_t slices =
       params.lse.numel() * std::max<int64_t>(1, ceil_div<int64_t>(params.v.size[3], kernels::kMergeColumns));
   host::require_count("the number of row slices to merge", slices);
-  return {{"hip/attention/merge.h", "AttentionMerge", params.q.dtype},
-          workgroups.value_or(ceil_div<int64_t>(slices, kernels::kMergeThreads / wave_size(device.family))),
+  return {{"hip/attention/merge.h", "AttentionMerge", params.q.dtype, KernelPath::scalar, 0, listed ? 1 : 0},
+          listed.value_or(ceil_div<int64_t>(slices, kernels::kMergeThreads / wave_size(device.family))),
           kernels::kMergeThreads,
           0,
           device.is_specialized};
@@ -168,7 +168,7 @@ void plan_scheduled(const AttentionParams& params, const KernelId& kernel, Atten
   const Device& device = plan.basis.device;
   Grid grid = grid_for(params, device, kernel);
   // Of specialized kernels too, the general variant alone supports kSplitKv.
-  if (kernel.is_specialized ? kernel.variant == kernels::kGeneralForward : kernels::serves_caches(kernel.variant))
+  if (kernel.is_specialized ? kernel.variant == kernels::kGeneralForward : kernels::splits_keys(kernel.variant))
     plan.key_splits = choose_kv_splits(params, device, kernel, grid);
   plan.unpacks_heads = plan.key_splits == 1 && host::unpacks_heads(params, grid.tiles.rows());
   const TiledParams tiled(params, plan.unpacks_heads);
@@ -210,7 +210,7 @@ bool has_interior_tiles(const AttentionInputs& inputs, const KernelId& kernel) {
   const host::Needs needs = host::needs_of(inputs);  // split-KV does not count
   if (kernel.variant == kernels::kScoreModForward) return true;
   if (kernel.is_specialized || kernel.variant < kernels::kPagedForward) return !needs.any();
-  if (kernel.variant == kernels::kPagedForward) return needs.are_met_by({"", "", "", {host::kPagedKv}});
+  if (kernels::is_paged_variant(kernel.variant)) return !needs.has(host::kLogitTransforms);
   return inputs.k.size[3] > 0 && inputs.v.size[3] > 0;
 }
 

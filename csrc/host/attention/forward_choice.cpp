@@ -83,11 +83,14 @@ KernelId choose_kernel(const AttentionParams& params, const Device& device, Kern
   return is_large ? plain : general;
 }
 
-// Only sequences that may differ in length, or be packed in pages, repay the list's launch.
-bool needs_list(const AttentionParams& params) {
+// Packed sequences in pages always have one. Others repay its launch only if they may differ in length, and a
+// workgroup could be left alone with many keys.
+bool needs_list(const AttentionParams& params, const Device& device) {
   if (params.offsets_q) return params.block_table.has_value();
-  return is_cache(params) && params.seqlens_k && params.q.size[0] > 1 && params.key_splits == 0 && !params.mask &&
-         !params.block_mask;
+  if (!params.seqlens_k || params.q.size[0] == 1 || params.key_splits > 0 || params.mask || params.block_mask) return false;
+  constexpr int64_t kKeysWorthALaunch = 1024;
+  const int64_t heads = std::max<int64_t>(1, params.q.size[0] * params.k.size[2]);
+  return key_capacity(params) > kKeysWorthALaunch * std::max<int64_t>(1, 2 * device.compute_units / heads);
 }
 
 // With no more queries than sequences, nearly all have one. The decode kernel takes any others too, if slowly.
@@ -101,23 +104,27 @@ bool has_only_few_rows(const AttentionParams& params) {
 ForwardKernels choose_forward_kernels(const AttentionParams& params, const Device& device, KernelPath path) {
   const KernelId usual = choose_kernel(params, device, path);
   if (!is_cache(params)) return {usual};
-  const bool is_listed = needs_list(params);
-  const KernelId general = general_kernel(params, path);
+  const bool is_listed = needs_list(params, device);
+  const Needs needs = needs_of(params);
   const int size = head_size_bucket(params, {64, 128, 256});
+  const auto cache_kernel = [&](int variant) { return kCacheForwardSpec.id(params.q.dtype, path, size, variant); };
   // The decode kernel sums Q K^T in its own order, which a backward pass could not repeat.
-  const bool has_cache_kernels = has_all_kernels(params, path) && size != kernels::kAnyHeadSize &&
-                                 needs_of(params).are_met_by(kCacheForwardSpec) && !params.softmax_state && !params.out_residual;
-  const KernelId decode = kCacheForwardSpec.id(general.dtype, path, size, kernels::decode_variant(params.k.dtype));
-  if (has_cache_kernels && has_only_few_rows(params)) {
-    if (!is_listed && usual.is_specialized && getenv("X_COMPACT")) return {usual};
-    return {decode, std::nullopt, is_listed};
-  }
-  // A call that fills the device with the fastest kernel needs no more.
-  if (usual.variant != kernels::kGeneralForward) return {usual};
-  if (usual.is_specialized && !is_listed) return {usual};
-  if (!has_cache_kernels) return {general, std::nullopt, is_listed};
-  const KernelId tall = size <= 128 ? kCacheForwardSpec.id(general.dtype, path, size, kernels::kPagedForward) : general;
-  return {tall, params.offsets_q ? std::optional(decode) : std::nullopt, is_listed};
+  const bool has_cache_kernels = has_all_kernels(params, path) && needs.are_met_by(kCacheForwardSpec) &&
+                                 !params.softmax_state && !params.out_residual;
+  std::optional<KernelId> decode;
+  if (has_cache_kernels && size != kernels::kAnyHeadSize) decode = cache_kernel(kernels::decode_variant(params.k.dtype));
+
+  if (usual.is_specialized && !is_listed && !getenv("X_DECODE")) return {usual};
+  if (decode && has_only_few_rows(params)) return {*decode, std::nullopt, is_listed};
+  if (usual.variant != kernels::kGeneralForward) return {usual};  // it fills the device as it is
+  if (!params.offsets_q) decode.reset();
+  if (has_cache_kernels && size <= kernels::kLargestPagedSize)
+    return {cache_kernel(needs.has(kFp8Kv) ? kernels::kFp8PagedForward : kernels::kPagedForward), decode, is_listed};
+
+  KernelId general = general_kernel(params, path);
+  // Pages with dropout, for one, need a size that still serves caches.
+  if (has_all_kernels(params, path) && (is_listed || needs.has(kPagedKv) || needs.has(kFp8Kv))) general.size = std::max(general.size, 192);
+  return {general, decode, is_listed};
 }
 
 ForwardTiles tiles_of(const Device& device, const KernelId& kernel) {

@@ -7,7 +7,7 @@
 namespace hipattn::host {
 
 // A cache's sequence with up to this many rows for a key head takes the decode kernel.
-inline constexpr int kFewRows = 32;
+inline constexpr int kFewRows = 16;
 
 struct ForwardKernels {
   KernelId forward;

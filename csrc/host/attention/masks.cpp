@@ -47,7 +47,7 @@ int64_t ordered_heads(const AttentionInputs& inputs) {
 }  // namespace
 
 Launch mask_map_launch(const AttentionInputs& inputs, const Device& device) {
-  if (!inputs.mask) return {};
+  if (!inputs.mask || getenv("X_NOMAP")) return {};
   // A launch takes about as long as a few steps of a main loop.
   constexpr int64_t kFewestSteps = 8;
   const int64_t key_blocks = ceil_div<int64_t>(key_capacity(inputs), kMapBlock);

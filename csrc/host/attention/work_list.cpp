@@ -23,8 +23,9 @@ WorkListLayout::WorkListLayout(const AttentionParams& params, const Device& devi
                                const KernelId* decode)
     : entries_(static_cast<int>(sequence_count(params) + (params.offsets_q ? 2 : 0))),
       few_rows_(decode != nullptr ? kFewRows : -1),
-      forced_splits_(params.key_splits) {
-  rules_[0] = decode != nullptr ? add_launch(params, device, *decode, entries_, 0) : kernels::PieceRule{.enough = 1, .most = 1, .fewest_keys = 1, .long_keys = 1};
+      forced_splits_(params.key_splits),
+      tile_rows_(kernels::Divisor::of(tiles_of(device, forward).rows())) {
+  if (decode != nullptr) rules_[0] = add_launch(params, device, *decode, entries_, 0);
   const int64_t with_more_rows = decode != nullptr ? packed_rows(params) / (kFewRows + 1) : entries_;
   rules_[1] = add_launch(params, device, forward, std::min<int64_t>(entries_, with_more_rows), rules_[0].end);
   partial_rows_ = std::min(forced_splits_ > 0 ? kMaxCount * kMaxKeySplits : partial_rows_,
@@ -36,35 +37,31 @@ kernels::PieceRule WorkListLayout::add_launch(const AttentionParams& params, con
   const kernels::ForwardTiles tiles = tiles_of(device, kernel);
   const int64_t rows = packed_rows(params), key_heads = params.k.size[2];
   const int64_t workgroups_of_piece = key_heads * std::max<int64_t>(1, ceil_div<int64_t>(params.v.size[3], tiles.values));
-  const bool takes_only_few = few_rows_ >= 0 && tiles.loop == kernels::ForwardLoop::decode;
-  int64_t whole_tiles = params.offsets_q ? rows / tiles.rows() + most_sequences : most_sequences * ceil_div<int64_t>(rows, tiles.rows());
-  if (takes_only_few) whole_tiles = std::min(whole_tiles, most_sequences * (kFewRows / tiles.rows()));
+  int64_t whole_tiles = most_sequences;
+  if (few_rows_ < 0 || tiles.loop != kernels::ForwardLoop::decode)
+    whole_tiles = params.offsets_q ? rows / tiles.rows() + most_sequences : most_sequences * ceil_div<int64_t>(rows, tiles.rows());
 
-  // Decode waits on memory, which a few workgroups can keep busy. So its pieces need not come in whole rounds,
-  // and are short enough that the last don't run alone for long. A tall piece is at most one slot's share.
-  const int64_t slots = int64_t{device.compute_units} * std::max(2, tiles.occupancy);
-  const auto pieces_in = [&](int rounds) { return static_cast<int>(std::max<int64_t>(1, rounds * slots / workgroups_of_piece)); };
-  const bool is_decode = tiles.loop == kernels::ForwardLoop::decode || rows <= tiles.wave_rows;
-  kernels::PieceRule rule{.tile_rows = kernels::Divisor::of(tiles.rows()),
-                          .first = first,
-                          .enough = pieces_in(is_decode ? X("X_ENOUGH", 1) : X("X_TALL", 2)),
-                          .most = pieces_in(is_decode ? X("X_MOST", 4) : X("X_TALL", 2)),
-                          .fewest_keys = std::max(is_decode ? X("X_FEWEST", 128) : 256, tiles.keys),
-                          .long_keys = X("X_LONG", 768)};
+  // Decode waits on memory, so its last workgroups run faster for being few. Others don't, and need pieces of at
+  // most one workgroup's share.
+  const bool is_decode = tiles.loop == kernels::ForwardLoop::decode;
+  const int64_t workgroups = int64_t{device.compute_units} * std::max(2, tiles.occupancy) * (is_decode ? X("X_DEC", 2) : X("X_TALL", 4)) / 2;
+  kernels::PieceRule rule{.first = first,
+                          .split_pieces = static_cast<int>(std::max<int64_t>(1, workgroups / workgroups_of_piece)),
+                          .fewest_keys = std::max(X("X_FEWEST", rows <= tiles.wave_rows || is_decode ? 128 : 256), tiles.keys)};
 
   const int64_t splits = forced_splits_ > 0 ? forced_splits_
-                                            : std::clamp<int64_t>(key_capacity(params) / rule.fewest_keys, 1, std::min(rule.most, kernels::kMostListedSplits));
+                                            : std::clamp<int64_t>(key_capacity(params) / rule.fewest_keys, 1, std::min(rule.split_pieces, kernels::kMostListedSplits));
   const int64_t all_split = product_of({whole_tiles, splits});
-  const int64_t pieces = forced_splits_ > 0 ? all_split : std::min(all_split, whole_tiles + rule.most);
+  const int64_t pieces = forced_splits_ > 0 ? all_split : std::min(all_split, whole_tiles + rule.split_pieces);
   require_count("the number of workgroups", product_of({pieces, workgroups_of_piece}), kMaxCount / 2);
   rule.end = first + static_cast<int>(pieces);
   most_splits_ = std::max(most_splits_, static_cast<int>(splits));
-  if (splits > 1) partial_rows_ += int64_t{rule.most} * tiles.rows() * key_heads;
+  if (splits > 1) partial_rows_ += int64_t{rule.split_pieces} * tiles.rows() * key_heads;
   return rule;
 }
 
 Launch WorkListLayout::launch() {
-  return {{"hip/attention/work_list.h", "AttentionWorkList"}, 1, kernels::kWorkListThreads, kernels::kWorkListLdsBytes};
+  return {{"hip/attention/work_list.h", "AttentionWorkList"}, 1, kernels::kWorkListThreads, sizeof(kernels::WorkListCounts)};
 }
 
 int64_t WorkListLayout::bytes() const { return sequence_bytes(entries_) + rules_[1].end * int64_t{sizeof(kernels::Piece)}; }
@@ -72,7 +69,7 @@ int64_t WorkListLayout::bytes() const { return sequence_bytes(entries_) + rules_
 kernels::WorkList WorkListLayout::enqueue(const kernels::AttentionArgs& inputs, void* workspace, Queue& queue) const {
   const kernels::WorkList list{static_cast<kernels::SequenceWork*>(workspace),
                                reinterpret_cast<kernels::Piece*>(static_cast<char*>(workspace) + sequence_bytes(entries_))};
-  const kernels::WorkListArgs args{inputs, list, {rules_[0], rules_[1]}, few_rows_, entries_, forced_splits_};
+  const kernels::WorkListArgs args{inputs, list, {rules_[0], rules_[1]}, tile_rows_, few_rows_, entries_, forced_splits_};
   queue.launch(launch(), &args);
   return list;
 }

@@ -32,6 +32,7 @@ class WorkListLayout {
                                 int64_t most_sequences, int first);
 
   int entries_, few_rows_, forced_splits_;
+  kernels::Divisor tile_rows_;
   int most_splits_ = 1;
   int64_t partial_rows_ = 0;
   std::array<kernels::PieceRule, 2> rules_{};

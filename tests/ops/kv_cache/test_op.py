@@ -54,8 +54,8 @@ BAD_ARGUMENTS = [
     ({"block_table": ones(3, 1, dtype=I32)}, r"block_table must have a row for each .* \[3, 1\]"),
     ({"block_table": ones(2, 1, dtype=I32), "cache_batch_idx": ones(2, dtype=I32)}, "at most one may be"),
     (
-        {"block_table": ones(2, 1, dtype=I32), "k_cache": ones(2, 24, 2, 64), "v_cache": ones(2, 24, 2, 64)},
-        "page size must be a multiple of 16, but is 24",
+        {"block_table": ones(2, 1, dtype=I32), "k_cache": ones(2, 0, 2, 64), "v_cache": ones(2, 0, 2, 64)},
+        "k_cache's page size must be at least 1",
     ),
     ({"alibi_slopes": ones(4)}, "alibi_slopes must be float32"),
     ({"sinks": ones(2)}, r"sinks must have shape \[heads\] = \[4\]"),

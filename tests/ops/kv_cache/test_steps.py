@@ -11,7 +11,7 @@ from tests.ops.attention.helpers import assert_same_bits, int32
 from tests.ops.kv_cache.step_helpers import FP8, alone, assert_right, check_step, make_step, rows_of, run_step
 
 # Decode, speculation, an empty sequence and two chunks of prefill. The longest of each kind is split.
-MIXED = (1, 3, 0, 1, 70, 16, 17, 1), (700, 41, 9, 1, 610, 300, 17, 0)
+MIXED = (1, 3, 0, 1, 70, 8, 9, 1), (700, 41, 9, 1, 610, 300, 17, 0)
 each_cache = pytest.mark.parametrize("stored", [None, *FP8], ids=["16-bit", "e4m3fn", "e4m3fnuz"])
 two_caches = pytest.mark.parametrize("stored", [None, FP8[0]], ids=["16-bit", "e4m3fn"])
 
@@ -170,7 +170,7 @@ def test_only_long_sequences_are_split(kernel_backend):
 @pytest.mark.parametrize("backend", ["gfx942", "gfx1151", "gpu"], indirect=True)
 def test_each_kind_of_row_gets_its_own_tiles(backend):
     mixed, decode = (_kernels(make_step(backend, *lengths)) for lengths in (MIXED, ((1, 1), (700, 9))))
-    tall, short = (f"AttentionForward<f16, matrix, 64, {variant}>" for variant in (4, 5))
+    tall, short = (f"AttentionForward<f16, matrix, 64, {variant}>" for variant in (4, 6))
     assert mixed[1:3] == [tall, short]
     assert decode[1:-1] == [short]
 
