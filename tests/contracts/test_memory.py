@@ -105,7 +105,7 @@ def test_each_size_may_be_zero(one_of_each, op):
     )
     for name in (name for name in sizes if name in ALL[op][1]):
         if name != "batch" or "varlen" not in op:
-            sample(op, one_of_each, **{name: 0}, rotary_pairs=None, packing=None).check()
+            sample(op, one_of_each, **{name: 0}, rotary_pairs=None).check()
 
 
 USUAL = 4096

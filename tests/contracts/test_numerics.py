@@ -31,7 +31,7 @@ def test_odd_unequal_and_large_head_sizes(one_of_each, op, sizes):
 @pytest.mark.parametrize("op", [op for op in ALL if op not in ATTENTION])
 @pytest.mark.parametrize("size", [1, 7, 46])
 def test_odd_sizes_of_the_other_ops(one_of_each, op, size):
-    sample(op, one_of_each, size=4 * size if op == "packed-indexer" else size, channels=size).check()
+    sample(op, one_of_each, size=size, channels=size).check()
 
 
 @every_attention

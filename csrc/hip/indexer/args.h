@@ -73,7 +73,10 @@ struct KeyArgs {
   Strided<2> block_table;  // [batch, page of the sequence]
   Divisor page_size;
   int pages;
-  bool has_aligned_words;  // each key is contiguous, and starts on a 4-byte boundary
+  bool has_aligned_words;  // each key, or each piece of a packed one, is contiguous from a 4-byte boundary
+  bool is_packed;          // k is [page, row, byte], and holds the scales too: see packed_keys.h
+  Divisor packed_row;      // the bytes of a row
+  int packed_scales_at;    // the bytes of a page's keys
 
   constexpr bool is_paged() const { return block_table.data != nullptr; }
   constexpr KeyPlace place_of(int batch, int key) const {

@@ -91,10 +91,11 @@ struct StoredChunk {
   }
 };
 
-// A TileLoader for a source of the type `Stored`.
-template <class Tile, int Threads, DType Stored, bool Converts = Stored != Tile::kType>
+// A TileLoader for a source of the type `Stored`. With `InWords`, its chunks need only 4-byte alignment.
+template <class Tile, int Threads, DType Stored, bool InWords = false,
+          bool IsStaged = InWords || Stored != Tile::kType>
 class ConvertingLoader {
-  using Staged = StoredChunk<Tile::kType, Stored>;
+  using Staged = StoredChunk<Tile::kType, Stored, InWords>;
   static constexpr int kChunksInRow = Tile::kColumns / Staged::kLength;
   static constexpr int kPassRows = Threads / kChunksInRow;
   static constexpr int kPasses = Tile::kRows / kPassRows;
@@ -108,9 +109,14 @@ class ConvertingLoader {
     staged_ = Staged::can_load(source, Tile::kColumns);
     rows_ = column() < source.columns ? source.rows : 0;
     if (staged_) return begin_chunks(tile, source);
-    HIPATTN_NO_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass)
-      store(tile, pass, Staged::gather(source, row(pass), recomputed(column())));
+    store_gathered(tile, source);
+  }
+
+  // `begin` and `finish` for a source that has only `gather`.
+  template <class Source>
+  HIPATTN_DEVICE void gather(const Tile& tile, const Source& source) {
+    rows_ = Tile::kRows;
+    store_gathered(tile, source);
   }
 
   template <class Source>
@@ -146,6 +152,13 @@ class ConvertingLoader {
   }
   static HIPATTN_DEVICE int column() { return static_cast<int>(thread() % kChunksInRow) * Staged::kLength; }
 
+  template <class Source>
+  HIPATTN_DEVICE void store_gathered(const Tile& tile, const Source& source) const {
+    HIPATTN_NO_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass)
+      store(tile, pass, Staged::gather(source, row(pass), recomputed(column())));
+  }
+
   HIPATTN_DEVICE void store(const Tile& tile, int pass, const Staged& chunk) const {
     chunk.convert(format_, row(pass) < rows_).store(tile.row_major(row(pass), column()));
   }
@@ -157,7 +170,7 @@ class ConvertingLoader {
 };
 
 template <class Tile, int Threads, DType Stored>
-class ConvertingLoader<Tile, Threads, Stored, false> : public TileLoader<Tile, Threads> {
+class ConvertingLoader<Tile, Threads, Stored, false, false> : public TileLoader<Tile, Threads> {
  public:
   HIPATTN_DEVICE explicit ConvertingLoader(DType /*format*/) {}
 };

@@ -156,6 +156,13 @@ class ScoresKernel {
           batch_, clamp_to(first_key + wave_ * kWaveKeys + owned, readable.start, readable.end - 1));
       const bool exists = keys.has_page(page);
       lacks_page |= !exists;
+      if (is_packed<Traits>(args_)) {
+        const KeyArgs& packed = reread(args_).keys;
+        if (owned < kWaveKeys)
+          key_offsets()[owned] = PackedKeyPlace::of(packed, exists ? page : 0, slot, args_.head_size);
+        located_scales_[index] = exists ? packed_scale(packed, page, slot) : 1;
+        continue;
+      }
       if (owned < kWaveKeys) key_offsets()[owned] = keys.k.offset(exists ? page : 0, slot);
       located_scales_[index] =
           exists && keys.k_scale.data != nullptr ? *keys.k_scale.address<float>(page, slot) : 1;

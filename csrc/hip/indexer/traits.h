@@ -23,6 +23,8 @@ struct IndexerTraits {
   static constexpr int kSlices = kTiles.slices();
   static_assert(kTiles.lds_bytes() <= lds_limit(kFamily));
 
+  static constexpr bool kTakesPackedKeys = is_fp8(kStored) && !Pipelined;
+
   // Widened fp8 is never subnormal.
   static constexpr bool kMayBeSubnormal = kVariant != kStoredAsFp8;
   using Product =

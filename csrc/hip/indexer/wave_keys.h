@@ -7,12 +7,14 @@
 // With kPrefetches, the next `begin` may follow `finish` at once, and overlaps the products.
 #pragma once
 
+#include "hip/arch/hints.h"
+#include "hip/indexer/packed_keys.h"
 #include "hip/indexer/traits.h"
 
 namespace hipattn::kernels {
 
 struct LocatedKeys {
-  const int64_t* offsets;  // where in k each of the wavefront's keys lies
+  const int64_t* offsets;  // where in k each of the wavefront's keys lies, or its PackedKeyPlace
   int columns;             // the head size, or 0 to read nothing
 };
 
@@ -25,6 +27,25 @@ HIPATTN_DEVICE auto key_source(const IndexerScoresArgs& args, LocatedKeys keys, 
   const auto* first = static_cast<const Element<Stored>*>(k.data) + depth * k.stride[2];
   return tile_source<Stored>([=](int row) HIPATTN_LAMBDA { return first + offsets[row]; }, rows,
                              keys.columns - depth, k.stride[2], k.access);
+}
+
+template <class Traits>
+HIPATTN_DEVICE bool is_packed(const IndexerScoresArgs& args) {
+  return Traits::kTakesPackedKeys && args.keys.is_packed;
+}
+
+// Calls `use` with the like of key_source for a packed cache.
+template <class Traits, class Use>
+HIPATTN_DEVICE void with_packed_source(const IndexerScoresArgs& args, LocatedKeys keys, int first_row,
+                                       int depth, const Use& use) {
+  if constexpr (Traits::kTakesPackedKeys) {
+    const KeyArgs& cache = reread(args).keys;
+    if (cache.has_aligned_words) {
+      use(PackedKeySource<Traits::kStored, uint32_t>{cache, keys.offsets + first_row, depth, keys.columns});
+    } else {
+      use(PackedKeySource<Traits::kStored, uint8_t>{cache, keys.offsets + first_row, depth, keys.columns});
+    }
+  }
 }
 
 // Registers can't be indexed at run time, so each slice gets its own copy of the product.
@@ -53,15 +74,20 @@ class KeysInRegisters {
     auto source = key_source<Traits::kStored>(args_, keys, 0, Traits::kWaveKeys, 0);
     if (args_.keys.has_aligned_words) source.access = Access::chunks;
     const DType format = args_.keys.k.dtype;
-    if (Staged::can_load(source, Traits::kSlices * Traits::kStepDepth)) {
+    const auto gather = [&](const auto& from) HIPATTN_LAMBDA {
+      load([&](int row, int depth)
+               HIPATTN_LAMBDA { return Staged::gather(from, row, recomputed(depth)).convert(format); });
+    };
+    if (is_packed<Traits>(args_)) {
+      with_packed_source<Traits>(args_, keys, 0, 0, gather);
+    } else if (Staged::can_load(source, Traits::kSlices * Traits::kStepDepth)) {
       load([&](int row, int depth) HIPATTN_LAMBDA {
         return Staged::load(source, row, depth).convert(format, depth < source.columns);
       });
     } else if constexpr (Traits::kTiles.is_pipelined) {  // its keys are aligned, so a page is missing
       load([](int /*row*/, int /*depth*/) HIPATTN_LAMBDA { return Chunk<Traits::kType>{}; });
     } else {
-      load([&](int row, int depth)
-               HIPATTN_LAMBDA { return Staged::gather(source, row, recomputed(depth)).convert(format); });
+      gather(source);
     }
   }
   HIPATTN_DEVICE void finish() {}
@@ -102,6 +128,7 @@ class KeysInLds {
   static constexpr bool kCopiesAsync = kCopiesDirectly && Traits::kStored == Traits::kType;
   using Part = typename Traits::template Tile<kPartRows>;
   using Slice = typename Traits::template Tile<Traits::kWaveKeys>;
+  using WordLoader = ConvertingLoader<Part, kWaveSize, Traits::kStored, /*InWords=*/true>;
 
  public:
   static constexpr bool kPrefetches = false;
@@ -115,11 +142,21 @@ class KeysInLds {
     HIPATTN_NO_UNROLL
     for (int index = 0; index < slices * kParts; ++index) {
       const Part part(lds_ + index * Part::kBytes);
+      const int first_row = index % kParts * kPartRows, depth = index / kParts * Traits::kStepDepth;
       ConvertingLoader<Part, kWaveSize, Traits::kStored> loader(args_.keys.k.dtype);
-      const auto source = key_source<Traits::kStored>(args_, keys, index % kParts * kPartRows, kPartRows,
-                                                      index / kParts * Traits::kStepDepth);
+      const auto source = key_source<Traits::kStored>(args_, keys, first_row, kPartRows, depth);
       if constexpr (Traits::kTiles.is_pipelined) {
         loader.begin_chunks(part, source);
+      } else if (is_packed<Traits>(args_)) {
+        with_packed_source<Traits>(args_, keys, first_row, depth, [&](const auto& packed) HIPATTN_LAMBDA {
+          WordLoader(args_.keys.k.dtype).gather(part, packed);
+        });
+        continue;
+      } else if (has_only_words(source)) {
+        WordLoader words(args_.keys.k.dtype);
+        words.begin_chunks(part, source);
+        words.finish(part);
+        continue;
       } else {
         loader.begin(part, source);
       }
@@ -138,6 +175,13 @@ class KeysInLds {
   }
 
  private:
+  // Whole chunks on 4-byte boundaries, as in packed pages whose size 4 does not divide.
+  template <class Source>
+  HIPATTN_DEVICE bool has_only_words(const Source& source) const {
+    return source.access != Access::chunks && args_.keys.has_aligned_words && source.columns > 0 &&
+           source.columns % kChunkLength<Traits::kType> == 0;
+  }
+
   const IndexerScoresArgs& args_;
   char* lds_;
 };

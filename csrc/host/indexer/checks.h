@@ -51,6 +51,19 @@ void check_indexer_keys(const Operand<Api>& k, const Operand<Api>& k_scale, cons
   if (!is_paged) require_count("the number of keys", known(k.shape[1]));
 }
 
+inline constexpr int64_t kScaleBytes = sizeof(float);
+
+// For a cache whose pages hold their scales too. Its type and its number of dimensions have been checked.
+template <class Api>
+void check_packed_keys(const Operand<Api>& k, const Operand<Api>& k_scale, const Operand<Api>& q) {
+  require(is_fp8(q), "q must be fp8 to go with a packed ", k.name, ", but is ", q.type);
+  require(!k_scale, "k_scale must be ", Api::name("absent", "None"), ", because a packed ", k.name,
+          " holds its own scales");
+  require((k.rank() == 3 || k.shape[2] == 1) && k.shape[-1] >= q.shape[3] + kScaleBytes, "a packed ", k.name,
+          " must be ", Api::name("[pages, page size, head size + 4]", "[pages, page size, 1, head size + 4]"),
+          ", with the head size ", q.shape[3], ", but has shape ", k.shape);
+}
+
 template <class Api>
 void check_indexer_table(const Operand<Api>& block_table, const Operand<Api>& k, const Operand<Api>& q) {
   const char* layout = "[batch, pages of a sequence]";

@@ -30,6 +30,25 @@ Strided<Rank> strided(const TensorView<Rank>& view) {
 
 Strided<2> strided(const std::optional<TensorView<2>>& view) { return view ? strided(*view) : Strided<2>{}; }
 
+kernels::KeyArgs key_args(const IndexerInputs& inputs) {
+  const auto& [pages, page_size, row] = inputs.k.size;
+  kernels::KeyArgs keys{strided(inputs.k),
+                        strided(inputs.k_scale),
+                        strided(inputs.block_table),
+                        kernels::Divisor::of(static_cast<int>(std::max<int64_t>(page_size, 1))),
+                        static_cast<int>(pages),
+                        has_aligned_runs(inputs.k, 2, sizeof(uint32_t)),
+                        inputs.is_packed,
+                        {},
+                        0};
+  if (!inputs.is_packed || page_size == 0) return keys;
+  const int64_t head_size = inputs.q.size[3];
+  keys.has_aligned_words &= (row | head_size) % int64_t{sizeof(uint32_t)} == 0;
+  keys.packed_row = kernels::Divisor::of(static_cast<int>(row));
+  keys.packed_scales_at = static_cast<int>(page_size * head_size);
+  return keys;
+}
+
 }  // namespace
 
 int64_t key_count(const IndexerInputs& inputs) {
@@ -48,12 +67,7 @@ kernels::IndexerScoresArgs indexer_args(const IndexerInputs& inputs) {
   kernels::IndexerScoresArgs args{};
   args.q = strided(inputs.q);
   args.weights = strided(inputs.weights);
-  args.keys = {strided(inputs.k),
-               strided(inputs.k_scale),
-               strided(inputs.block_table),
-               kernels::Divisor::of(static_cast<int>(std::max<int64_t>(inputs.k.size[1], 1))),
-               static_cast<int>(inputs.k.size[0]),
-               has_aligned_runs(inputs.k, 2, sizeof(uint32_t))};
+  args.keys = key_args(inputs);
   args.visibility = {strided(inputs.k_start),
                      strided(inputs.k_end),
                      {},

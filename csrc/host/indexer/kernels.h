@@ -13,8 +13,9 @@ inline constexpr Feature kWideHeads = "head sizes over 128";
 inline constexpr Feature kManyHeads = "more than 2048 heads";
 inline constexpr Feature kUnalignedQueries = "a q whose heads are not aligned rows of 16-byte chunks";
 inline constexpr Feature kUnalignedKeys = "unaligned keys";
-inline constexpr Features kEveryFeature{kUnroundedF32, kWideHeads, kManyHeads, kUnalignedQueries,
-                                        kUnalignedKeys};
+inline constexpr Feature kPackedKeys = "packed pages that are not contiguous, or have unaligned scales";
+inline constexpr Features kEveryFeature{kUnroundedF32,     kWideHeads,     kManyHeads,
+                                        kUnalignedQueries, kUnalignedKeys, kPackedKeys};
 
 // The first two give the same bits.
 inline constexpr KernelSpec kPipelined{"pipelined", "hip/indexer/scores_pipelined.h",

@@ -40,6 +40,11 @@ struct IndexerInputs {
   int64_t paged_keys = 0;
 
   bool use_fast_accum = false;  // lets fp8 run on units that keep fewer bits of a sum than f32
+
+  // With it, k is fp8 [pages, page size, D + 4 or more], and there is no k_scale. Read row after row, a
+  // page's bytes are its keys and then their f32 scales. Where pages are contiguous and their scales aligned,
+  // views of the two as k and k_scale are faster.
+  bool is_packed = false;
 };
 
 struct IndexerScoresParams : IndexerInputs {

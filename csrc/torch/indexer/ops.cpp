@@ -24,7 +24,7 @@ Tensor indexer_kernel(const Tensor& q, const Tensor& k, const Tensor& weights, d
   IndexerInputs inputs;
   inputs.q = call.view<4>("q", q);
   if (packed_dtype) {
-    check_packed_cache(k, k_scale, q);
+    check_packed_cache(TorchApi{"q", q}, k, k_scale);
     view_packed_cache(inputs, call, k, *packed_dtype);
   } else {
     inputs.k = call.view<3>("k", k);
@@ -88,7 +88,7 @@ Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weigh
   const auto cache = api.operand("k_cache", k_cache);
   OptionalType packed_dtype;
   if (k_cache.dim() == 4) {
-    check_packed_cache(k_cache, k_scale, q);
+    check_packed_cache(api, k_cache, k_scale);
     packed_dtype = (k_cache.scalar_type() == at::kByte ? q : k_cache).scalar_type();
   } else {
     host::require(k_cache.scalar_type() != at::kByte,

@@ -1,6 +1,6 @@
 """Cases of the indexer's scores and top-k, for dense and paged keys."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -113,7 +113,9 @@ class PagedIndexer(IndexerCase):
     has_token_lengths: bool = False
     max_keys: int | None = None
     packing: int | None = None
-    """The padding for each key of a packed cache. That needs fp8, key scales and a size that 4 divides."""
+    """The padding for each key of a packed cache. That needs fp8 and key scales."""
+    has_whole_pages: bool = False
+    """A packed cache is laid out as [pages, bytes], so that no gap falls between a page's rows."""
 
     def fill(self, values):
         width = -(-self.keys // self.page_size)
@@ -136,21 +138,13 @@ class PagedIndexer(IndexerCase):
         values.mark_unused("k_scale", unused)
         if self.packing is not None:
             cache = pack(*(values.soiled(name, torch.nan) for name in ("k", "k_scale")), self.packing)
-            values.add("k_cache", cache.flatten(1).view(torch.int32), may_expand=False)
-
-    def layout_of(self, name):
-        layout = super().layout_of(name)
-        # A page is contiguous.
-        return (
-            replace(layout, order=(), gaps=(0, *layout.gaps[1:]), far=layout.far * (-2 in layout.far))
-            if name == "k_cache"
-            else layout
-        )
+            values.add("k_cache", cache.flatten(1) if self.has_whole_pages else cache, may_expand=False)
 
     def call(self, tensors, *topk):
         cache, scales = tensors["k"], tensors.get("k_scale")
         if self.packing is not None:
-            cache, scales = tensors["k_cache"].view(torch.uint8).unflatten(1, (self.page_size, 1, -1)), None
+            cache, scales = tensors["k_cache"], None
+            cache = cache.unflatten(1, (self.page_size, 1, -1)) if self.has_whole_pages else cache
             cache = cache.view(self.key_dtype) if self.key_dtype else cache
         function = hipattn.paged_indexer_topk if topk else hipattn.paged_indexer_scores
         operands = tensors["q"], cache, tensors["weights"], tensors["block_table"], tensors["seqlens_k"]

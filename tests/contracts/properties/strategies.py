@@ -379,11 +379,14 @@ def indexer(draw, scope):
 def paged_indexer(draw, scope):
     fields = _indexer(draw, scope, ("k_cache", "block_table", "seqlens_k"))
     if fields["dtype"] in FP8 and draw(st.booleans()):
-        size = max(fields["size"] // 4, 1) * 4
-        fields.update(packing=draw(_choice(0, 0, 4, 12)), has_key_scales=True, size=size)
+        fields.update(
+            packing=draw(_choice(0, 0, 0, 4, 12, 1)), has_key_scales=True, has_whole_pages=draw(st.booleans())
+        )
+        # Hopper's fp8 units take only some layouts of a packed cache.
+        fields["repeats_dense"] &= not fields["use_fast_accum"]
     return PagedIndexer(
         **fields,
-        page_size=draw(_choice(1, 3, 16, 64, 64, 200)),
+        page_size=draw(_choice(1, 2, 3, 16, 24, 64, 64, 784, draw(_count(300)))),
         has_token_lengths=draw(st.booleans()),
         max_keys=draw(_mostly(None, draw(_count(fields["keys"] + 300, least=0)))),
     )

@@ -154,6 +154,23 @@ TEST_CASE("indexer plan: Hopper's fp8 units must be asked for") {
   }
 }
 
+TEST_CASE("indexer plan: a packed k takes the general kernel, on Hopper too") {
+  IndexerScoresParams params = scores_of(DType::e4m3fn, 1, 1, 999);
+  params.k = dense_view<3>(nullptr, DType::e4m3fn, {333, 3, 132});
+  params.is_packed = params.use_fast_accum = true;
+  CHECK_THROWS_WITH_AS(kernel_on("gfx950", params), Contains("no block_table"), InvalidArgument);
+  params.block_table = dense_view<2>(nullptr, DType::i32, {1, 333});
+  params.paged_keys = 999;
+  for (const Device& device : {hopper(), device_named("gfx950")})
+    CHECK(name_of(plan_indexer_scores(params, device).scores.kernel) ==
+          "IndexerScores<e4m3fn, matrix, 128, 0>");
+
+  params.k.size = {1, 1 << 24, 132};
+  CHECK_THROWS_WITH_AS(kernel_on("gfx950", params), Contains("bytes in a packed page"), InvalidArgument);
+  params.k.size = {333, 3, 131};
+  CHECK_THROWS_WITH_AS(kernel_on("gfx950", params), Contains("head size + 4"), InvalidArgument);
+}
+
 int64_t tile_keys(const IndexerScoresParams& params, const Device& device) {
   return explain_indexer_scores(params, device).tiles.front().second;
 }

@@ -23,6 +23,7 @@ struct IndexerProblem {
   IndexerInputs options{};
   int64_t page_size = 0;  // if it is not 0, it divides `keys`, and the pages lie in reverse order
   std::map<int, int> table_changes{};  // pages, by their place in the whole table
+  int64_t row_gap = 0;                 // elements after each row of k
 
   Values expected_scores() const {
     Values scores;
@@ -101,6 +102,32 @@ struct IndexerProblem {
     return pages;
   }
 
+  // The gaps have every bit set. A packed page ends with its scales.
+  TensorView<3> upload_keys(std::vector<Buffer>& buffers, int64_t pages, int64_t slots) const {
+    const Values key_values = paged(k, head_size);
+    const Values scales = options.is_packed ? paged(k_scale, 1) : Values{};
+    const int64_t row = head_size + (options.is_packed ? 4 : 0), width = element_bytes(k_type);
+    std::vector<uint8_t> bytes;
+    const auto append = [&](DType dtype, double value) {
+      for (int byte = 0; byte < element_bytes(dtype); ++byte) {
+        bytes.push_back(static_cast<uint8_t>(encode(dtype, value) >> (8 * byte)));
+        if (static_cast<int64_t>(bytes.size()) % ((row + row_gap) * width) == row * width)
+          bytes.resize(bytes.size() + row_gap * width, 0xFF);
+      }
+    };
+    for (int64_t first = 0; first < pages * slots; first += slots) {
+      for (int64_t index = first * head_size; index < (first + slots) * head_size; ++index)
+        append(k_type, key_values[index]);
+      for (int64_t key = first; options.is_packed && key < first + slots; ++key)
+        append(DType::f32, scales[key]);
+    }
+    const Buffer& buffer = buffers.emplace_back(k_type, pages * slots * (row + row_gap));
+    copy_to_device(buffer.data(), bytes.data(), bytes.size());
+    TensorView<3> view = buffer.view<3>({pages, slots, row + row_gap});
+    view.size[2] = row;
+    return view;
+  }
+
   IndexerInputs upload(std::vector<Buffer>& buffers) const {
     const auto add = [&](DType dtype, const Values& values) -> const Buffer& {
       return buffers.emplace_back(dtype, values);
@@ -109,9 +136,10 @@ struct IndexerProblem {
     const int64_t pages = batch * keys / slots;
     IndexerInputs inputs = options;
     inputs.q = add(q_type, q).view<4>({batch, tokens, heads, head_size});
-    inputs.k = add(k_type, paged(k, head_size)).view<3>({pages, slots, head_size});
+    inputs.k = upload_keys(buffers, pages, slots);
     inputs.weights = add(weights_type, weights).view<3>({batch, tokens, heads});
-    if (!k_scale.empty()) inputs.k_scale = add(DType::f32, paged(k_scale, 1)).view<2>({pages, slots});
+    if (!k_scale.empty() && !options.is_packed)
+      inputs.k_scale = add(DType::f32, paged(k_scale, 1)).view<2>({pages, slots});
     if (!k_start.empty()) inputs.k_start = add(DType::i32, k_start).view<2>({batch, tokens});
     if (!k_end.empty()) inputs.k_end = add(DType::i32, k_end).view<2>({batch, tokens});
     if (page_size > 0) {

@@ -99,6 +99,32 @@ TEST_CASE("indexer: decode walks over tiles of paged keys") {
   check_scores(problem, problem.run_scores(KernelPath::automatic, use_one_workgroup));
 }
 
+TEST_CASE("indexer: pages of one key, on 4-byte boundaries") {
+  for (const DType dtype : {kBf16, DType::e4m3fn}) {
+    IndexerProblem problem{dtype, dtype, 2, 1, 70, 9, 128};
+    problem.page_size = 1;
+    problem.row_gap = 4 / element_bytes(dtype);
+    for (const KernelPath path : {KernelPath::automatic, KernelPath::scalar}) {
+      INFO(std::string(name_of(dtype)), ", ", std::string(name_of(path)));
+      check_scores(problem, problem.run_scores(path));
+    }
+  }
+}
+
+TEST_CASE("indexer: packed pages with gaps between their rows, in words and in bytes") {
+  for (const auto& [head_size, gap] : {std::pair{128, 12}, {77, 2}}) {
+    IndexerProblem problem{DType::e4m3fn, DType::e4m3fn, 2, 1, 70, 9, head_size};
+    problem.k_scale = random_values(DType::f32, 140, 4);
+    problem.options.is_packed = true;
+    problem.page_size = 35;
+    problem.row_gap = gap;
+    for (const KernelPath path : {KernelPath::automatic, KernelPath::scalar}) {
+      INFO(std::string(name_of(path)), ", head size ", head_size);
+      check_scores(problem, problem.run_scores(path));
+    }
+  }
+}
+
 TEST_CASE("indexer: a page that does not exist voids the sequence that sees it") {
   IndexerProblem problem{kBf16, kBf16, 3, 2, 48, 33, 128};
   problem.page_size = 8;

@@ -16,38 +16,8 @@ from tests.ops.indexer.helpers import (
     int32,
     make_inputs,
     pack,
-    paginate,
 )
-
-KEYS = 768
-
-
-def make_call(backend, page_size=16, dtype=BF16, keys=KEYS, heads=40):
-    """Three sequences of two tokens."""
-    q, k, weights = make_inputs(backend, 2, keys, heads, batch=3, dtype=dtype)
-    pages, k_scale, table = paginate(k, backend.randn(3, keys), page_size)
-    lengths = int32([keys, keys - 67, 300], backend)
-    call = {"q": q, "weights": weights, "block_table": table, "seqlens_k": lengths}
-    is_packed = dtype.itemsize == 1
-    return call | ({"k_cache": pack(pages, k_scale)} if is_packed else {"k_cache": pages, "k_scale": k_scale})
-
-
-def results(call):
-    return hipattn.paged_indexer_scores(**call), hipattn.paged_indexer_topk(**call, topk=5)
-
-
-def assert_voids(sequence, call, good):
-    scores, lists = (x.clone() for x in good)
-    assert scores[sequence].isfinite().any()
-    scores[sequence] = scores[sequence].where(scores[sequence] == -torch.inf, torch.nan)
-    lists[sequence] = -1
-    assert_same(results(call), (scores, lists))
-
-
-def with_page(call, sequence, entry, page):
-    table = call["block_table"].clone()
-    table[sequence, entry] = page
-    return call | {"block_table": table}
+from tests.ops.indexer.paged_helpers import KEYS, assert_voids, make_call, make_paged, results, with_page
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gfx942", "gfx1151", "gfx1030", "gpu"], indirect=True)
@@ -144,20 +114,6 @@ def test_a_replayed_graph_sees_a_page_go(gpu):
     graph.replay()
     assert_same(replayed, results(call))
     assert_voids(2, call, good)
-
-
-def make_paged(backend, tokens, page_size, dtype, k_dtype=None):
-    """Three sequences of up to 384 keys. Past their ends, the cache holds NaN and the table nonsense."""
-    q, k, weights = make_inputs(backend, tokens, 384, 64, batch=3, dtype=dtype, k_dtype=k_dtype)
-    k_scale, lengths = backend.randn(3, 384), int32([384, 1, 259], backend)
-    k_end = lengths[:, None] + int32(range(1 - tokens, 1), backend)
-    expected = expected_scores(q, k, weights, k_scale=k_scale, k_end=k_end)
-
-    unused = torch.arange(384, device=backend.device) >= lengths[:, None]
-    k = k.float().masked_fill(unused[..., None], torch.nan).to(k.dtype)
-    pages, scales, table = paginate(k, k_scale.masked_fill(unused, torch.nan), page_size)
-    table = torch.where(unused[:, ::page_size], int32([[0], [-1], [2**31 - 1]], backend), table)
-    return (q, pages, weights, table, lengths), scales, k_end, expected
 
 
 @pytest.mark.parametrize("dtype", [FN, FNUZ], ids=str)

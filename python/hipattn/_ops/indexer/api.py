@@ -84,7 +84,7 @@ def paged_indexer_scores(
 
     `k_cache` is [pages, page size, D], with `k_scale` [pages, page size]. Or it is packed, as in DeepGEMM and
     aiter: [pages, page size, 1, D + 4], where each page holds its fp8 keys and then their float32 scales.
-    Packed uint8 has q's format.
+    Packed uint8 has q's format. Either form may have any page size and any strides.
 
     Key n of sequence b lies in page `block_table[b, n // page size]`. `seqlens_k` is int32: as [B, T], the
     keys that each token sees; as [B], the keys that the last token sees, while each earlier token sees one

@@ -1,7 +1,6 @@
 """The fake and CPU implementations of `torch.ops.hipattn._indexer_scores`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,16 +14,6 @@ def _score_type(q: Tensor) -> torch.dtype:
     return torch.float64 if q.dtype == torch.float64 else torch.float32
 
 
-def _unpack(cache: Tensor, head_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Views of the keys and of the scales in a packed cache."""
-    pages, slots = cache.shape[:2]
-    step, start = cache.stride(0), int(cache.storage_offset())
-    k = cache.view(dtype).as_strided((pages, slots, head_size), (step, head_size, 1))
-    k_scale = cache.new_empty(0, dtype=torch.float32)
-    k_scale.set_(cache.untyped_storage(), (start + slots * head_size) // 4, (pages, slots), (step // 4, 1))
-    return k, k_scale
-
-
 def _allocate(*arguments: Any) -> Tensor:
     inputs = Inputs(*arguments)
     if inputs.topk is None:
@@ -36,9 +25,6 @@ def _compute(*arguments: Any) -> Tensor:
     inputs = Inputs(*arguments)
     if abs(inputs.pos0) > 2**62:  # A compiled graph's is known only now.
         raise ValueError(f"pos0 must lie within 2^62 of 0, but is {inputs.pos0}")
-    if inputs.packed_dtype is not None and inputs.k.numel() > 0:
-        k, k_scale = _unpack(inputs.k, inputs.q.size(3), inputs.packed_dtype)
-        inputs = replace(inputs, k=k, k_scale=k_scale)
     dtype = _score_type(inputs.q)
     with torch.autocast("cpu", enabled=False):
         return scores(inputs, dtype) if inputs.topk is None else top_keys(inputs, dtype, inputs.topk)

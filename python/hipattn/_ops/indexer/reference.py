@@ -99,11 +99,11 @@ def _row_chunks(inputs: Inputs, dtype: torch.dtype) -> Iterator[tuple[tuple[slic
         chunk = q.new_empty((*q.shape[:2], inputs.keys))
         for n in range(0, inputs.stored_keys, key_step):
             keys = slice(n, min(n + key_step, inputs.stored_keys))
-            k = _keys_of(inputs.k, inputs, rows[0], keys, dtype)
-            dots = torch.unflatten(q.flatten(1, 2) @ k.mT, 1, q.shape[1:3])
+            k, k_scale = _keys_and_scales(inputs, rows[0], keys)
+            dots = torch.unflatten(q.flatten(1, 2) @ _dense(k, dtype).mT, 1, q.shape[1:3])
             sums = (weights.unsqueeze(2) @ dots.relu_()).squeeze(2)
-            if inputs.k_scale is not None:
-                sums *= _keys_of(inputs.k_scale, inputs, rows[0], keys, dtype).unsqueeze(1)
+            if k_scale is not None:
+                sums *= k_scale.unsqueeze(1)
             chunk[..., keys] = sums * inputs.scale
         masked = _masked(inputs, rows)
         yield rows, chunk.masked_fill_(masked, -torch.inf), masked
@@ -114,18 +114,31 @@ def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 
 
-def _keys_of(tensor: Tensor, inputs: Inputs, batches: slice, keys: slice, dtype: torch.dtype) -> Tensor:
-    """Part of k or k_scale, as [batch, key, ...]."""
+def _keys_and_scales(inputs: Inputs, batches: slice, keys: slice) -> tuple[Tensor, Tensor | None]:
+    """Part of k and of k_scale, as [batch, key, ...]."""
+    k, k_scale = inputs.k, inputs.k_scale
     if inputs.block_table is None:
-        return _dense(tensor[batches, keys], dtype)
-    page_size = tensor.size(1)
-    key = torch.arange(keys.start, keys.stop, device=tensor.device)
-    page = inputs.block_table[batches][:, key // page_size]
+        return k[batches, keys], None if k_scale is None else k_scale[batches, keys]
+    pages, page_size = k.shape[:2]
+    key = torch.arange(keys.start, keys.stop, device=k.device)
     # The keys of a page that does not exist are masked, or else their sequence is invalid.
-    page = page.clamp(0, tensor.size(0) - 1)
+    page, slot = inputs.block_table[batches][:, key // page_size].clamp(0, pages - 1), key % page_size
+    if inputs.packed_dtype is not None:
+        head_size = inputs.q.size(3)
+        scale_bytes = _packed_bytes(k, page, page_size * head_size + 4 * slot, 4)
+        key_bytes = _packed_bytes(k, page, slot * head_size, head_size)
+        return key_bytes.view(inputs.packed_dtype), scale_bytes.view(torch.float32).squeeze(2)
     # Not every torch can index fp8.
-    bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-    return _dense(bits[page, key % page_size].view(tensor.dtype), dtype)
+    bits = k.view(torch.uint8) if k.element_size() == 1 else k
+    return bits[page, slot].view(k.dtype), None if k_scale is None else k_scale[page, slot]
+
+
+def _packed_bytes(cache: Tensor, page: Tensor, first: Tensor, count: int) -> Tensor:
+    """[batch, key, count]: the bytes from each key's `first`, counted row after row through its page."""
+    byte = (first[:, None] + torch.arange(count, device=cache.device)).unsqueeze(0)
+    row_bytes = cache.size(3)
+    gathered = cache.view(torch.uint8)[page[..., None], byte // row_bytes, 0, byte % row_bytes]
+    return _dense(gathered, torch.uint8)
 
 
 def _ends(inputs: Inputs, rows: tuple[slice, slice]) -> Tensor:

@@ -1,0 +1,75 @@
+// Keys and scales in a packed cache with any strides.
+//
+// Read row after row, a page's bytes are its keys and then their scales. A row is longer than a key, so a key
+// lies in one row or two, and has at most one jump in memory:
+//
+//   row 0   | key 0            | key 1 ...
+//   row 1   | ... key 1    | key 2 ...
+#pragma once
+
+#include "hip/indexer/args.h"
+#include "hip/tile/elements.h"
+
+namespace hipattn::kernels {
+
+// A key's offset in k and its columns before the jump, in the one word that LDS has for a key.
+class PackedKeyPlace {
+  static constexpr int kColumnBits = 9;
+  static constexpr int kMostColumns = (1 << kColumnBits) - 1;  // more than any head size
+
+ public:
+  static HIPATTN_DEVICE int64_t of(const KeyArgs& keys, int page, int slot, int head_size) {
+    int row = slot * head_size;
+    const int column = keys.packed_row.take_from(row);
+    const int64_t offset = keys.k.offset(page, row) + column * keys.k.stride[2];
+    return offset << kColumnBits | min_of(keys.packed_row.value - column, kMostColumns);
+  }
+
+  static HIPATTN_DEVICE int64_t offset(int64_t place) { return place >> kColumnBits; }
+  static HIPATTN_DEVICE int columns_before_jump(int64_t place) {
+    return static_cast<int>(place) & kMostColumns;
+  }
+};
+
+// By bytes, as a scale may lie anywhere, and in two rows.
+HIPATTN_DEVICE float packed_scale(const KeyArgs& keys, int page, int slot) {
+  constexpr int kBytes = sizeof(float);
+  uint32_t bits = 0;
+  HIPATTN_UNROLL
+  for (int byte = 0; byte < kBytes; ++byte) {
+    int row = keys.packed_scales_at + slot * kBytes + byte;
+    const int column = keys.packed_row.take_from(row);
+    bits |= uint32_t{keys.k.address<uint8_t>(page, row)[column * keys.k.stride[2]]} << (8 * byte);
+  }
+  return bit_cast<float>(bits);
+}
+
+// It gathers chunks as a TileSource does, in loads of `Unit`: words where `has_aligned_words`, or else bytes.
+template <DType Stored, class Unit>
+struct PackedKeySource {
+  const KeyArgs& keys;
+  const int64_t* places;
+  int first_column, columns;  // of the whole key
+
+  // Units past the end repeat the last one's load and are then zeroed, so that all are in flight at once.
+  HIPATTN_DEVICE Chunk<Stored> gather(int row, int column) const {
+    constexpr int kUnit = sizeof(Unit);
+    Chunk<Stored> chunk{};
+    column += first_column;
+    if (column >= columns) return chunk;
+    const int64_t stride = kUnit == 1 ? keys.k.stride[2] : 1;
+    const int64_t jump = keys.k.stride[1] - keys.packed_row.value * stride;
+    const int64_t place = places[row];
+    const uint8_t* key = static_cast<const uint8_t*>(keys.k.data) + PackedKeyPlace::offset(place);
+    HIPATTN_UNROLL
+    for (int byte = 0; byte < kChunkBytes; byte += kUnit) {
+      const int at = min_of(column + byte, columns - kUnit);
+      const int64_t offset = at * stride + (at < PackedKeyPlace::columns_before_jump(place) ? 0 : jump);
+      const uint32_t unit = *reinterpret_cast<const Unit*>(key + offset);
+      chunk.word[byte / 4] |= (column + byte < columns ? unit : 0) << (byte % 4 * 8);
+    }
+    return chunk;
+  }
+};
+
+}  // namespace hipattn::kernels
