@@ -1,2 +1,3 @@
-// One translation unit for the folder, because reading torch's headers takes most of a file's time.
+// One translation unit for two small folders, because reading torch's headers takes most of a file's time.
 #include "torch/indexer/ops.cpp"
+#include "torch/merge/ops.cpp"

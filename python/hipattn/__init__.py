@@ -21,6 +21,7 @@ from hipattn._ops.common.kernel_path import kernel_path
 from hipattn._ops.conv1x1.op import conv1x1
 from hipattn._ops.indexer.api import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
 from hipattn._ops.kv_cache.op import append_kv_cache, flash_attn_with_kvcache
+from hipattn._ops.merge.op import merge_attention
 
 __all__ = [
     "Explanation",
@@ -41,6 +42,7 @@ __all__ = [
     "indexer_scores",
     "indexer_topk",
     "kernel_path",
+    "merge_attention",
     "paged_indexer_scores",
     "paged_indexer_topk",
     "patch",

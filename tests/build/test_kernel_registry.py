@@ -108,8 +108,14 @@ def indexer_calls(empty):
     yield lambda: hipattn.paged_indexer_scores(q, pages, empty(1, 1, 2), table, table[:, 0])
 
 
+def merge_calls(empty):
+    for types in itertools.product(FLOATS, FLOATS):
+        parts = [x for dtype in types for x in (empty(3, 2, 8, dtype=dtype), empty(2, 3))]
+        yield lambda parts=parts: hipattn.merge_attention(*parts)
+
+
 @pytest.mark.core
-@pytest.mark.parametrize("calls", [attention_calls, conv1x1_calls, indexer_calls])
+@pytest.mark.parametrize("calls", [attention_calls, conv1x1_calls, indexer_calls, merge_calls])
 def test_plans_name_only_kernels_that_are_built(kernel_backend, registered, calls):
     def empty(*size, dtype=torch.float32):
         return torch.empty(size, dtype=dtype, device=kernel_backend.device)

@@ -5,12 +5,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import hipattn
-from tests.contracts.properties.samples import ALL
+from tests.contracts.properties.samples import ALL, WITH_PRODUCTS
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
 on_both_gpu_paths = pytest.mark.parametrize("backend", ["gfx942", "gpu", "gpu-portable"], indirect=True)
 every_op = pytest.mark.parametrize("op", ALL)
+every_op_with_products = pytest.mark.parametrize("op", WITH_PRODUCTS)
 
 
 def tensors_of(case):

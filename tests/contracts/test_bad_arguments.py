@@ -58,7 +58,14 @@ def paged_indexer(backend):
     return hipattn.paged_indexer_scores, call
 
 
-each_op = pytest.mark.parametrize("op", [attention, varlen, decode, convolution, indexer, paged_indexer])
+def merge(backend):
+    sizes = {"out_a": (5, 2, 8), "lse_a": (2, 5), "out_b": (5, 2, 8), "lse_b": (2, 5), "out": (5, 2, 8)}
+    return hipattn.merge_attention, {name: backend.randn(*size) for name, size in sizes.items()}
+
+
+each_op = pytest.mark.parametrize(
+    "op", [attention, varlen, decode, convolution, indexer, paged_indexer, merge]
+)
 
 
 def assert_each_is_refused(function, call, spoil, message, error=ValueError):
@@ -124,6 +131,7 @@ def test_a_tensor_between_elements_is_refused(backend, op):
 def test_none_for_a_tensor_is_named(backend, op):
     function, call = op(backend)
     required = {"q", "x", "weight", "weights", "k_cache", "v_cache", "cu_seqlens_q", "cu_seqlens_k"}
+    required |= {"out_a", "lse_a", "out_b", "lse_b"}
     for name in (required | ({"k", "v"} if op is not decode else set())) & set(call):
         with pytest.raises(ValueError, match=f"^{name} must be a tensor, but is None"):
             function(**{**call, name: None})

@@ -5,10 +5,10 @@ import re
 import pytest
 
 import hipattn
-from tests.contracts.properties.samples import ALL, sample
+from tests.contracts.properties.samples import WITH_PRODUCTS, sample
 
 
-@pytest.mark.parametrize("op", ALL)
+@pytest.mark.parametrize("op", WITH_PRODUCTS)
 @pytest.mark.parametrize("backend", ["gfx942", "gfx950"], indirect=True)
 def test_operand_reads_are_counted_and_have_no_conflict(backend, op, monkeypatch, capfd):
     monkeypatch.setenv("HIPATTN_EMULATOR_BANKS", "1")

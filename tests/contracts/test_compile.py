@@ -51,6 +51,7 @@ def sample_arguments():
         hipattn.flash_attn_with_kvcache: (q[:, :1], k, k, new, new, None, None, int32(3, 6)),
         hipattn.indexer_scores: (q[0], k[0, :, 0], weights[0]),
         hipattn.indexer_topk: (q, k[:, :, 0], weights, 3),
+        hipattn.merge_attention: (q, randn(2, 4, 5), randn(2, 5, 4, 8), randn(2, 4, 5)),
         hipattn.paged_indexer_scores: (q, *pages),
         hipattn.paged_indexer_topk: (q, *pages, 3),
         bert_padding.index_first_axis: (q[0], torch.tensor([3, 1])),

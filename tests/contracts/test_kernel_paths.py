@@ -11,7 +11,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import hipattn
 from hipattn import _C, explain, kernel_path
 from hipattn.testing import emulate
-from tests.contracts.helpers import BF16, F16, F32, every_op, on_both_gpu_paths, plans_of, tensors_of
+from tests.contracts.helpers import (
+    BF16,
+    F16,
+    F32,
+    every_op,
+    every_op_with_products,
+    on_both_gpu_paths,
+    plans_of,
+    tensors_of,
+)
 from tests.contracts.properties.samples import ALL, ATTENTION, sample
 from tests.ops.attention.helpers import assert_same_bits, flash_attn, make_qkv, run_and_check
 
@@ -233,7 +242,7 @@ def paths_of(function, *args):
 
 
 @pytest.mark.core
-@every_op
+@every_op_with_products
 def test_matrix_units_are_used_for_each_type_that_they_take(kernel_backend, op):
     target = (_C.emulated_device() or _C.gpu_device(torch.cuda.current_device()))["target"]
     for dtype in (F16, BF16, F32) if op != "packed-indexer" else (torch.float8_e4m3fn,):
@@ -243,7 +252,7 @@ def test_matrix_units_are_used_for_each_type_that_they_take(kernel_backend, op):
 
 
 @on_both_gpu_paths
-@every_op
+@every_op_with_products
 def test_a_forced_path_is_taken_or_refused(backend, op):
     case = sample(op, backend)
     with hipattn.kernel_path("scalar"):

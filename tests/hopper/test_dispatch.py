@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hipattn import _C
-from tests.contracts.helpers import F32, every_op, plans_of, tensors_of
+from tests.contracts.helpers import F32, every_op_with_products, plans_of, tensors_of
 from tests.contracts.properties.samples import sample
 
 PERSISTENT_ATTENTION = ["HopperAttentionForward", "HopperAttentionBackward", "HopperAttentionBackward"]
@@ -32,7 +32,7 @@ def test_the_samples_meet_hoppers_own_kernels(gpu, op, bodies):
     assert [kernel.split("<")[0] for kernel in kernels if kernel.startswith("Hopper")] == bodies
 
 
-@every_op
+@every_op_with_products
 @pytest.mark.parametrize("gpu", ["gpu-portable"], indirect=True)
 def test_the_portable_path_takes_none_of_hoppers_kernels(gpu, op):
     case = sample(op, gpu)

@@ -9,6 +9,7 @@ from tests.contracts.properties.conv1x1 import Conv1x1
 from tests.contracts.properties.indexer import Indexer, PagedIndexer
 from tests.contracts.properties.kv_cache import KvCache
 from tests.contracts.properties.memory import Layout
+from tests.contracts.properties.merge import Merge
 
 __all__ = [
     "Attention",
@@ -18,6 +19,7 @@ __all__ = [
     "KvCache",
     "Layout",
     "Mask",
+    "Merge",
     "PagedIndexer",
     "Sdpa",
     "Varlen",

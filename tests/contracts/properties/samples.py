@@ -4,7 +4,18 @@ from dataclasses import replace
 
 import torch
 
-from tests.contracts.properties import Attention, Conv1x1, Indexer, KvCache, Mask, PagedIndexer, Sdpa, Varlen
+from tests.contracts.properties import (
+    Attention,
+    Conv1x1,
+    Indexer,
+    KvCache,
+    Mask,
+    Merge,
+    PagedIndexer,
+    Sdpa,
+    Varlen,
+)
+from tests.contracts.properties.merge import PARTS
 
 _HEADS = {"batch": 2, "queries": 19, "keys": 83, "key_heads": 2, "group": 2, "size": 64, "value_size": 64}
 _TRAINED = {"wanted": ("q", "k", "v", "mask", "sinks"), "incoming": ("out", "lse")}
@@ -20,6 +31,7 @@ _IMAGES = {
     "has_bias": True,
     "wanted": ("x", "weight", "bias"),
 }
+_ROWS = {"queries": 19, "heads": 3, "size": 72, "spread": 3.0, "empty_share": 0.2}
 _FILLS_DEVICE = {"compute_units": 1, "batch": 1, "queries": 125, "keys": 170, "key_heads": 1}
 # A GPU's compute units can't be made fewer, so these calls grow. On Hopper they take its own kernels.
 _ON_GPU = {
@@ -51,7 +63,12 @@ INDEXER = {
         {**_SCORES, "dtype": torch.float8_e4m3fn, "page_size": 16, "packing": 0, "use_fast_accum": True},
     ),
 }
-ALL = {**ATTENTION, **CONV1X1, **INDEXER}
+MERGE = {
+    "merge": (Merge, {**_ROWS, "batch": 2, "wanted": PARTS}),
+    "merge-in-place": (Merge, {**_ROWS, "batch": None, "into": "out_a"}),
+}
+WITH_PRODUCTS = {**ATTENTION, **CONV1X1, **INDEXER}
+ALL = {**WITH_PRODUCTS, **MERGE}
 
 
 def sample(op, backend, **changes):

@@ -17,11 +17,13 @@ from tests.contracts.properties import (
     KvCache,
     Layout,
     Mask,
+    Merge,
     PagedIndexer,
     Sdpa,
     Varlen,
 )
 from tests.contracts.properties.memory import SIDES
+from tests.contracts.properties.merge import PARTS
 from tests.ops.attention.mask_helpers import STRUCTURES
 
 FLOATS = (float16, bfloat16, float32)
@@ -392,4 +394,31 @@ def paged_indexer(draw, scope):
     )
 
 
-OPS = {op.__name__: op for op in (attention, sdpa, varlen, kv_cache, conv1x1, indexer, paged_indexer)}
+@st.composite
+def merge(draw, scope):
+    fields = _common(draw, scope, (*PARTS, "out", "grad_out", "grad_lse"))
+    size = draw(_head_size(scope, 512) | _count(4200))
+    rows = (2**24 if scope.is_gpu else 2**16) / max(size, 32)
+    heads = draw(_count(min(rows, 70)))
+    queries = draw(_count(rows / heads))
+    sizes = {"batch": draw(_count(rows / heads / queries)), "queries": queries, "heads": heads, "size": size}
+    if empty := draw(_mostly(None, *sizes, odds=20)):
+        sizes[empty] = 0
+    if draw(st.booleans()):
+        sizes["batch"] = None
+    types = {"out_a": fields["dtype"], "out_b": draw(_mostly(fields["dtype"], *FLOATS, odds=2))}
+    writable = [name for name, dtype in types.items() if dtype == torch.promote_types(*types.values())]
+    into = draw(_choice(None, None, "out", *writable))
+    spread = draw(_choice(1.0, 1.0, 5.0, 100.0, 1e9))
+    return Merge(
+        **fields,
+        **sizes,
+        dtype_b=types["out_b"],
+        spread=spread,
+        empty_share=draw(_choice(0.0, 0.3, 0.9)),
+        into=into,
+        wanted=() if into else draw(st.just(PARTS) | _subsets(PARTS)),
+    )
+
+
+OPS = {op.__name__: op for op in (attention, sdpa, varlen, kv_cache, conv1x1, indexer, paged_indexer, merge)}

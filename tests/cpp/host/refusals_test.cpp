@@ -5,6 +5,7 @@
 #include "hipattn/conv1x1.h"
 #include "hipattn/indexer.h"
 #include "hipattn/kv_cache.h"
+#include "hipattn/merge.h"
 #include "host/dry_run.h"
 
 namespace hipattn::test {
@@ -300,6 +301,21 @@ TEST_CASE("refusals: the convolution's backward") {
   op.holds_to_output("grad_x", &Params::grad_x, &Params::grad_out);
   op.holds_to_output("grad_weight", &Params::grad_weight, &Params::weight);
   op.holds_to_output("grad_bias", &Params::grad_bias, &Params::x);
+}
+
+TEST_CASE("refusals: the merge") {
+  using Params = MergeParams;
+  const Op op(Params{rows(), rows(), lse(), lse(), rows(), lse()}, plan_merge, launch_merge);
+  op.holds_to_device();
+  op.holds_to_input("out_a", &Params::out_a);
+  op.holds_to_input("out_b", &Params::out_b);
+  op.holds_to_input("lse_a", &Params::lse_a);
+  op.holds_to_input("lse_b", &Params::lse_b);
+  op.holds_to_input("out", &Params::out);
+  op.holds_to_input("lse", &Params::lse);
+  op.accepts([](Params& params) { params.out = params.out_b; });
+  op.launch_refuses("lse_a shares memory with lse", [](Params& params) { params.lse = params.lse_a; });
+  op.launch_refuses("out and lse are written", [](Params& params) { params.lse.data = params.out.data; });
 }
 
 IndexerInputs indexer() {

@@ -1,0 +1,1 @@
+"""The merge of partial results of attention."""

@@ -1,0 +1,1 @@
+#include "hip/merge/merge_parts.hip"
