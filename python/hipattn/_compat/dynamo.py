@@ -24,6 +24,13 @@ def assume_constant_result(function: Function) -> Function:
     return function
 
 
+def mark_static_address(tensor: torch.Tensor) -> None:
+    """Without it, a compiled function's own CUDA graphs would copy the tensor. It does import dynamo."""
+    from torch._dynamo import mark_static_address
+
+    mark_static_address(tensor)
+
+
 def only_inline(function: Function) -> Function:
     """Dynamo may trace it as part of a caller, but never by itself. `disable` would forbid both."""
     skip = eval_frame._FrameAction.SKIP

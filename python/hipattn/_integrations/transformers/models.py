@@ -1,6 +1,6 @@
-"""Reads a packed batch's samples where they enter a model.
+"""Reads a packed batch's samples, or a step of continuous batching, once, where they enter a model.
 
-transformers looks for them only if there is no cache and no `attention_mask`, and many models hand their
+transformers looks for samples only if there is no cache and no `attention_mask`, and many models hand their
 `position_ids` to neither the mask nor the attention function. There is no hook for a model's inputs that sees
 every model, so each class's `forward` is wrapped. For another attention, the wrapper only passes the call on.
 """
@@ -25,6 +25,7 @@ from hipattn._integrations.transformers.packing import (
     starts_from_ids,
     starts_from_positions,
 )
+from hipattn._integrations.transformers.paged_cache import PAGED, read_step
 from hipattn._integrations.transformers.snapshot import snapshot
 
 _OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
@@ -61,6 +62,8 @@ def _watched(forward: Callable[..., Any], uses_interface: bool) -> Callable[...,
 
     @functools.wraps(forward)
     def forward_by_samples(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.config._attn_implementation == PAGED and "cache" in kwargs and "hipattn_step" not in kwargs:
+            kwargs["hipattn_step"] = read_step(kwargs)
         if self.config._attn_implementation != "hipattn":
             return forward(self, *args, **kwargs)
         outer, packing = running.packing, None

@@ -16,9 +16,11 @@ def register_transformers() -> None:
             'Upgrade it, or use attn_implementation="sdpa" under hipattn.patch().'
         )
     from hipattn._integrations.transformers.attention import attend
+    from hipattn._integrations.transformers.batching import adapt_continuous_batching
     from hipattn._integrations.transformers.masks import make_mask
     from hipattn._integrations.transformers.models import watch_models
 
     watch_models()
+    adapt_continuous_batching()
     transformers.AttentionInterface.register("hipattn", attend)
     transformers.AttentionMaskInterface.register("hipattn", make_mask)
