@@ -161,8 +161,8 @@ def test_opcheck(one_of_each, fresh_compiler, appends):
     all_options = [
         options.get(each.name, each.default_value) for each in ops.flash_attn.default._schema.arguments[3:-5]
     ]
-    torch.library.opcheck(private, (*tensors, True, 2, *all_options, "auto"))
-    torch.library.opcheck(ops._flash_attn_with_kvcache, (*tensors, True, 2), options)
+    torch.library.opcheck(private, (*tensors, True, *all_options, None, None, 2, "auto"))
+    torch.library.opcheck(ops._flash_attn_with_kvcache, (*tensors, True), options | {"num_splits": 2})
 
 
 @pytest.mark.parametrize("backend", ["gfx942", "gpu"], indirect=True)
