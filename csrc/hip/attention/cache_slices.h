@@ -159,7 +159,8 @@ class KeySlice : FragmentShape<Type> {
         }
         Product::template multiply_span<true>(scores, span, left, Atom::right_from(lines));
       }
-      if (step % 2 == 1) end_batch_of_loads();  // or every fragment would be made before the first is used
+      // Or every fragment would be made before the first is used. gfx11's take twice the VGPRs.
+      if (step % 2 == 1 || kFamily == Family::rdna3) end_batch_of_loads();
     }
     Atom::complete(scores);
   }

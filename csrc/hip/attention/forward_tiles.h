@@ -24,11 +24,12 @@ enum ForwardVariant : int {
   kE4m3fnuzDecodeForward,
 };
 
-// The widest heads of the paged variants.
-inline constexpr int kLargestPagedSize = 128;
+inline constexpr SetOf<int> kPagedVariants{kPagedForward, kFp8PagedForward};
+// The widest heads of the paged and decode variants.
+inline constexpr int kLargestPagedSize = 256;
 
 constexpr bool takes_masks(int variant) { return variant == kGeneralForward || variant == kScoreModForward; }
-constexpr bool is_paged_variant(int variant) { return variant == kPagedForward || variant == kFp8PagedForward; }
+constexpr bool is_paged_variant(int variant) { return kPagedVariants.has(variant); }
 constexpr bool splits_keys(int variant) { return variant == kGeneralForward || variant >= kPagedForward; }
 
 // Pages, fp8 and a work list. The general variant does without them where the paged ones exist.
@@ -93,6 +94,9 @@ struct ForwardTiles {
                   wide_stages() + kind.padded_bytes(rows(), depth));
   }
 
+  // Either loop's, in the paged variants.
+  constexpr int key_offsets() const { return loop == ForwardLoop::wide ? wide_lds_bytes() : mask_tiles(); }
+
   // The pipelined loop holds two stages of K and V, in whole panels (swizzled_tile.h).
   constexpr int staged_columns() const { return ceil_div(depth, 64) * 64; }
 
@@ -104,8 +108,8 @@ struct ForwardTiles {
   constexpr int lds_bytes(int variant) const {
     if (loop == ForwardLoop::decode) return decode_offsets() + key_offsets_bytes(keys);
     if (loop == ForwardLoop::pipelined) return 4 * keys * staged_columns() * element_bytes(kind.dtype);
+    if (is_paged_variant(variant)) return key_offsets() + key_offsets_bytes(keys);
     if (loop == ForwardLoop::wide) return wide_lds_bytes();
-    if (is_paged_variant(variant)) return mask_tiles() + key_offsets_bytes(keys);
     return mask_tiles() +
            (variant == kScoreModForward ? rows() * mask_tile_pitch(kind.family, keys, false) : 0);
   }
@@ -119,10 +123,14 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
     {.families = Family::cdna4, .variants = kGeneralForward, .tiles = {.occupancy = 2}},
     {.families = kCdna, .up_to_size = 128, .variants = kGeneralForward, .tiles = {.keys = 32, .occupancy = 2, .prefetches_unaligned = true}},
     {.families = kCdna, .variants = kGeneralForward, .tiles = {.keys = 32, .occupancy = 2}},
+    {.families = Family::cdna4, .up_to_size = 128, .variants = kPagedVariants, .tiles = {.wave_rows = 32, .occupancy = 2}},
+    {.families = kCdna, .up_to_size = 64, .variants = kPagedVariants, .tiles = {.wave_rows = 32, .occupancy = 2}},
+    {.families = kCdna, .up_to_size = 128, .variants = kPagedVariants, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
+    {.families = kCdna, .variants = kPagedVariants, .tiles = {.waves = 8, .keys = 32}},
     // Two small workgroups, which work during each other's barriers.
-    {.families = Family::cdna4, .variants = {kAlternativeForward, kPagedForward, kFp8PagedForward}, .tiles = {.wave_rows = 32, .occupancy = 2}},
+    {.families = Family::cdna4, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .occupancy = 2}},
     {.families = kCdna, .up_to_size = 64, .tiles = {.wave_rows = 32, .occupancy = 2}},
-    {.families = kCdna, .variants = {kAlternativeForward, kPagedForward, kFp8PagedForward}, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
+    {.families = kCdna, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
     // gfx90a's float16, which has no pipeline.
     {.families = Family::cdna2, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2}},
     {.families = Family::cdna2, .up_to_size = 128, .tiles = {.waves = 8, .wave_rows = 32}},
@@ -136,7 +144,7 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
     // Q and the output take most of a lane's VGPRs.
     {.families = Family::rdna4, .up_to_size = 192, .variants = kPlainForward, .tiles = {.waves = 8, .keys = 32}},
     {.families = Family::rdna4, .variants = kPlainForward, .tiles = {.waves = 8, .keys = 16}},
-    {.families = kRdna, .variants = {kPagedForward, kFp8PagedForward}, .tiles = {.waves = 8}},
+    {.families = kRdna, .variants = kPagedVariants, .tiles = {.waves = 8}},
     {.families = kRdna, .up_to_size = 64, .variants = kScoreModForward, .tiles = {.waves = 8}},
     {.families = kRdna, .variants = kScoreModForward, .tiles = {.waves = 8, .keys = 32}},
     {.families = kRdna, .up_to_size = 64, .variants = kAlternativeForward, .tiles = {.wave_rows = 32, .keys = 32, .stages = 2}},
@@ -155,9 +163,10 @@ inline constexpr TileRow<ForwardTiles> kTiledForwardRows[] = {
      .tiles = {.wave_rows = 32, .occupancy = 2, .stages = 2, .tail_keys = 16, .prefetches_unaligned = true}},
     {.families = Family::nvidia, .up_to_size = 128, .variants = kPlainForward, .tiles = {.wave_rows = 32, .occupancy = 2, .tail_keys = 16}},
     {.families = Family::nvidia, .variants = kPlainForward, .tiles = {.occupancy = 2, .tail_keys = 16}},
-    {.families = Family::nvidia, .up_to_size = 64, .variants = {kPagedForward, kFp8PagedForward}, .tiles = {.wave_rows = 32, .keys = 48, .occupancy = 3}},
-    {.families = Family::nvidia, .variants = kPagedForward, .tiles = {.wave_rows = 32, .occupancy = 2}},
-    {.families = Family::nvidia, .variants = kFp8PagedForward, .tiles = {.wave_rows = 32, .keys = 48, .occupancy = 2}},
+    {.families = Family::nvidia, .up_to_size = 64, .variants = kPagedVariants, .tiles = {.wave_rows = 32, .keys = 48, .occupancy = 3}},
+    {.families = Family::nvidia, .up_to_size = 128, .variants = kPagedForward, .tiles = {.wave_rows = 32, .occupancy = 2}},
+    {.families = Family::nvidia, .up_to_size = 128, .variants = kFp8PagedForward, .tiles = {.wave_rows = 32, .keys = 48, .occupancy = 2}},
+    {.families = Family::nvidia, .variants = kPagedVariants, .tiles = {.keys = 48, .occupancy = 2}},
     {.families = Family::nvidia, .up_to_size = 64, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 3, .stages = 2}},
     {.families = Family::nvidia, .variants = kScoreModForward, .tiles = {.wave_rows = 32, .keys = 32, .occupancy = 2, .stages = 2}},
     {.families = Family::nvidia, .up_to_size = 64, .variants = kAlternativeForward,

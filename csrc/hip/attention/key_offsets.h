@@ -12,14 +12,12 @@
 
 #include "hip/arch/hints.h"
 #include "hip/attention/sequence.h"
-#include "hip/tile/tile_source.h"
 
 namespace hipattn::kernels {
 
 template <int Keys, int Stride = Keys>
 class KeyOffsets {
  public:
-  static constexpr int kKeys = Keys;
   static constexpr int kBytes = key_offsets_bytes(Keys);
 
   // `own` is the key of each tile that this thread looks up.
@@ -74,37 +72,5 @@ class KeyOffsets {
 HIPATTN_DEVICE const char* head_in_cache(const HeadsView& view, int head) {
   return static_cast<const char*>(view.data) + (view.offset(0, 0, head) << (is_fp8(view.dtype) ? 0 : 1));
 }
-
-// Takes the place of TokenRows, for the tiles that have been published.
-template <DType Type, class Offsets, bool IsFp8>
-class LocatedRows {
- public:
-  HIPATTN_DEVICE LocatedRows(int64_t* offsets, const HeadsView& view, int head, int length, int columns)
-      : offsets_(offsets), view_(view), data_(head_in_cache(view, head)), length_(length), columns_(columns) {}
-
-  HIPATTN_DEVICE auto source(int first, int /*skipped*/ = 0) const {
-    const auto row_address = [data = data_, offsets = Offsets::in_tile(offsets_, first)](int row) HIPATTN_LAMBDA {
-      return reinterpret_cast<const Element<Type>*>(data + offsets[row]);
-    };
-    return tile_source<Type>(row_address, length_ - first, columns_, view_.column_stride, view_.access, IsFp8 ? view_.dtype : Type);
-  }
-
-  template <bool Interior, class Loader, class Tile>
-  HIPATTN_DEVICE void begin_load(Loader& loader, const Tile& tile, int first) const {
-    auto rows = source(first);
-    if constexpr (Interior) {
-      rows.rows = Offsets::kKeys;
-      loader.begin_chunks(tile, rows);
-    } else {
-      loader.begin(tile, rows);
-    }
-  }
-
- private:
-  int64_t* offsets_;
-  const HeadsView& view_;
-  const char* data_;
-  int length_, columns_;
-};
 
 }  // namespace hipattn::kernels

@@ -20,9 +20,8 @@
 #include "hip/attention/forward_rows.h"
 #include "hip/attention/forward_tiles.h"
 #include "hip/attention/hidden_keys.h"
-#include "hip/attention/key_offsets.h"
+#include "hip/attention/key_rows.h"
 #include "hip/attention/tile_range.h"
-#include "hip/attention/token_rows.h"
 #include "hip/tile/resident_operand.h"
 
 namespace hipattn::kernels {
@@ -43,9 +42,6 @@ class TiledForward {
   static constexpr int kMaskTiles = kTiles.mask_tiles();
   static constexpr bool kGeneral = Variant == kGeneralForward;
   static constexpr bool kIsResident = Variant == kScoreModForward;
-  static constexpr bool kIsPaged = is_paged_variant(Variant) && Product::kKind.is_matrix();
-  static constexpr bool kMayBePaged = kGeneral && serves_caches(Product::kKind, Size, Variant);
-  static constexpr bool kIsFp8 = kIsPaged && Variant == kFp8PagedForward;
   // CDNA's plain calls have a pipeline, which `tune` weighs against this loop at its simplest. At the
   // smallest head size, the softmax is most of any loop's work.
   static constexpr bool kLazy =
@@ -61,16 +57,15 @@ class TiledForward {
   static constexpr bool kFetchesBoth =
       is_cdna(kFamily) && Product::kKind.is_matrix() && kGeneral && !kInSlices;
 
-  static_assert(!kIsPaged || !kDoubleBuffered);
+  static_assert(!is_paged_variant(Variant) || !kDoubleBuffered);
 
   using Queries = QueryTile<kTiles.rows()>;
-  using Offsets = KeyOffsets<kKeys>;
-  using Rows = Choose<kIsPaged, LocatedRows<Type, Offsets, kIsFp8>, TokenRows<Type, kMayBePaged>>;
+  using Rows = KeyRows<Product, Size, Variant, kKeys>;
   using Scores = Accumulator<Product, kWaveRows, kKeys>;
   using KeysTile = LdsTile<Product, kKeys, kDepth, Sum::over_columns>;
   using ValuesTile = LdsTile<Product, kKeys, kValues, Sum::over_rows>;
   template <class Tile>
-  using Loader = Choose<kIsFp8, Fp8Loader<Tile, kThreads>, UnalignedLoader<Tile, kThreads, kTiles.prefetches_unaligned>>;
+  using Loader = typename Rows::template Loader<Tile, kThreads, kTiles.prefetches_unaligned>;
 
  public:
   HIPATTN_DEVICE TiledForward(const AttentionArgs& args, const Queries& queries, int first_value, char* lds)
@@ -78,9 +73,7 @@ class TiledForward {
         queries_(queries),
         lds_(lds),
         first_value_(first_value),
-        offsets_(args, queries.sequence().keys, thread_index(), lds + kMaskTiles),
-        keys_(rows_of(args.k, false, 0, args.head_size)),
-        values_(rows_of(args.v, true, first_value, args.value_size)),
+        kv_(args, queries.sequence().keys, queries.key_head(), first_value, lds + kMaskTiles),
         q_(lds),
         rows_(args, queries, wave_index() * kWaveRows, lds + kMaskTiles) {}
 
@@ -100,28 +93,8 @@ class TiledForward {
   }
 
  private:
-  HIPATTN_DEVICE Rows rows_of(const HeadsView& view, bool are_values, int first_column, int columns) const {
-    const Tokens& tokens = queries_.sequence().keys;
-    if constexpr (kIsPaged) {
-      return {offsets_.of(are_values), view, queries_.key_head(), tokens.length, columns};
-    } else {
-      return {args_.batch, view, tokens, queries_.key_head(), first_column, columns};
-    }
-  }
-
-  // The tile from `first_key` must have been looked up.
-  HIPATTN_DEVICE void locate(int first_key) {
-    if (thread_index() >= kKeys) return;
-    offsets_.publish(first_key);
-    offsets_.look_up(first_key + kKeys);
-  }
-
   HIPATTN_DEVICE void attend_to_run(const TileRange<kKeys>& tiles, bool is_first) {
-    if constexpr (kIsPaged) {
-      offsets_.look_up(tiles.first());
-      locate(tiles.first());
-      workgroup_sync();
-    }
+    kv_.open(tiles.first());
     if constexpr (kIsResident) rows_.mods().fetch(tiles.first(), map_.at(tiles.first()));
     if (!kInSlices && (!kIsResident || tiles.first() != after_run_)) {
       stage_ = 0;
@@ -165,9 +138,9 @@ class TiledForward {
   HIPATTN_DEVICE void load_slice(int first_key, int first_column, bool loads_queries = true) {
     Loader<KeysTile> key_loader;
     Loader<ValuesTile> value_loader;
-    key_loader.begin(key_tile(0), keys_.source(first_key, first_column));
+    key_loader.begin(key_tile(0), kv_.keys.source(first_key, first_column));
     if (loads_queries) q_.begin(queries_.template source<Type>(args_.q, first_column, args_.head_size));
-    if constexpr (kDoubleBuffered) value_loader.begin(value_tile(0), values_.source(first_key));
+    if constexpr (kDoubleBuffered) value_loader.begin(value_tile(0), kv_.values.source(first_key));
     key_loader.finish(key_tile(0));
     if constexpr (kDoubleBuffered) value_loader.finish(value_tile(0));
     if (loads_queries) q_.finish();
@@ -182,13 +155,13 @@ class TiledForward {
     if constexpr (kIsResident) is_last = false;
     const bool computes =
         rows_.template sees_any<Interior>(first_key, kKeys, flags) && (Interior || !is_tail(first_key));
-    if constexpr (kIsPaged) locate(next_key);
+    kv_.advance(first_key);
     Loader<ValuesTile> value_loader;
     Loader<KeysTile> key_loader;
     if constexpr (kFetchesBoth) {
       fetch_both<Interior>(value_loader, key_loader, first_key, is_last);
     } else if (!kDoubleBuffered || !is_last) {
-      begin_load<Interior>(values_, value_loader, value_tile(next_stage()),
+      begin_load<Interior>(kv_.values, value_loader, value_tile(next_stage()),
                            kDoubleBuffered ? next_key : first_key);
     }
     Scores scores{};
@@ -225,9 +198,9 @@ class TiledForward {
     if constexpr (kIsResident) rows_.mods().fetch(first_key + kKeys, tiles.next);
     const bool prefetches = !kInSlices && !is_last;
     if constexpr (kFetchesBoth) {
-      if (prefetches) key_loader.copy_unfetched(key_tile(next_stage()), keys_.source(first_key + kKeys));
+      if (prefetches) key_loader.copy_unfetched(key_tile(next_stage()), kv_.keys.source(first_key + kKeys));
     } else if (prefetches) {
-      begin_load<Interior>(keys_, key_loader, key_tile(next_stage()), next_key);
+      begin_load<Interior>(kv_.keys, key_loader, key_tile(next_stage()), next_key);
     }
     if (computes) {
       if constexpr (!kMasksFirst) rows_.template modify_scores<Interior>(scores, first_key, flags);
@@ -255,11 +228,11 @@ class TiledForward {
   HIPATTN_DEVICE void fetch_both(ValueLoader& value_loader, KeyLoader& key_loader, int first_key,
                                  bool is_last) const {
     if constexpr (Interior) {
-      values_.template begin_load<true>(value_loader, value_tile(next_stage()), first_key);
-      keys_.template begin_load<true>(key_loader, key_tile(next_stage()), first_key + kKeys);
+      kv_.values.template begin_load<true>(value_loader, value_tile(next_stage()), first_key);
+      kv_.keys.template begin_load<true>(key_loader, key_tile(next_stage()), first_key + kKeys);
     } else {
-      const auto values = values_.source(first_key);
-      auto keys = keys_.source(first_key + kKeys);
+      const auto values = kv_.values.source(first_key);
+      auto keys = kv_.keys.source(first_key + kKeys);
       if (is_last) keys.rows = 0;
       value_loader.locate(values);
       key_loader.locate(keys);
@@ -273,14 +246,13 @@ class TiledForward {
   const Queries& queries_;
   char* lds_;
   int first_value_;
-  Offsets offsets_;
-  Rows keys_, values_;
+  Rows kv_;
   ResidentOperand<Product, kTiles.waves, kWaveRows, kDepth, kTiles.prefetches_unaligned> q_;
   int whole_keys_ = 0;
   // What the score-mod variant loads in a run's last step: the next run's first tile, or else its own again.
   int after_run_ = -1;
   int stage_ = 0;  // the offset of the stage that a step reads
-  ForwardRows<Product, Queries, Scores, Accumulator<Product, kWaveRows, kValues>, Variant, kIsFp8 || (kMayBePaged && Type != DType::f32), kLazy> rows_;
+  ForwardRows<Product, Queries, Scores, Accumulator<Product, kWaveRows, kValues>, Variant, Rows::kMayBeFp8, kLazy> rows_;
   Choose<takes_masks(Variant), TileMap<kKeys, kIsResident>, NoTileMap<kKeys>> map_;
 };
 

@@ -9,6 +9,7 @@
 //          two or three stages     each a slice [keys, depth] of K or V, transposed where that is needed
 //          P [rows, keys]
 //          floats [rows, peers]    through which the peers agree on a row's maximum
+//          KeyOffsets              in the paged variants
 //
 // A step passes K's slices, then V's, through the stages in turn. Each slice loads during the products with
 // the `stages` - 1 before it, and takes one barrier. Sharing P takes one more.
@@ -17,8 +18,8 @@
 #include "hip/attention/forward_rows.h"
 #include "hip/attention/forward_tiles.h"
 #include "hip/attention/hidden_keys.h"
+#include "hip/attention/key_rows.h"
 #include "hip/attention/tile_range.h"
-#include "hip/attention/token_rows.h"
 #include "hip/tile/product.h"
 #include "hip/tile/tile_loader.h"
 
@@ -43,6 +44,7 @@ class WideForward {
   static constexpr int kStageBytes = kTiles.wide_stage_bytes();
   static constexpr int kWeights = kTiles.wide_weights();
   static constexpr int kRowValues = kTiles.wide_row_values();
+  static constexpr int kKeyOffsets = kTiles.key_offsets();
   static constexpr bool kGeneral = Variant == kGeneralForward;
 
   // A wavefront's output holds its own columns of each slice.
@@ -56,6 +58,7 @@ class WideForward {
   };
 
   using Queries = QueryTile<kTiles.rows()>;
+  using Rows = KeyRows<Product, Size, Variant, kKeys>;
   using Scores = Accumulator<Product, 16, kOwnKeys>;
   using Weights = typename Product::template Registers<16, kKeys>;
   using OutSlice = Accumulator<Product, 16, kOwnColumns>;
@@ -72,8 +75,7 @@ class WideForward {
         lds_(lds),
         // Neighbouring wavefronts go to different SIMDs, which decode's few rows then all keep busy.
         peer_(wave_index() % kPeers),
-        keys_(args.batch, args.k, queries.sequence().keys, queries.key_head(), 0, args.head_size),
-        values_(args.batch, args.v, queries.sequence().keys, queries.key_head(), 0, args.value_size),
+        kv_(args, queries.sequence().keys, queries.key_head(), 0, lds + kKeyOffsets),
         rows_(args, queries, wave_index() / kPeers * 16) {}
 
   HIPATTN_DEVICE void invalidate() { rows_.invalidate(); }
@@ -85,8 +87,9 @@ class WideForward {
     load_queries();
     const Range own{rows_.first_row(), rows_.first_row() + 16};
     map_.for_each_run(args_, queries_, own, 0, tiles, [&](const TileRange<kKeys>& run) HIPATTN_LAMBDA {
+      kv_.open(run.first());
       for_each_slice<false, 0, kAhead>([&](int slice) HIPATTN_LAMBDA {
-        load_while<false, KeySlice>(keys_, run.first(), slice, slice, []() HIPATTN_LAMBDA {});
+        load_while<false, KeySlice>(kv_.keys, run.first(), slice, slice, []() HIPATTN_LAMBDA {});
       });
       workgroup_sync();
       run.for_each_tile([&](auto interior, int first_key, bool is_last)
@@ -146,11 +149,11 @@ class WideForward {
   }
 
   // Fills the stage of `turn` while `work` reads another.
-  template <bool Interior, class Slice, class Work>
-  HIPATTN_DEVICE void load_while(const TokenRows<Type, kGeneral>& tokens, int first_key, int slice, int turn,
+  template <bool Interior, class Slice, class Tokens, class Work>
+  HIPATTN_DEVICE void load_while(const Tokens& tokens, int first_key, int slice, int turn,
                                  const Work& work, bool exists = true) {
     const Slice tile(stage(turn));
-    TileLoader<Slice, kThreads> loader;
+    typename Rows::template Loader<Slice, kThreads, false> loader;
     if constexpr (Interior) {
       tokens.begin_whole(loader, tile, first_key, slice * kWidth);
     } else if (exists) {
@@ -168,18 +171,19 @@ class WideForward {
     const TileFlags flags = Interior ? TileFlags{} : map_.at(first_key);
     const bool computes = rows_.template sees_any<Interior>(first_key, kKeys, flags);
     const int own_first_key = first_key + peer_ * kOwnKeys;
+    kv_.advance(first_key);
     Scores scores{};
     const auto add_scores = [&](int slice) HIPATTN_LAMBDA {
       if (computes)
         with_constant(slice, [&](auto constant) HIPATTN_LAMBDA { multiply_keys(scores, constant); });
     };
     for_each_slice<Interior, 0, kSlices - kAhead>([&](int slice) HIPATTN_LAMBDA {
-      load_while<Interior, KeySlice>(keys_, first_key, slice + kAhead, slice + kAhead,
+      load_while<Interior, KeySlice>(kv_.keys, first_key, slice + kAhead, slice + kAhead,
                                      [&]() HIPATTN_LAMBDA { add_scores(slice); });
       workgroup_sync();
     });
     for_each_slice<Interior, kSlices - kAhead, kSlices>([&](int slice) HIPATTN_LAMBDA {
-      load_while<Interior, ValueSlice>(values_, first_key, slice + kAhead - kSlices, slice + kAhead,
+      load_while<Interior, ValueSlice>(kv_.values, first_key, slice + kAhead - kSlices, slice + kAhead,
                                        [&]() HIPATTN_LAMBDA { add_scores(slice); });
       if (slice < kSlices - 1) workgroup_sync();
     });
@@ -212,13 +216,13 @@ class WideForward {
     // Dropout leaves no registers for a slice on its way.
     if constexpr (!Interior) weigh();
     for_each_slice<Interior, 0, kSlices - kAhead>([&](int slice) HIPATTN_LAMBDA {
-      load_while<Interior, ValueSlice>(values_, first_key, slice + kAhead, kSlices + slice + kAhead,
+      load_while<Interior, ValueSlice>(kv_.values, first_key, slice + kAhead, kSlices + slice + kAhead,
                                        [&]() HIPATTN_LAMBDA { add_values(slice); });
       workgroup_sync();
     });
     for_each_slice<Interior, kSlices - kAhead, kSlices>([&](int slice) HIPATTN_LAMBDA {
       load_while<Interior, KeySlice>(
-          keys_, first_key + kKeys, slice + kAhead - kSlices, kSlices + slice + kAhead,
+          kv_.keys, first_key + kKeys, slice + kAhead - kSlices, kSlices + slice + kAhead,
           [&]() HIPATTN_LAMBDA { add_values(slice); }, !is_last);
       workgroup_sync();
     });
@@ -312,9 +316,9 @@ class WideForward {
   char* lds_;
   int peer_;
   int first_turn_ = 0;  // of the step
-  TokenRows<Type, kGeneral> keys_, values_;
+  Rows kv_;
   typename Product::template Held<16, kWidth> held_[kHeldSlices]{};
-  ForwardRows<Product, Queries, Scores, Accumulator<OwnColumns, 16, Size / kPeers>, Variant, kGeneral> rows_;
+  ForwardRows<Product, Queries, Scores, Accumulator<OwnColumns, 16, Size / kPeers>, Variant, Rows::kMayBeFp8> rows_;
   Choose<kGeneral, TileMap<kKeys>, NoTileMap<kKeys>> map_;
 };
 

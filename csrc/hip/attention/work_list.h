@@ -62,8 +62,7 @@ class AttentionWorkList {
     int64_t keys[2] = {};
     HIPATTN_NO_UNROLL
     for (int index = thread_index(); index < args_.entries; index += kThreads) {
-      if (offset_falls(args_.inputs.batch, index)) count_atomically(&counts_.falling_offsets);
-      const Entry entry = entry_of(index, from_first_seen_key(args_.inputs, read_sequence(args_.inputs, index)));
+      const Entry entry = entry_of(index, from_first_seen_key(args_.inputs, read_sequence(index)));
       if (index < kThreads) first_ = entry.sequence;
       args_.list.sequences[index].sequence = entry.sequence;
       const int64_t own = int64_t{entry.tiles} * entry.sequence.keys.length;
@@ -100,7 +99,7 @@ class AttentionWorkList {
       }
       Entry entry = entry_of(index, sequence);
       const int keys = sequence.keys.length, share = entry.launch == 0 ? +keys_in_split_[0] : +keys_in_split_[1];
-      entry.splits = args_.forced_splits > 0 ? args_.forced_splits : clamp_to(keys / share, 1, kMostListedSplits);
+      entry.splits = clamp_to(keys / share, 1, args_.most_splits);
       const float of_longest = static_cast<float>(keys) * fast_reciprocal(2 * static_cast<float>(entry.splits) * static_cast<float>(share));
       entry.piece_class = static_cast<int>(min_of(of_longest * kPieceClasses, kPieceClasses - 1.0F));
       if (entry.tiles > 0) visit(entry);
@@ -120,8 +119,10 @@ class AttentionWorkList {
     const int pieces = entry.tiles * entry.splits;
     const int first = end_of_longer(entry.launch, entry.piece_class) +
                       count_atomically(&counts_.listed[entry.launch][entry.piece_class], pieces);
+    const int tokens = entry.splits * entry.sequence.queries.span;
+    const int64_t first_token = entry.splits == 1 ? 0 : count_atomically(&counts_.partial_tokens, tokens);
     args_.list.sequences[entry.index] = {entry.sequence, entry.splits == 1 ? Divisor{} : Divisor::of(entry.splits), first, pieces,
-                                         claim_partial_tokens(entry) * args_.inputs.heads};
+                                         first_token * args_.inputs.heads};
     Piece piece{entry.index, entry.tiles - 1, 0};
     HIPATTN_NO_UNROLL
     for (int index = 0; index < pieces; ++index) {
@@ -130,36 +131,32 @@ class AttentionWorkList {
     }
   }
 
-  // Splits are forced only on packed sequences, all of whose tokens then have room.
-  HIPATTN_DEVICE int64_t claim_partial_tokens(const Entry& entry) const {
-    const Tokens& queries = entry.sequence.queries;
-    if (args_.forced_splits > 0) return int64_t{entry.splits} * queries.first;
-    return entry.splits == 1 ? 0 : count_atomically(&counts_.partial_tokens, entry.splits * queries.span);
-  }
-
   HIPATTN_DEVICE void end_launch(int launch) const {
     HIPATTN_NO_UNROLL
     for (int piece = end_of_longer(launch, -1) + thread_index(); piece < args_.rules[launch].end; piece += kThreads)
       args_.list.pieces[piece] = {-1, 0, 0};
   }
 
-  static HIPATTN_DEVICE Sequence read_sequence(const AttentionArgs& args, int entry) {
+  HIPATTN_DEVICE Sequence read_sequence(int entry) const {
+    const AttentionArgs& args = args_.inputs;
     const BatchArgs& batch = args.batch;
     if (batch.offsets_q.data == nullptr) return sequence_at(args, entry);
-    const int index = entry - 1;
-    const Tokens queries = packed_tokens(batch.offsets_q, batch.sequences, batch.query_capacity, index);
-    if (index < 0 || index == batch.sequences) return {0, queries, {}, 0, false};
-    const int64_t length = batch.offsets_k.data == nullptr
-                               ? batch.seqlens_k.at(index)
-                               : int64_t{batch.offsets_k.at(index + 1)} - batch.offsets_k.at(index);
-    const bool is_invalid = length < 0 || length > batch.key_capacity || batch.offsets_q.at(index) < 0 ||
-                            batch.offsets_q.at(index + 1) > batch.query_capacity;
-    return align_tokens(args, index, queries, {index, 0, batch.key_capacity, static_cast<int>(length)}, is_invalid);
-  }
+    if (batch.sequences == 0) return {0, {0, 0, entry == 0 ? batch.query_capacity : 0, 0}, {}, 0, false};
+    // No load waits for another, since every other workgroup of the call waits for this one.
+    const int index = clamp_to(entry - 1, 0, batch.sequences - 1);
+    const bool has_offsets = batch.offsets_k.data != nullptr;
+    const TableView<int32_t>& keys = has_offsets ? batch.offsets_k : batch.seqlens_k;
+    const int begin = batch.offsets_q.at(index), end = batch.offsets_q.at(index + 1);
+    const int64_t first_key = keys.at(index), end_key = keys.at(has_offsets ? index + 1 : index);
 
-  static HIPATTN_DEVICE bool offset_falls(const BatchArgs& batch, int entry) {
-    return batch.offsets_q.data != nullptr && entry > 0 && entry <= batch.sequences &&
-           batch.offsets_q.at(entry) < batch.offsets_q.at(entry - 1);
+    const bool is_before = entry == 0, is_after = entry > batch.sequences;
+    const Range own = clip(is_before ? 0 : is_after ? end : begin, is_before ? begin : is_after ? batch.query_capacity : end, batch.query_capacity);
+    if (end < begin) count_atomically(&counts_.falling_offsets);
+    const int64_t length = is_before || is_after ? 0 : end_key - (has_offsets ? first_key : 0);
+    const bool is_real = !is_before && !is_after;
+    const bool is_invalid = is_real && (length < 0 || length > batch.key_capacity || begin < 0 || end > batch.query_capacity);
+    return align_tokens(args, index, {0, own.begin, own.size(), is_real ? own.size() : 0},
+                        {index, 0, batch.key_capacity, static_cast<int>(length)}, is_invalid);
   }
 
   template <int Mask>

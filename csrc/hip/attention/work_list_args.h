@@ -6,7 +6,6 @@
 namespace hipattn::kernels {
 
 inline constexpr int kWorkListThreads = 256;
-inline constexpr int kMostListedSplits = 256;
 
 // The pieces of one launch.
 struct PieceRule {
@@ -28,7 +27,7 @@ struct WorkListArgs {
   Divisor tile_rows;   // of the others
   int few_rows;
   int entries;        // a packed batch has one more before its sequences, and one after
-  int forced_splits;  // or 0
+  int most_splits;
 };
 
 // Pieces are sorted into this many classes by their keys.

@@ -30,11 +30,13 @@ class Fp8Loader : ChunkGrid<Tile, Threads> {
     fetch(source, 0, [](const uint8_t* row, int column) HIPATTN_LAMBDA { return Codes::load(row + column); });
   }
 
-  HIPATTN_DEVICE void finish(const Tile& tile, int skipped_rows = 0) const {
+  HIPATTN_DEVICE void finish(const Tile& tile) const { store(tile); }
+
+  HIPATTN_DEVICE void store(const Tile& tile, int skipped_rows = 0) const {
     if (format_ == DType::e4m3fn) {
-      store<DType::e4m3fn>(tile, skipped_rows);
+      store_as<DType::e4m3fn>(tile, skipped_rows);
     } else {
-      store<DType::e4m3fnuz>(tile, skipped_rows);
+      store_as<DType::e4m3fnuz>(tile, skipped_rows);
     }
   }
 
@@ -44,7 +46,7 @@ class Fp8Loader : ChunkGrid<Tile, Threads> {
     HIPATTN_NO_UNROLL
     for (int skipped = 0; skipped < Tile::kRows; skipped += Passes * kPassRows) {
       begin(tile, source, skipped);
-      finish(tile, skipped);
+      store(tile, skipped);
     }
   }
 
@@ -75,7 +77,7 @@ class Fp8Loader : ChunkGrid<Tile, Threads> {
   }
 
   template <DType Format>
-  HIPATTN_DEVICE void store(const Tile& tile, int skipped_rows) const {
+  HIPATTN_DEVICE void store_as(const Tile& tile, int skipped_rows) const {
     HIPATTN_UNROLL
     for (int index = 0; index < Passes * kColumnPasses; ++index) {
       const int pass = index / kColumnPasses, c = index % kColumnPasses;

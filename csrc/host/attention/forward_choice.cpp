@@ -109,22 +109,22 @@ ForwardKernels choose_forward_kernels(const AttentionParams& params, const Devic
   const int size = head_size_bucket(params, {64, 128, 256});
   const auto cache_kernel = [&](int variant) { return kCacheForwardSpec.id(params.q.dtype, path, size, variant); };
   // The decode kernel sums Q K^T in its own order, which a backward pass could not repeat.
-  const bool has_cache_kernels = has_all_kernels(params, path) && needs.are_met_by(kCacheForwardSpec) &&
+  const bool has_cache_kernels = has_all_kernels(params, path) && size <= kernels::kLargestPagedSize && needs.are_met_by(kCacheForwardSpec) &&
                                  !params.softmax_state && !params.out_residual;
   std::optional<KernelId> decode;
-  if (has_cache_kernels && size != kernels::kAnyHeadSize) decode = cache_kernel(kernels::decode_variant(params.k.dtype));
+  if (has_cache_kernels) decode = cache_kernel(kernels::decode_variant(params.k.dtype));
 
-  if (usual.is_specialized && !is_listed && !getenv("X_DECODE")) return {usual};
+  if (usual.is_specialized && !is_listed) return {usual};
   if (decode && has_only_few_rows(params)) return {*decode, std::nullopt, is_listed};
   if (usual.variant != kernels::kGeneralForward) return {usual};  // it fills the device as it is
   if (!params.offsets_q) decode.reset();
-  if (has_cache_kernels && size <= kernels::kLargestPagedSize)
+  if (has_cache_kernels)
     return {cache_kernel(needs.has(kFp8Kv) ? kernels::kFp8PagedForward : kernels::kPagedForward), decode, is_listed};
 
   KernelId general = general_kernel(params, path);
-  // Pages with dropout, for one, need a size that still serves caches.
-  if (has_all_kernels(params, path) && (is_listed || needs.has(kPagedKv) || needs.has(kFp8Kv))) general.size = std::max(general.size, 192);
-  return {general, decode, is_listed};
+  // Pages with dropout, for one, need the size that still serves caches.
+  if (has_all_kernels(params, path) && (is_listed || needs.has(kPagedKv) || needs.has(kFp8Kv))) general.size = kernels::kAnyHeadSize;
+  return {general, std::nullopt, is_listed};
 }
 
 ForwardTiles tiles_of(const Device& device, const KernelId& kernel) {

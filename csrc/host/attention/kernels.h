@@ -27,7 +27,7 @@ inline constexpr KernelSpec kPlainForwardSpec{"plain", kGeneralForwardSpec.heade
 inline constexpr Features kUsualScoreMods{kMask, kLogitTransforms, kDropout};
 inline constexpr KernelSpec kScoreModForwardSpec{"score-mod", kGeneralForwardSpec.header,
                                                  kGeneralForwardSpec.body, kUsualScoreMods};
-// Its decode and paged variants are built for 16-bit heads of up to 256 and 128 on matrix units.
+// Its decode and paged variants are built for 16-bit heads of up to 256 on matrix units.
 inline constexpr KernelSpec kCacheForwardSpec{"cache", kGeneralForwardSpec.header, kGeneralForwardSpec.body,
                                               {kLogitTransforms, kLargeSoftcap, kPagedKv, kFp8Kv, kSplitKv}};
 

@@ -47,14 +47,14 @@ int64_t ordered_heads(const AttentionInputs& inputs) {
 }  // namespace
 
 Launch mask_map_launch(const AttentionInputs& inputs, const Device& device) {
-  if (!inputs.mask || getenv("X_NOMAP")) return {};
-  // A launch takes about as long as a few steps of a main loop.
-  constexpr int64_t kFewestSteps = 8;
+  if (!inputs.mask) return {};
+  // A launch takes about as long as a few steps of a main loop. Most additive masks are biases, which hide nothing.
+  const int64_t fewest_steps = inputs.mask->dtype == DType::boolean ? 8 : 32;
   const int64_t key_blocks = ceil_div<int64_t>(key_capacity(inputs), kMapBlock);
   const int64_t steps =
       product_of({workgroup_count(inputs, inputs.q.size[1] * group_size(inputs), kMapBlock), key_blocks});
   const int64_t blocks = map_view(inputs, nullptr).numel();
-  if (key_blocks < 2 || steps < kFewestSteps * device.compute_units || blocks > kMaxCount) return {};
+  if (key_blocks < 2 || steps < fewest_steps * device.compute_units || blocks > kMaxCount) return {};
   return {{"hip/attention/mask_map.h", "AttentionMaskMap"},
           ceil_div<int64_t>(blocks, blocks_in_workgroup(device)),
           kernels::kMapThreads};

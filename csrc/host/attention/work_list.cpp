@@ -15,7 +15,6 @@ int64_t sequence_bytes(int entries) {
   constexpr int64_t kPiece = sizeof(kernels::Piece);
   return ceil_div<int64_t>(entries * int64_t{sizeof(kernels::SequenceWork)}, kPiece) * kPiece;
 }
-int X(const char* n, int d) { const char* v = getenv(n); return v ? atoi(v) : d; }
 
 }  // namespace
 
@@ -23,13 +22,11 @@ WorkListLayout::WorkListLayout(const AttentionParams& params, const Device& devi
                                const KernelId* decode)
     : entries_(static_cast<int>(sequence_count(params) + (params.offsets_q ? 2 : 0))),
       few_rows_(decode != nullptr ? kFewRows : -1),
-      forced_splits_(params.key_splits),
       tile_rows_(kernels::Divisor::of(tiles_of(device, forward).rows())) {
   if (decode != nullptr) rules_[0] = add_launch(params, device, *decode, entries_, 0);
   const int64_t with_more_rows = decode != nullptr ? packed_rows(params) / (kFewRows + 1) : entries_;
   rules_[1] = add_launch(params, device, forward, std::min<int64_t>(entries_, with_more_rows), rules_[0].end);
-  partial_rows_ = std::min(forced_splits_ > 0 ? kMaxCount * kMaxKeySplits : partial_rows_,
-                           most_splits_ > 1 ? product_of({most_splits_, params.lse.numel()}) : 0);
+  partial_rows_ = std::min(partial_rows_, product_of({most_splits_, params.lse.numel()}));
 }
 
 kernels::PieceRule WorkListLayout::add_launch(const AttentionParams& params, const Device& device,
@@ -44,15 +41,16 @@ kernels::PieceRule WorkListLayout::add_launch(const AttentionParams& params, con
   // Decode waits on memory, so its last workgroups run faster for being few. Others don't, and need pieces of at
   // most one workgroup's share.
   const bool is_decode = tiles.loop == kernels::ForwardLoop::decode;
-  const int64_t workgroups = int64_t{device.compute_units} * std::max(2, tiles.occupancy) * (is_decode ? X("X_DEC", 2) : X("X_TALL", 4)) / 2;
+  const int64_t workgroups = int64_t{device.compute_units} * std::max(2, tiles.occupancy) * (is_decode ? 1 : 2);
   kernels::PieceRule rule{.first = first,
                           .split_pieces = static_cast<int>(std::max<int64_t>(1, workgroups / workgroups_of_piece)),
-                          .fewest_keys = std::max(X("X_FEWEST", rows <= tiles.wave_rows || is_decode ? 128 : 256), tiles.keys)};
+                          .fewest_keys = std::max(rows <= tiles.wave_rows || is_decode ? 128 : 256, tiles.keys)};
 
-  const int64_t splits = forced_splits_ > 0 ? forced_splits_
-                                            : std::clamp<int64_t>(key_capacity(params) / rule.fewest_keys, 1, std::min(rule.split_pieces, kernels::kMostListedSplits));
-  const int64_t all_split = product_of({whole_tiles, splits});
-  const int64_t pieces = forced_splits_ > 0 ? all_split : std::min(all_split, whole_tiles + rule.split_pieces);
+  // More would take long to merge.
+  constexpr int kMostSplits = 256;
+  const int64_t splits = std::clamp<int64_t>(key_capacity(params) / rule.fewest_keys, 1,
+                                             std::min(rule.split_pieces, params.key_splits > 0 ? params.key_splits : kMostSplits));
+  const int64_t pieces = std::min(product_of({whole_tiles, splits}), whole_tiles + rule.split_pieces);
   require_count("the number of workgroups", product_of({pieces, workgroups_of_piece}), kMaxCount / 2);
   rule.end = first + static_cast<int>(pieces);
   most_splits_ = std::max(most_splits_, static_cast<int>(splits));
@@ -69,7 +67,7 @@ int64_t WorkListLayout::bytes() const { return sequence_bytes(entries_) + rules_
 kernels::WorkList WorkListLayout::enqueue(const kernels::AttentionArgs& inputs, void* workspace, Queue& queue) const {
   const kernels::WorkList list{static_cast<kernels::SequenceWork*>(workspace),
                                reinterpret_cast<kernels::Piece*>(static_cast<char*>(workspace) + sequence_bytes(entries_))};
-  const kernels::WorkListArgs args{inputs, list, {rules_[0], rules_[1]}, tile_rows_, few_rows_, entries_, forced_splits_};
+  const kernels::WorkListArgs args{inputs, list, {rules_[0], rules_[1]}, tile_rows_, few_rows_, entries_, most_splits_};
   queue.launch(launch(), &args);
   return list;
 }

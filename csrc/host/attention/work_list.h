@@ -31,7 +31,7 @@ class WorkListLayout {
   kernels::PieceRule add_launch(const AttentionParams& params, const Device& device, const KernelId& kernel,
                                 int64_t most_sequences, int first);
 
-  int entries_, few_rows_, forced_splits_;
+  int entries_, few_rows_;
   kernels::Divisor tile_rows_;
   int most_splits_ = 1;
   int64_t partial_rows_ = 0;

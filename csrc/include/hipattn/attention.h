@@ -70,7 +70,7 @@ struct AttentionInputs {
 struct AttentionParams : AttentionInputs {
   TensorView<4> out;   // [B, Sq, H, Dv], with a last stride of 1
   TensorView<3> lse;   // f32 [B, H, Sq]
-  // Split-KV, where 0 lets the plan choose. With 1, the bits of a packed or cached sequence don't depend on the
+  // Split-KV, where 0 lets the plan choose. For packed sequences in pages, it is the most that one gets. With 1, the bits of a packed or cached sequence don't depend on the
   // rest of its batch.
   int key_splits = 0;
 

@@ -9,6 +9,7 @@
 #include "torch/attention/autograd.h"
 #include "torch/attention/layout.h"
 #include "torch/attention/options.h"
+#include "torch/common/cache_autocast.h"
 #include "torch/common/written.h"
 
 namespace hipattn::ops {
@@ -130,6 +131,10 @@ std::tuple<Tensor> flash_attn_varlen_out(VarlenArguments&& packed, const std::op
   return {results[0].toTensor().squeeze(0)};
 }
 
+void cast_packed(const BoxedCall& call, c10::DeviceType device) {
+  (call.argument("block_table").isNone() ? cast_first(3) : cast_to_cache("k", {"q"}))(call, device);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hipattn, library) {
@@ -144,11 +149,11 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   const std::string packed = "(" + schema_of<VarlenArguments>({"block_table", "causal_top_left"}) + ", str? _path=None";
   define_op(library, "_flash_attn_varlen" + packed + ") -> (Tensor out, Tensor lse)");
   register_kernel(library, "_flash_attn_varlen", kComposite, flash_attn_varlen);
-  register_autocast(library, "_flash_attn_varlen", 3);
+  register_autocast(library, "_flash_attn_varlen", cast_packed);
 
   define_op(library, "_flash_attn_varlen_out" + packed + ", Tensor(out!) out) -> Tensor");
   register_kernel(library, "_flash_attn_varlen_out", kComposite, flash_attn_varlen_out);
-  register_autocast(library, "_flash_attn_varlen_out", 3);
+  register_autocast(library, "_flash_attn_varlen_out", cast_packed);
 }
 
 }  // namespace hipattn::ops

@@ -99,15 +99,15 @@ void register_autocast(torch::Library& library, const char* public_op, const Aut
   }
 }
 
-void register_autocast(torch::Library& library, const char* public_op, int count) {
-  register_autocast(library, public_op, [=](const BoxedCall& call, c10::DeviceType device) {
+AutocastRule cast_first(int count) {
+  return [=](const BoxedCall& call, c10::DeviceType device) {
     for (int index = 0; index < count; ++index) {
       c10::IValue& value = torch::jit::peek(*call.stack, index, call.arguments().size());
       // fp8 is narrower already, and stays.
       if (!value.isTensor() || !value.toTensor().defined() || value.toTensor().element_size() == 1) continue;
       value = at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), value.toTensor(), device);
     }
-  });
+  };
 }
 
 void register_autograd(torch::Library& library, const char* private_op,

@@ -85,9 +85,11 @@ void register_boxed(torch::Library& library, const char* op, c10::DispatchKey ke
 using AutocastRule = std::function<void(const BoxedCall&, c10::DeviceType)>;
 void register_autocast(torch::Library& library, const char* public_op, const AutocastRule& cast);
 
-// Under autocast, the public op's first `count` arguments become the lower-precision type, as for torch's
-// matrix products.
-void register_autocast(torch::Library& library, const char* public_op, int count);
+// The first `count` arguments become the lower-precision type, as for torch's matrix products.
+AutocastRule cast_first(int count);
+inline void register_autocast(torch::Library& library, const char* public_op, int count) {
+  register_autocast(library, public_op, cast_first(count));
+}
 
 // `differentiate` runs the private op's calls in which an input needs a gradient.
 void register_autograd(torch::Library& library, const char* private_op,

@@ -12,7 +12,7 @@
 #include "host/kv_cache/checks.h"
 #include "torch/attention/options.h"
 #include "torch/common/written.h"
-#include "torch/kv_cache/autocast.h"
+#include "torch/common/cache_autocast.h"
 
 namespace hipattn::ops {
 namespace {
@@ -144,7 +144,7 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   define_op(library, front_out + arguments + ", Tensor(out!) out) -> Tensor");
   register_kernel(library, front_out.c_str(), kComposite, flash_attn_with_kvcache_out);
   for (const std::string& name : {front, front_out})
-    register_autocast(library, name.c_str(), cast_to_cache({"q", "k", "v"}));
+    register_autocast(library, name.c_str(), cast_to_cache("k_cache", {"q", "k", "v"}));
 
   for (const auto& [name, format] :
        {std::pair<std::string, SchemaFormat>("_cache_attend", {}), {"_cache_append_attend", {{}, {}, caches}}}) {

@@ -3,7 +3,7 @@
 #include "hipattn/kv_cache.h"
 #include "host/kv_cache/checks.h"
 #include "torch/common/written.h"
-#include "torch/kv_cache/autocast.h"
+#include "torch/common/cache_autocast.h"
 
 namespace hipattn::ops {
 namespace {
@@ -56,7 +56,7 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   const std::string inputs = "(" + schema_of<SlotAppendArguments>({{}, {}, {"k_cache", "v_cache"}});
   define_op(library, "_append_kv_cache" + inputs + ", *, str? _path=None) -> ()");
   register_kernel(library, "_append_kv_cache", c10::DispatchKey::CompositeImplicitAutograd, append_kv_cache);
-  register_autocast(library, "_append_kv_cache", cast_to_cache({"k", "v"}));
+  register_autocast(library, "_append_kv_cache", cast_to_cache("k_cache", {"k", "v"}));
 
   define_op(library, "_slot_append" + inputs + ", str path) -> ()");
   register_kernel(library, "_slot_append", c10::DispatchKey::CUDA, slot_append_kernel);

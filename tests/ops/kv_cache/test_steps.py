@@ -31,8 +31,8 @@ def test_decode_and_prefill_in_one_call(backend, stored):
 
 @pytest.mark.parametrize("backend", ["gfx942", "gfx1151", "gpu", "gpu-portable"], indirect=True)
 @pytest.mark.parametrize(("size", "stored"), [(128, None), (256, None), (128, FP8[1]), (256, FP8[0])])
-def test_decode_with_wide_heads(backend, size, stored):
-    step = make_step(backend, (1, 1, 1), (530, 33, 2), size=size, dtype=torch.bfloat16, stored=stored)
+def test_wide_heads(backend, size, stored):
+    step = make_step(backend, (1, 1, 9), (530, 33, 200), size=size, dtype=torch.bfloat16, stored=stored)
     check_step(step)
 
 
@@ -70,7 +70,7 @@ def test_options(one_of_each, option, stored):
         "softcap": {"softcap": 2.0, "softmax_scale": 0.5},
         "alibi": {"alibi_slopes": one_of_each.randn(4).abs() / 64},
         "sinks": {"sinks": 3 * one_of_each.randn(4)},
-        "splits": {"num_splits": 9},
+        "splits": {"num_splits": 2},
     }
     check_step(make_step(one_of_each, *MIXED, stored=stored, **options[option]))
 
@@ -89,6 +89,13 @@ def test_lengths_as_offsets_give_the_same_bits(one_of_each):
     step = make_step(one_of_each, *MIXED)
     offsets = torch.cat([int32([0], one_of_each), step["seqused_k"].cumsum(0).int()])
     assert_same_bits(run_step(step | {"seqused_k": None, "cu_seqlens_k": offsets}), run_step(step))
+
+
+def test_autocast_converts_q_and_never_the_pages(one_of_each):
+    step = make_step(one_of_each, (1, 2), (9, 30))
+    with torch.autocast(one_of_each.device.type, torch.bfloat16):
+        results = run_step(step | {"q": step["q"].float()})
+    assert_same_bits(results, run_step(step))
 
 
 def test_s_aux_names_the_sinks(one_of_each):
@@ -120,8 +127,9 @@ def test_any_strides_give_the_same_bits(kernel_backend, layout, stored):
 
 
 @two_caches
-def test_nothing_outside_the_tensors_is_read(kernel_backend, stored):
-    step = make_step(kernel_backend, *MIXED, size=48, page_size=5, stored=stored)
+@pytest.mark.parametrize("backend", hipattn.testing.emulated_targets(), indirect=True)
+def test_nothing_outside_the_tensors_is_read(backend, stored):
+    step = make_step(backend, *MIXED, size=48, page_size=5, stored=stored)
     step["block_table"] -= 1  # so that the first and the last page are used
     step |= {name: step[name][1:-1] for name in "kv"}
     expected = check_step(step)
@@ -217,7 +225,7 @@ def test_subnormal_halves_count_in_decode(backend, tiny):
 
 @two_caches
 def test_a_replayed_graph_follows_the_lengths(gpu, stored):
-    step = make_step(gpu, [5] * 8, [9000] * 8, size=128, heads=32, key_heads=8, stored=stored, padding=300)
+    step = make_step(gpu, [5] * 8, [9000] * 8, size=128, heads=4, key_heads=1, stored=stored, padding=300)
     step["out"] = torch.empty_like(step["q"])
     run_step(step)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
