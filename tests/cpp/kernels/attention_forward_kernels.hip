@@ -22,7 +22,7 @@ const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<32, 96, 
     "AttentionForward");
 const BothPaths<DType::f16, 64> f16;
 const BothPaths<DType::f32, 64> f32;
-const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<32, 96, 128, 256>,
+const KernelSet<AttentionForward, DType::bf16, KernelPath::matrix, Ints<32, 96, 128, 256, kAnyHeadSize>,
                 Ints<kPlainForward>>
     plain("AttentionForward");
 const KernelSet<AttentionForward, DType::f16, KernelPath::matrix, Ints<64>,

@@ -197,6 +197,15 @@ TEST_CASE("attention: packed offsets past the end give NaN") {
   run.check_backward();
 }
 
+TEST_CASE("attention: the plain variant takes the widest heads, through inner tiles and edges") {
+  if (!has_matrix_product(test_queue().device().family, DType::bf16)) return;
+  AttentionCase shape = shaped(DType::bf16, 1, 1, 1, 60, 135, 512, 496);
+  shape.scale = 0.0625;
+  shape.window_right = 0;
+  CHECK(name_of(AttentionRun(shape).check_forward().forward.kernel) ==
+        "AttentionForward<bf16, matrix, 512, 1>");
+}
+
 TEST_CASE("attention: heads that pass through in slices") {
   AttentionCase shape = shaped(DType::bf16, 1, 1, 1, 35, 40, 264, 272);
   shape.scale = 0.0625;

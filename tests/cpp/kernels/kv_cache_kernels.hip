@@ -1,2 +1,2 @@
-// The attention kernels that kv_cache_test.cpp reaches are in attention_forward_kernels.hip.
+// The attention kernels that kv_cache_test.cpp reaches are in the other files.
 #include "hip/kv_cache/append.hip"

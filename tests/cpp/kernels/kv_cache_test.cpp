@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "hip/attention/forward_tiles.h"
 #include "hipattn/error.h"
 #include "kernels/attention_reference.h"
 #include "support/support.h"
@@ -21,6 +22,7 @@ struct CacheCase {
   int page_size, pages;
   Values table, lengths;
   int key_splits = 1;
+  DType cache = dtype;
 };
 
 // Causal attention of kTokens new queries, keys and values.
@@ -46,6 +48,10 @@ class CacheRun {
     } else {
       params.block_table = filled<2>(DType::i32, {kBatch, kCapacity / shape.page_size}, shape.table);
     }
+    if (is_fp8(shape.cache)) {
+      params.k_descale = filled<2>(DType::f32, {kBatch, 1}, k_descale_);
+      params.v_descale = filled<2>(DType::f32, {kBatch, 1}, v_descale_);
+    }
     params.scale = 0.125F;
     params.window_right = 0;
     params.key_splits = shape.key_splits;
@@ -53,10 +59,11 @@ class CacheRun {
     params.lse = filled<3>(DType::f32, {kBatch, kHeads, kTokens}, Values(size_t{kBatch} * kHeads * kTokens));
   }
 
-  void launch() const {
+  KvCachePlan launch() const {
     const KvCachePlan plan = plan_kv_cache(params, test_queue().device());
     const Buffer workspace = Buffer::workspace(plan.workspace_bytes);
     launch_kv_cache(params, plan, workspace.data(), test_queue());
+    return plan;
   }
 
   void check_caches(Tolerance for_keys = {}) const {
@@ -64,21 +71,34 @@ class CacheRun {
     CHECK_CLOSE(v_buffer_.download(), v_);
   }
 
-  void launch_and_check() {
-    launch();
+  // Returns the kernel that attended.
+  KernelId launch_and_check() {
+    const KvCachePlan plan = launch();
     for (int row = 0; row < kBatch * kTokens; ++row) append(row);
     const double unit = epsilon(shape_.dtype);
     check_caches({epsilon(DType::f32) * largest_magnitude(k_), unit / 2});
     const Values expected = attend();
     CHECK_CLOSE(out_buffer_.download(), expected,
                 Tolerance{(shape_.dtype == DType::f32 ? 16 : 1) * unit * largest_magnitude(expected), 0});
+    return plan.attention.forward.kernel;
   }
 
   KvCacheParams params;
 
  private:
-  Values random_rows(int rows, uint64_t seed) const {
-    return random_values(shape_.dtype, int64_t{rows} * shape_.head_size, seed);
+  Values random_rows(DType dtype, int rows, uint64_t seed) const {
+    return random_values(dtype, int64_t{rows} * shape_.head_size, seed);
+  }
+
+  void write_row(const double* row, double descale, double* to) const {
+    std::transform(row, row + shape_.head_size, to, [&](double value) {
+      return is_fp8(shape_.cache) ? round_to(shape_.cache, round_to(shape_.dtype, value) / descale) : value;
+    });
+  }
+
+  void read_row(const double* row, double descale, double* to) const {
+    std::transform(row, row + shape_.head_size, to,
+                   [&](double code) { return is_fp8(shape_.cache) ? code * descale : code; });
   }
 
   template <int Rank>
@@ -110,8 +130,8 @@ class CacheRun {
     if (page < 0 || page >= shape_.pages) return;
     const int slot = page * shape_.page_size + position % shape_.page_size;
     rotate(row_in(new_k_, row), position);
-    std::copy_n(row_in(new_k_, row), shape_.head_size, row_in(k_, slot));
-    std::copy_n(row_in(new_v_, row), shape_.head_size, row_in(v_, slot));
+    write_row(row_in(new_k_, row), k_descale_[row / kTokens], row_in(k_, slot));
+    write_row(row_in(new_v_, row), v_descale_[row / kTokens], row_in(v_, slot));
   }
 
   Values attend() {
@@ -129,8 +149,8 @@ class CacheRun {
       for (int position = 0; position < kCapacity; ++position) {
         const int page = std::clamp(page_of(sequence, position), 0, shape_.pages - 1);
         const int slot = page * shape_.page_size + position % shape_.page_size;
-        std::copy_n(row_in(k_, slot), shape_.head_size, row_in(values.k, sequence * kCapacity + position));
-        std::copy_n(row_in(v_, slot), shape_.head_size, row_in(values.v, sequence * kCapacity + position));
+        read_row(row_in(k_, slot), k_descale_[sequence], row_in(values.k, sequence * kCapacity + position));
+        read_row(row_in(v_, slot), v_descale_[sequence], row_in(values.v, sequence * kCapacity + position));
       }
     }
     Values out = reference_attention(dense, values).out;
@@ -152,11 +172,13 @@ class CacheRun {
 
   CacheCase shape_;
   Values cos_, sin_;
-  Values q_ = random_rows(kBatch * kTokens * kHeads, 1);
-  Values new_k_ = random_rows(kBatch * kTokens, 2), new_v_ = random_rows(kBatch * kTokens, 3);
-  Values k_ = random_rows(shape_.pages * shape_.page_size, 4);
-  Values v_ = random_rows(shape_.pages * shape_.page_size, 5);
-  Buffer k_buffer_{shape_.dtype, k_}, v_buffer_{shape_.dtype, v_};
+  Values k_descale_{0.5, 1.25}, v_descale_{0.75, 2};
+  Values q_ = random_rows(shape_.dtype, kBatch * kTokens * kHeads, 1);
+  Values new_k_ = random_rows(shape_.dtype, kBatch* kTokens, 2),
+         new_v_ = random_rows(shape_.dtype, kBatch* kTokens, 3);
+  Values k_ = random_rows(shape_.cache, shape_.pages* shape_.page_size, 4);
+  Values v_ = random_rows(shape_.cache, shape_.pages* shape_.page_size, 5);
+  Buffer k_buffer_{shape_.cache, k_}, v_buffer_{shape_.cache, v_};
   Buffer out_buffer_{shape_.dtype, static_cast<int64_t>(q_.size())};
   std::vector<Buffer> inputs_;
 };
@@ -171,6 +193,15 @@ TEST_CASE("kv cache: pages of 16 with split keys, and rotary in wide loads") {
 
 TEST_CASE("kv cache: an odd head size in an indexed cache") {
   CacheRun({DType::f16, DType::f16, 47, 11, false, kCapacity, 3, {2, 0}, {0, 40}}).launch_and_check();
+}
+
+TEST_CASE("kv cache: an fp8 cache gets the rotated keys over their descales") {
+  for (const DType cache : {DType::e4m3fn, DType::e4m3fnuz}) {
+    const KernelId kernel =
+        CacheRun({DType::bf16, DType::f32, 128, 32, false, 48, 4, {2, 0, 3, 1}, {46, 14}, 1, cache})
+            .launch_and_check();
+    CHECK(kernel.variant == (kernel.path == KernelPath::matrix ? kernels::decode_variant(cache) : 0));
+  }
 }
 
 TEST_CASE("kv cache: tokens past the end or on a wild page are dropped, and their sequence gets NaN") {

@@ -43,20 +43,22 @@ double decode_magnitude(FloatFormat format, uint64_t bits) {
 double decode_fp8(DType dtype, uint64_t bits) {
   const bool is_fnuz = dtype == DType::e4m3fnuz;
   const int exponent = static_cast<int>(bits >> 3 & 15), fraction = static_cast<int>(bits & 7);
-  if (is_fnuz ? (bits & 0xff) == 0x80 : (bits & 0x7f) == 0x7f) return NAN;
+  if (is_fnuz ? (bits & 0xff) == 0x80 : (bits & 0x7f) == 0x7f) return (bits & 0x80) != 0 ? -NAN : NAN;
   const double magnitude =
       std::ldexp(exponent == 0 ? 2 * fraction : 8 + fraction, exponent - (is_fnuz ? 11 : 10));
   return (bits & 0x80) != 0 ? -magnitude : magnitude;
 }
 
 uint64_t encode_fp8(DType dtype, double value) {
-  if (std::isnan(value)) return dtype == DType::e4m3fnuz ? 0x80 : 0x7f;
+  const bool is_fnuz = dtype == DType::e4m3fnuz;
+  const uint64_t sign = std::signbit(value) ? 0x80 : 0;
+  if (std::isnan(value)) return is_fnuz ? 0x80 : sign | 0x7f;
   uint64_t bits = 0;
   for (; bits < 0x7f; ++bits) {
     const double halfway = (decode_fp8(dtype, bits) + decode_fp8(dtype, bits + 1)) / 2;
     if (!(std::abs(value) > halfway || (std::abs(value) == halfway && bits % 2 == 1))) break;
   }
-  return value < 0 && bits != 0 ? bits | 0x80 : bits;
+  return is_fnuz && bits == 0 ? 0 : sign | bits;
 }
 
 }  // namespace
