@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "emulator/probe.h"
+#include "support/compare.h"
 
 namespace hipattn::test {
 namespace {
@@ -54,11 +55,11 @@ TEST_CASE("gfx950's swap") {
   check_permute(queue, Permute::permlane16_swap, rows({0, 100, 32, 132}, {16, 116, 48, 148}));
 }
 
-uint32_t evaluate_bits(Math math, uint32_t x, uint32_t y, uint32_t z) {
-  EmulatorQueue queue("gfx1030", emulator_options());
+uint32_t evaluate_bits(Math math, uint32_t x, uint32_t y, uint32_t z, const char* target = "gfx1030") {
+  EmulatorQueue queue(target, emulator_options());
   uint32_t result = 0;
   const probes::MathArgs args = {math, x, y, z, &result};
-  queue.launch({{"emulator/probes/builtins.h", "MathProbe"}, 1, 32, 0}, &args);
+  queue.launch({{"emulator/probes/builtins.h", "MathProbe"}, 1, lanes_of(queue), 0}, &args);
   return result;
 }
 
@@ -88,6 +89,46 @@ TEST_CASE("byte permutes and dot products") {
   // (1, 2) . (3, -0.5) + 10
   CHECK(same_bits<float>(evaluate_bits(Math::dot2, 0x40003c00, 0xb8004200, same_bits<uint32_t>(10.0F))) ==
         12);
+}
+
+// `widen` takes four codes, and gives the value of the one in the named byte.
+template <class Widen>
+void check_every_code(DType format, const Widen& widen) {
+  Values values, expected;
+  for (uint32_t code = 0; code < 256; ++code) {
+    const uint32_t byte = (code + code / 4) % 4;
+    values.push_back(widen((0x11223344 & ~(0xffU << 8 * byte)) | code << 8 * byte, byte));
+    expected.push_back(decode(format, code));
+  }
+  CHECK_CLOSE(values, expected);
+}
+
+TEST_CASE("fp8 widens to float32 in the target's own format") {
+  for (const auto& each : {std::pair("gfx942", DType::e4m3fnuz), {"gfx1201", DType::e4m3fn}}) {
+    check_every_code(each.second, [&](uint32_t codes, uint32_t byte) {
+      return same_bits<float>(evaluate_bits(Math::fp8_to_float, codes, byte / 2, byte % 2, each.first));
+    });
+  }
+}
+
+TEST_CASE("gfx950 widens fp8 to 16 bits, times a scale") {
+  for (const auto& each : {std::pair(Math::fp8_to_halves, DType::f16), {Math::fp8_to_bfloats, DType::bf16}}) {
+    check_every_code(DType::e4m3fn, [&](uint32_t codes, uint32_t byte) {
+      const uint32_t pair = evaluate_bits(each.first, codes, byte / 2, same_bits<uint32_t>(4.0F), "gfx950");
+      return decode(each.second, pair >> 16 * (byte % 2) & 0xffff) / 4;
+    });
+  }
+}
+
+TEST_CASE("a pair packs toward zero") {
+  const auto pack = [](float first, float second) {
+    return evaluate_bits(Math::pack_toward_zero, same_bits<uint32_t>(first), same_bits<uint32_t>(second), 0,
+                         "gfx942");
+  };
+  CHECK(pack(1, -2) == 0xc0003c00);
+  CHECK(pack(2 - 0x1p-20F, -2 + 0x1p-20F) == 0xbfff3fff);
+  CHECK(pack(1e6F, -INFINITY) == 0xfc007bff);
+  CHECK(pack(0x1.fp-25F, 0x1.fp-24F) == 0x00010000);
 }
 
 TEST_CASE("only an explicit multiply-add is fused") {

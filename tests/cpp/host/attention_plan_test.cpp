@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "hip/attention/args.h"
+#include "hip/attention/forward_tiles.h"
 #include "hipattn/attention_backward.h"
 #include "host/dry_run.h"
 
@@ -75,7 +76,8 @@ TEST_CASE("attention plan: Hopper's kernel follows the head size, and how the ro
   CHECK(kernel(132, 1, 20) == "HopperCompactForward<f16, matrix, 64, 0>");
   CHECK(kernel(2, 256, 100) == "HopperCompactForward<f16, matrix, 128, 0>");
   CHECK(kernel(132, 1, 200) == "AttentionForward<f16, matrix, 256, 0>");
-  CHECK(kernel(132, 256, 300) == "AttentionForward<f16, matrix, 512, 0>");
+  CHECK(kernel(132, 256, 300) == "AttentionForward<f16, matrix, 512, 1>");
+  CHECK(kernel(132, 1, 300) == "AttentionForward<f16, matrix, 512, 0>");
 }
 
 TEST_CASE("attention plan: Hopper copies an operand that runs along its positions as it lies") {
@@ -196,6 +198,65 @@ TEST_CASE(
   const AttentionPlan prefill = plan_attention(params_for(DType::bf16, 2, 32, 8, 4096, 4096, 128), mi300());
   CHECK(prefill.key_splits == 1);
   CHECK(prefill.workspace_bytes == 0);
+}
+
+// Eight sequences in pages of 16, with room for 32,768 keys each.
+AttentionParams packed_step(DType cache, int64_t queries, int64_t head_size) {
+  AttentionParams params = params_for(DType::bf16, 1, 32, 8, queries, 16, head_size);
+  params.k = params.v = dense_view<4>(nullptr, cache, {999, 16, 8, head_size});
+  params.offsets_q = dense_view<1>(nullptr, DType::i32, {9});
+  params.seqlens_k = dense_view<1>(nullptr, DType::i32, {8});
+  params.block_table = dense_view<2>(nullptr, DType::i32, {8, 2048});
+  return params;
+}
+
+std::vector<int> forward_variants(const AttentionParams& params, const Device& device) {
+  std::vector<int> variants;
+  for (const Launch& launch : explain_attention(params, device).launches) {
+    if (std::string(launch.kernel.body) == "AttentionForward") variants.push_back(launch.kernel.variant);
+  }
+  return variants;
+}
+
+TEST_CASE("attention plan: a packed step's kernels follow its rows, its head size and its cache's type") {
+  using namespace kernels;
+  using Variants = std::vector<int>;
+  for (const Device& device : {mi300(), describe_device("gfx1151", 40), h100()}) {
+    INFO(device.target);
+    const auto variants = [&](DType cache, int64_t queries, int64_t head_size) {
+      return forward_variants(packed_step(cache, queries, head_size), device);
+    };
+    CHECK(variants(DType::bf16, 8, 128) == Variants{kDecodeForward});
+    CHECK(variants(DType::e4m3fn, 8, 256) == Variants{kE4m3fnDecodeForward});
+    CHECK(variants(DType::bf16, 4096, 64) == Variants{kPagedForward, kDecodeForward});
+    CHECK(variants(DType::e4m3fnuz, 4096, 128) == Variants{kFp8PagedForward, kE4m3fnuzDecodeForward});
+    CHECK(variants(DType::bf16, 4096, 256) == Variants{kGeneralForward, kDecodeForward});
+    CHECK(variants(DType::e4m3fn, 8, 512) == Variants{kGeneralForward});
+  }
+}
+
+TEST_CASE("attention plan: with one split, the other sequences don't choose a sequence's kernel") {
+  AttentionParams few = packed_step(DType::bf16, 8, 128), many = packed_step(DType::bf16, 4096, 128);
+  few.key_splits = many.key_splits = 1;
+  CHECK(forward_variants(few, mi300()) == forward_variants(many, mi300()));
+  CHECK(plan_attention(few, mi300()).merge.workgroups == 0);
+}
+
+TEST_CASE("attention plan: a packed step's launches fit their device, and its workspace stays small") {
+  for (const char* name : {"gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1151", "gfx1201", "sm_86"}) {
+    const Device device = describe_device(name, 40);
+    for (const DType cache : {DType::bf16, DType::e4m3fn, DType::e4m3fnuz}) {
+      for (const int64_t head_size : {8, 64, 128, 192, 256, 512}) {
+        const AttentionParams params = packed_step(cache, 1 << 16, head_size);
+        INFO(device.target, ", head size ", head_size);
+        CHECK(plan_attention(params, device).workspace_bytes < params.out.numel());
+        for (const Launch& launch : explain_attention(params, device).launches) {
+          REQUIRE((launch.threads % wave_size(device.family) == 0 &&
+                   launch.lds_bytes <= lds_limit(device.family)));
+        }
+      }
+    }
+  }
 }
 
 TEST_CASE("attention plan: backward's workspace is linear in the queries") {

@@ -56,7 +56,8 @@ class Op {
     const Params negative = changed([&](Params& params) { view_of(params.*member).size.back() = -1; });
     CHECK_THROWS_AS(plan_for(negative, DryQueue().gpu), InvalidArgument);
     const std::string other = "the plan was made for " + name + " as ";
-    refused(other, [](auto& view) { view.dtype = DType::e4m3fn; });
+    refused(other,
+            [](auto& view) { view.dtype = view.dtype == DType::e4m3fn ? DType::e4m3fnuz : DType::e4m3fn; });
     refused(other, [](auto& view) { ++view.size.front(); });
     refused(other, [](auto& view) { view.size.back() = 0; });
     refused(name + " has elements, but its data is null", [](auto& view) { view.data = nullptr; });
@@ -180,6 +181,8 @@ void check_attention_inputs(const Op<Params, Plan>& op) {
   op.holds_to_absence("cache_index", &Params::cache_index);
   op.holds_to_absence("left_padding", &Params::left_padding);
   op.holds_to_absence("block_table", &Params::block_table);
+  op.holds_to_absence("k_descale", &Params::k_descale);
+  op.holds_to_absence("v_descale", &Params::v_descale);
   op.holds_to_option("scale", &Params::scale);
   op.holds_to_option("window_left", &Params::window_left);
   op.holds_to_option("window_right", &Params::window_right);
@@ -267,6 +270,97 @@ TEST_CASE("refusals: a KV cache, before the append") {
   op.holds_to_output("lse", &Params::lse, &Params::v);
   op.plan_refuses("rotary_cos has a negative size",
                   [](Params& p) { p.rotary_cos->size[1] = p.rotary_sin->size[1] = -4; });
+}
+
+TensorView<4> pages(DType dtype = DType::e4m3fn) { return unbacked<4>(dtype, {9, 3, 2, 8}); }
+
+// Both ops take two rows of descales.
+template <class Params, class Plan>
+void check_fp8_pages(const Op<Params, Plan>& op) {
+  op.holds_to_device();
+  op.holds_to_input("k", &Params::k);
+  op.holds_to_input("v", &Params::v);
+  op.holds_to_input("k_descale", &Params::k_descale);
+  op.holds_to_input("v_descale", &Params::v_descale);
+  op.launch_refuses("the plan was made with k_descale", [](Params& p) { p.k_descale.reset(); });
+  op.plan_refuses("v must have k's type, e4m3fn, but is e4m3fnuz",
+                  [](Params& p) { p.v.dtype = DType::e4m3fnuz; });
+  op.plan_refuses("or be e4m3fn or e4m3fnuz, but is bf16",
+                  [](Params& p) { p.k.dtype = p.v.dtype = DType::bf16; });
+  op.plan_refuses("k_descale is for an fp8 cache, but k is f16",
+                  [](Params& p) { p.k.dtype = p.v.dtype = kF16; });
+  op.plan_refuses("v_descale must be f32", [](Params& p) { p.v_descale->dtype = kF16; });
+  op.plan_refuses("k_descale must have shape", [](Params& p) { p.k_descale->size[0] = 1; });
+  op.plan_refuses("v_descale must have shape", [](Params& p) { p.v_descale->size[1] = 3; });
+  op.plan_refuses("page size must be at least 1", [](Params& p) { p.k.size[1] = p.v.size[1] = 0; });
+  op.plan_refuses("v must have the pages, page size and heads of k", [](Params& p) { ++p.v.size[1]; });
+}
+
+template <class Params>
+Params packed_step() {
+  Params params;
+  params.q = unbacked<4>(kF16, {1, 16, 2, 8});
+  params.out = unbacked<4>(kF16, params.q.size);
+  params.k = pages();
+  params.v = pages();
+  params.k_descale = unbacked<2>(kF32, {2, 2});
+  params.v_descale = unbacked<2>(kF32, {2, 2});
+  params.offsets_q = unbacked<1>(kI32, {3});
+  params.seqlens_k = unbacked<1>(kI32, {2});
+  params.block_table = unbacked<2>(kI32, {2, 4});
+  return params;
+}
+
+TEST_CASE("refusals: packed sequences in an fp8 cache") {
+  using Params = AttentionParams;
+  auto params = packed_step<Params>();
+  params.lse = unbacked<3>(kF32, {1, 2, 16});
+  const Op op(params, plan_attention, launch_attention);
+  check_fp8_pages(op);
+  op.needs_workspace();
+  op.holds_to_input("seqlens_k", &Params::seqlens_k);
+  op.plan_refuses("q must be f16 or bf16 beside an fp8 cache",
+                  [](Params& p) { p.q.dtype = p.out.dtype = kF32; });
+  op.plan_refuses("offsets_q needs offsets_k, or seqlens_k", [](Params& p) { p.seqlens_k.reset(); });
+  op.plan_refuses("seqlens_k needs block_table", [](Params& p) { p.block_table.reset(); });
+  op.plan_refuses("offsets_k", [](Params& p) { p.offsets_k = p.offsets_q; });
+  op.plan_refuses("seqlens_k must have shape [sequences]", [](Params& p) { p.seqlens_k->size[0] = 1; });
+}
+
+TEST_CASE("refusals: fp8 keys outside a cache, or in a backward pass") {
+  auto params = packed_step<AttentionBackwardParams>();
+  params.grad_out = params.out_residual.emplace(params.out);
+  params.softmax_state = unbacked<4>(kF32, {1, 2, 16, 2});
+  params.grad_q = params.q;
+  CHECK_THROWS_WITH_AS(plan_attention_backward(params, DryQueue().gpu), Contains("a key cache has no backward"), InvalidArgument);
+
+  auto dense = attention<AttentionParams>();
+  dense.lse = lse();
+  Op(dense, plan_attention, launch_attention).plan_refuses("k must have q's type", [](AttentionParams& p) {
+    p.k.dtype = p.v.dtype = DType::e4m3fn;
+  });
+}
+
+TEST_CASE("refusals: an append by slot") {
+  using Params = SlotAppendParams;
+  const Op op(Params{unbacked<3>(kF16, {5, 2, 8}), unbacked<3>(kF16, {5, 2, 8}), pages(), pages(),
+                     unbacked<1>(DType::i64, {2}), unbacked<2>(kF32, {2, 2}), unbacked<2>(kF32, {2, 2})},
+              plan_slot_append, launch_slot_append);
+  check_fp8_pages(op);
+  op.holds_to_input("new_k", &Params::new_k);
+  op.holds_to_input("new_v", &Params::new_v);
+  op.holds_to_input("slots", &Params::slots);
+  op.plan_refuses("slots must be i32 or i64", [](Params& p) { p.slots.dtype = kF32; });
+  op.plan_refuses("for at most new_k's 5 tokens", [](Params& p) { p.slots.size[0] = 6; });
+  op.plan_refuses("new_v must have shape", [](Params& p) { p.new_v.size[2] = 4; });
+  op.plan_refuses("new_v must have new_k's type", [](Params& p) { p.new_v.dtype = DType::bf16; });
+  op.plan_refuses("new_k must be f16 or bf16 beside an fp8 cache",
+                  [](Params& p) { p.new_k.dtype = p.new_v.dtype = kF32; });
+  op.plan_refuses("the number of the cache's slots", [](Params& p) { p.k.size[0] = p.v.size[0] = 1 << 30; });
+  op.launch_refuses("is written", [](Params& p) { p.v.stride[0] = 0; });
+  op.launch_refuses("written", [](Params& p) { p.v.data = p.k.data; });
+  op.launch_refuses("shares memory with k_cache", [](Params& p) { p.slots.data = p.k.data; });
+  op.launch_refuses("v_descale shares memory with v_cache", [](Params& p) { p.v_descale->data = p.v.data; });
 }
 
 Conv1x1Inputs convolution() { return {unbacked<4>(kF16, {2, 8, 4, 4}), unbacked<2>(kF16, {8, 8})}; }

@@ -43,7 +43,19 @@ struct PermuteArgs {
   uint64_t* results;  // one for each thread. A swap's second result is the high word.
 };
 
-enum class Math { exp2, log2, rcp, dot2, perm, fused, unfused };
+enum class Math {
+  exp2,
+  log2,
+  rcp,
+  dot2,
+  perm,
+  fused,
+  unfused,
+  fp8_to_float,
+  pack_toward_zero,
+  fp8_to_halves,
+  fp8_to_bfloats
+};
 
 struct MathArgs {
   Math math;

@@ -72,6 +72,20 @@ struct MathProbe {
         return bit_cast<float>(__builtin_amdgcn_perm(args.x, args.y, args.z));
       case Math::fused:
         return __builtin_fmaf(x, y, z);
+#if defined(__gfx942__) || defined(__gfx1201__)
+      // Of the pair that `y` names, the one that `z` does.
+      case Math::fp8_to_float:
+        return __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(args.x), args.y != 0)[args.z];
+      case Math::pack_toward_zero:
+        return bit_cast<float>(__builtin_amdgcn_cvt_pkrtz(x, y));
+#endif
+#ifdef __gfx950__
+      // The pair that `y` names, times `z`.
+      case Math::fp8_to_halves:
+        return bit_cast<float>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(args.x, z, args.y != 0));
+      case Math::fp8_to_bfloats:
+        return bit_cast<float>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(args.x, z, args.y != 0));
+#endif
       default:
         return x * y + z;
     }
