@@ -18,7 +18,7 @@ from .kernels import Kernel, read_kernels
 from .targets import TARGETS
 
 CSRC = Path(__file__).resolve().parent.parent.parent / "csrc"
-_ROW = "{:<52}{:>10}{:>8}{:>7}{:>6} |{:>7}{:>7}{:>5}{:>7}{:>11} |{:>7}{:>6} |{:>11}"
+_ROW = "{:<52}{:>10}{:>8}{:>7}{:>6} |{:>7}{:>7}{:>5}{:>7}{:>11}{:>10} |{:>7}{:>6} |{:>11}"
 
 
 def compile_unit(command: list[str], source: Path, folder: Path) -> Path:
@@ -55,7 +55,7 @@ def row_of(kernel: Kernel, matrix_use: float | None) -> str:
     loop = kernel.loop
     per_score = [f"{kernel.per_score(count):.2f}" if loop.matrix else "" for count in (loop.vector, loop.lds)]
     resources = kernel.vgprs, kernel.scratch_bytes, kernel.lds_bytes, f"{kernel.waves_per_simd:g}"
-    counts = loop.matrix, loop.vector, loop.lds, loop.memory, loop.overlapped
+    counts = loop.matrix, loop.vector, loop.lds, loop.memory, loop.overlapped, loop.in_flight
     return _ROW.format(
         kernel.name, *resources, *counts, *per_score, "" if matrix_use is None else f"{matrix_use:.0%}"
     )
@@ -93,8 +93,8 @@ def report(target: str, options: argparse.Namespace) -> list[str]:
         passes = []
         faults.append(f"{target}: nothing was modelled, as {error}")
     matrix_use = {name: each.matrix_use for one in reversed(passes) for name, each in one.estimates.items()}
-    print(f"\n{target:<84}| main loop{'| for each score':>44}| modelled")
-    counts = "matrix", "vector", "LDS", "memory", "overlapped"
+    print(f"\n{target:<84}| main loop{'| for each score':>54}| modelled")
+    counts = "matrix", "vector", "LDS", "memory", "overlapped", "in flight"
     print(_ROW.format("", "VGPRs", "scratch", "LDS", "waves", *counts, "vector", "LDS", "matrix use"))
     print(*(row_of(kernel, matrix_use.get(kernel.name)) for kernel in kernels), *passes, sep="\n", flush=True)
     if options.stalls:

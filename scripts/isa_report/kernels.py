@@ -12,6 +12,17 @@ _TYPES_HEADER = Path(__file__).parent.parent.parent / "csrc/include/hipattn/type
 _MANGLED_BODY = re.compile(r"entryINS\d*_\d+(\w+?)IL\w+?DTypeE(\d+)EL\w+?KernelPathE(\d+)ELi(\d+)ELi(\d+)E")
 
 
+# Of AttentionForward, as csrc/hip/attention/forward_tiles.h numbers them.
+_PAGED_VARIANTS = (4, 5)
+_DECODE_VARIANTS = (6, 7, 8)
+_FP8_FORMATS = {5: ("e4m3fn", "e4m3fnuz"), 7: ("e4m3fn",), 8: ("e4m3fnuz",)}
+
+
+def fp8_formats(body: str, variant: int) -> tuple[str, ...]:
+    """Those of the caches that a kernel is built for."""
+    return _FP8_FORMATS.get(variant, ()) if body == "AttentionForward" else ()
+
+
 @dataclass(frozen=True)
 class Kernel:
     target: str
@@ -32,6 +43,14 @@ class Kernel:
     @property
     def name(self) -> str:
         return f"{self.body}<{self.dtype}, {self.path}, {self.size}, {self.variant}>"
+
+    @property
+    def is_paged(self) -> bool:
+        return self.body == "AttentionForward" and self.variant in _PAGED_VARIANTS
+
+    @property
+    def is_decode(self) -> bool:
+        return self.body == "AttentionForward" and self.variant in _DECODE_VARIANTS
 
     @property
     def waves_per_workgroup(self) -> int:
@@ -60,7 +79,7 @@ def read_kernels(code_object: Path, target: str, llvm_bin: Path) -> list[Kernel]
     kernels = []
     for compiled in read_code_object(code_object, llvm_bin):
         body, dtype, path, size, variant = _MANGLED_BODY.findall(compiled.symbol)[0]
-        code = Code(compiled.disassembly)
+        code = Code(compiled.disassembly, reads_fp8=bool(fp8_formats(body, int(variant))))
         opcodes = code.opcodes()
         kernels.append(
             Kernel(

@@ -1,6 +1,7 @@
 """The machine-code report: what it counts, and that each of its checks can fail."""
 
 import dataclasses
+import re
 import subprocess
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from scripts.isa_report import __main__ as report
 from scripts.isa_report import budgets, cycles
 from scripts.isa_report.cycle_budgets import CycleBudget, Loop, Roles
-from scripts.isa_report.kernels import Kernel, read_kernels
+from scripts.isa_report.kernels import Kernel, fp8_formats, read_kernels
 from scripts.isa_report.loops import Code, Counts
 
 # The inner loop's blocks lie apart, with the outer loop's own between them.
@@ -83,19 +84,65 @@ def test_a_wide_load_overlaps_products_until_a_wait_for_all_loads(load, wait, ov
     assert Code("\n    ".join(["<L0>:", *loop])).main_loop().overlapped == overlapped
 
 
+def code_of(lines, **options):
+    return Code("\n".join(line if line.startswith("<") else f"    {line}" for line in lines), **options)
+
+
+def streaming_loop(load, wait, *others):
+    """Two groups of two loads, of which one is awaited and loaded again while the other is in flight."""
+    half = [wait, "v_mfma_f32_16x16x16_bf16", load, load]
+    return ["<L0>:", *half, *others, *half, "s_cbranch_scc0 L0", "s_endpgm"]
+
+
+@pytest.mark.parametrize(
+    ("load", "wait", "reads_fp8", "in_flight"),
+    [
+        ("global_load_dwordx4", "s_waitcnt vmcnt(2)", False, 32),
+        ("global_load_dwordx4", "s_waitcnt vmcnt(1) lgkmcnt(0)", False, 16),
+        ("global_load_dwordx4", "s_waitcnt vmcnt(0)", False, 0),
+        ("global_load_b128", "s_wait_loadcnt 0x2", False, 32),
+        ("global_load_b128", "s_wait_loadcnt_dscnt 0x201", False, 32),
+        ("global_load_b128", "s_wait_loadcnt_dscnt 0x2", False, 0),
+        ("global_load_dwordx2", "s_waitcnt vmcnt(2)", False, 0),
+        ("global_load_dwordx2", "s_waitcnt vmcnt(2)", True, 16),
+        ("global_load_b32", "s_waitcnt vmcnt(2)", True, 0),
+    ],
+)
+def test_the_wide_loads_that_a_wait_leaves_are_in_flight(load, wait, reads_fp8, in_flight):
+    assert code_of(streaming_loop(load, wait), reads_fp8=reads_fp8).main_loop().in_flight == in_flight
+
+
+@pytest.mark.parametrize(
+    ("branch", "in_flight"), [("v_mul_f32", 32), ("global_load_dword", 16), ("s_waitcnt vmcnt(0)", 0)]
+)
+def test_the_worst_path_says_what_is_in_flight(branch, in_flight):
+    lines = streaming_loop("global_load_dwordx4", "s_waitcnt vmcnt(2)", "s_cbranch_scc0 L2", "<L1>:")
+    assert code_of([*lines, "<L2>:", branch, "s_branch L1"]).main_loop().in_flight == in_flight
+
+
+@pytest.mark.parametrize(
+    ("instruction", "widenings"),
+    [("v_cvt_pk_f32_fp8_sdwa", 1), ("v_cvt_scalef32_pk_bf16_fp8", 1), ("v_cvt_pk_fp8_f32", 0)],
+)
+def test_only_the_streaming_loop_counts_for_native_fp8(instruction, widenings):
+    product, widen = "v_mfma_f32_16x16x16_bf16", "v_cvt_pk_f32_fp8_e32"
+    gathering = ["<L1>:", "global_load_ubyte", widen, widen, product, product, "s_cbranch_scc0 L1"]
+    streaming = streaming_loop("global_load_dwordx2", "s_waitcnt vmcnt(2)", instruction)
+    for lines in ([*gathering, *streaming], [*streaming[:-1], *gathering, "s_endpgm"]):
+        assert code_of(lines, reads_fp8=True).main_loop().widenings == widenings
+
+
 def test_the_loop_that_restores_subnormals_is_left_out():
     product = "v_mfma_f32_16x16x16f16"
     restoring = ["<L1>:", "v_pk_min_u16", product, product, "s_cbranch_scc0 L1"]
     lines = ["<L0>:", product, "v_pk_max_u16", *restoring, "s_cbranch_scc0 L0", "s_endpgm"]
-    code = Code("\n".join(line if line.startswith("<") else f"    {line}" for line in lines))
-    assert code.main_loop() == Counts(matrix=1, vector=1, matrix_flop=8192)
+    assert code_of(lines).main_loop() == Counts(matrix=1, vector=1, matrix_flop=8192)
 
 
 def test_a_rare_branch_after_the_loop_is_left_out():
     loop = ["<L0>:", "v_mfma_f32_16x16x16f16", "s_cbranch_scc0 L2", "<L1>:", "v_exp_f32", "s_cbranch_scc0 L0"]
     lines = [*loop, "s_endpgm", "<L2>:", "v_mul_f32", "v_mul_f32", "s_branch L1"]
-    code = Code("\n".join(line if line.startswith("<") else f"    {line}" for line in lines))
-    assert code.main_loop() == Counts(matrix=1, vector=1, matrix_flop=8192)
+    assert code_of(lines).main_loop() == Counts(matrix=1, vector=1, matrix_flop=8192)
 
 
 def test_a_kernel_at_its_budget_passes():
@@ -121,6 +168,51 @@ def test_a_kernel_at_its_budget_passes():
 def test_each_fault_is_named(change, fault):
     (found,) = budgets.faults_of(dataclasses.replace(FORWARD, **change))
     assert fault in found
+
+
+# From e4m3fnuz, with 256 codes a lane in each round.
+STREAMING = Counts(64, 934, 17, 25, 64 * 8192, overlapped=64, in_flight=96, widenings=128)
+DECODE = dataclasses.replace(FORWARD, variant=8, threads=256, vgprs=160, lds_bytes=17152, loop=STREAMING)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "loop", "fault"),
+    [
+        ({}, {}, None),
+        ({}, {"in_flight": 88}, "has only 88 bytes a lane in flight"),
+        ({"dtype": "f16", "size": 256}, {"in_flight": 0}, "has only 0 bytes a lane in flight"),
+        ({"size": 64}, {"in_flight": 0}, None),
+        ({}, {"overlapped": 63}, "overlaps 98% of its products"),
+        ({}, {"widenings": 127}, "widens 127 pairs of fp8 natively, but must widen 128"),
+        ({"target": "gfx950"}, {"widenings": 0}, None),
+        ({"variant": 7}, {"widenings": 0}, None),
+        ({"variant": 7, "target": "gfx950", "dtype": "f16"}, {"widenings": 0}, "widens 0 pairs"),
+        ({"variant": 7, "target": "gfx1201", "dtype": "f16"}, {}, "but must widen 256"),
+        ({"variant": 5}, {"vector": 381, "widenings": 0}, "widens 0 pairs"),
+        ({}, {"vector": 1040}, "takes 65.00 vector instructions a score, but may take 64"),
+        ({"size": 64}, {"vector": 4096}, "but may take 255"),
+        ({"size": 64, "variant": 5}, {}, "but may take 53"),
+        ({"vgprs": 169}, {}, "fits 2 waves"),
+    ],
+)
+def test_each_fault_with_a_cache_is_named(kernel, loop, fault):
+    changed = dataclasses.replace(DECODE, **kernel, loop=dataclasses.replace(STREAMING, **loop))
+    assert [fault in found for found in budgets.faults_of(changed)] == ([True] if fault else [])
+
+
+def test_the_report_numbers_the_variants_as_the_kernels_do():
+    header = (report.CSRC / "hip/attention/forward_tiles.h").read_text()
+    names = re.findall(
+        r"k(\w+)Forward", re.findall(r"enum ForwardVariant : int {(.*?)}", header, re.DOTALL)[0]
+    )
+    for variant, name in enumerate(names):
+        kernel = dataclasses.replace(FORWARD, variant=variant)
+        assert (kernel.is_paged, kernel.is_decode) == (name.endswith("Paged"), name.endswith("Decode"))
+        formats = tuple(
+            each for each in ("e4m3fn", "e4m3fnuz") if name.lower() in (f"{each}decode", "fp8paged")
+        )
+        assert fp8_formats(kernel.body, variant) == formats
+    assert "E4m3fnDecode" in names
 
 
 @pytest.mark.parametrize(("target", "most"), [("gfx942", 21504), ("gfx950", 53760), ("gfx1100", 43008)])
