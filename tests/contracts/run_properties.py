@@ -31,7 +31,7 @@ _COLUMNS = ("cases", "redrawn", "inaccurate", "wrong", "crashed")
 def work(parent, options, worker, quota):
     """Sends ("start", op, case) and ("end", verdict, remark, kernels) for each of `quota` new cases."""
     torch.set_num_threads(1)
-    scope, seen, failed = Scope(options.target), set(), []
+    scope, seen, failed = Scope(options.target, options.few_kernels), set(), []
 
     def check(case):
         # Each round starts with the same case, the simplest, whose seed is 0.
@@ -145,6 +145,7 @@ def main():
     parser.add_argument("--op", nargs="+", choices=OPS, default=list(OPS))
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop then, and report")
+    parser.add_argument("--few-kernels", action="store_true", help="keep to one type and head size")
     parser.add_argument("--shrink", action="store_true", help="also print the simplest form of each failure")
     parser.add_argument("--replay", metavar="CASE", help="check one printed case")
     options = parser.parse_args()

@@ -4,23 +4,29 @@
 `case.check()` runs it again.
 """
 
-from tests.contracts.properties.attention import Attention, BlockMask, Mask, Sdpa, Varlen
+from tests.contracts.properties.attention import Attention, BlockMask, Mask, Sdpa
 from tests.contracts.properties.conv1x1 import Conv1x1
+from tests.contracts.properties.fp8 import Fp8
 from tests.contracts.properties.indexer import Indexer, PagedIndexer
 from tests.contracts.properties.kv_cache import KvCache
 from tests.contracts.properties.memory import Layout
 from tests.contracts.properties.merge import Merge
+from tests.contracts.properties.slot_append import SlotAppend
+from tests.contracts.properties.varlen import PagedVarlen, Varlen
 
 __all__ = [
     "Attention",
     "BlockMask",
     "Conv1x1",
+    "Fp8",
     "Indexer",
     "KvCache",
     "Layout",
     "Mask",
     "Merge",
     "PagedIndexer",
+    "PagedVarlen",
     "Sdpa",
+    "SlotAppend",
     "Varlen",
 ]

@@ -1,19 +1,17 @@
-"""Cases of dense attention, torch's signature for it, and packed sequences, with their gradients."""
+"""Cases of dense attention and torch's signature for it, with their gradients."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 
 import hipattn
 from hipattn._ops.attention import reference as attention_reference
 from hipattn._testing import accuracy
 from tests.contracts.properties.case import GRADIENT_SLACK, Case, Error, beside_torch, widened, with_gradients
 from tests.contracts.properties.record import Record
-from tests.contracts.properties.values import INT32_MAX, Values, past
+from tests.contracts.properties.values import Values, past
 from tests.ops.attention.mask_helpers import as_dense, blocks_over, in_type, structured
 
 _LSE_SHARE = 1e-5
@@ -303,70 +301,6 @@ class Sdpa(AttentionCase):
         return torch.broadcast_shapes(*(tensors[name].shape[:-3] for name in "qkv"))
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Varlen(AttentionCase):
-    """`queries` and `keys` are the most that one sequence has. `batch` is at least 1."""
-
-    is_ragged: bool = True
-    margins: tuple = (0, 0)
-    """Tokens before the first sequence and after the last."""
-    page_size: int = 0
-
-    def fill(self, values):
-        totals = []
-        for side, most in (("q", self.queries), ("k", self.keys)):
-            lengths = values.lengths(self.batch, most) if self.is_ragged else [most] * self.batch
-            offsets = list(itertools.accumulate(lengths, initial=self.margins[0]))
-            values.add_int32(f"cu_seqlens_{side}", offsets, may_expand=False)
-            totals.append(offsets[-1] + self.margins[1])
-        self.add_queries(values, totals[0])
-        self._mark_margins(values, totals[0], "q", "grad_out")
-        if not self.page_size:
-            self.add_keys(values, totals[1])
-            self._mark_margins(values, totals[1], "k", "v")
-            return
-        width = self.keys // self.page_size + 1
-        pages = self.batch * width + 1
-        self.add_keys(values, pages, self.page_size)
-        table = values.add_int32("block_table", values.indices(pages - 1, pages), (self.batch, width), False)
-        padding = past(values.tensors["cu_seqlens_k"].diff(), width * self.page_size)
-        unused = padding.new_ones(pages, self.page_size, 1, 1)
-        unused[table.long()] = padding.unflatten(1, (width, self.page_size))
-        values.mark_unused("block_table", padding[:, :: self.page_size, 0, 0])
-        for name in "kv":
-            values.mark_unused(name, unused)
-
-    def _mark_margins(self, values, total, *names):
-        token = torch.arange(total, device=values.device)[:, None, None]
-        for name in names:
-            values.mark_unused(name, (token < self.margins[0]) | (token >= total - self.margins[1]))
-
-    def forward(self, tensors):
-        out, lse = hipattn.flash_attn_varlen_func(
-            *(tensors[name] for name in ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k")),
-            INT32_MAX,
-            INT32_MAX,
-            self.dropout,
-            block_table=tensors.get("block_table"),
-            **self.flash_options(tensors),
-        )
-        return {"out": out, "lse": lse}
-
-    def reference(self, tensors, dtype):
-        """Pads the sequences to a dense batch. One more padded query stands for those in the margins."""
-        starts_q, starts_k = (tensors[f"cu_seqlens_{side}"].long() for side in "qk")
-        q = _padded(tensors["q"], starts_q, self.queries + 1)
-        if self.page_size:
-            k, v = (tensors[name][tensors["block_table"].long()].flatten(1, 2) for name in "kv")
-        else:
-            k, v = (_padded(tensors[name], starts_k, self.keys) for name in "kv")
-        lengths = {"seqlens_q": starts_q.diff(), "seqlens_k": starts_k.diff()}
-        out, lse = self.attend(q, k, v, {**tensors, **lengths}, dtype)
-        real = (~past(starts_q.diff(), self.queries + 1)).flatten().nonzero()[:, 0]
-        rows = F.pad(real, self.margins, value=self.queries)
-        return {"out": out.flatten(0, 1)[rows], "lse": lse.transpose(0, 1).flatten(1)[:, rows]}
-
-
 def _rounding_score_gradients(dtype):
     """Only the scores outgrow the input type. Their gradients are still rounded to it, as torch ops do."""
     exact_product = attention_reference._grouped_product
@@ -378,9 +312,3 @@ def _rounding_score_gradients(dtype):
         return result
 
     return mock.patch.object(attention_reference, "_grouped_product", product)
-
-
-def _padded(packed, starts, length):
-    tokens = starts[:-1, None] + torch.arange(length, device=packed.device)
-    spare = packed.new_zeros(1, *packed.shape[1:])
-    return torch.cat([packed, spare])[tokens.masked_fill(tokens >= starts[1:, None], len(packed))]

@@ -86,7 +86,7 @@ class Case(Record):
                 assert math.isfinite(error.size), f"{name} has a wrong NaN or infinity, or was not written"
                 assert math.isfinite(error.limit), f"torch's own {name} is not finite, and bounds nothing"
                 worst[name] = Error(*map(max, error, worst.get(name, error)))
-            name, error = max(worst.items(), key=lambda item: item[1].share)
+            name, error = max(worst.items(), key=lambda item: item[1].share, default=("", Error(0, 0)))
             if draws in _DRAWS and error.share <= 1:
                 return draws
             if draws in _DRAWS[1:] and error.share > _BEYOND_LUCK:
@@ -146,7 +146,7 @@ class Case(Record):
             if name in self.written:
                 # The reference saw no dirt.
                 kept = bits(tensor) == bits(given[name])
-                results[name] = torch.where(kept, values.tensors[name], tensor)
+                results[name] = torch.where(kept, bits(values.tensors[name]), bits(tensor)).view(tensor.dtype)
             else:
                 assert_same_bits(name, tensor, given[name], "was changed")
         arena.close()
@@ -183,7 +183,8 @@ def with_gradients(function, tensors, wanted):
 
 
 def widened(tensors, dtype):
+    """fp8 codes stay."""
     return {
-        name: tensor.to(torch.promote_types(tensor.dtype, dtype)) if tensor.is_floating_point() else tensor
-        for name, tensor in tensors.items()
+        name: x.to(torch.promote_types(x.dtype, dtype)) if x.is_floating_point() and x.itemsize > 1 else x
+        for name, x in tensors.items()
     }

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import torch
 
 import hipattn
-from tests.contracts.properties.attention import AttentionCase
 from tests.contracts.properties.case import beside_torch
+from tests.contracts.properties.fp8 import assert_between
+from tests.contracts.properties.serving import ServingCase
 
 _CACHES = ("k_cache", "v_cache")
 _OPTIONAL = ("k", "v", "rotary_cos", "rotary_sin", "cache_batch_idx", "cache_leftpad", "block_table")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class KvCache(AttentionCase):
+class KvCache(ServingCase):
     """`keys` is the cache's length before it is rounded up to whole pages. It has no dropout or gradients."""
 
     new: int | None = None
@@ -25,15 +26,16 @@ class KvCache(AttentionCase):
     lengths: str = "tensor"
     """Or "number", or without an append "none"."""
     has_left_padding: bool = False
-    out_of_range: bool = False
-    """Some lengths, rows and pages are out of range."""
     rotary_pairs: int | None = None
     rotary_dtype: torch.dtype = torch.float32
     interleaved: bool = True
-    splits: int = 0
 
     @property
     def written(self):
+        return (*self._written_caches, *super().written)
+
+    @property
+    def _written_caches(self):
         return () if self.new is None else _CACHES
 
     @property
@@ -51,7 +53,7 @@ class KvCache(AttentionCase):
         width = self.capacity // self.page_size if self.page_size else 1
         rows = self.batch * width + self.spare_rows
         slots = self.page_size or self.capacity
-        self.add_keys(values, rows, slots, suffix="_cache", may_expand=self.new is None)
+        self.add_caches(values, rows, slots, suffix="_cache", may_expand=self.new is None)
         if self.new is not None:
             self.add_keys(values, self.batch, self.new)
         if self.page_size or self.is_indexed:
@@ -73,6 +75,8 @@ class KvCache(AttentionCase):
             values.add("rotary_cos", angles.cos().to(self.rotary_dtype))
             values.add("rotary_sin", angles.sin().to(self.rotary_dtype))
         self._mark_unused(values)
+        first, end = self._key_range(values.tensors)
+        self.spoil_descales(values, self.queries, end - first)
 
     def _mark_unused(self, values):
         tensors = values.tensors
@@ -81,7 +85,8 @@ class KvCache(AttentionCase):
         seen = self._seen(tensors)
         unused[rows.clamp(0, len(unused) - 1)[seen], slots[seen]] = False
         _, appended = self._appends(tensors)
-        unused[rows[appended], slots[appended]] = True
+        # The NaN that a bad descale stores would pass for dirt that was left alone.
+        unused[rows[appended], slots[appended]] = not (self.fp8 and self.out_of_range)
         for name in _CACHES:
             values.mark_unused(name, unused)
         if self.page_size:
@@ -93,21 +98,19 @@ class KvCache(AttentionCase):
             *(tensors[name] for name in ("q", *_CACHES)),
             cache_seqlens=self._same_length if self.lengths == "number" else tensors.get("cache_seqlens"),
             rotary_interleaved=self.interleaved,
-            num_splits=self.splits,
             **{name: tensors.get(name) for name in _OPTIONAL},
             **self.flash_options(tensors),
         )
         return {"out": out, "lse": lse}
 
     def reference(self, tensors, dtype):
+        """An fp8 cache must hold the new tokens already."""
         keys, values = (tensors[name].to(dtype, copy=True) for name in _CACHES)
         rows, slots = self._places(tensors)
-        if self.new is not None:
-            tokens, appended = self._appends(tensors)
-            sequence, position = appended.nonzero().T
-            token, place = (sequence, tokens[appended]), (rows[appended], slots[appended])
-            keys[place] = self._rotated(tensors, tensors["k"][token].to(dtype), position)
-            values[place] = tensors["v"][token].to(dtype)
+        appended = self._written_caches if not self.fp8 else ()
+        if appended:
+            _, place, new = self._new_tokens(tensors, dtype)
+            keys[place], values[place] = new
 
         step = int(self.causal or max(self.window) >= 0)
         positions = self._lengths(tensors).clamp(min=0)[:, None] + step * torch.arange(self.queries).to(rows)
@@ -115,32 +118,61 @@ class KvCache(AttentionCase):
         first, end = self._key_range(tensors)
         shifted = (first[:, None] + torch.arange(self.capacity).to(rows)).clamp(max=self.capacity - 1)
         place = rows.gather(1, shifted).clamp(0, len(keys) - 1), slots.gather(1, shifted)
-        out, lse = self.attend(q, keys[place], values[place], {**tensors, "seqlens_k": end - first}, dtype)
-        is_invalid = self._is_invalid(tensors)[:, None, None]
-        out, lse = out.masked_fill(is_invalid[..., None], math.nan), lse.masked_fill(is_invalid, math.nan)
-        return {"out": out, "lse": lse, **dict(zip(self.written, (keys, values), strict=False))}
+        given = {**tensors, "seqlens_k": end - first}
+        out, lse = self.attend_to_cache(
+            q, keys[place], values[place], given, dtype, self._is_invalid(tensors)
+        )
+        return {"out": out, "lse": lse, **dict(zip(appended, (keys, values), strict=False))}
 
     def errors(self, tensors, results):
+        self.check_independence(tensors, results)
+        if self.fp8 and self._written_caches:
+            # A last bit of a rotated key can change its code, so attention is judged on the stored codes.
+            self._check_codes(tensors, results)
+            tensors = tensors | {name: results[name] for name in _CACHES}
         # Rounding the rotated q and k to 16 bits moves the logits, here as in torch's ops.
         own_rule = () if self.rotary_pairs and self.dtype != torch.float32 else ("lse",)
         exact, baseline = self.exact_and_baseline(tensors, results, own_rule)
-        for name in ("out", "lse"):
-            is_nan = exact[name].isnan()
-            assert results[name][is_nan].isnan().all(), f"{name} has a value that should be NaN"
-            for each in (results, exact, baseline):
-                each[name] = each[name].masked_fill(is_nan, 0)
         errors = {
             name: self.lse_error(results[name], exact[name])
             if name in own_rule
             else beside_torch(results[name], exact[name], baseline[name])
             for name in exact
         }
-        for name in self.written:
+        for name in exact.keys() & _CACHES:
             is_copy = name == "v_cache" or not self.rotary_pairs
             differs = results[name] != exact[name]
             wrong = differs if is_copy else differs & (exact[name] == tensors[name])
             assert not wrong.any(), f"{name} has an element that is not the one appended, or the one it had"
         return errors
+
+    def alone(self, tensors, sequence):
+        names = ["q", "k", "v", "out", "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table"]
+        names += () if self.page_size or self.is_indexed else _CACHES
+        row = slice(sequence, sequence + 1)
+        return tensors | {x: tensors[x][row] for x in names if x in tensors}, {"out": row, "lse": row}
+
+    def _new_tokens(self, tensors, dtype):
+        """Of those that have a slot: the sequences, the indices into the caches, and the keys and values."""
+        (tokens, appended), (rows, slots) = self._appends(tensors), self._places(tensors)
+        sequence, position = appended.nonzero().T
+        keys, values = (tensors[name][sequence, tokens[appended]].to(dtype) for name in "kv")
+        return sequence, (rows[appended], slots[appended]), (self._rotated(tensors, keys, position), values)
+
+    def _check_codes(self, tensors, results):
+        """Rotated keys may have been summed in float32, and rounded to q's type, on the way."""
+        sequence, place, new = self._new_tokens(tensors, torch.float64)
+        for name, tokens in zip("kv", new, strict=True):
+            slack = torch.zeros_like(tokens)
+            if name == "k" and self.rotary_pairs:
+                limits, largest = torch.finfo(self.dtype), tokens.abs().amax(-1, keepdim=True)
+                rounding = limits.eps / 2 * tokens.abs().clamp(min=limits.smallest_normal) + 2**-21 * largest
+                slack[..., : 2 * self.rotary_pairs] = rounding[..., : 2 * self.rotary_pairs]
+            descales = self.fp8.descales(tensors, name, self.batch, self.key_heads)[sequence, :, None]
+            bounds = [tensors[f"{name}_cache"].double() for _ in range(2)]
+            for bound, unscaled in zip(bounds, (tokens - slack, tokens + slack), strict=True):
+                bound[place] = self.fp8.encode(unscaled.float() / descales).double()
+            assert_between(f"{name}_cache", results[f"{name}_cache"], *bounds)
 
     def _lengths(self, tensors):
         if "cache_seqlens" in tensors:

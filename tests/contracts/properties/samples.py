@@ -7,12 +7,15 @@ import torch
 from tests.contracts.properties import (
     Attention,
     Conv1x1,
+    Fp8,
     Indexer,
     KvCache,
     Mask,
     Merge,
     PagedIndexer,
+    PagedVarlen,
     Sdpa,
+    SlotAppend,
     Varlen,
 )
 from tests.contracts.properties.merge import PARTS
@@ -31,6 +34,8 @@ _IMAGES = {
     "has_bias": True,
     "wanted": ("x", "weight", "bias"),
 }
+_SLOTS = {"tokens": 19, "padding": 2, "key_heads": 2, "size": 64, "value_size": 40, "page_size": 5}
+_STEP = {"batch": 3, "keys": 301, "page_size": 3, "decode_share": 0.5, "has_out": True}
 _ROWS = {"queries": 19, "heads": 3, "size": 72, "spread": 3.0, "empty_share": 0.2}
 _FILLS_DEVICE = {"compute_units": 1, "batch": 1, "queries": 125, "keys": 170, "key_heads": 1}
 # A GPU's compute units can't be made fewer, so these calls grow. On Hopper they take its own kernels.
@@ -47,7 +52,10 @@ ATTENTION = {
     "sdpa": (Sdpa, {**_HEADS, **_TRAINED, "outer": (2,), "key_heads": 1, "mask": Mask(rank=3)}),
     "varlen": (Varlen, {**_HEADS, **_TRAINED, **_BIASED, **_PACKED}),
     "tall-varlen": (Varlen, {**_HEADS, **_TRAINED, **_FILLS_DEVICE, **_PACKED}),
-    "paged-varlen": (Varlen, {**_HEADS, "is_ragged": False, "page_size": 16}),
+    "paged-varlen": (
+        PagedVarlen,
+        {**_HEADS, "is_ragged": False, "has_key_offsets": True, "decode_share": 0.5},
+    ),
     "kv-cache": (KvCache, {**_HEADS, **_APPENDS, **_BIASED, "is_indexed": True, "has_left_padding": True}),
     "paged-kv-cache": (KvCache, {**_HEADS, **_APPENDS, "page_size": 16, "splits": 2, "interleaved": False}),
 }
@@ -67,8 +75,13 @@ MERGE = {
     "merge": (Merge, {**_ROWS, "batch": 2, "wanted": PARTS}),
     "merge-in-place": (Merge, {**_ROWS, "batch": None, "into": "out_a"}),
 }
+SERVING = {
+    "fp8-varlen": (PagedVarlen, {**_HEADS, **_PACKED, **_STEP, "fp8": Fp8(v_descale="heads")}),
+    "slot-append": (SlotAppend, _SLOTS),
+    "fp8-slot-append": (SlotAppend, {**_SLOTS, "fp8": Fp8(torch.float8_e4m3fnuz, k_descale="scalar")}),
+}
 WITH_PRODUCTS = {**ATTENTION, **CONV1X1, **INDEXER}
-ALL = {**WITH_PRODUCTS, **MERGE}
+ALL = {**WITH_PRODUCTS, **MERGE, **SERVING}
 
 
 def sample(op, backend, **changes):

@@ -13,15 +13,19 @@ from tests.contracts.properties import (
     Attention,
     BlockMask,
     Conv1x1,
+    Fp8,
     Indexer,
     KvCache,
     Layout,
     Mask,
     Merge,
     PagedIndexer,
+    PagedVarlen,
     Sdpa,
+    SlotAppend,
     Varlen,
 )
+from tests.contracts.properties.fp8 import DESCALE_SHAPES
 from tests.contracts.properties.memory import SIDES
 from tests.contracts.properties.merge import PARTS
 from tests.ops.attention.mask_helpers import STRUCTURES
@@ -255,28 +259,92 @@ def sdpa(draw, scope):
     return Sdpa(**fields, **_gradients(draw, ("q", "k", "v", "mask")), outer=outer, shared=shared)
 
 
+_SERVING_TENSORS = ("out", "k_descale", "v_descale")
+_splits = _choice(0, 0, 0, 0, 1, 1, 2, 7, 19)
+_page_size = _choice(16, 1, 2, 3, 48, 256) | _count(800)
+
+
+def _packing(draw):
+    margins = (draw(_mostly(0, 1, 70)), draw(_mostly(0, 1, 70)))
+    return {"is_ragged": draw(_mostly(True, False)), "margins": margins}
+
+
+def _fp8(draw, dtype):
+    if dtype == float32 or not draw(st.booleans()):
+        return None
+    shapes = _choice(*DESCALE_SHAPES)
+    return Fp8(draw(_choice(*FP8)), draw(shapes), draw(shapes), draw(_mostly(16.0, 0.05, 200.0)))
+
+
+def _serving(draw, fields):
+    return {
+        "fp8": _fp8(draw, fields["dtype"]),
+        "has_out": draw(st.booleans()),
+        "splits": draw(_splits),
+        "out_of_range": draw(_mostly(False, True)),
+    }
+
+
+def _lengthen(draw, scope, fields, most_queries):
+    """Gives a cache sequences that are long enough to be split, or more than the work list has threads."""
+    if draw(_mostly(False, True, odds=12)):
+        fields.update(batch=draw(st.integers(250, 270)), key_heads=1, group=min(fields["group"], 2))
+        fields.update(queries=min(most_queries, 9), keys=draw(_count(40)))
+        return
+    batch, key_heads = draw(st.integers(1, 7)), draw(_choice(1, 1, 2))
+    queries = min(draw(_count(most_queries)), -(-140 // fields["group"]))
+    work = batch * key_heads * math.ceil(queries * fields["group"] / 64) * max(fields["size"], 64) / 64
+    keys = draw(st.integers(260, int(min(max((2**18 if scope.is_gpu else 2**13) / work, 600), 9000))))
+    fields.update(batch=batch, key_heads=key_heads, queries=queries, keys=keys)
+
+
 @st.composite
 def varlen(draw, scope):
-    names = ("grad_out", "grad_lse", "cu_seqlens_q", "cu_seqlens_k", "block_table", "alibi_slopes", "sinks")
+    names = ("out", "grad_out", "grad_lse", "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "sinks")
     fields, has_no_options = _attention(draw, scope, names, ("queries", "keys", "size", "value_size"))
     _score_rules(draw, fields, has_no_options)
     if not has_no_options:
-        fields.update(page_size=draw(_mostly(0, 1, 5, 16, 64, 256, odds=2)), dropout=draw(_dropout))
-    if not fields.get("page_size"):
+        fields["dropout"] = draw(_dropout)
+    if not (has_out := draw(_mostly(False, True))):
         fields.update(_gradients(draw, ("q", "k", "v", "sinks")), incoming=draw(_incoming))
-    margins = (draw(_mostly(0, 1, 70)), draw(_mostly(0, 1, 70)))
-    return Varlen(**fields, is_ragged=draw(_mostly(True, False)), margins=margins)
+    return Varlen(**fields, **_packing(draw), has_out=has_out, splits=draw(_splits))
+
+
+@st.composite
+def paged_varlen(draw, scope):
+    tables = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "block_table", "alibi_slopes", "sinks")
+    sizes = ("queries", "keys", "size", "value_size")
+    fields, has_no_options = _attention(draw, scope, (*tables, *_SERVING_TENSORS), sizes)
+    if draw(_choice(False, True, True)):
+        _lengthen(draw, scope, fields, most_queries=draw(_choice(1, 4, 40, 140)))
+    _score_rules(draw, fields, has_no_options)
+    # With dropout, pages take a kernel for wider heads.
+    if not has_no_options and not scope.few_kernels:
+        fields["dropout"] = draw(_mostly(0.0, 0.1, 0.5))
+    return PagedVarlen(
+        **fields,
+        **_packing(draw),
+        **_serving(draw, fields),
+        page_size=draw(_page_size),
+        has_key_offsets=draw(_mostly(False, True)),
+        decode_share=draw(_choice(0.0, 0.5, 0.8, 1.0)),
+        short_share=draw(_choice(0.0, 0.5, 0.8)),
+    )
 
 
 @st.composite
 def kv_cache(draw, scope):
     tables = ("rotary_cos", "rotary_sin", "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table")
-    fields, has_no_options = _attention(draw, scope, ("k_cache", "v_cache", *tables, "alibi_slopes", "sinks"))
+    names = ("k_cache", "v_cache", *tables, "alibi_slopes", "sinks", *_SERVING_TENSORS)
+    fields, has_no_options = _attention(draw, scope, names)
+    if draw(_mostly(False, True, odds=2)):
+        _lengthen(draw, scope, fields, most_queries=draw(_choice(1, 4, 40)))
     _score_rules(draw, fields, has_no_options)
-    if not has_no_options:
-        fields.update(
-            page_size=draw(_choice(0, 0, 16, 48, 256)), splits=draw(_mostly(0, 1, 2, 7, 19, odds=1))
-        )
+    fields.update(_serving(draw, fields))
+    if has_no_options and draw(st.booleans()):  # as the plain kernels need
+        fields["fp8"] = None
+    else:
+        fields["page_size"] = draw(st.just(0) | _page_size)
         fields["queries"] = min(fields["queries"], draw(_choice(1, 4, 2**20)))
     new = draw(_choice(None, fields["queries"], fields["queries"], draw(_count(70, least=0))))
     if new is not None and draw(st.booleans()):
@@ -290,6 +358,29 @@ def kv_cache(draw, scope):
         spare_rows=draw(_choice(0, 2)),
         lengths=draw(_mostly("tensor", "number", *["none"] * (new is None))),
         has_left_padding=draw(_mostly(False, True)),
+    )
+
+
+@st.composite
+def slot_append(draw, scope):
+    names = ("k", "v", "k_cache", "v_cache", "slot_mapping", "k_descale", "v_descale")
+    fields = _common(draw, scope, names, (*FLOATS[:2], *FLOATS))
+    sizes = {name: draw(_count(512)) for name in ("size", "value_size")}
+    sizes["key_heads"] = draw(_count(9))
+    sizes["tokens"] = draw(
+        _count((2**22 if scope.is_gpu else 2**16) / sizes["key_heads"] / max(sizes.values()))
+    )
+    if empty := draw(_mostly(None, *sizes, odds=20)):
+        sizes[empty] = 0
+    return SlotAppend(
+        **fields,
+        **sizes,
+        padding=draw(_mostly(0, 1, 70)),
+        spread=draw(_mostly(1.0, 2**-12, 1000.0)),
+        page_size=draw(_page_size),
+        spare_pages=draw(_choice(0, 2)),
+        slot_dtype=draw(_choice(torch.int64, torch.int32)),
+        fp8=_fp8(draw, fields["dtype"]),
         out_of_range=draw(_mostly(False, True)),
     )
 
@@ -421,4 +512,5 @@ def merge(draw, scope):
     )
 
 
-OPS = {op.__name__: op for op in (attention, sdpa, varlen, kv_cache, conv1x1, indexer, paged_indexer, merge)}
+_ATTENTION_OPS = (attention, sdpa, varlen, paged_varlen, kv_cache)
+OPS = {op.__name__: op for op in (*_ATTENTION_OPS, slot_append, conv1x1, indexer, paged_indexer, merge)}
