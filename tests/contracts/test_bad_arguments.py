@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hipattn
+from tests.contracts.properties.samples import sample
 from tests.ops.attention.helpers import assert_same_bits, flash_attn, int32, make_qkv
 from tests.ops.kv_cache.helpers import copy_of, make_call
 
@@ -37,6 +38,24 @@ def decode(backend):
     )
 
 
+def fp8_step(backend):
+    return hipattn.flash_attn_varlen_func, sample("fp8-varlen", backend).draw_values().tensors
+
+
+def fp8_decode(backend):
+    function, call = decode(backend)
+    call.update({name: call[name].to(torch.float8_e4m3fn) for name in ("k_cache", "v_cache")})
+    call.update(k_descale=backend.randn(2).exp(), v_descale=backend.randn(2).exp())
+    return function, {**call, "out": torch.zeros_like(call["q"])}
+
+
+def slot_append(backend):
+    _, call = fp8_decode(backend)
+    kept = {name: call[name] for name in ("k_cache", "v_cache", "k_descale", "v_descale")}
+    tokens = {"k": call["k"][0], "v": call["v"][0], "slot_mapping": int32([4, -1, 17], backend)}
+    return hipattn.append_kv_cache, kept | tokens
+
+
 def convolution(backend):
     sizes = {"x": (2, 8, 4, 4), "weight": (8, 8), "bias": (8,)}
     return hipattn.conv1x1, {name: backend.randn(*size) for name, size in sizes.items()}
@@ -64,14 +83,26 @@ def merge(backend):
 
 
 each_op = pytest.mark.parametrize(
-    "op", [attention, varlen, decode, convolution, indexer, paged_indexer, merge]
+    "op",
+    [
+        attention,
+        varlen,
+        fp8_step,
+        decode,
+        fp8_decode,
+        slot_append,
+        convolution,
+        indexer,
+        paged_indexer,
+        merge,
+    ],
 )
 
 
-def assert_each_is_refused(function, call, spoil, message, error=ValueError):
+def assert_each_is_refused(function, call, spoil, message, error=ValueError, but=lambda tensor: False):
     """`{name}` in the message stands for the argument."""
     before = copy_of(call)
-    for name in (name for name, value in call.items() if torch.is_tensor(value)):
+    for name in (name for name, value in call.items() if torch.is_tensor(value) and not but(value)):
         with pytest.raises(error, match=message.format(name=name)):
             function(**{**call, name: spoil(call[name])})
     assert_same_bits(call, before)
@@ -89,7 +120,9 @@ def assert_each_is_refused(function, call, spoil, message, error=ValueError):
     ids=["sparse", "nested", "jagged"],
 )
 def test_a_tensor_that_is_not_strided_is_named(backend, op, spoil, message):
-    assert_each_is_refused(*op(backend), spoil, "^{name} must be a strided tensor, but " + message)
+    """torch can't make such a tensor of fp8."""
+    message = "^{name} must be a strided tensor, but " + message
+    assert_each_is_refused(*op(backend), spoil, message, but=lambda x: x.dtype == torch.float8_e4m3fn)
 
 
 @each_op
@@ -120,20 +153,22 @@ def misaligned(tensor):
 @each_op
 @pytest.mark.parametrize("backend", ["gfx942"], indirect=True)
 def test_a_tensor_between_elements_is_refused(backend, op):
-    function, call = op(backend)
-    # Any address suits a bool.
-    call = {name: value for name, value in call.items() if name not in ("block_mask", "block_size")}
-    assert_each_is_refused(function, call, misaligned, "must start on a multiple of its element size")
+    """Any address suits a bool or fp8."""
+    message = "must start on a multiple of its element size"
+    assert_each_is_refused(*op(backend), misaligned, message, but=lambda tensor: tensor.itemsize == 1)
 
 
 @each_op
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 def test_none_for_a_tensor_is_named(backend, op):
     function, call = op(backend)
-    required = {"q", "x", "weight", "weights", "k_cache", "v_cache", "cu_seqlens_q", "cu_seqlens_k"}
+    required = {"q", "x", "weight", "weights", "k_cache", "v_cache", "cu_seqlens_q", "slot_mapping"}
     required |= {"out_a", "lse_a", "out_b", "lse_b"}
-    for name in (required | ({"k", "v"} if op is not decode else set())) & set(call):
+    for name in (required | ({"k", "v"} if op not in (decode, fp8_decode) else set())) & set(call):
         with pytest.raises(ValueError, match=f"^{name} must be a tensor, but is None"):
+            function(**{**call, name: None})
+    for name in {"cu_seqlens_k", "seqused_k"} & set(call):
+        with pytest.raises(ValueError, match=r"^cu_seqlens_q needs cu_seqlens_k, or seqused_k"):
             function(**{**call, name: None})
 
 

@@ -40,6 +40,7 @@ def sample_arguments():
     new = randn(2, 1, 2, 8)
     mask = torch.tensor([[1, 1, 0, 0, 0], [0, 1, 1, 1, 0]])
     return {
+        hipattn.append_kv_cache: (*randn(2, 3, 2, 8), k, randn(2, 7, 2, 8), int32(9, -1, 2)),
         hipattn.conv1x1: (q, randn(3, 5), randn(3), 2),
         hipattn.scaled_dot_product_attention: (q[0], q[1], q[1], randn(4, 4)),
         hipattn.flash_attn_func: (q, k, k, 0.0, 0.3, True, (3, 0)),
@@ -117,7 +118,8 @@ def test_a_padded_batch_trains_through_varlen_in_one_graph(compiler):
 @pytest.mark.core
 @every_op
 def test_fake_results_have_the_real_types_and_strides(one_of_each, op):
-    for dtype in (F16, BF16, F32) if op != "packed-indexer" else (torch.float8_e4m3fn,):
+    dtypes = (F16, BF16) if op.startswith("fp8") else (F16, BF16, F32)
+    for dtype in dtypes if op != "packed-indexer" else (torch.float8_e4m3fn,):
         case = sample(op, one_of_each, dtype=dtype, wanted=())
         tensors, real = tensors_of(case), {}
         hipattn.explain(lambda: real.update(case.run(tensors)))  # noqa: B023
@@ -164,6 +166,41 @@ def test_a_replayed_graph_sees_new_values_lengths_and_pages(gpu, op):
     assert_same(results, case.run(later))
     for name in case.written:
         assert_same(captured[name], later[name])
+
+
+class Step(torch.nn.Module):
+    """An engine's use of attention: an append to an fp8 cache, and then all sequences at once into `out`."""
+
+    def forward(self, qkv, caches, slots, offsets, lengths, table, descale, out):
+        (q, k, v), descales = qkv.unbind(1), {"k_descale": descale, "v_descale": descale}
+        hipattn.append_kv_cache(k, v, caches[0], caches[1], slots, **descales)
+        hipattn.flash_attn_varlen_func(
+            q, caches[0], caches[1], offsets, seqused_k=lengths, block_table=table, out=out, **descales
+        )
+        return out + 1
+
+
+def step_arguments(backend, tokens):
+    torch.manual_seed(tokens)
+    qkv, caches = backend.randn(tokens, 3, 2, 64, dtype=F16), backend.randn(2, 2, 16, 2, 64)
+    lists = int32(5, *range(16, 15 + tokens)), int32(0, 1, tokens), int32(6, tokens - 1), int32([0], [1])
+    given = qkv, caches.to(torch.float8_e4m3fn), *lists, torch.tensor(0.5), torch.zeros_like(qkv[:, 0])
+    return tuple(x.to(backend.device) for x in given)
+
+
+@on_kernels
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_keeps_an_engines_writes_and_their_order(backend, strict, fresh_compiler):
+    tokens = {0: torch.export.Dim("tokens", min=2, max=17)}
+    dynamic = (tokens, None, tokens, None, None, None, None, tokens)
+    program = torch.export.export(Step(), step_arguments(backend, 7), dynamic_shapes=dynamic, strict=strict)
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    for each in (torch.export.load(file), program.run_decompositions()):
+        given, expected = step_arguments(backend, 9), step_arguments(backend, 9)
+        assert torch.equal(each.module()(*given), Step()(*expected))
+        assert all(map(torch.equal, map(bits, given), map(bits, expected)))
 
 
 @on_kernels
