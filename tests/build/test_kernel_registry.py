@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import subprocess
+from functools import partial
 
 import pytest
 import torch
@@ -90,6 +91,23 @@ def attention_calls(empty):
         yield lambda q=one, k=keys: hipattn.flash_attn_with_kvcache(q, k, k, q, q, cache_seqlens=0)
 
 
+def serving_calls(empty):
+    lengths, offsets, table = (empty(*size, dtype=torch.int32) for size in ((2,), (3,), (2, 1024)))
+    paged = {"seqused_k": lengths, "block_table": table}
+    types = [*zip(FLOATS, FLOATS, strict=True), *itertools.product(FLOATS[:2], FP8)]
+    for (dtype, stored), size in itertools.product(types, (32, 64, 96, 128, 192, 256, 512)):
+        cache = empty(2, 512, 1, size, dtype=stored)
+        # Decode, a mixed batch, and enough rows to fill a device.
+        for q in (empty(2, tokens, 4, size, dtype=dtype) for tokens in (1, 20, 2**14)):
+            cached = partial(hipattn.flash_attn_with_kvcache, q, cache, cache, cache_seqlens=lengths)
+            packed = partial(hipattn.flash_attn_varlen_func, q.flatten(0, 1), cache, cache, offsets, **paged)
+            yield from (cached, partial(cached, block_table=table), partial(cached, num_splits=1))
+            yield from (partial(cached, softcap=30.0, num_splits=splits) for splits in (0, 1))
+            yield from (packed, partial(packed, dropout_p=0.5), partial(packed, num_splits=1))
+        new = empty(2, 1, size, dtype=dtype)
+        yield partial(hipattn.append_kv_cache, new, new, cache, torch.empty_like(cache), lengths)
+
+
 def conv1x1_calls(empty):
     for dtype, (side, filters) in itertools.product(FLOATS, ((4, 8), (4, 256), (256, 256))):
         image, weight = empty(1, 64, side, 2 * side, dtype=dtype), empty(filters, 128, dtype=dtype)
@@ -115,7 +133,7 @@ def merge_calls(empty):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("calls", [attention_calls, conv1x1_calls, indexer_calls, merge_calls])
+@pytest.mark.parametrize("calls", [attention_calls, serving_calls, conv1x1_calls, indexer_calls, merge_calls])
 def test_plans_name_only_kernels_that_are_built(kernel_backend, registered, calls):
     def empty(*size, dtype=torch.float32):
         return torch.empty(size, dtype=dtype, device=kernel_backend.device)
@@ -129,6 +147,9 @@ def test_plans_name_only_kernels_that_are_built(kernel_backend, registered, call
             named |= {launch.kernel for plan in (first, *first.later_calls) for launch in plan.launches}
     assert named
     assert named <= registered
+    if calls is serving_calls and kernel_backend.name == "gfx942":
+        for_caches = re.compile(r"AttentionForward<.*, [4-8]>|AttentionMerge<.*, 1>|AttentionWorkList.*")
+        assert named >= set(filter(for_caches.fullmatch, registered)), "these are built in vain"
 
 
 @pytest.mark.parametrize("kernel_backend", ["gfx942", "gfx1151", "gpu"], indirect=True)
