@@ -29,6 +29,7 @@ class Fault(NamedTuple):
 _LENGTHS = "ops/attention/test_forward.py test_lengths and "
 _PIPELINE = "ops/attention/test_forward_pipeline.py test_head_sizes and gfx950 and 128-128"
 _MASKS = "ops/attention/test_mask_map.py test_structured_masks and "
+_STEPS = "ops/kv_cache/test_steps.py "
 
 FAULTS = {
     "tail-predicate": Fault(
@@ -76,6 +77,36 @@ FAULTS = {
         "",
         "ops/attention/test_backward_pipeline.py test_causal_grouped and gfx950 and 128",
     ),
+    "work-list-barrier": Fault(
+        "attention/work_list.h",
+        "    });\n    workgroup_sync();",
+        "    });",
+        _STEPS + "test_more_sequences_than_the_list and gfx942",
+    ),
+    "shared-partials": Fault(
+        "attention/work_list.h",
+        "entry.splits * queries.span",
+        "queries.span",
+        _STEPS + "test_decode_and_prefill and gfx942 and 16-bit",
+    ),
+    "decode-barrier": Fault(
+        "attention/decode_forward.h",
+        "lds_sync();",
+        "",
+        _STEPS + "test_decode_and_prefill and gfx1151 and 16-bit",
+    ),
+    "fp8-bias": Fault(
+        "tile/fp8.h",
+        "k128 = 0x58005800",
+        "k128 = 0x5c005c00",
+        "ops/kv_cache/test_fp8.py test_every_code and gfx1151 and decode and e4m3fnuz",
+    ),
+    "slot-past-the-end": Fault(
+        "kv_cache/append.h",
+        "number >= batch.key_capacity",
+        "number > batch.key_capacity",
+        "ops/kv_cache/test_slot_append.py test_tokens_go_to_their_slots and gfx942",
+    ),
     "indexer-barrier": Fault(
         "indexer/scores_pipelined.h",
         "        }\n        workgroup_sync();",
@@ -104,7 +135,7 @@ FAULTS = {
         "conv1x1/epilogue.h", "lds_sync();", "", "ops/conv1x1/test_forward.py test_persistent and gfx942"
     ),
     "mfma-layout": Fault(
-        "arch/mfma.h", "lane % 16 / 4 * 8 + lane % 4", "lane % 4 * 8 + lane % 16 / 4", _LENGTHS + "gfx942"
+        "arch/mfma.h", "row / 4 * 8 + row % 4", "row % 4 * 8 + row / 4", _LENGTHS + "gfx942"
     ),
     "mfma-f32-layout": Fault(
         "arch/mfma_f32.h",
@@ -112,9 +143,7 @@ FAULTS = {
         ".read(row(0) ^ 1, column(0))",
         "ops/conv1x1/test_forward.py test_other_types and float32 and gfx942",
     ),
-    "gfx11-layout": Fault(
-        "arch/wmma.h", "kDuplicatesHalves ? r % 2 * 8 + r / 2 : r", "r", _LENGTHS + "gfx1151"
-    ),
+    "gfx11-layout": Fault("arch/wmma.h", "row % 2 * 8 + row / 2", "row", _LENGTHS + "gfx1151"),
     "gfx12-layout": Fault(
         "arch/wmma.h",
         "read(row, lane_index() / 16 * 8)",
