@@ -29,7 +29,7 @@ configure = cmake -S . -B build/$(1) -G Ninja -DHIPATTN_BACKEND=$(1) '-DHIPATTN_
             -DHIPATTN_DOCTEST_INCLUDE=$(abspath $(DOCTEST_INCLUDE)) -DCMAKE_CXX_FLAGS_RELEASE=-O1 $(3) $(CMAKE_ARGS)
 
 .PHONY: demo install dev-install quick test full python-tests cpp-tests sanitizer-tests planted-faults install-tests \
-        rocm-extension device-tests other-targets cuda-tests cuda-syntax oldest-torch isa-report lint lint-python \
+        vllm-tests rocm-extension device-tests other-targets cuda-tests cuda-syntax oldest-torch isa-report lint lint-python \
         lint-cpp lint-kernels format clean configure-cpu configure-rocm
 .NOTPARALLEL:
 
@@ -54,7 +54,7 @@ test: python-tests cpp-tests
 # Everything that needs no GPU. .ci/run takes a part of each.
 full:
 	$(MAKE) EXHAUSTIVE=1 test lint sanitizer-tests planted-faults install-tests rocm-extension isa-report \
-	  device-tests other-targets cuda-syntax oldest-torch
+	  device-tests other-targets cuda-syntax oldest-torch vllm-tests
 
 python-tests: dev-install
 	$(PYTEST) $(if $(EXHAUSTIVE),,-m 'not exhaustive') $(PYTEST_ARGS)
@@ -83,6 +83,11 @@ planted-faults: dev-install
 
 install-tests: $(VENV)/has-dev-tools
 	scripts/check_installs.sh $(VENV_PYTHON) $(INSTALLS)
+
+VLLM_VENV := $(CURDIR)/build/vllm-venv
+vllm-tests: dev-install $(VLLM_VENV)/has-vllm
+	TRITON_INTERPRET=1 OMP_NUM_THREADS=1 VLLM_CACHE_ROOT=$(VLLM_VENV)/cache \
+	  $(VLLM_VENV)/bin/python -m pytest tests/vllm_backend $(PYTEST_ARGS)
 
 rocm-extension: $(VENV)/has-torch $(HIPCC)
 	ROCM_HOME=$(abspath $(dir $(realpath $(HIPCC)))..) scripts/check_rocm_build.sh $(VENV_PYTHON) gfx942
@@ -156,6 +161,10 @@ $(VENV)/has-dev-tools: requirements-dev.txt $(VENV)/has-torch
 	$(VENV_PYTHON) -m pip install --quiet -r requirements-dev.txt \
 	  torch==$$($(VENV_PYTHON) -c 'from importlib.metadata import version; print(version("torch"))')
 	scripts/mend_torchvision.sh $(VENV)
+	touch $@
+
+$(VLLM_VENV)/has-vllm: scripts/make_vllm_venv.sh | $(VENV)/has-dev-tools
+	scripts/make_vllm_venv.sh $(VENV_PYTHON) $(VLLM_VENV)
 	touch $@
 
 build/doctest/usr/include/doctest/doctest.h:

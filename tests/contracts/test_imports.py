@@ -66,6 +66,7 @@ def defined_names(tree):
 
 NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 TRANSFORMERS = {"_attn_implementation", "_is_stateful", "_supports_attention_backend"}
+VLLM = {"_k_scale", "_v_scale"}
 
 
 def private_uses_of_torch(tree, own_names):
@@ -84,7 +85,7 @@ def private_uses_of_torch(tree, own_names):
 
 def test_private_apis_of_torch_stay_in_compat():
     own_names = (
-        NAMED_TUPLES | TRANSFORMERS | {name for tree in TREES.values() for name in defined_names(tree)}
+        NAMED_TUPLES | TRANSFORMERS | VLLM | {name for tree in TREES.values() for name in defined_names(tree)}
     )
     uses = {name: list(private_uses_of_torch(tree, own_names)) for name, tree in TREES.items()}
     assert {"op._schema", "torch._assert_async", "torch.utils._pytree.tree_map_only"} <= {
