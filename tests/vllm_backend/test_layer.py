@@ -15,7 +15,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 import hipattn
-from tests.ops.attention.helpers import assert_accurate
+from tests.ops.attention.helpers import assert_accurate, assert_same_bits
 from tests.vllm_backend.layer_helpers import OPTIONS, SCALE, Request, Runner, assert_attends, serve
 
 
@@ -182,3 +182,29 @@ def test_metadata_made_for_a_capture_serves_any_later_batch(backend):
         assert not padding.any()
         for rows, (request, _) in zip(outs, work, strict=True):
             assert_attends(rows, request)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1201"])
+@pytest.mark.parametrize(
+    ("cache", "options"),
+    [
+        ({}, {}),
+        ({"cache_dtype": "fp8"}, {}),
+        ({"block_size": 64, "dtype": torch.bfloat16}, {"size": 128}),
+        ({}, {"size": 256}),
+        ({}, OPTIONS["softcap"][0] | OPTIONS["alibi"][0]),
+    ],
+    ids=["plain", "fp8", "large-pages", "256", "softcap-and-alibi"],
+)
+def test_batch_invariance(target, cache, options, monkeypatch):
+    """Where vLLM cuts a prompt depends on the rest of the batch, so the cuts must not change a bit either."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    runner = Runner(**cache)
+    layer = runner.layer(**options)
+    request, other = (runner.request(tokens, layer.head_size, layer.head_size) for tokens in (201, 150))
+    with hipattn.testing.emulate(target):
+        alone = [runner.step(layer, [(request, new)])[0] for new in (200, 1)]
+        for chunks in ([200, 1], [64, 100, 37], [7, 190, 1, 1, 2]):
+            request.done = other.done = 0
+            in_company = [runner.step(layer, [(other, 30), (request, new)])[1] for new in chunks]
+            assert_same_bits(torch.cat(in_company), torch.cat(alone))

@@ -75,6 +75,12 @@ def test_context_parallelism_is_refused(kind):
         runner.layer()
 
 
+def test_batch_invariance_is_refused_with_a_window(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(ValueError, match="batch invariance not supported with a sliding window"):
+        Runner().layer(per_layer_sliding_window=20)
+
+
 def test_alibi_by_square_roots_is_refused():
     with pytest.raises(ValueError, match="use_alibi_sqrt is not supported by backend HIPATTN"):
         Runner().layer(alibi_slopes=[1.0] * 4, use_alibi_sqrt=True)

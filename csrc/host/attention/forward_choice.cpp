@@ -113,6 +113,8 @@ ForwardKernels choose_forward_kernels(const AttentionParams& params, const Devic
                                  !params.softmax_state && !params.out_residual;
   std::optional<KernelId> decode;
   if (has_cache_kernels) decode = cache_kernel(kernels::decode_variant(params.k.dtype));
+  // An engine cuts a prompt into chunks by the rest of the batch, so every row must take the same kernel.
+  if (is_batch_invariant(params) && params.offsets_q) decode.reset();
 
   if (usual.is_specialized && !is_listed) return {usual};
   if (decode && has_only_few_rows(params)) return {*decode, std::nullopt, is_listed};

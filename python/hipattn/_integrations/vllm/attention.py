@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionLayer, AttentionType
 
@@ -43,6 +44,7 @@ class HipattnImpl(AttentionImpl):
         self.sinks = sinks
         self.has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self.fp8_dtype = current_platform.fp8_dtype() if kv_cache_dtype in FP8_CACHES else None
+        self.num_splits = 1 if envs.VLLM_BATCH_INVARIANT else 0
 
     def forward(
         self,
@@ -87,6 +89,7 @@ class HipattnImpl(AttentionImpl):
             softcap=self.logits_soft_cap,
             alibi_slopes=self.alibi_slopes,
             sinks=self.sinks,
+            num_splits=self.num_splits,
             out=output,
             **keys,
         )

@@ -65,6 +65,18 @@ class HipattnBackend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
+    def validate_configuration(cls, *others: Any, **needs: Any) -> list[str]:
+        reasons: list[str] = super().validate_configuration(*others, **needs)
+        # A window's key tiles start where the chunk's first query looks, so a cut changes the rounding.
+        if needs.get("use_batch_invariant") and needs.get("has_sliding_window"):
+            reasons.append("batch invariance not supported with a sliding window")
+        return reasons
+
+    @classmethod
     def supports_combination(
         cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *others: Any, **named: Any
     ) -> str | None:
