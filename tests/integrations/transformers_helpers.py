@@ -10,6 +10,7 @@ from tests.integrations.model_helpers import import_optional
 transformers = import_optional("transformers")
 hipattn.register_transformers()
 
+RELEASE = tuple(int(number) for number in transformers.__version__.split(".")[:2])
 SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
 DECODERS = {

@@ -15,6 +15,7 @@ from hipattn._integrations.transformers.packing import (
     running,
     starts_from_positions,
 )
+from hipattn._integrations.transformers.paged_attention import attend_to_pages
 from hipattn._integrations.transformers.pattern import Pattern
 from hipattn._integrations.transformers.snapshot import snapshot
 from hipattn._ops.attention.flash_api import keyword_options
@@ -24,7 +25,11 @@ from hipattn._ops.attention.op import flash_attn, flash_attn_varlen, refuse_lear
 _REFUSED = ("head_mask", "cache")
 
 
-def attend(
+def attend(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    return (attend_to_pages if "hipattn_step" in kwargs else _attend_to_tensors)(*args, **kwargs)
+
+
+def _attend_to_tensors(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,

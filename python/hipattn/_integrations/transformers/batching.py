@@ -7,34 +7,50 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import transformers
 from transformers.generation import continuous_batching
 
-from hipattn._integrations.transformers.paged_attention import attend_to_pages
-from hipattn._integrations.transformers.paged_cache import PAGED, add_pages, staging_bytes_per_token
+from hipattn._integrations.transformers import paged_releases as releases
+from hipattn._integrations.transformers.paged_attention import PAGED, attend_to_pages, leave_to_attention
+from hipattn._integrations.transformers.paged_cache import read_step
 
-# 5.15 gives sliding layers wrong indices, and 5.18 has another cache.
-_RELEASES = ("5.16", "5.17")
 _NAMES = ("hipattn", PAGED)
 
 
 @functools.cache
 def adapt_continuous_batching() -> None:
-    _wrap(continuous_batching.ContinuousBatchingManager, "__init__", _start_manager)
+    manager = continuous_batching.ContinuousBatchingManager
+    _wrap(manager, "__init__", _start_manager)
     if not _is_served():
         return
     transformers.AttentionInterface.register(PAGED, attend_to_pages)
-    cache, initialization = continuous_batching.cache, continuous_batching.initialization
-    for module in (continuous_batching.continuous_api, cache, initialization):
-        _wrap(module, "is_flash_attention_requested", _is_like_flash)
-    _wrap(initialization, "ensure_decode_fast_path_is_available", _keep_block_tables)
-    _wrap(cache.PagedAttentionCache, "__init__", _make_cache)
-    handler = cache.PagedAttentionMemoryHandler
-    handler.activation_peak = property(functools.partial(_peaks_with_staging, handler.activation_peak.fget))
+    _wrap(manager, "switch_to_cb_friendly_attn", _keep_attention)
+    for name in releases.MODULES_THAT_FAVOUR_FLASH:
+        _wrap(getattr(continuous_batching, name), "is_flash_attention_requested", _is_like_flash)
+    _wrap(continuous_batching.initialization, releases.BLOCK_TABLE_CHECK, _keep_block_tables)
+    _wrap(continuous_batching.PagedAttentionCache, "__init__", _make_cache)
+    releases.budget_staging(_is_ours)
+
+
+def is_paged_step(inputs: dict[str, Any]) -> bool:
+    return "read_index" in inputs and hasattr(inputs.get("cache"), "hipattn_layout")
+
+
+def run_paged_step(forward: Callable[..., Any], model: Any, args: Any, inputs: dict[str, Any]) -> Any:
+    sizes = inputs[releases.MOST_QUERIES], inputs[releases.MOST_KEYS]
+    step = read_step(inputs["cache"].hipattn_layout, inputs, *sizes)
+    outputs = forward(model, *args, **inputs, hipattn_step=step)
+    step.require_every_layer(model)
+    return outputs
 
 
 def _is_served() -> bool:
-    return ".".join(transformers.__version__.split(".")[:2]) in _RELEASES
+    return releases.OLDEST <= releases.installed_release() <= releases.NEWEST
+
+
+def _is_ours(config: Any) -> bool:
+    return config.get_text_config()._attn_implementation in _NAMES
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -48,50 +64,61 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 def _start_manager(
     original: Callable[..., None], manager: Any, model: Any, *args: Any, **kwargs: Any
 ) -> None:
-    is_ours = model.config._attn_implementation in _NAMES
-    if is_ours and not _is_served():
-        releases = " or ".join(_RELEASES)
-        raise NotImplementedError(
-            f'continuous batching with "hipattn" needs transformers {releases}, but this is '
-            f'{transformers.__version__}. Install one of those, or use generate() or "sdpa".'
-        )
+    is_ours = _is_ours(model.config)
+    if is_ours:
+        _check_start(model)
     original(manager, model, *args, **kwargs)
     if is_ours and model.device.type == "cpu":  # transformers only asks whether the machine has a GPU
         options = manager.continuous_batching_config
         options.use_cuda_graph, options.use_async_batching = (False, False), False
 
 
-def _is_like_flash(
-    original: Callable[..., Any],
-    config: Any = None,
-    requested_attention_implementation: str | None = None,
-    version: Any = None,
-) -> Any:
-    """Any other attention is swapped for flash-attn if that is installed, has memory set aside for its
-    masks, and by default gets no graphs."""
-    name = requested_attention_implementation if config is None else config._attn_implementation
-    return (
-        version is None if name in _NAMES else original(config, requested_attention_implementation, version)
-    )
+def _check_start(model: Any) -> None:
+    if not _is_served():
+        oldest, newest = (".".join(map(str, each)) for each in (releases.OLDEST, releases.NEWEST))
+        raise NotImplementedError(
+            f'continuous batching with "hipattn" needs transformers {oldest} to {newest}, but this is '
+            f'{transformers.__version__}. Install one of those, or use generate() or "sdpa".'
+        )
+    if getattr(model.config.get_text_config(), "kv_lora_rank", None) is not None:
+        raise NotImplementedError(
+            f'{type(model).__name__} has latent attention, whose paged cache "hipattn" can\'t read in place: '
+            "use generate()"
+        )
+
+
+def _keep_attention(
+    original: Callable[..., None], manager: Any, model: Any, *args: Any, **kwargs: Any
+) -> None:
+    """transformers would swap it for flash-attn, or refuse it."""
+    if not _is_ours(model.config):
+        original(manager, model, *args, **kwargs)
+    elif releases.MASKS_PAGED_STEPS and model.config._attn_implementation != PAGED:
+        manager._original_attn_impl = model.config._attn_implementation
+        model.set_attn_implementation(PAGED)
+
+
+def _is_like_flash(original: Callable[..., Any], config: Any, version: Any = None) -> Any:
+    """Any other attention has memory set aside for its masks, and by default gets no graphs."""
+    return version is None if _is_ours(config) else original(config, version=version)
 
 
 def _keep_block_tables(original: Callable[..., None], config: Any, *args: Any, **kwargs: Any) -> None:
     """transformers would turn them off for all but flash-attn."""
-    if config._attn_implementation != PAGED:
+    if not _is_ours(config):
         original(config, *args, **kwargs)
 
 
 def _make_cache(original: Callable[..., None], cache: Any, *args: Any, **kwargs: Any) -> None:
     original(cache, *args, **kwargs)
-    if cache.config._attn_implementation == PAGED:
-        add_pages(cache)
-
-
-def _peaks_with_staging(original: Callable[..., Any], handler: Any) -> Any:
-    """The first number of each peak is its bytes for each token of a batch."""
-    peaks = original(handler)
-    if handler.config._attn_implementation != PAGED:
-        return peaks
-    _, layer_types = continuous_batching.cache.group_layers_by_attn_type(handler.config)
-    staging = staging_bytes_per_token(handler) if "sliding_attention" in layer_types else 0
-    return {name: (per_token + staging, *others) for name, (per_token, *others) in peaks.items()}
+    if not _is_ours(cache.config):
+        return
+    layout = releases.lay_out(cache)
+    rings = (layer for layer in layout.layers.values() if layout.windows[layer.group] is not None)
+    rows = max((layer.pages * layout.page_stride for layer in rings), default=0)
+    if rows > torch.iinfo(torch.int32).max:
+        raise ValueError(
+            f"the cache has {rows} rows of keys and values, more than a sliding layer's int32 table can "
+            "name: lower num_blocks or max_memory_percent"
+        )
+    cache.hipattn_layout, cache.update = layout, leave_to_attention

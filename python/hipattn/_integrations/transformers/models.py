@@ -16,6 +16,7 @@ from transformers import Cache, PreTrainedModel
 from transformers.utils.import_utils import is_tracing
 
 from hipattn._compat.internals import assert_async
+from hipattn._integrations.transformers.batching import is_paged_step, run_paged_step
 from hipattn._integrations.transformers.masks import PatternMask
 from hipattn._integrations.transformers.packing import (
     Packing,
@@ -25,7 +26,6 @@ from hipattn._integrations.transformers.packing import (
     starts_from_ids,
     starts_from_positions,
 )
-from hipattn._integrations.transformers.paged_cache import PAGED, read_step
 from hipattn._integrations.transformers.snapshot import snapshot
 
 _OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
@@ -62,9 +62,9 @@ def _watched(forward: Callable[..., Any], uses_interface: bool) -> Callable[...,
 
     @functools.wraps(forward)
     def forward_by_samples(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.config._attn_implementation == PAGED and "cache" in kwargs and "hipattn_step" not in kwargs:
-            kwargs["hipattn_step"] = read_step(kwargs)
-        if self.config._attn_implementation != "hipattn":
+        if "hipattn_step" not in kwargs and is_paged_step(kwargs):
+            return run_paged_step(forward, self, args, kwargs)
+        if "hipattn_step" in kwargs or self.config._attn_implementation != "hipattn":
             return forward(self, *args, **kwargs)
         outer, packing = running.packing, None
         if "input_ids" in names or "position_ids" in names:

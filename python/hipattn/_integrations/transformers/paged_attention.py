@@ -2,14 +2,24 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from hipattn._integrations.transformers.paged_cache import PAGED, Blocks, Step
+from hipattn._integrations.transformers.paged_cache import Blocks, Layer, Step
 from hipattn._ops.attention.flash_api import flash_attn_varlen_func
 from hipattn._ops.kv_cache.op import append_kv_cache
 
+PAGED = "hipattn_paged"
+"""A name for "hipattn" that has no function for masks."""
+
 _REFUSED = ("head_mask", "position_bias", "indices", "block_indices")
+
+
+def leave_to_attention(
+    key: Tensor, value: Tensor, layer_idx: int, kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """In place of the cache's `update`, which would gather. The layer passes `kwargs` on to attention."""
+    kwargs["hipattn_update"] = layer_idx, key, value
+    return key, value
 
 
 def attend_to_pages(
@@ -21,9 +31,11 @@ def attend_to_pages(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
+    sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     hipattn_step: Step | None = None,
+    hipattn_update: tuple[int, Tensor, Tensor] | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Takes the new tokens as `[1, H, tokens, D]`, caches their k and v, and gives `[1, tokens, H, Dv]`."""
@@ -32,43 +44,61 @@ def attend_to_pages(
             f'"{PAGED}" got no paged cache. The model has that attention while a manager of continuous '
             'batching runs: stop the manager, or use "hipattn", before you call the model yourself.'
         )
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    _check_arguments(causal, attention_mask, kwargs)
-    if module.layer_idx in hipattn_step.cached_layers:
-        raise NotImplementedError(
-            f"layer {module.layer_idx} attends twice, but continuous batching has one cache for it: "
-            "use generate()"
-        )
-    hipattn_step.cached_layers.add(module.layer_idx)
-    cache = kwargs["cache"]
-    group, layer = cache.layer_index_to_group_indices[module.layer_idx]
+    # transformers itself passes is_causal=True to every model.
+    _check_arguments(getattr(module, "is_causal", True) and is_causal is not False, attention_mask, kwargs)
+    index = module.layer_idx if hipattn_update is None else _updated_layer(hipattn_update, key, value)
+    layout, layer = hipattn_step.layout, _claim_layer(hipattn_step, index, sliding_window)
     q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))
-    step, (k_pages, v_pages) = hipattn_step.groups[group], cache.hipattn_pages[layer]
+    step, pages = hipattn_step.groups[layer.group], layout.pages_of(layer)
 
-    def attend(keys: Tensor, values: Tensor, table: Tensor, window_left: int) -> Tensor:
+    def attend(keys: Tensor, values: Tensor, table: Tensor, window: int | None) -> Tensor:
         return flash_attn_varlen_func(
             q,
             keys,
             values,
-            kwargs["cu_seq_lens_q"],
+            hipattn_step.query_starts,
             step.key_starts,
             dropout_p=dropout,
             softmax_scale=scaling,
             causal=True,
-            window_size=(window_left, -1),
+            window_size=(-1 if window is None else window - 1, -1),
             softcap=softcap or 0.0,
             block_table=table,
             sinks=s_aux,
         )[None]
 
     if isinstance(step, Blocks):
-        append_kv_cache(k, v, k_pages, v_pages, step.slots)
-        return attend(k_pages, v_pages, step.table, -1), None
-    append_kv_cache(k, v, k_pages, v_pages, step.staging_slots)
-    keys, values = (torch.flatten(pages, 0, 1)[:, None] for pages in (k_pages, v_pages))
-    out = attend(keys, values, step.make_table(), cache.config.sliding_window - 1)
-    append_kv_cache(k, v, k_pages, v_pages, step.slots)
+        append_kv_cache(k, v, *pages, step.slots)
+        return attend(*pages, step.table, None), None
+    append_kv_cache(k, v, *pages, step.staging_slots)
+    out = attend(*layout.rows_of(layer), step.make_table(), layout.windows[layer.group])
+    append_kv_cache(k, v, *pages, step.slots)
     return out, None
+
+
+def _updated_layer(update: tuple[int, Tensor, Tensor], key: Tensor, value: Tensor) -> int:
+    index, cached_key, cached_value = update
+    if key is not cached_key or value is not cached_value:
+        raise NotImplementedError(
+            f'layer {index} changes its keys or values after it caches them, but "hipattn" reads the cache '
+            "in place: use generate()"
+        )
+    return index
+
+
+def _claim_layer(step: Step, index: int, window: int | None) -> Layer:
+    if index in step.cached_layers:
+        raise NotImplementedError(
+            f"layer {index} attends twice, but continuous batching has one cache for it: use generate()"
+        )
+    layer = step.layout.layers[index]
+    if window is not None and window != step.layout.windows[layer.group]:
+        raise NotImplementedError(
+            f"layer {index} has a window of {window}, but that of its paged cache is "
+            f"{step.layout.windows[layer.group]}: use generate()"
+        )
+    step.cached_layers.add(index)
+    return layer
 
 
 def _check_arguments(causal: bool, mask: Tensor | None, keywords: dict[str, Any]) -> None:

@@ -1,7 +1,10 @@
 """transformers' paged cache as the kernels' pages, and a step's indices as their block tables.
 
+transformers' indices count rows, each one token's keys or values. The kernels' slots count only the rows of a
+layer's own pages, between which others may lie.
+
 A sliding layer's cache is a ring of one window, so a chunk of new tokens overwrites keys that its first
-queries still see. So new tokens go first to staging slots behind the cache, and to the ring after attention.
+queries still see. So new tokens go first to staging rows behind the cache, and to the ring after attention.
 """
 
 from collections.abc import Mapping
@@ -10,10 +13,57 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hipattn._compat.dynamo import mark_static_address
 
-PAGED = "paged|hipattn"
-"""What transformers calls "hipattn" during continuous batching."""
+class Rows(NamedTuple):
+    """A layer's keys, or its values. Compiled code can't write inputs that alias, so it makes the views."""
+
+    memory: Tensor
+    offset: int
+    """Of row 0, in elements."""
+
+
+class Layer(NamedTuple):
+    group: int
+    """transformers divides the layers into groups, whose layers share their indices."""
+    keys: Rows
+    values: Rows
+    head_shape: tuple[int, int]
+    pages: int
+    """With those for staging."""
+
+
+class Layout(NamedTuple):
+    layers: dict[int, Layer]
+    windows: list[int | None]
+    """Of each group."""
+    page_size: int
+    page_stride: int
+    """In rows."""
+    first_staging_page: int
+    new_key_mark: int
+    """Stands for each new token among the rows that a sliding layer reads."""
+    capacity: int
+    """transformers cuts a padded step's longest sequence to this many keys."""
+
+    def pages_of(self, layer: Layer) -> tuple[Tensor, Tensor]:
+        return _views(layer, layer.pages, self.page_size, self.page_stride)
+
+    def rows_of(self, layer: Layer) -> tuple[Tensor, Tensor]:
+        """As pages of one token. Those of k and v may overlap, so they can only be read."""
+        return _views(layer, (layer.pages - 1) * self.page_stride + self.page_size, 1, 1)
+
+    def slots_at(self, rows: Tensor) -> Tensor:
+        return rows // self.page_stride * self.page_size + rows % self.page_size
+
+    def rows_at(self, slots: Tensor) -> Tensor:
+        return slots // self.page_size * self.page_stride + slots % self.page_size
+
+
+def _views(layer: Layer, pages: int, page_size: int, page_stride: int) -> tuple[Tensor, Tensor]:
+    heads, size = layer.head_shape
+    shape, strides = (pages, page_size, heads, size), (page_stride * heads * size, heads * size, size, 1)
+    k, v = (rows.memory.as_strided(shape, strides, rows.offset) for rows in (layer.keys, layer.values))
+    return k, v
 
 
 class Blocks(NamedTuple):
@@ -31,113 +81,95 @@ class Ring(NamedTuple):
     key_starts: Tensor
     slots: Tensor
     staging_slots: Tensor
-    key_slots: Tensor
+    key_rows: Tensor
     """Of every sequence's keys, end to end."""
     key_numbers: Tensor
-    """`[sequences, keys]`, the places in `key_slots`. All groups share it, as a table for each is large."""
+    """`[sequences, keys]`, the places in `key_rows`. All groups share it, as a table for each is large."""
 
     def make_table(self) -> Tensor:
-        return self.key_slots.index_select(0, self.key_numbers.flatten()).view(self.key_numbers.shape)
+        return self.key_rows.index_select(0, self.key_numbers.flatten()).view(self.key_numbers.shape)
 
 
 class Step(NamedTuple):
+    layout: Layout
+    query_starts: Tensor
     groups: dict[int, Blocks | Ring]
-    """transformers divides the layers into groups, whose layers share their blocks' numbers."""
     cached_layers: set[int]
 
-
-def staging_bytes_per_token(memory_handler: Any) -> int:
-    return int(2 * memory_handler.group_size * memory_handler.page_size * memory_handler.cache_dtype.itemsize)
-
-
-def add_pages(cache: Any) -> None:
-    """Gives a new cache `hipattn_pages`: k and v `[blocks, block size, Hk, D]` for each layer of a group."""
-    staging_blocks = (
-        -(-cache.max_batch_tokens // cache.block_size) if cache.num_sliding_attention_groups else 0
-    )
-
-    def as_pages(tensors: list[Tensor], index: int) -> Tensor:
-        slots, *head_shape = cache.cache_shape
-        if staging_blocks:
-            # The cache takes most of the memory, so the old tensor goes first. No kernel reads its zeros.
-            tensors[index] = tensors[index].new_empty(0)
-            memory = tensors[index].new_empty((slots + staging_blocks * cache.block_size, *head_shape))
-            tensors[index] = memory[:slots]
-        else:
-            memory = tensors[index]
-        pages = memory.view(-1, cache.block_size, *head_shape)
-        mark_static_address(pages)
-        return pages
-
-    cache.hipattn_pages = [
-        (as_pages(cache.key_cache, index), as_pages(cache.value_cache, index))
-        for index in range(len(cache.key_cache))
-    ]
+    def require_every_layer(self, model: Any) -> None:
+        """Any other layer has seen the new tokens alone, and as one sequence."""
+        if len(self.cached_layers) != len(self.layout.layers):
+            raise NotImplementedError(
+                f"{len(self.cached_layers)} of {type(model).__name__}'s {len(self.layout.layers)} layers "
+                'attend through "hipattn", but continuous batching needs all to: use generate()'
+            )
 
 
-def read_step(inputs: Mapping[str, Any]) -> Step:
+def read_step(layout: Layout, inputs: Mapping[str, Any], most_queries: int, most_keys: Any) -> Step:
     """Reads no tensor on the host. Its shapes depend only on what transformers' graphs are keyed by."""
-    return Step(_read_groups(inputs), set())
+    groups: dict[int, Blocks | Ring] = {}
+    full = [group for group, window in enumerate(layout.windows) if window is None]
+    sliding = [group for group in range(len(layout.windows)) if group not in full]
+    if full:
+        starts, longest = (_for("full_attention", each) for each in (inputs["cu_seq_lens_k"], most_keys))
+        if inputs["block_table"] is None:
+            groups.update(_full_steps(layout, inputs, full, starts, longest))
+        else:
+            groups.update({each: _decode_step(layout, inputs["block_table"][each], starts) for each in full})
+    if sliding:
+        starts, longest = (_for("sliding_attention", each) for each in (inputs["cu_seq_lens_k"], most_keys))
+        # A chunk of new tokens may pass the size of the cache.
+        width = longest if longest < layout.capacity else longest + most_queries
+        widest = max(window or 0 for window in layout.windows) - 1 + most_queries
+        groups.update(_sliding_steps(layout, inputs, sliding, starts, min(width, widest)))
+    return Step(layout, inputs["cu_seq_lens_q"], groups, set())
 
 
-def _read_groups(inputs: Mapping[str, Any]) -> dict[int, Blocks | Ring]:
-    cache = inputs["cache"]
-    if inputs["block_table"] is not None:
-        starts, tables = inputs["cu_seq_lens_k"], inputs["block_table"].unbind()
-        return {group: _decode_step(table, starts, cache.block_size) for group, table in enumerate(tables)}
-    is_sliding = [hasattr(allocator, "sliding_window") for allocator in cache.group_cache_managers]
-    full = [group for group, slides in enumerate(is_sliding) if not slides]
-    sliding = [group for group, slides in enumerate(is_sliding) if slides]
-    return {
-        **(_full_steps(inputs, full) if full else {}),
-        **(_sliding_steps(inputs, sliding) if sliding else {}),
-    }
+def _for(layer_type: str, value: Any) -> Any:
+    return value[layer_type] if isinstance(value, dict) else value
 
 
-def _decode_step(table: Tensor, starts: Tensor, block_size: int) -> Blocks:
+def _decode_step(layout: Layout, table: Tensor, starts: Tensor) -> Blocks:
     """transformers gives a table, but no slots, when each sequence has one query. Padding has no keys."""
-    lengths = starts.diff()
+    table = table // (layout.page_stride // layout.page_size)  # It counts the pages in between too.
+    lengths = starts.diff().long()
     last = (lengths - 1).clamp(min=0)
-    blocks = table.gather(1, (last // block_size).long()[:, None])[:, 0]
-    return Blocks(starts, torch.where(lengths > 0, blocks * block_size + last % block_size, -1), table)
+    pages = table.gather(1, last[:, None] // layout.page_size)[:, 0].long()
+    slots = pages * layout.page_size + last % layout.page_size
+    return Blocks(starts, torch.where(lengths > 0, slots, -1), table)
 
 
-def _full_steps(inputs: Mapping[str, Any], groups: list[int]) -> dict[int, Blocks]:
-    """A sequence starts a block, so every `block_size`th of its keys names one."""
-    starts, longest = _key_sizes(inputs, "full_attention")
-    block_size = inputs["cache"].block_size
-    numbers = _key_numbers(starts, (longest + block_size - 1) // block_size, block_size)
+def _full_steps(
+    layout: Layout, inputs: Mapping[str, Any], groups: list[int], starts: Tensor, longest: int
+) -> dict[int, Blocks]:
+    """A sequence starts a page, so every `page_size`th of its keys names one."""
+    numbers = _key_numbers(starts, (longest + layout.page_size - 1) // layout.page_size, layout.page_size)
     steps = {}
     for group in groups:
         read, written = inputs["read_index"][group], inputs["write_index"][group]
-        key_slots = read if read.numel() else written  # There is no list to read if all keys are new.
-        steps[group] = Blocks(starts, written, (key_slots[numbers] // block_size).int())
+        key_rows = read if read.numel() else written  # There is no list to read if all keys are new.
+        steps[group] = Blocks(
+            starts, layout.slots_at(written), (key_rows[numbers] // layout.page_stride).int()
+        )
     return steps
 
 
-def _sliding_steps(inputs: Mapping[str, Any], groups: list[int]) -> dict[int, Ring]:
-    cache, tokens = inputs["cache"], inputs["write_index"][groups[0]].size(0)
-    starts, longest = _key_sizes(inputs, "sliding_attention")
-    widest = cache.config.sliding_window - 1 + inputs["max_seqlen_q"]
-    # For a graph, transformers cuts `longest` to the size of the cache, which a chunk of new tokens may pass.
-    width = min(widest, longest if longest < cache.num_pages else longest + inputs["max_seqlen_q"])
+def _sliding_steps(
+    layout: Layout, inputs: Mapping[str, Any], groups: list[int], starts: Tensor, width: int
+) -> dict[int, Ring]:
     numbers = _key_numbers(starts, width, 1)
-    first_staging = cache.cache_shape[0]
-    staging = torch.arange(first_staging, first_staging + tokens, dtype=torch.int32, device=starts.device)
+    first, tokens = layout.first_staging_page * layout.page_size, inputs["write_index"][groups[0]].size(0)
+    staging = torch.arange(first, first + tokens, device=starts.device)
     steps = {}
     for group in groups:
-        read, key_slots = inputs["read_index"][group], staging
+        read, written = inputs["read_index"][group], inputs["write_index"][group]
         if read.numel():
-            is_new = read == cache.sentinel_index
-            key_slots = torch.where(is_new, is_new.cumsum(0) + (first_staging - 1), read).int()
-        steps[group] = Ring(starts, inputs["write_index"][group], staging, key_slots, numbers)
+            is_new = read == layout.new_key_mark
+            key_rows = torch.where(is_new, layout.rows_at(is_new.cumsum(0) + (first - 1)), read)
+        else:
+            key_rows = layout.rows_at(staging)
+        steps[group] = Ring(starts, layout.slots_at(written), staging, key_rows.int(), numbers)
     return steps
-
-
-def _key_sizes(inputs: Mapping[str, Any], layer_type: str) -> tuple[Tensor, int]:
-    """Where each sequence's keys start, and the most of any. A hybrid model has them by type of layer."""
-    starts, longest = inputs["cu_seq_lens_k"], inputs["max_seqlen_k"]
-    return (starts[layer_type], longest[layer_type]) if isinstance(starts, dict) else (starts, longest)
 
 
 def _key_numbers(starts: Tensor, columns: int, step: int) -> Tensor:
