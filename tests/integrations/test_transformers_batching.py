@@ -339,6 +339,17 @@ def test_memory_goes_to_staging_and_none_to_masks():
         assert window - llama == pytest.approx(4096 * 2 * 2 * 16 * torch.float32.itemsize, rel=0.1)
 
 
+@pytest.mark.skipif(RELEASE < (5, 27), reason="older releases only estimate a step's memory")
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_steps_that_measure_memory(name, monkeypatch):
+    """transformers runs them on a cache of their own, if the device counts its memory."""
+    readings = []
+    for module in (batching.continuous_api, batching.model_runner):
+        monkeypatch.setattr(module, "pop_peak_memory", lambda device: readings.append(device) or (0, 0))
+    check(*models(CPU, name), tokens=2, num_blocks=None)
+    assert len(readings) > 10
+
+
 def test_it_is_not_swapped_for_flash_attn(monkeypatch):
     monkeypatch.setattr(batching.continuous_api, "is_flash_attn_2_available", lambda **_: True)
     ours = models(CPU, "llama")[0].half()
