@@ -18,6 +18,7 @@ from tests.integrations.model_helpers import (
 )
 from tests.integrations.transformers_helpers import (
     DECODERS,
+    RELEASE,
     SMALL,
     TOKENS,
     batch,
@@ -92,7 +93,11 @@ def test_keys_chosen_by_an_indexer(backend):
         initializer_range=0.3,
     )
     ours, eager = pair(backend, config)
-    for inputs in (batch(backend), batch(backend, "left"), packed_batch(backend)):
+    batches = [batch(backend), batch(backend, "left"), packed_batch(backend)]
+    if RELEASE >= (5, 18):
+        with pytest.raises(ValueError, match="indexing layers"):
+            ours(**batches.pop())
+    for inputs in batches:
         with profiled_ops() as ops:  # eager keeps this model's samples apart if it has no cache
             assert_near(logits(ours, inputs), logits(eager, inputs | {"use_cache": False}))
         assert ops.count("hipattn::_flash_attn") == 2
@@ -240,6 +245,8 @@ def minimax_m3(backend: Backend, index_heads: int = 2) -> tuple[Any, Any]:
 
 @pytest.mark.parametrize(("index_heads", "padding"), [(2, "none"), (2, "right"), (1, "none")])
 def test_block_indices(one_of_each: Backend, index_heads: int, padding: str) -> None:
+    if index_heads == 1 and RELEASE >= (5, 26):
+        pytest.skip("eager attention needs an index head for each key head")
     inputs = batch(one_of_each, padding)
     ours, eager = (logits_and_gradients(model, inputs) for model in minimax_m3(one_of_each, index_heads))
     assert_all_near(ours, eager)
@@ -247,7 +254,7 @@ def test_block_indices(one_of_each: Backend, index_heads: int, padding: str) -> 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generation_with_block_indices(one_of_each: Backend, cache: str) -> None:
-    inputs = batch(one_of_each)
+    inputs = batch(one_of_each, "none" if RELEASE < (5, 26) else "left")  # Older ones pick blocks of padding.
     options = {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
     ours, eager = (
         model.generate(**inputs, max_new_tokens=3, do_sample=False, cache_implementation=cache, **options)

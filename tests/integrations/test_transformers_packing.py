@@ -14,6 +14,7 @@ from tests.integrations.model_helpers import (
 )
 from tests.integrations.transformers_helpers import (
     DECODERS,
+    RELEASE,
     SMALL,
     TOKENS,
     batch,
@@ -233,6 +234,8 @@ def test_checkpoints_draw_the_dropout_of_their_forward(backend, reentrant, is_re
 @on_kernels
 @pytest.mark.parametrize("how", ["whole", "offsets", "padding", "checkpoints", "layers"])
 def test_compiled(backend, how, fresh_compiler):
+    if how == "checkpoints" and RELEASE >= (5, 27):
+        pytest.skip("the kernels package has a side effect in each layer, whatever the attention")
     ours, eager = decoders(backend, "gpt_oss" if how == "layers" else "gemma2")
     inputs, samples = collated(backend, return_flash_attn_kwargs=how == "offsets")
     if how == "padding":

@@ -18,6 +18,7 @@ from hipattn._integrations.transformers.packing import (
 from hipattn._integrations.transformers.paged_attention import attend_to_pages
 from hipattn._integrations.transformers.pattern import Pattern
 from hipattn._integrations.transformers.snapshot import snapshot
+from hipattn._integrations.transformers.sparse_blocks import pattern_of_blocks
 from hipattn._ops.attention.flash_api import keyword_options
 from hipattn._ops.attention.op import flash_attn, flash_attn_varlen, refuse_learned
 
@@ -54,7 +55,9 @@ def _attend_to_tensors(
     refuse_learned("softcap", softcap)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     needs_mask = position_bias is not None or indices is not None or block_indices is not None
-    if attention_mask is None:
+    if attention_mask is None and block_indices is not None and "cache_position" in kwargs:
+        pattern = pattern_of_blocks(k, kwargs["cache_position"], kwargs.get("hipattn_real_keys"))
+    elif attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         uses_positions = cu_seq_lens_q is None and (causal or not _has_cross_attention(module))
         positions = kwargs.get("position_ids") if uses_positions else None

@@ -136,6 +136,9 @@ class PatternMask(Tensor):
                 return args[0]._detached()
             if func is Tensor.to and _stays_as_it_is(*args, **kwargs):
                 return args[0]
+            # `generate` asks this of a static cache's masks. Their elements will be contiguous.
+            if func is Tensor.contiguous and not kwargs and args[0].is_untouched():
+                return args[0]
             if not _is_metadata(func, args):
                 args, kwargs = internals.tree_map_only(PatternMask, PatternMask._filled, (args, kwargs))
             return func(*args, **kwargs)

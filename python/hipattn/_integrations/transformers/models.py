@@ -27,6 +27,7 @@ from hipattn._integrations.transformers.packing import (
     starts_from_positions,
 )
 from hipattn._integrations.transformers.snapshot import snapshot
+from hipattn._integrations.transformers.sparse_blocks import read_real_keys
 
 _OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
 # In these, tokens meet only where the mask lets them.
@@ -71,6 +72,8 @@ def _watched(forward: Callable[..., Any], uses_interface: bool) -> Callable[...,
             # The layers read these again when a checkpoint recomputes them.
             kwargs.update({name: snapshot(kwargs[name]) for name in _OFFSETS if kwargs.get(name) is not None})
             inputs = {**{names[index]: each for index, each in enumerate(args[: len(names)])}, **kwargs}
+            if hasattr(self.config, "index_block_size"):
+                kwargs["hipattn_real_keys"] = read_real_keys(inputs.get("attention_mask"))
             has_own_attention = not (uses_interface or self._supports_attention_backend)
             packing = _read_packing(self, inputs, "position_ids" in names, has_own_attention)
         elif outer is not None:  # a vision or audio tower, which has been handed the text's offsets
@@ -96,7 +99,8 @@ def _read_packing(
     model: Any, inputs: dict[str, Any], takes_positions: bool, has_own_attention: bool
 ) -> Packing | None:
     """None if each row is one sample, or if the caller's own mask or offsets say what the queries see."""
-    mask, cache = inputs.get("attention_mask"), inputs.get("past_key_values")
+    # transformers 5.24 has renamed `past_key_values`, and takes both names.
+    mask, cache = inputs.get("attention_mask"), inputs.get("cache", inputs.get("past_key_values"))
     cache = cache if isinstance(cache, Cache) else None
     has_offsets = all(inputs.get(name) is not None for name in _OFFSETS)
     if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
@@ -154,8 +158,9 @@ def _obstacle(model: Any, inputs: dict[str, Any], takes_positions: bool, length:
     if model.config.is_encoder_decoder or inputs.get("encoder_hidden_states") is not None:
         return "every sample would attend to all of the encoder's states"
     layers = getattr(config, "layer_types", None) or ()
-    if model._is_stateful or any(layer not in _MASKED_LAYERS for layer in layers):
-        return "it has recurrent, convolutional or compressing layers, which mix tokens outside attention"
+    is_stateful = getattr(model, "_is_stateful", False)  # From transformers 5.25, only the layers' types say.
+    if is_stateful or any(layer not in _MASKED_LAYERS for layer in layers):
+        return "its recurrent, convolutional, compressing or indexing layers mix tokens outside attention"
     if any(getattr(config, option, None) for option in _NGRAM_OPTIONS):
         return "its embeddings mix neighbouring tokens"
     is_relative = any(getattr(config, option, None) for option in _RELATIVE_POSITION_OPTIONS)

@@ -67,6 +67,8 @@ _AND = masks.and_masks().__code__
 _LEFT_WINDOW = masks.sliding_window_overlay(1).__code__
 _TWO_WAY_WINDOW = masks.sliding_window_bidirectional_overlay(1).__code__
 _PACKED = masks.packed_sequence_mask_function(torch.empty(0)).__code__
+# Newer releases hand a packed batch's terms positions for indices. Within a sample, both rise by one.
+_BY_POSITIONS = "remap_positions_for_packed_sequence.<locals>.inner_mask"
 
 _NEVER_NONE = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
@@ -124,6 +126,8 @@ def _read_terms(mask_function: Callable[..., Any], **arguments: Any) -> tuple[Pa
 
 def _terms(function: Any) -> list[Any]:
     """The functions that must all be true."""
+    if _code_of(function) is not None and getattr(function, "__qualname__", None) == _BY_POSITIONS:
+        return _terms(_captured(function))
     if _code_of(function) is not _AND:
         return [function]
     return [term for each in _captured(function) for term in _terms(each)]
