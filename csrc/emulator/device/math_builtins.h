@@ -39,7 +39,8 @@ inline Half2 __builtin_amdgcn_cvt_pkrtz(float first, float second) {
   const auto toward_zero = [](float value) {
     const auto nearest = static_cast<_Float16>(value);
     const bool is_past = __builtin_fabsf(static_cast<float>(nearest)) > __builtin_fabsf(value);
-    return __builtin_bit_cast(_Float16, static_cast<uint16_t>(__builtin_bit_cast(uint16_t, nearest) - is_past));
+    return __builtin_bit_cast(_Float16,
+                              static_cast<uint16_t>(__builtin_bit_cast(uint16_t, nearest) - is_past));
   };
   return Half2{toward_zero(first), toward_zero(second)};
 }

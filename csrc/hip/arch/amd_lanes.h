@@ -30,7 +30,8 @@ template <int Mask>
 HIPATTN_DEVICE uint32_t exchange(uint32_t value) {
   const int word = static_cast<int>(value);
 #if defined(HIPATTN_WMMA)
-  // With the last flag, the instruction keeps nothing of its destination, which then needs no copy of `value`.
+  // With the last flag, the instruction keeps nothing of its destination, which then needs no copy of
+  // `value`.
   if constexpr (Mask == 16)
     return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, true);
 #endif
@@ -66,7 +67,9 @@ HIPATTN_DEVICE unsigned lowest_lane(uint64_t lanes) { return __builtin_ctzll(lan
 HIPATTN_DEVICE int highest_set_bit(uint32_t bits) { return 31 - __builtin_clz(bits); }
 
 // Adds to a counter in LDS, and returns what it held.
-HIPATTN_DEVICE int count_atomically(int* counter, int count = 1) { return __atomic_fetch_add(counter, count, __ATOMIC_RELAXED); }
+HIPATTN_DEVICE int count_atomically(int* counter, int count = 1) {
+  return __atomic_fetch_add(counter, count, __ATOMIC_RELAXED);
+}
 
 // One instruction. Results under 2^-126 become 0.
 HIPATTN_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }

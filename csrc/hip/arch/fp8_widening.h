@@ -40,7 +40,8 @@ template <DType Type, bool Last>
 HIPATTN_DEVICE uint32_t widen_natively(uint32_t codes) {
   // For the first pair, gfx12 takes an encoding that reaches only the lower 128 VGPRs, and so spills.
   constexpr bool kShifts = kFamily == Family::rdna4 && !Last;
-  const auto pair = __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(kShifts ? codes << 16 : codes), Last || kShifts);
+  const auto pair =
+      __builtin_amdgcn_cvt_pk_f32_fp8(static_cast<int>(kShifts ? codes << 16 : codes), Last || kShifts);
   const float first = pair[0], second = pair[1];
   if constexpr (Type == DType::f16) return bit_cast<uint32_t>(__builtin_amdgcn_cvt_pkrtz(first, second));
   return high_halves(bit_cast<uint32_t>(first), bit_cast<uint32_t>(second));

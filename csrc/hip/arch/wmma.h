@@ -34,15 +34,16 @@ struct MatrixAtom : AmdAtom<Type> {
   }
 
   // For the lanes whose first row is `row`.
-  static HIPATTN_DEVICE int right_index(int row, int /*line*/) { return kDuplicatesHalves ? row % 2 * 8 + row / 2 : row; }
+  static HIPATTN_DEVICE int right_index(int row, int /*line*/) {
+    return kDuplicatesHalves ? row % 2 * 8 + row / 2 : row;
+  }
 
   static HIPATTN_DEVICE Right right_from(const Chunk<Type> (&lines)[1]) { return join_halves(lines[0]); }
 
   template <class Operand>
   static HIPATTN_DEVICE Right read_right(const Operand& operand, int column, int depth) {
-    return gather_left([&](int r, int d) HIPATTN_LAMBDA {
-      return operand.from(column, depth).read(right_index(r, 0), d);
-    });
+    return gather_left([&](int r, int d)
+                           HIPATTN_LAMBDA { return operand.from(column, depth).read(right_index(r, 0), d); });
   }
 
   template <class Tile>

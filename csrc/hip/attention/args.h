@@ -140,7 +140,9 @@ struct AttentionArgs {
 
   constexpr bool has(ScoreRule rule) const { return (rules & rule) != 0; }
   // For always_inline, see ForwardScheduler.
-  [[gnu::always_inline]] constexpr bool has_masks() const { return mask.data != nullptr || block_mask.data != nullptr; }
+  [[gnu::always_inline]] constexpr bool has_masks() const {
+    return mask.data != nullptr || block_mask.data != nullptr;
+  }
   [[gnu::always_inline]] constexpr bool counts_keys_from_start() const { return has_masks() || has(kDrops); }
   // Turns a score into a logit.
   constexpr float logit_unit() const { return has(kScalesFirst) ? 1.0F : scale; }

@@ -48,8 +48,8 @@ struct BackwardArgs {
   // For the mask's gradient, which takes query heads one by one.
   int mask_batches, mask_heads, mask_queries, mask_keys;  // the gradient's sizes
 
-  // Which of a head's tiles starts after `rank` others. Under a causal mask the first keys and the last queries
-  // have the most work. For always_inline, see ForwardScheduler.
+  // Which of a head's tiles starts after `rank` others. Under a causal mask the first keys and the last
+  // queries have the most work. For always_inline, see ForwardScheduler.
   template <bool OwnsKeys, bool MayBeOrdered>
   [[gnu::always_inline]] constexpr int tile_at(int sequence, int group, int rank) const {
     const int usual = OwnsKeys ? rank : order.tiles.value - 1 - rank;

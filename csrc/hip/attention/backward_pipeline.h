@@ -508,7 +508,8 @@ class BackwardPipeline {
   static constexpr int kWidth = kTiles.width;
   static constexpr int kRowGroups = kTiles.row_groups();
   static constexpr bool kIsPaired = kTiles.is_paired;
-  static constexpr bool kMayBeOrdered = has_score_mods(Variant) || edge_tiles_take_score_mods(kFamily, Size, Variant);
+  static constexpr bool kMayBeOrdered =
+      has_score_mods(Variant) || edge_tiles_take_score_mods(kFamily, Size, Variant);
   template <BackwardRole Role>
   using Wave = BackwardWave<Type, Size, Variant, Role>;
 

@@ -1,10 +1,12 @@
 // K and V from a cache straight into a wavefront's fragments, with no LDS between. A slice is `Keys` keys by
-// `Width` columns. The lanes form a grid, as in an accumulator: those `across` have its rows, and those `down`
-// share a row.
+// `Width` columns. The lanes form a grid, as in an accumulator: those `across` have its rows, and those
+// `down` share a row.
 //
-//   K    A lane has one or two keys of each span. The lanes down take a key's pieces of 16 bytes in turn, so the
+//   K    A lane has one or two keys of each span. The lanes down take a key's pieces of 16 bytes in turn, so
+//   the
 //        depth comes in another order: see `depth_of`.
-//   V    A lane has the keys whose weights it holds. The lanes across take a key's pieces in turn, and transpose
+//   V    A lane has the keys whose weights it holds. The lanes across take a key's pieces in turn, and
+//   transpose
 //        them in their registers. So the columns come in another order too: see `column_of`.
 #pragma once
 
@@ -49,8 +51,9 @@ class CacheSlice {
     const int first = recomputed(rows.first_column + Layout::peer() * kLength);
     HIPATTN_UNROLL
     for (int index = 0; index < kPieces; ++index) {
-      const bool exists = recomputed(Layout::row(0)) + Layout::past_first_row(index / kPiecesInRow) < rows.keys &&
-                          first + index % kPiecesInRow * kStep < rows.columns;
+      const bool exists =
+          recomputed(Layout::row(0)) + Layout::past_first_row(index / kPiecesInRow) < rows.keys &&
+          first + index % kPiecesInRow * kStep < rows.columns;
       HIPATTN_UNROLL
       for (int w = 0; w < kWords; ++w) pieces_[index].word[w] = exists ? pieces_[index].word[w] : 0;
     }
@@ -65,7 +68,8 @@ class CacheSlice {
       const int column = rows.first_column + Layout::peer() * kLength + index % kPiecesInRow * kStep;
       Run<Stored, kLength> run{};
       if (key < rows.keys && column < rows.columns) {
-        const auto* address = reinterpret_cast<const Element<Stored>*>(rows.head + rows.offsets[key]) + column * column_stride;
+        const auto* address =
+            reinterpret_cast<const Element<Stored>*>(rows.head + rows.offsets[key]) + column * column_stride;
         HIPATTN_UNROLL
         for (int e = 0; e < kLength; ++e) {
           const Element<Stored> element = *address;
@@ -95,7 +99,8 @@ class CacheSlice {
     int peer, index;
   };
   static HIPATTN_DEVICE Holder holder_of(unsigned column) {
-    return {static_cast<int>(column % kStep / kLength), static_cast<int>(column / kStep * kLength + column % kLength)};
+    return {static_cast<int>(column % kStep / kLength),
+            static_cast<int>(column / kStep * kLength + column % kLength)};
   }
 
  private:
@@ -129,8 +134,12 @@ class KeySlice : FragmentShape<Type> {
     static constexpr int kRows = Keys / Shape::kAcross;
     static constexpr int kPeers = Shape::kDown;
     static HIPATTN_DEVICE int peer() { return lane_index() / Product::kFirstRowPeer % kPeers; }
-    static HIPATTN_DEVICE int past_first_row(int index) { return index / kLines * kSpan + Atom::right_index(0, index % kLines); }
-    static HIPATTN_DEVICE int row(int index) { return Atom::right_index(Product::row(0), 0) + past_first_row(index); }
+    static HIPATTN_DEVICE int past_first_row(int index) {
+      return index / kLines * kSpan + Atom::right_index(0, index % kLines);
+    }
+    static HIPATTN_DEVICE int row(int index) {
+      return Atom::right_index(Product::row(0), 0) + past_first_row(index);
+    }
   };
 
  public:

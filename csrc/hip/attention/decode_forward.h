@@ -1,8 +1,8 @@
 // The forward's main loop for decode, which waits on memory and has few rows.
 //
-// A workgroup takes 16 packed query rows. Its wavefronts take steps of keys in turn, with no barrier, and each
-// keeps its own softmax and output until the end. K and V go from the cache to fragments in slices of `depth`
-// columns (cache_slices.h). As soon as a slice is used, the one `stages` later starts to load.
+// A workgroup takes 16 packed query rows. Its wavefronts take steps of keys in turn, with no barrier, and
+// each keeps its own softmax and output until the end. K and V go from the cache to fragments in slices of
+// `depth` columns (cache_slices.h). As soon as a slice is used, the one `stages` later starts to load.
 //
 //   LDS    Q [16, Size], in the order of K's depth; at the end, floats [16, Size] in which the outputs add up
 //          RowSums [waves, 16]
@@ -54,7 +54,8 @@ class DecodeForward {
   };
 
  public:
-  HIPATTN_DEVICE DecodeForward(const AttentionArgs& args, const Queries& queries, int /*first_value*/, char* lds)
+  HIPATTN_DEVICE DecodeForward(const AttentionArgs& args, const Queries& queries, int /*first_value*/,
+                               char* lds)
       : args_(args),
         queries_(queries),
         lds_(lds),
@@ -62,7 +63,8 @@ class DecodeForward {
         k_(head_in_cache(args.k, queries.key_head())),
         v_(head_in_cache(args.v, queries.key_head())),
         unmasked_(queries.visible_to_all(0, kRows)),
-        offsets_(args, queries.sequence().keys, lane_index() % kKeys, lds + kOffsets + wave_ * Offsets::kBytes),
+        offsets_(args, queries.sequence().keys, lane_index() % kKeys,
+                 lds + kOffsets + wave_ * Offsets::kBytes),
         softmax_(args) {}
 
   HIPATTN_DEVICE void invalidate() { softmax_.invalidate(); }
@@ -101,10 +103,12 @@ class DecodeForward {
     }
     if (args_.has(kAlibi)) {
       HIPATTN_UNROLL
-      for (int r = 0; r < Scores::kRowSlots; ++r) slopes_[r] = args_.alibi_slopes.at(sequence, queries_.at(Scores::row(r)).head);
+      for (int r = 0; r < Scores::kRowSlots; ++r)
+        slopes_[r] = args_.alibi_slopes.at(sequence, queries_.at(Scores::row(r)).head);
     }
     constexpr int kThreadsInRow = kThreads / kRows;
-    const int row = thread_index() / kThreadsInRow, first = thread_index() % kThreadsInRow * kChunkLength<Type>;
+    const int row = thread_index() / kThreadsInRow,
+              first = thread_index() % kThreadsInRow * kChunkLength<Type>;
     const auto source = queries_.template source<Type>(args_.q, 0, args_.head_size);
     const bool is_whole = source.has_whole_chunks(Size);
     const QueriesTile tile(lds_);
@@ -114,15 +118,16 @@ class DecodeForward {
                                     ? Chunk<Type>::load(source.row_address(row) + column)
                                     : source.gather(row, column);
       HIPATTN_UNROLL
-      for (int w = 0; w < 4; ++w) Run<Type, 2>{chunk.word[w]}.store(tile.row_major(row, Keys::depth_of(column + 2 * w)));
+      for (int w = 0; w < 4; ++w)
+        Run<Type, 2>{chunk.word[w]}.store(tile.row_major(row, Keys::depth_of(column + 2 * w)));
     }
   }
 
   // Of slices that count through K and then V.
   HIPATTN_DEVICE CacheRows rows_of(int slice, int first_key) const {
     const bool is_value = slice >= kSlices;
-    return {is_value ? v_ : k_, Offsets::in_tile(offsets_.of(is_value), first_key), length() - first_key, slice % kSlices * kWidth,
-            is_value ? value_size_ : head_size_};
+    return {is_value ? v_ : k_, Offsets::in_tile(offsets_.of(is_value), first_key), length() - first_key,
+            slice % kSlices * kWidth, is_value ? value_size_ : head_size_};
   }
 
   // Makes the offsets of a step's keys readable. The step's own must have been looked up.
@@ -166,7 +171,8 @@ class DecodeForward {
     }
     lds_sync();
     HIPATTN_NO_UNROLL
-    for (int first_key = keys.begin; first_key < keys.end; first_key += kRoundKeys) step<Fetches>(slices, first_key);
+    for (int first_key = keys.begin; first_key < keys.end; first_key += kRoundKeys)
+      step<Fetches>(slices, first_key);
   }
 
   template <bool Fetches>
@@ -192,16 +198,20 @@ class DecodeForward {
   }
 
   HIPATTN_DEVICE void modify_scores(Scores& scores, int first_key) const {
-    if constexpr (is_fp8(kStored)) scores.for_each([&](float& score, int, int) HIPATTN_LAMBDA { score *= k_descale_; });
+    if constexpr (is_fp8(kStored))
+      scores.for_each([&](float& score, int, int) HIPATTN_LAMBDA { score *= k_descale_; });
     if (!HIPATTN_RARELY((rules_ & kScalesFirst) != 0 || !unmasked_.covers(first_key, kKeys))) return;
     const AttentionArgs& args = reread(args_);
     const QueriesByKeys<Scores> place(args, queries_, 0, first_key);
     scale_and_cap(args, scores);
-    if (args.has(kAlibi)) add_alibi(queries_.sequence(), place, scores, [&](int r) HIPATTN_LAMBDA { return slopes_[r]; });
+    if (args.has(kAlibi))
+      add_alibi(queries_.sequence(), place, scores, [&](int r) HIPATTN_LAMBDA { return slopes_[r]; });
     apply_window_mask(place, scores);
   }
 
-  HIPATTN_DEVICE RowSums* sums_of(int wave) const { return reinterpret_cast<RowSums*>(lds_ + kSums) + wave * kRows; }
+  HIPATTN_DEVICE RowSums* sums_of(int wave) const {
+    return reinterpret_cast<RowSums*>(lds_ + kSums) + wave * kRows;
+  }
   HIPATTN_DEVICE float* out_of(int row) const { return reinterpret_cast<float*>(lds_) + row * kPitch; }
 
   HIPATTN_DEVICE float largest_max(int row) const {
@@ -255,11 +265,13 @@ class DecodeForward {
     const QueryRow query = queries_.at(row);
     const Tokens& tokens = queries_.sequence().queries;
     if (split.count.value == 1)
-      return store_finished_columns<Type>(args, tokens.batch, tokens.first + query.position, query.head, column, sums, values);
+      return store_finished_columns<Type>(args, tokens.batch, tokens.first + query.position, query.head,
+                                          column, sums, values);
     const int64_t index = split.first_partial + int64_t{query.position} * args.inputs.heads + query.head;
     if (column == 0) args.partial_sums[index] = sums;
     if (column < args.partial_pitch)
-      round_run<DType::f32, 4>(values).store(reinterpret_cast<uint32_t*>(args.partial_out) + index * args.partial_pitch + column);
+      round_run<DType::f32, 4>(values).store(reinterpret_cast<uint32_t*>(args.partial_out) +
+                                             index * args.partial_pitch + column);
   }
 
   const AttentionArgs& args_;

@@ -1,7 +1,7 @@
 // Flash attention, forward. `Size` bounds the head sizes, and `Variant` is a ForwardVariant.
 //
-// A workgroup takes one tile of packed query rows and one split of the keys. forward_place.h finds them, and the
-// tile table (forward_tiles.h) picks the main loop. Each of those opens with its own tiles and LDS.
+// A workgroup takes one tile of packed query rows and one split of the keys. forward_place.h finds them, and
+// the tile table (forward_tiles.h) picks the main loop. Each of those opens with its own tiles and LDS.
 #pragma once
 
 #include "hip/arch/early_start.h"
@@ -20,10 +20,11 @@ class AttentionForward {
   static constexpr int kRows = kTiles.rows();
   static constexpr bool kServesCaches = serves_caches(kTiles.kind, Size, Variant);
   static constexpr bool kIsDecode = kTiles.loop == ForwardLoop::decode;
-  using MainLoop = Choose<kIsDecode, DecodeForward<Type, Size, Variant>,
-                          Choose<kTiles.loop == ForwardLoop::wide, WideForward<Type, Size, Variant>,
-                          Choose<kTiles.loop == ForwardLoop::pipelined, PipelinedForward<Type, Size, Variant>,
-                                 TiledForward<Type, Path, Size, Variant>>>>;
+  using MainLoop =
+      Choose<kIsDecode, DecodeForward<Type, Size, Variant>,
+             Choose<kTiles.loop == ForwardLoop::wide, WideForward<Type, Size, Variant>,
+                    Choose<kTiles.loop == ForwardLoop::pipelined, PipelinedForward<Type, Size, Variant>,
+                           TiledForward<Type, Path, Size, Variant>>>>;
 
  public:
   using Args = ForwardArgs;
@@ -49,8 +50,10 @@ class AttentionForward {
                            .share(place.split.index, place.split.count);
     bool is_invalid = sequence.is_invalid;
     if constexpr (kServesCaches) {
-      is_invalid = is_invalid || (!tiles.is_empty() && has_bad_descale(args.inputs, sequence, queries.key_head())) ||
-                   (!kIsDecode && has_bad_page(args.inputs, sequence, tiles, place.split.index, place.split.count.value));
+      is_invalid = is_invalid ||
+                   (!tiles.is_empty() && has_bad_descale(args.inputs, sequence, queries.key_head())) ||
+                   (!kIsDecode &&
+                    has_bad_page(args.inputs, sequence, tiles, place.split.index, place.split.count.value));
     }
     if (is_invalid) loop.invalidate();
     if (!is_invalid && !tiles.is_empty())

@@ -56,7 +56,8 @@ HIPATTN_DEVICE void store_finished(const ForwardArgs& args, const Queries& queri
 
 template <class Queries, class Softmax, class Out>
 HIPATTN_DEVICE void store_partial(const ForwardArgs& args, const Queries& queries, int first_row,
-                                  int first_value, const Split& split, const Softmax& softmax, const Out& out) {
+                                  int first_value, const Split& split, const Softmax& softmax,
+                                  const Out& out) {
   float* addresses[Out::kRowSlots];
   HIPATTN_UNROLL
   for (int r = 0; r < Out::kRowSlots; ++r) {

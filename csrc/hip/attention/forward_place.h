@@ -31,8 +31,13 @@ HIPATTN_DEVICE ForwardPlace scheduled_place(const ForwardArgs& args, unsigned wo
       args.inputs, index,
       MayBeOrdered ? args.by_work.at(index, group, args.order.rank_of(place.tile), place.tile) : place.tile);
   const int64_t first_row =
-      (int64_t{sequence.queries.batch} * args.inputs.batch.query_capacity + sequence.queries.first) * args.inputs.heads;
-  return {sequence, group, tile, value_tile, {split, args.kv_splits, int64_t{split} * args.partial_rows + first_row}};
+      (int64_t{sequence.queries.batch} * args.inputs.batch.query_capacity + sequence.queries.first) *
+      args.inputs.heads;
+  return {sequence,
+          group,
+          tile,
+          value_tile,
+          {split, args.kv_splits, int64_t{split} * args.partial_rows + first_row}};
 }
 
 // From the work list. A piece's key heads run together, since a page often holds them side by side.
@@ -44,7 +49,11 @@ HIPATTN_DEVICE ForwardPlace listed_place(const ForwardArgs& args, unsigned workg
   if (piece.sequence < 0) return {};
   const SequenceWork work = args.list.sequences[piece.sequence];
   const int64_t rows = int64_t{work.sequence.queries.span} * args.inputs.heads;
-  return {work.sequence, group, piece.tile, value_tile, {piece.split, work.splits, work.first_partial + piece.split * rows}};
+  return {work.sequence,
+          group,
+          piece.tile,
+          value_tile,
+          {piece.split, work.splits, work.first_partial + piece.split * rows}};
 }
 
 }  // namespace hipattn::kernels

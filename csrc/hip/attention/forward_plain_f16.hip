@@ -2,7 +2,7 @@
 #include "hip/runtime/kernel_set.h"
 
 namespace hipattn::kernels {
-const KernelSet<AttentionForward, DType::f16, KernelPath::matrix, Ints<32, 64, 96, 128, 192, 256, kAnyHeadSize>,
-                Ints<kPlainForward>>
+const KernelSet<AttentionForward, DType::f16, KernelPath::matrix,
+                Ints<32, 64, 96, 128, 192, 256, kAnyHeadSize>, Ints<kPlainForward>>
     forward_plain_f16("AttentionForward");
 }  // namespace hipattn::kernels

@@ -11,8 +11,10 @@
 namespace hipattn::kernels {
 
 // `Variant` is a ForwardVariant, and `Queries` is the workgroup's QueryTile.
-// `MayBeFp8` is about the cache. `Lazy` ones take LazySoftmax, for which the wavefront must have all of a tile's scores.
-template <class Product, class Queries, class Scores, class Out, int Variant, bool MayBeFp8 = false, bool Lazy = false>
+// `MayBeFp8` is about the cache. `Lazy` ones take LazySoftmax, for which the wavefront must have all of a
+// tile's scores.
+template <class Product, class Queries, class Scores, class Out, int Variant, bool MayBeFp8 = false,
+          bool Lazy = false>
 class ForwardRows {
   static constexpr DType kType = Product::kKind.dtype;
   static constexpr int kRows = Scores::kRows;

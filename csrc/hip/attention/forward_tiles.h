@@ -10,8 +10,8 @@ namespace hipattn::kernels {
 // `plain` has taller tiles, and finds the VGPRs for them by leaving out masks, biases, dropout, pages and
 // split-KV. `alternative` is `plain` with other tiles, for the calls that those suit and for `tune`.
 // `score-mod` has about the same tiles, and takes masks, biases, softcap and dropout: see
-// host/attention/kernels.h. `paged` has them too, for 16-bit or fp8 caches. `decode` takes a cache's few rows,
-// and has a form for each type of cache.
+// host/attention/kernels.h. `paged` has them too, for 16-bit or fp8 caches. `decode` takes a cache's few
+// rows, and has a form for each type of cache.
 enum ForwardVariant : int {
   kGeneralForward,
   kPlainForward,
@@ -39,10 +39,14 @@ constexpr bool serves_caches(ProductKind kind, int size, int variant) {
 }
 
 constexpr ForwardVariant decode_variant(DType cache) {
-  return cache == DType::e4m3fn ? kE4m3fnDecodeForward : cache == DType::e4m3fnuz ? kE4m3fnuzDecodeForward : kDecodeForward;
+  return cache == DType::e4m3fn     ? kE4m3fnDecodeForward
+         : cache == DType::e4m3fnuz ? kE4m3fnuzDecodeForward
+                                    : kDecodeForward;
 }
 constexpr DType cache_type(int decode_variant, DType queries) {
-  return decode_variant == kE4m3fnDecodeForward ? DType::e4m3fn : decode_variant == kE4m3fnuzDecodeForward ? DType::e4m3fnuz : queries;
+  return decode_variant == kE4m3fnDecodeForward     ? DType::e4m3fn
+         : decode_variant == kE4m3fnuzDecodeForward ? DType::e4m3fnuz
+                                                    : queries;
 }
 
 // The size that takes every head, a slice of its columns at a time.
@@ -59,7 +63,8 @@ struct ForwardTiles {
   int occupancy = 1;      // workgroups on a compute unit
   // The wavefronts that share their rows, and in the wide loop the columns of Q that they keep in VGPRs.
   int peers = 1, held = kAnySize;
-  // In LDS: of both K and V in the tiled loop, and of one slice in the wide loop. In decode, the slices in flight.
+  // In LDS: of both K and V in the tiled loop, and of one slice in the wide loop. In decode, the slices in
+  // flight.
   int stages = 1;
   // In the tiled loop. A last tile with no more keys than this, as after a class token, skips the rest.
   int tail_keys = 0;
@@ -226,7 +231,8 @@ inline constexpr TileRow<ForwardTiles> kDecodeForwardRows[] = {
     {.families = kRdna | Family::nvidia, .tiles = {.depth = 128, .occupancy = 2, .peers = 4, .stages = 4}},
 };
 // clang-format on
-static_assert(lists_every_family(kDecodeForwardRows) && lists_every_family(kTiledForwardRows) && lists_every_family(kWideForwardRows) &&
+static_assert(lists_every_family(kDecodeForwardRows) && lists_every_family(kTiledForwardRows) &&
+              lists_every_family(kWideForwardRows) &&
               lists_every_family(kScalarForwardRows, KernelPath::scalar));
 
 constexpr ForwardLoop forward_loop(ProductKind kind, int size, int variant) {
@@ -248,7 +254,8 @@ constexpr ForwardTiles forward_tiles(ProductKind kind, int size, int variant) {
     return find_tiles(rows, kind.family, kind.dtype, size, variant);
   };
   const ForwardLoop loop = forward_loop(kind, size, variant);
-  ForwardTiles tiles = loop == ForwardLoop::decode ? find(kDecodeForwardRows) : loop == ForwardLoop::wide        ? find(kWideForwardRows)
+  ForwardTiles tiles = loop == ForwardLoop::decode      ? find(kDecodeForwardRows)
+                       : loop == ForwardLoop::wide      ? find(kWideForwardRows)
                        : loop == ForwardLoop::pipelined ? find(kPipelinedForwardRows)
                        : kind.is_matrix()               ? find(kTiledForwardRows)
                                                         : find(kScalarForwardRows);

@@ -56,7 +56,9 @@ class KeyOffsets {
 
  private:
   HIPATTN_DEVICE bool is_paged() const { return table_.data != nullptr; }
-  HIPATTN_DEVICE int position(int first) const { return tokens_.first + min_of(first + own_, tokens_.length - 1); }
+  HIPATTN_DEVICE int position(int first) const {
+    return tokens_.first + min_of(first + own_, tokens_.length - 1);
+  }
 
   HotArgument<TableView<int32_t>> table_;
   HotArgument<Divisor> page_size_;

@@ -1,9 +1,9 @@
-// K and V as the tiled and the wide loops read them: strided, from any cache, or from one whose keys are looked up
-// a step ahead. A loop calls
+// K and V as the tiled and the wide loops read them: strided, from any cache, or from one whose keys are
+// looked up a step ahead. A loop calls
 //
 //   open(first)                         before its first load
-//   advance(first)                      at the start of each step, and a barrier before it loads the next tile
-//   keys, values                        as TokenRows, with a Loader
+//   advance(first)                      at the start of each step, and a barrier before it loads the next
+//   tile keys, values                        as TokenRows, with a Loader
 #pragma once
 
 #include "hip/attention/forward_tiles.h"
@@ -19,7 +19,8 @@ struct StridedKeyRows {
   template <class Tile, int Threads, bool PrefetchesUnaligned>
   using Loader = UnalignedLoader<Tile, Threads, PrefetchesUnaligned>;
 
-  HIPATTN_DEVICE StridedKeyRows(const AttentionArgs& args, const Tokens& tokens, int head, int first_value, char* /*lds*/)
+  HIPATTN_DEVICE StridedKeyRows(const AttentionArgs& args, const Tokens& tokens, int head, int first_value,
+                                char* /*lds*/)
       : keys(args.batch, args.k, tokens, head, 0, args.head_size),
         values(args.batch, args.v, tokens, head, first_value, args.value_size) {}
 
@@ -34,9 +35,15 @@ template <DType Type, class Offsets, bool IsFp8>
 class LocatedRows {
  public:
   HIPATTN_DEVICE LocatedRows(int64_t* offsets, const HeadsView& view, int head, int length, int columns)
-      : offsets_(offsets), view_(view), data_(head_in_cache(view, head)), length_(length), columns_(columns) {}
+      : offsets_(offsets),
+        view_(view),
+        data_(head_in_cache(view, head)),
+        length_(length),
+        columns_(columns) {}
 
-  HIPATTN_DEVICE auto source(int first, int skipped = 0) const { return source(first, skipped, view_.column_stride); }
+  HIPATTN_DEVICE auto source(int first, int skipped = 0) const {
+    return source(first, skipped, view_.column_stride);
+  }
 
   template <bool Interior, class Loader, class Tile>
   HIPATTN_DEVICE void begin_load(Loader& loader, const Tile& tile, int first) const {
@@ -60,7 +67,8 @@ class LocatedRows {
                               offsets = Offsets::in_tile(offsets_, first)](int row) HIPATTN_LAMBDA {
       return reinterpret_cast<const Element<Type>*>(data + offsets[row]);
     };
-    return tile_source<Type>(row_address, length_ - first, columns_ - skipped, column_stride, view_.access, IsFp8 ? view_.dtype : Type);
+    return tile_source<Type>(row_address, length_ - first, columns_ - skipped, column_stride, view_.access,
+                             IsFp8 ? view_.dtype : Type);
   }
 
   int64_t* offsets_;
@@ -79,7 +87,8 @@ class LocatedKeyRows {
   template <class Tile, int Threads, bool PrefetchesUnaligned>
   using Loader = Choose<IsFp8, Fp8Loader<Tile, Threads>, TileLoader<Tile, Threads>>;
 
-  HIPATTN_DEVICE LocatedKeyRows(const AttentionArgs& args, const Tokens& tokens, int head, int /*first_value*/, char* lds)
+  HIPATTN_DEVICE LocatedKeyRows(const AttentionArgs& args, const Tokens& tokens, int head,
+                                int /*first_value*/, char* lds)
       : offsets_(args, tokens, thread_index(), lds),
         keys(offsets_.of(false), args.k, head, tokens.length, args.head_size),
         values(offsets_.of(true), args.v, head, tokens.length, args.value_size) {}
@@ -100,8 +109,10 @@ class LocatedKeyRows {
 };
 
 template <class Product, int Size, int Variant, int Keys>
-using KeyRows = Choose<is_paged_variant(Variant) && Product::kKind.is_matrix(),
-                       LocatedKeyRows<Product::kKind.dtype, Keys, Variant == kFp8PagedForward>,
-                       StridedKeyRows<Product::kKind.dtype, Variant == kGeneralForward && serves_caches(Product::kKind, Size, Variant)>>;
+using KeyRows =
+    Choose<is_paged_variant(Variant) && Product::kKind.is_matrix(),
+           LocatedKeyRows<Product::kKind.dtype, Keys, Variant == kFp8PagedForward>,
+           StridedKeyRows<Product::kKind.dtype,
+                          Variant == kGeneralForward && serves_caches(Product::kKind, Size, Variant)>>;
 
 }  // namespace hipattn::kernels

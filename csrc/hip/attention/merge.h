@@ -1,8 +1,9 @@
-// Merges the forward kernel's KV splits, in a fixed order. `IsListed` is 1 for a call with a work list. Path and size mean nothing to it.
+// Merges the forward kernel's KV splits, in a fixed order. `IsListed` is 1 for a call with a work list. Path
+// and size mean nothing to it.
 //
 // A wavefront takes kMergeColumns columns of one row: 8 lanes across them with 4 each, and the rest across
-// the splits. With a work list, a workgroup stands for a piece and a key head, and those of a sequence share its
-// rows. If that has few splits, 32 lanes go across. It uses no LDS.
+// the splits. With a work list, a workgroup stands for a piece and a key head, and those of a sequence share
+// its rows. If that has few splits, 32 lanes go across. It uses no LDS.
 #pragma once
 
 #include "hip/arch/early_start.h"
@@ -40,7 +41,8 @@ struct AttentionMerge {
     const SequenceWork& work = args.list.sequences[sequence];
     if (work.splits.value == 1) return;
     const Tokens& tokens = work.sequence.queries;
-    const Rows rows{work.first_partial, tokens.span * args.inputs.heads, work.splits.value, tokens.batch, tokens.first};
+    const Rows rows{work.first_partial, tokens.span * args.inputs.heads, work.splits.value, tokens.batch,
+                    tokens.first};
     const int first = ((index - work.first_piece) * args.key_heads.value + key_head) * kWaves + wave_index();
     const int waves = work.pieces * args.key_heads.value * kWaves;
     if (rows.splits < 8) {
@@ -69,7 +71,8 @@ struct AttentionMerge {
   template <int Columns>
   static HIPATTN_DEVICE void merge_share(const Args& args, const Rows& rows, int first, int waves) {
     HIPATTN_NO_UNROLL
-    for (int64_t unit = first; unit < units<Columns>(args, rows); unit += waves) merge<Columns>(args, rows, static_cast<int>(unit));
+    for (int64_t unit = first; unit < units<Columns>(args, rows); unit += waves)
+      merge<Columns>(args, rows, static_cast<int>(unit));
   }
 
   template <int Columns>
@@ -83,13 +86,16 @@ struct AttentionMerge {
     if (lane_index() >= kLanesAcross) return;
     const int token = row / inputs.heads;
     store_finished_columns<Type>(args, rows.batch + token / inputs.batch.query_capacity,
-                                 rows.position + token % inputs.batch.query_capacity, row % inputs.heads, column, sums, values);
+                                 rows.position + token % inputs.batch.query_capacity, row % inputs.heads,
+                                 column, sums, values);
   }
 
   template <int LanesAcross>
-  static HIPATTN_DEVICE RowSums add_splits(const Args& args, const Rows& rows, int row, int column, float (&values)[kLength]) {
+  static HIPATTN_DEVICE RowSums add_splits(const Args& args, const Rows& rows, int row, int column,
+                                           float (&values)[kLength]) {
     constexpr int kLanesDown = kWaveSize / LanesAcross;
-    const auto index_of = [&](int split) HIPATTN_LAMBDA { return rows.first + int64_t{split} * rows.count + row; };
+    const auto index_of = [&](int split)
+                              HIPATTN_LAMBDA { return rows.first + int64_t{split} * rows.count + row; };
     RowSums sums{kLowest, 0};
     for (int split = lane_index(); split < rows.splits; split += kWaveSize)
       sums.max = larger(sums.max, args.partial_sums[index_of(split)].max);
@@ -101,7 +107,8 @@ struct AttentionMerge {
       const RowSums part = args.partial_sums[index];
       Run<DType::f32, kLength> run{};
       if (column < args.partial_pitch)
-        run = run.load(reinterpret_cast<const uint32_t*>(args.partial_out) + index * args.partial_pitch + column);
+        run = run.load(reinterpret_cast<const uint32_t*>(args.partial_out) + index * args.partial_pitch +
+                       column);
       const float factor = fast_exp2((part.max - sums.max) * unit);
       sums.sum = fused_multiply_add(part.sum, factor, sums.sum);
       HIPATTN_UNROLL

@@ -1,6 +1,6 @@
-// Follows each pass over packed sequences without pages, and fills with NaN the results that bad offsets have spoilt: those
-// of a sequence that reaches outside its tensor, or all of them if an offset falls, since the workgroups of
-// the pass then can't find their tiles. Its template arguments mean nothing to it.
+// Follows each pass over packed sequences without pages, and fills with NaN the results that bad offsets have
+// spoilt: those of a sequence that reaches outside its tensor, or all of them if an offset falls, since the
+// workgroups of the pass then can't find their tiles. Its template arguments mean nothing to it.
 //
 // A lane checks one sequence, and its wave fills. It uses no LDS.
 #pragma once

@@ -48,14 +48,15 @@ HIPATTN_DEVICE float rounding_residual(float value) {
 
 // Finishes 4 columns of a row, and with the first ones the row's other results.
 template <DType Type>
-HIPATTN_DEVICE void store_finished_columns(const ForwardArgs& args, int batch, int position, int head, int column,
-                                           RowSums sums, float (&values)[4]) {
+HIPATTN_DEVICE void store_finished_columns(const ForwardArgs& args, int batch, int position, int head,
+                                           int column, RowSums sums, float (&values)[4]) {
   const RowResult result = finish_row<Type>(args.inputs, sums, head);
   if (column == 0) store_row_result(args, batch, position, head, result);
 
   const auto store = [&](void* data) HIPATTN_LAMBDA {
-    round_run<Type, 4>(values).store_in_row(static_cast<Element<Type>*>(data) + args.out.offset(batch, position, head), column,
-                                            args.inputs.value_size, args.out.access == Access::chunks);
+    round_run<Type, 4>(values).store_in_row(
+        static_cast<Element<Type>*>(data) + args.out.offset(batch, position, head), column,
+        args.inputs.value_size, args.out.access == Access::chunks);
   };
   for (float& value : values) value = sums.sum == 0 ? 0 : value * result.factor;
   store(args.out.data);

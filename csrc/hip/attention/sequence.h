@@ -35,7 +35,9 @@ HIPATTN_DEVICE float descale_of(const TableView<float>& descales, int sequence, 
 }
 
 HIPATTN_DEVICE bool has_bad_descale(const AttentionArgs& args, const Sequence& sequence, int key_head) {
-  return !(descale_of(args.k_descale, sequence.index, key_head) + descale_of(args.v_descale, sequence.index, key_head) > 0);
+  return !(descale_of(args.k_descale, sequence.index, key_head) +
+               descale_of(args.v_descale, sequence.index, key_head) >
+           0);
 }
 
 // Where packed sequence `index` starts. Sequences -1 and `count` hold what lies before and after all the

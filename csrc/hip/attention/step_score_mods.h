@@ -10,7 +10,8 @@
 
 namespace hipattn::kernels {
 
-// For the tile from `first`. `Step` is a StepGradients, and `Head` has the step's flags, mods, terms and side.
+// For the tile from `first`. `Step` is a StepGradients, and `Head` has the step's flags, mods, terms and
+// side.
 template <class Step, class Scores, class Head>
 class StepScoreMods {
  public:
@@ -69,9 +70,10 @@ class StepScoreMods {
   HIPATTN_DEVICE void drop_by_sign(const Factors& factors, Scores& grads) const {
     if (!HIPATTN_RARELY(has(kDrops))) return;
     const float keep_scale = reread(args_).dropout.keep_scale;
-    Step::for_each_weight(factors, grads, recomputed(lane_index()), [&](float& grad, float factor, int r, int c) HIPATTN_LAMBDA {
-      grad = after_dropout(grad, factor > 0, head_.terms.terms(r, c), keep_scale);
-    });
+    Step::for_each_weight(factors, grads, recomputed(lane_index()),
+                          [&](float& grad, float factor, int r, int c) HIPATTN_LAMBDA {
+                            grad = after_dropout(grad, factor > 0, head_.terms.terms(r, c), keep_scale);
+                          });
   }
 
  private:

@@ -78,7 +78,9 @@ class TiledForward {
         rows_(args, queries, wave_index() * kWaveRows, lds + kMaskTiles) {}
 
   HIPATTN_DEVICE void invalidate() { rows_.invalidate(); }
-  HIPATTN_DEVICE void store(const ForwardArgs& args, const Split& split) { rows_.store(args, first_value_, split); }
+  HIPATTN_DEVICE void store(const ForwardArgs& args, const Split& split) {
+    rows_.store(args, first_value_, split);
+  }
 
   // The first `whole_keys` load in whole chunks.
   HIPATTN_DEVICE void attend(const TileRange<kKeys>& tiles, int whole_keys) {
@@ -100,13 +102,15 @@ class TiledForward {
       stage_ = 0;
       load_slice(tiles.first(), 0, is_first);
     }
-    const auto take_step = [&](auto form, int first_key, bool is_last) HIPATTN_LAMBDA { step<decltype(form)>(first_key, is_last); };
+    const auto take_step = [&](auto form, int first_key, bool is_last)
+                               HIPATTN_LAMBDA { step<decltype(form)>(first_key, is_last); };
     if constexpr (kIsResident) {
       const int last = tiles.end() - kKeys;
       after_run_ = map_.next_run(tiles, last);
       if (after_run_ + kKeys > whole_keys_) after_run_ = last;
-      map_.for_each_tile(tiles, whole_keys_, take_step,
-          [&](int first_key, TileFlags flags) HIPATTN_LAMBDA { rows_.mods().fetch(first_key, flags); });
+      map_.for_each_tile(tiles, whole_keys_, take_step, [&](int first_key, TileFlags flags) HIPATTN_LAMBDA {
+        rows_.mods().fetch(first_key, flags);
+      });
     } else {
       for_each_plain_or_edge<kHasInteriorLoop>(tiles, take_step);
     }
@@ -252,7 +256,9 @@ class TiledForward {
   // What the score-mod variant loads in a run's last step: the next run's first tile, or else its own again.
   int after_run_ = -1;
   int stage_ = 0;  // the offset of the stage that a step reads
-  ForwardRows<Product, Queries, Scores, Accumulator<Product, kWaveRows, kValues>, Variant, Rows::kMayBeFp8, kLazy> rows_;
+  ForwardRows<Product, Queries, Scores, Accumulator<Product, kWaveRows, kValues>, Variant, Rows::kMayBeFp8,
+              kLazy>
+      rows_;
   Choose<takes_masks(Variant), TileMap<kKeys, kIsResident>, NoTileMap<kKeys>> map_;
 };
 

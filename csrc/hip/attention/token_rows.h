@@ -34,7 +34,8 @@ class TokenRows {
       begin_whole(loader, tile, first, 0);
     } else {
       if constexpr (Loader::kCopiesColumnMajor) {
-        if (view_.access == Access::along_columns && !is_paged() && !is_fp8(stored()) && tokens_.length - first >= Tile::kRows &&
+        if (view_.access == Access::along_columns && !is_paged() && !is_fp8(stored()) &&
+            tokens_.length - first >= Tile::kRows &&
             loader.begin_column_major(data_ + offset_of(first), view_.position_stride, view_.column_stride,
                                       columns_)) {
           return;
@@ -57,7 +58,8 @@ class TokenRows {
 
   HIPATTN_DEVICE const Element<Type>* past(const Element<Type>* first, int64_t elements) const {
     if constexpr (!MayBePaged || Type == DType::f32) return first + elements;
-    return reinterpret_cast<const Element<Type>*>(reinterpret_cast<const char*>(first) + (elements << (is_fp8(stored()) ? 0 : 1)));
+    return reinterpret_cast<const Element<Type>*>(reinterpret_cast<const char*>(first) +
+                                                  (elements << (is_fp8(stored()) ? 0 : 1)));
   }
 
   HIPATTN_DEVICE int64_t offset_of(int token) const {

@@ -150,8 +150,8 @@ class WideForward {
 
   // Fills the stage of `turn` while `work` reads another.
   template <bool Interior, class Slice, class Tokens, class Work>
-  HIPATTN_DEVICE void load_while(const Tokens& tokens, int first_key, int slice, int turn,
-                                 const Work& work, bool exists = true) {
+  HIPATTN_DEVICE void load_while(const Tokens& tokens, int first_key, int slice, int turn, const Work& work,
+                                 bool exists = true) {
     const Slice tile(stage(turn));
     typename Rows::template Loader<Slice, kThreads, false> loader;
     if constexpr (Interior) {
@@ -318,7 +318,8 @@ class WideForward {
   int first_turn_ = 0;  // of the step
   Rows kv_;
   typename Product::template Held<16, kWidth> held_[kHeldSlices]{};
-  ForwardRows<Product, Queries, Scores, Accumulator<OwnColumns, 16, Size / kPeers>, Variant, Rows::kMayBeFp8> rows_;
+  ForwardRows<Product, Queries, Scores, Accumulator<OwnColumns, 16, Size / kPeers>, Variant, Rows::kMayBeFp8>
+      rows_;
   Choose<kGeneral, TileMap<kKeys>, NoTileMap<kKeys>> map_;
 };
 

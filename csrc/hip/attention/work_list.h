@@ -46,7 +46,8 @@ class AttentionWorkList {
 
   HIPATTN_DEVICE AttentionWorkList(const Args& args, WorkListCounts& counts) : args_(args), counts_(counts) {
     const int thread = thread_index();
-    if (thread < 2 * kPieceClasses) counts.pieces[thread % 2][thread / 2] = counts.listed[thread % 2][thread / 2] = 0;
+    if (thread < 2 * kPieceClasses)
+      counts.pieces[thread % 2][thread / 2] = counts.listed[thread % 2][thread / 2] = 0;
     if (thread == 0) counts.falling_offsets = counts.partial_tokens = 0;
     workgroup_sync();
   }
@@ -55,7 +56,10 @@ class AttentionWorkList {
   HIPATTN_DEVICE Entry entry_of(int index, const Sequence& sequence) const {
     const int rows = sequence.queries.span * args_.inputs.group.value;
     const int launch = rows > args_.few_rows ? 1 : 0;
-    return {index, sequence, launch, rows == 0 ? 0 : launch == 0 ? 1 : args_.tile_rows.quotient(rows - 1) + 1};
+    return {index, sequence, launch,
+            rows == 0     ? 0
+            : launch == 0 ? 1
+                          : args_.tile_rows.quotient(rows - 1) + 1};
   }
 
   HIPATTN_DEVICE void read_sequences() {
@@ -98,9 +102,12 @@ class AttentionWorkList {
         sequence = {0, {0, 0, queries, queries}, {}, 0, true};
       }
       Entry entry = entry_of(index, sequence);
-      const int keys = sequence.keys.length, share = entry.launch == 0 ? +keys_in_split_[0] : +keys_in_split_[1];
+      const int keys = sequence.keys.length,
+                share = entry.launch == 0 ? +keys_in_split_[0] : +keys_in_split_[1];
       entry.splits = clamp_to(keys / share, 1, args_.most_splits);
-      const float of_longest = static_cast<float>(keys) * fast_reciprocal(2 * static_cast<float>(entry.splits) * static_cast<float>(share));
+      const float of_longest =
+          static_cast<float>(keys) *
+          fast_reciprocal(2 * static_cast<float>(entry.splits) * static_cast<float>(share));
       entry.piece_class = static_cast<int>(min_of(of_longest * kPieceClasses, kPieceClasses - 1.0F));
       if (entry.tiles > 0) visit(entry);
     }
@@ -110,7 +117,8 @@ class AttentionWorkList {
   HIPATTN_DEVICE int end_of_longer(int launch, int piece_class) const {
     int end = launch == 0 ? 0 : args_.rules[1].first;
     HIPATTN_UNROLL
-    for (int other = 0; other < kPieceClasses; ++other) end += other > piece_class ? counts_.pieces[launch][other] : 0;
+    for (int other = 0; other < kPieceClasses; ++other)
+      end += other > piece_class ? counts_.pieces[launch][other] : 0;
     return end;
   }
 
@@ -121,19 +129,22 @@ class AttentionWorkList {
                       count_atomically(&counts_.listed[entry.launch][entry.piece_class], pieces);
     const int tokens = entry.splits * entry.sequence.queries.span;
     const int64_t first_token = entry.splits == 1 ? 0 : count_atomically(&counts_.partial_tokens, tokens);
-    args_.list.sequences[entry.index] = {entry.sequence, entry.splits == 1 ? Divisor{} : Divisor::of(entry.splits), first, pieces,
-                                         first_token * args_.inputs.heads};
+    args_.list.sequences[entry.index] = {entry.sequence,
+                                         entry.splits == 1 ? Divisor{} : Divisor::of(entry.splits), first,
+                                         pieces, first_token * args_.inputs.heads};
     Piece piece{entry.index, entry.tiles - 1, 0};
     HIPATTN_NO_UNROLL
     for (int index = 0; index < pieces; ++index) {
       args_.list.pieces[first + index] = piece;
-      piece = piece.tile == 0 ? Piece{entry.index, entry.tiles - 1, piece.split + 1} : Piece{entry.index, piece.tile - 1, piece.split};
+      piece = piece.tile == 0 ? Piece{entry.index, entry.tiles - 1, piece.split + 1}
+                              : Piece{entry.index, piece.tile - 1, piece.split};
     }
   }
 
   HIPATTN_DEVICE void end_launch(int launch) const {
     HIPATTN_NO_UNROLL
-    for (int piece = end_of_longer(launch, -1) + thread_index(); piece < args_.rules[launch].end; piece += kThreads)
+    for (int piece = end_of_longer(launch, -1) + thread_index(); piece < args_.rules[launch].end;
+         piece += kThreads)
       args_.list.pieces[piece] = {-1, 0, 0};
   }
 
@@ -150,11 +161,18 @@ class AttentionWorkList {
     const int64_t first_key = keys.at(index), end_key = keys.at(has_offsets ? index + 1 : index);
 
     const bool is_before = entry == 0, is_after = entry > batch.sequences;
-    const Range own = clip(is_before ? 0 : is_after ? end : begin, is_before ? begin : is_after ? batch.query_capacity : end, batch.query_capacity);
+    const Range own = clip(is_before  ? 0
+                           : is_after ? end
+                                      : begin,
+                           is_before  ? begin
+                           : is_after ? batch.query_capacity
+                                      : end,
+                           batch.query_capacity);
     if (end < begin) count_atomically(&counts_.falling_offsets);
     const int64_t length = is_before || is_after ? 0 : end_key - (has_offsets ? first_key : 0);
     const bool is_real = !is_before && !is_after;
-    const bool is_invalid = is_real && (length < 0 || length > batch.key_capacity || begin < 0 || end > batch.query_capacity);
+    const bool is_invalid =
+        is_real && (length < 0 || length > batch.key_capacity || begin < 0 || end > batch.query_capacity);
     return align_tokens(args, index, {0, own.begin, own.size(), is_real ? own.size() : 0},
                         {index, 0, batch.key_capacity, static_cast<int>(length)}, is_invalid);
   }

@@ -26,7 +26,7 @@ struct WorkListArgs {
   PieceRule rules[2];  // for the sequences with up to `few_rows` rows, which are one tile, and for the others
   Divisor tile_rows;   // of the others
   int few_rows;
-  int entries;        // a packed batch has one more before its sequences, and one after
+  int entries;  // a packed batch has one more before its sequences, and one after
   int most_splits;
 };
 

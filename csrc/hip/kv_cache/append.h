@@ -53,7 +53,8 @@ class CacheAppend {
     const int64_t offset = copy.to.offset(slot.batch, slot.position, head);
     if constexpr (Type != DType::f32) {
       if (is_fp8(copy.to.dtype))
-        return store(copy, offset, column, quantize(chunk, descale_of(copy.descale, sequence, head), copy.to.dtype));
+        return store(copy, offset, column,
+                     quantize(chunk, descale_of(copy.descale, sequence, head), copy.to.dtype));
     }
     store(copy, offset, column, chunk);
   }
@@ -100,7 +101,8 @@ class CacheAppend {
   static HIPATTN_DEVICE Fp8Run<kLength> quantize(const Chunk<Type>& chunk, float descale, DType format) {
     Fp8Run<kLength> codes{};
     HIPATTN_UNROLL
-    for (int e = 0; e < kLength; ++e) codes.insert(e, float_to_fp8(to_float<Type>(chunk[e]) / descale, format));
+    for (int e = 0; e < kLength; ++e)
+      codes.insert(e, float_to_fp8(to_float<Type>(chunk[e]) / descale, format));
     return codes;
   }
 

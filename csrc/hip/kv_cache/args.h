@@ -52,7 +52,8 @@ struct SlotList {
 struct AppendArgs {
   RowCopy copies[3];  // q, k and v, in the order of their workgroups
   BatchArgs batch;
-  SlotList slots;  // With these, `batch` gives only the page size, and the number of slots as its key capacity.
+  SlotList
+      slots;  // With these, `batch` gives only the page size, and the number of slots as its key capacity.
   RotaryArgs rotary;
 };
 

@@ -1,5 +1,5 @@
-// Which chunks of an LdsTile each of `Threads` threads brings: those of a few passes down the rows, and of a few
-// across the columns.
+// Which chunks of an LdsTile each of `Threads` threads brings: those of a few passes down the rows, and of a
+// few across the columns.
 #pragma once
 
 #include "hip/arch/async_copy.h"

@@ -20,7 +20,9 @@ class Fp8Loader : ChunkGrid<Tile, Threads> {
     thread_ = recomputed(thread_index());
     const bool is_whole = source.access == Access::chunks && source.columns % Codes::kLength == 0;
     fetch(source, skipped_rows, [&](const uint8_t* row, int column) HIPATTN_LAMBDA {
-      return is_whole ? Codes::load(row + column) : gather(row + column * source.column_stride, source.column_stride, source.columns - column);
+      return is_whole
+                 ? Codes::load(row + column)
+                 : gather(row + column * source.column_stride, source.column_stride, source.columns - column);
     });
   }
 
@@ -55,7 +57,8 @@ class Fp8Loader : ChunkGrid<Tile, Threads> {
   static HIPATTN_DEVICE Codes gather(const uint8_t* first, int64_t stride, int count) {
     uint64_t codes = 0;
     HIPATTN_NO_UNROLL
-    for (int index = min_of(count, Codes::kLength) - 1; index >= 0; --index) codes = codes << 8 | first[index * stride];
+    for (int index = min_of(count, Codes::kLength) - 1; index >= 0; --index)
+      codes = codes << 8 | first[index * stride];
     return bit_cast<Codes>(codes);
   }
 
@@ -84,8 +87,10 @@ class Fp8Loader : ChunkGrid<Tile, Threads> {
       Chunk<Tile::kType> chunks[kGroup];
       HIPATTN_UNROLL
       for (int w = 0; w < 4 * kGroup; ++w)
-        chunks[w / 4].word[w % 4] = widen_pair<Tile::kType, Format>(codes_[pass][c][w / 4].word[w % 4 / 2], w % 2 == 1);
-      if (takes_part(c)) tile.store(skipped_rows + Grid::first_row() + pass * kPassRows, column_in(c), chunks);
+        chunks[w / 4].word[w % 4] =
+            widen_pair<Tile::kType, Format>(codes_[pass][c][w / 4].word[w % 4 / 2], w % 2 == 1);
+      if (takes_part(c))
+        tile.store(skipped_rows + Grid::first_row() + pass * kPassRows, column_in(c), chunks);
     }
   }
 

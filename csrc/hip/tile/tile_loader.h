@@ -28,7 +28,8 @@ template <class Tile, int Threads, class Hint = NoCacheHint, bool PrefetchesUnal
 class TileLoader : ChunkGrid<Tile, Threads> {
   using Grid = ChunkGrid<Tile, Threads>;
   using Grid::first_row, Grid::row_at, Grid::column_in, Grid::takes_part, Grid::thread_;
-  using Grid::kLength, Grid::kGroup, Grid::kPassRows, Grid::kPassColumns, Grid::kRowPasses, Grid::kColumnPasses;
+  using Grid::kLength, Grid::kGroup, Grid::kPassRows, Grid::kPassColumns, Grid::kRowPasses,
+      Grid::kColumnPasses;
   static constexpr DType kType = Tile::kType;
   static constexpr bool kDirect = kCopiesDirectly && !Tile::kTransposed;
 

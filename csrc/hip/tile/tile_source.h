@@ -22,15 +22,16 @@ struct TileSource {
 
   HIPATTN_DEVICE auto rows_from(int first) const {
     const auto address = [*this, first](int row) HIPATTN_LAMBDA { return row_address(first + row); };
-    return TileSource<Type, decltype(address), ReadsMemory>{address, rows - first, columns, column_stride,
-                                                            access, stored};
+    return TileSource<Type, decltype(address), ReadsMemory>{address,       rows - first, columns,
+                                                            column_stride, access,       stored};
   }
 
   HIPATTN_DEVICE bool needs_widening() const { return stored != Type; }
 
   // Whether the first `width` columns can be read in whole chunks.
   HIPATTN_DEVICE bool has_whole_chunks(int width) const {
-    return access == Access::chunks && !needs_widening() && (columns >= width || columns % kChunkLength<Type> == 0);
+    return access == Access::chunks && !needs_widening() &&
+           (columns >= width || columns % kChunkLength<Type> == 0);
   }
 
   // Reads a chunk by elements. Those past the end repeat the last one's load and are then zeroed: with no

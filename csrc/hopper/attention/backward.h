@@ -97,7 +97,8 @@ class HopperBackward {
   HIPATTN_DEVICE void for_each_tile(unsigned workgroup, const Work& work) const {
     for_each_head_tile(
         args_.order, args_.key_heads, workgroup, [&](int sequence, int group, int rank) HIPATTN_LAMBDA {
-          const Owned owned(args_.inputs, sequence, group, args_.template tile_at<kOwnsKeys, kModifies>(sequence, group, rank));
+          const Owned owned(args_.inputs, sequence, group,
+                            args_.template tile_at<kOwnsKeys, kModifies>(sequence, group, rank));
           if (owned.written_rows() > 0)
             work(owned, Walk(owned.visible_to_any(0, kHopperRows), owned.visible_to_all(0, kHopperRows)));
         });

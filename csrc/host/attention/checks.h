@@ -63,7 +63,8 @@ void check_pages(const Operand<Api>& k, const Operand<Api>& v) {
   for (const Operand<Api>* cache : {&k, &v}) cache->require_rank(4, "[pages, page size, heads, head size]");
   require(k.shape[1] > 0, k.name, "'s page size must be at least 1, but it has shape ", k.shape);
   require(v.shape.without_last(1) == k.shape.without_last(1), v.name,
-          " must have the pages, page size and heads of ", k.name, ", ", k.shape, ", but has shape ", v.shape);
+          " must have the pages, page size and heads of ", k.name, ", ", k.shape, ", but has shape ",
+          v.shape);
 }
 
 // `rows` is what `layout` names first.
@@ -143,8 +144,8 @@ class AttentionChecks {
       require(q.shape[0] == 1, "packed sequences need a batch size of 1, but q has ", q.shape[0]);
       require(offsets_q.rank() == 1 && offsets_q.shape[0] > 0, offsets_q.name,
               " must have shape [sequences + 1], but has ", offsets_q.shape);
-      require(!offsets_k || offsets_k.shape == offsets_q.shape, offsets_k.name, " must have the shape of ", offsets_q.name,
-              ", ", offsets_q.shape, ", but has ", offsets_k.shape);
+      require(!offsets_k || offsets_k.shape == offsets_q.shape, offsets_k.name, " must have the shape of ",
+              offsets_q.name, ", ", offsets_q.shape, ", but has ", offsets_k.shape);
     }
     Size sequences = offsets_q ? offsets_q.shape[0] - 1 : q.shape[0];
     block_table.require_without(cache_index);
@@ -277,7 +278,8 @@ class AttentionChecks {
   const Operand<Api> sinks = api_.operand("sinks", inputs_.sinks);
   const Operand<Api> seqlens_q = api_.operand("seqlens_q", inputs_.seqlens_q);
   const Operand<Api> seqlens_k = api_.operand(
-      inputs_.offsets_q ? Api::name("seqlens_k", "seqused_k") : name_in_cache("seqlens_k", "cache_seqlens"), inputs_.seqlens_k);
+      inputs_.offsets_q ? Api::name("seqlens_k", "seqused_k") : name_in_cache("seqlens_k", "cache_seqlens"),
+      inputs_.seqlens_k);
   const Operand<Api> offsets_q = api_.operand(Api::name("offsets_q", "cu_seqlens_q"), inputs_.offsets_q);
   const Operand<Api> offsets_k = api_.operand(Api::name("offsets_k", "cu_seqlens_k"), inputs_.offsets_k);
   const Operand<Api> cache_index =

@@ -168,7 +168,8 @@ void plan_scheduled(const AttentionParams& params, const KernelId& kernel, Atten
   const Device& device = plan.basis.device;
   Grid grid = grid_for(params, device, kernel);
   // Of specialized kernels too, the general variant alone supports kSplitKv.
-  if (kernel.is_specialized ? kernel.variant == kernels::kGeneralForward : kernels::splits_keys(kernel.variant))
+  if (kernel.is_specialized ? kernel.variant == kernels::kGeneralForward
+                            : kernels::splits_keys(kernel.variant))
     plan.key_splits = choose_kv_splits(params, device, kernel, grid);
   plan.unpacks_heads = plan.key_splits == 1 && host::unpacks_heads(params, grid.tiles.rows());
   const TiledParams tiled(params, plan.unpacks_heads);
@@ -176,8 +177,9 @@ void plan_scheduled(const AttentionParams& params, const KernelId& kernel, Atten
   if (grid.workgroups > 0) plan.mask_map = host::mask_map_launch(params, device);
   plan.tile_order = host::tile_order_launch(*tiled, device, grid.owned());
   const int64_t workgroups = scheduler_for(*tiled, device, grid, plan).workgroups();
-  plan.forward = kernel.is_specialized ? hook_for<AttentionHook>(kernel)->forward_launch(kernel, workgroups, device)
-                                       : portable_launch(kernel, grid.tiles, workgroups);
+  plan.forward = kernel.is_specialized
+                     ? hook_for<AttentionHook>(kernel)->forward_launch(kernel, workgroups, device)
+                     : portable_launch(kernel, grid.tiles, workgroups);
 
   plan.workspace_bytes =
       host::mask_map_bytes(plan.mask_map, device) + host::tile_order_bytes(plan.tile_order, grid.owned());
@@ -201,7 +203,8 @@ void plan_listed(const AttentionParams& params, const host::ForwardKernels& chos
   plan.forward = launch_of(chosen.forward, false);
   if (chosen.decode) plan.decode = launch_of(*chosen.decode, true);
   plan.key_splits = list.most_splits();
-  if (plan.key_splits > 1) plan.merge = merge_launch(params, device, (list.pieces(true) + list.pieces(false)) * key_heads);
+  if (plan.key_splits > 1)
+    plan.merge = merge_launch(params, device, (list.pieces(true) + list.pieces(false)) * key_heads);
   plan.workspace_bytes = list.bytes() + partial_bytes(params, list.partial_rows());
 }
 
@@ -223,8 +226,8 @@ void enqueue_scheduled(const AttentionParams& params, const AttentionPlan& plan,
   host::enqueue_mask_map(params, plan.mask_map, room, args.inputs, queue);
   room += host::mask_map_bytes(plan.mask_map, device);
   if (plan.tile_order.workgroups > 0) {
-    args.by_work = host::enqueue_tile_order(*TiledParams(plan.basis.params, plan.unpacks_heads), plan.tile_order,
-                                      grid.owned(), args.inputs, room, queue);
+    args.by_work = host::enqueue_tile_order(*TiledParams(plan.basis.params, plan.unpacks_heads),
+                                            plan.tile_order, grid.owned(), args.inputs, room, queue);
     room += host::tile_order_bytes(plan.tile_order, grid.owned());
   }
   args.order = scheduler_for(*tiled, device, grid, plan);
@@ -243,7 +246,8 @@ void enqueue_scheduled(const AttentionParams& params, const AttentionPlan& plan,
 void enqueue_listed(const AttentionParams& params, const AttentionPlan& plan, kernels::ForwardArgs& args,
                     char* room, Queue& queue) {
   const Device& device = plan.basis.device;
-  const host::WorkListLayout layout(params, device, plan.forward.kernel, plan.decode.workgroups > 0 ? &plan.decode.kernel : nullptr);
+  const host::WorkListLayout layout(params, device, plan.forward.kernel,
+                                    plan.decode.workgroups > 0 ? &plan.decode.kernel : nullptr);
   const kernels::WorkList list = layout.enqueue(args.inputs, room, queue);
   place_partials(params, layout.partial_rows(), room + layout.bytes(), args);
   args.key_heads = Divisor::of(static_cast<int>(params.k.size[2]));
@@ -278,7 +282,8 @@ Explanation explain_attention(const AttentionParams& params, const Device& devic
   const AttentionPlan plan = plan_attention(params, device, path);
   Explanation explanation = host::explain_plan(
       path, plan.path, {host::matrix_obstacle(device, params.q.dtype)}, plan.workspace_bytes,
-      {plan.mask_map, plan.tile_order, plan.work_list, plan.forward, plan.decode, plan.merge, plan.offset_check});
+      {plan.mask_map, plan.tile_order, plan.work_list, plan.forward, plan.decode, plan.merge,
+       plan.offset_check});
   const ForwardTiles tiles = tiles_of(device, plan.forward.kernel);
   explanation.tiles = {{"query_rows", tiles.rows()},
                        {"keys", tiles.keys},
@@ -330,7 +335,8 @@ void host::enqueue_attention(const AttentionParams& params, const AttentionPlan&
     args.softmax_state = static_cast<kernels::SoftmaxState*>(params.softmax_state->data);
     args.state_batch_stride = params.softmax_state->stride[0] / 2;
   }
-  (plan.work_list.workgroups > 0 ? enqueue_listed : enqueue_scheduled)(params, plan, args, static_cast<char*>(workspace), queue);
+  (plan.work_list.workgroups > 0 ? enqueue_listed : enqueue_scheduled)(params, plan, args,
+                                                                       static_cast<char*>(workspace), queue);
   if (plan.key_splits > 1) queue.launch(plan.merge, &args);
   if (plan.offset_check.workgroups == 0) return;
   const int heads = args.inputs.heads;

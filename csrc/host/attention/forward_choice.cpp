@@ -87,13 +87,15 @@ KernelId choose_kernel(const AttentionParams& params, const Device& device, Kern
 // workgroup could be left alone with many keys.
 bool needs_list(const AttentionParams& params, const Device& device) {
   if (params.offsets_q) return params.block_table.has_value();
-  if (!params.seqlens_k || params.q.size[0] == 1 || params.key_splits > 0 || params.mask || params.block_mask) return false;
+  if (!params.seqlens_k || params.q.size[0] == 1 || params.key_splits > 0 || params.mask || params.block_mask)
+    return false;
   constexpr int64_t kKeysWorthALaunch = 1024;
   const int64_t heads = std::max<int64_t>(1, params.q.size[0] * params.k.size[2]);
   return key_capacity(params) > kKeysWorthALaunch * std::max<int64_t>(1, 2 * device.compute_units / heads);
 }
 
-// With no more queries than sequences, nearly all have one. The decode kernel takes any others too, if slowly.
+// With no more queries than sequences, nearly all have one. The decode kernel takes any others too, if
+// slowly.
 bool has_only_few_rows(const AttentionParams& params) {
   return packed_rows(params) <= kFewRows || (params.offsets_q && params.q.size[1] <= sequence_count(params) &&
                                              group_size(params) <= kFewRows && !is_batch_invariant(params));
@@ -107,10 +109,13 @@ ForwardKernels choose_forward_kernels(const AttentionParams& params, const Devic
   const bool is_listed = needs_list(params, device);
   const Needs needs = needs_of(params);
   const int size = head_size_bucket(params, {64, 128, 256});
-  const auto cache_kernel = [&](int variant) { return kCacheForwardSpec.id(params.q.dtype, path, size, variant); };
+  const auto cache_kernel = [&](int variant) {
+    return kCacheForwardSpec.id(params.q.dtype, path, size, variant);
+  };
   // The decode kernel sums Q K^T in its own order, which a backward pass could not repeat.
-  const bool has_cache_kernels = has_all_kernels(params, path) && size <= kernels::kLargestPagedSize && needs.are_met_by(kCacheForwardSpec) &&
-                                 !params.softmax_state && !params.out_residual;
+  const bool has_cache_kernels = has_all_kernels(params, path) && size <= kernels::kLargestPagedSize &&
+                                 needs.are_met_by(kCacheForwardSpec) && !params.softmax_state &&
+                                 !params.out_residual;
   std::optional<KernelId> decode;
   if (has_cache_kernels) decode = cache_kernel(kernels::decode_variant(params.k.dtype));
   // An engine cuts a prompt into chunks by the rest of the batch, so every row must take the same kernel.
@@ -121,11 +126,13 @@ ForwardKernels choose_forward_kernels(const AttentionParams& params, const Devic
   if (usual.variant != kernels::kGeneralForward) return {usual};  // it fills the device as it is
   if (!params.offsets_q) decode.reset();
   if (has_cache_kernels)
-    return {cache_kernel(needs.has(kFp8Kv) ? kernels::kFp8PagedForward : kernels::kPagedForward), decode, is_listed};
+    return {cache_kernel(needs.has(kFp8Kv) ? kernels::kFp8PagedForward : kernels::kPagedForward), decode,
+            is_listed};
 
   KernelId general = general_kernel(params, path);
   // Pages with dropout, for one, need the size that still serves caches.
-  if (has_all_kernels(params, path) && (is_listed || needs.has(kPagedKv) || needs.has(kFp8Kv))) general.size = kernels::kAnyHeadSize;
+  if (has_all_kernels(params, path) && (is_listed || needs.has(kPagedKv) || needs.has(kFp8Kv)))
+    general.size = kernels::kAnyHeadSize;
   return {general, std::nullopt, is_listed};
 }
 

@@ -28,7 +28,9 @@ inline constexpr Features kUsualScoreMods{kMask, kLogitTransforms, kDropout};
 inline constexpr KernelSpec kScoreModForwardSpec{"score-mod", kGeneralForwardSpec.header,
                                                  kGeneralForwardSpec.body, kUsualScoreMods};
 // Its decode and paged variants are built for 16-bit heads of up to 256 on matrix units.
-inline constexpr KernelSpec kCacheForwardSpec{"cache", kGeneralForwardSpec.header, kGeneralForwardSpec.body,
+inline constexpr KernelSpec kCacheForwardSpec{"cache",
+                                              kGeneralForwardSpec.header,
+                                              kGeneralForwardSpec.body,
                                               {kLogitTransforms, kLargeSoftcap, kPagedKv, kFp8Kv, kSplitKv}};
 
 // Each of these computes dQ, or dK and dV. The pipeline supports more with heads wider than 128.

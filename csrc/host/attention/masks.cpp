@@ -48,7 +48,8 @@ int64_t ordered_heads(const AttentionInputs& inputs) {
 
 Launch mask_map_launch(const AttentionInputs& inputs, const Device& device) {
   if (!inputs.mask) return {};
-  // A launch takes about as long as a few steps of a main loop. Most additive masks are biases, which hide nothing.
+  // A launch takes about as long as a few steps of a main loop. Most additive masks are biases, which hide
+  // nothing.
   const int64_t fewest_steps = inputs.mask->dtype == DType::boolean ? 8 : 32;
   const int64_t key_blocks = ceil_div<int64_t>(key_capacity(inputs), kMapBlock);
   const int64_t steps =

@@ -8,7 +8,8 @@ namespace hipattn::host {
 
 // It has no workgroups unless the sequences are packed, with no pages.
 inline Launch offset_check_launch(const AttentionInputs& inputs) {
-  const int64_t sequences = inputs.offsets_q && !inputs.block_table && inputs.q.size[2] > 0 ? inputs.offsets_q->size[0] - 1 : 0;
+  const int64_t sequences =
+      inputs.offsets_q && !inputs.block_table && inputs.q.size[2] > 0 ? inputs.offsets_q->size[0] - 1 : 0;
   return {{"hip/attention/offset_check.h", "AttentionOffsetCheck"},
           kernels::ceil_div<int64_t>(sequences, kernels::kOffsetCheckThreads),
           kernels::kOffsetCheckThreads};

@@ -10,7 +10,8 @@ namespace hipattn::host {
 class WorkListLayout {
  public:
   // `decode` is null if `forward` takes every sequence.
-  WorkListLayout(const AttentionParams& params, const Device& device, const KernelId& forward, const KernelId* decode);
+  WorkListLayout(const AttentionParams& params, const Device& device, const KernelId& forward,
+                 const KernelId* decode);
 
   static Launch launch();
 

@@ -38,7 +38,9 @@ class Needs {
   }
 
   bool any() const { return count_ > 0; }
-  bool has(Feature feature) const { return std::find(features_.begin(), features_.end(), feature) != features_.end(); }
+  bool has(Feature feature) const {
+    return std::find(features_.begin(), features_.end(), feature) != features_.end();
+  }
   bool are_met_by(const KernelSpec& kernel) const { return first_unmet_by(kernel).empty(); }
 
   void explain(Explanation& explanation, std::initializer_list<KernelSpec> kernels) const {

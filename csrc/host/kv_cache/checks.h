@@ -102,8 +102,8 @@ void check_slot_append_inputs(const Api& api, const Inputs& inputs) {
   v.require_type_of(k);
   require(slots.has_type(DType::i32) || slots.has_type(DType::i64), slots.name, " must be ",
           typename Api::Type(DType::i32), " or ", typename Api::Type(DType::i64), ", but is ", slots.type);
-  require(slots.rank() == 1 && slots.shape[0] <= k.shape[0], slots.name, " must list slots for at most ", k.name,
-          "'s ", k.shape[0], " tokens, but has shape ", slots.shape);
+  require(slots.rank() == 1 && slots.shape[0] <= k.shape[0], slots.name, " must list slots for at most ",
+          k.name, "'s ", k.shape[0], " tokens, but has shape ", slots.shape);
   for (const auto& [tokens, cache] : {std::pair(&k, &k_cache), std::pair(&v, &v_cache)}) {
     tokens->require_shape("[tokens, cache heads, head size]", {k.shape[0], cache->shape[2], cache->shape[3]});
     require(cache->shape[3] <= kMaxAttentionHeadSize, cache->name, " has the head size ", cache->shape[3],
@@ -113,7 +113,8 @@ void check_slot_append_inputs(const Api& api, const Inputs& inputs) {
   check_descale(api.operand("k_descale", inputs.k_descale), k_cache, "[slots, key heads]", slots.shape[0]);
   check_descale(api.operand("v_descale", inputs.v_descale), v_cache, "[slots, key heads]", slots.shape[0]);
   require_count("the number of rows to append", product_of({known(slots.shape[0]), known(k.shape[1])}));
-  require_count("the number of the cache's slots", product_of({std::max<int64_t>(1, known(k_cache.shape[0])), known(k_cache.shape[1])}));
+  require_count("the number of the cache's slots",
+                product_of({std::max<int64_t>(1, known(k_cache.shape[0])), known(k_cache.shape[1])}));
 }
 
 }  // namespace hipattn::host

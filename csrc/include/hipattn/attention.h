@@ -68,10 +68,10 @@ struct AttentionInputs {
 };
 
 struct AttentionParams : AttentionInputs {
-  TensorView<4> out;   // [B, Sq, H, Dv], with a last stride of 1
-  TensorView<3> lse;   // f32 [B, H, Sq]
-  // Split-KV, where 0 lets the plan choose. For packed sequences in pages, it is the most that one gets. With 1, the bits of a packed or cached sequence don't depend on the
-  // rest of its batch.
+  TensorView<4> out;  // [B, Sq, H, Dv], with a last stride of 1
+  TensorView<3> lse;  // f32 [B, H, Sq]
+  // Split-KV, where 0 lets the plan choose. For packed sequences in pages, it is the most that one gets. With
+  // 1, the bits of a packed or cached sequence don't depend on the rest of its batch.
   int key_splits = 0;
 
   // For backward alone.
@@ -89,7 +89,7 @@ struct AttentionPlan {
   Launch mask_map, tile_order;  // have workgroups only where they pay
   Launch work_list;             // has one where the lengths of a cache's sequences may differ
   Launch forward;
-  Launch decode;  // takes the list's sequences that have few rows, if `forward` is for the others
+  Launch decode;        // takes the list's sequences that have few rows, if `forward` is for the others
   Launch merge;         // has workgroups only with split-KV
   Launch offset_check;  // and this only for packed sequences without pages
   detail::PlanBasis<AttentionParams> basis;

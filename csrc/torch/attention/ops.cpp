@@ -85,7 +85,8 @@ Outputs flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, 
   const int rank = heads_first ? std::max(static_cast<int>(query.dim()), 4) : 4;
   const at::DimVector order = heads_first ? order_like(query, out_order) : at::DimVector{0, 1, 2};
   check_and_draw_seed(inputs, rank, for_backward);
-  torch::jit::Stack stack = stack_of(std::move(inputs), at::IntArrayRef(order), for_backward, resolve_path(path));
+  torch::jit::Stack stack =
+      stack_of(std::move(inputs), at::IntArrayRef(order), for_backward, resolve_path(path));
   if (differentiates_as_given) return differentiate_attention({forward, {}, &stack}, {query, key, value});
   forward.callBoxed(stack);
   return {swapped(stack[0].toTensor()), std::move(stack[1]).toTensor()};
@@ -146,7 +147,8 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   register_kernel(library, "flash_attn", kComposite, flash_attn);
   register_autocast(library, "flash_attn", 4);
 
-  const std::string packed = "(" + schema_of<VarlenArguments>({"block_table", "causal_top_left"}) + ", str? _path=None";
+  const std::string packed =
+      "(" + schema_of<VarlenArguments>({"block_table", "causal_top_left"}) + ", str? _path=None";
   define_op(library, "_flash_attn_varlen" + packed + ") -> (Tensor out, Tensor lse)");
   register_kernel(library, "_flash_attn_varlen", kComposite, flash_attn_varlen);
   register_autocast(library, "_flash_attn_varlen", cast_packed);

@@ -50,8 +50,8 @@ struct AttentionOptions : ArgumentStruct {
     params.window_right = causal ? 0 : window_right;
     params.softcap = static_cast<float>(softcap);
     if (alibi_slopes) {
-      params.alibi_slopes =
-          call.broadcast_view<2>("alibi_slopes", *alibi_slopes, {host::sequence_count(params), params.q.size[2]});
+      params.alibi_slopes = call.broadcast_view<2>("alibi_slopes", *alibi_slopes,
+                                                   {host::sequence_count(params), params.q.size[2]});
     }
     params.sinks = call.view<1>("sinks", sinks);
     params.dropout = static_cast<float>(dropout);

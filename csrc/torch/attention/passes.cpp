@@ -83,7 +83,8 @@ void run_forward(const AttentionArguments& inputs, const Call& call, const Tenso
 }
 
 // Gives lse.
-std::tuple<Tensor> attention_forward_out(AttentionArguments&& inputs, const Tensor& out, const std::string& path) {
+std::tuple<Tensor> attention_forward_out(AttentionArguments&& inputs, const Tensor& out,
+                                         const std::string& path) {
   const Tensor& q = inputs.q;
   const Call call("flash_attn", "q", q);
   claim_out(inputs, out);

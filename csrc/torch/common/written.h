@@ -13,7 +13,8 @@ namespace hipattn::ops {
 
 // In the public op. `out` must be like `tokens` but for its last size.
 template <class Arguments>
-void check_out(Arguments& inputs, const at::Tensor& out, const at::Tensor& tokens, const c10::SymInt& columns) {
+void check_out(Arguments& inputs, const at::Tensor& out, const at::Tensor& tokens,
+               const c10::SymInt& columns) {
   const TorchApi api{"q", tokens};
   const auto given = api.operand("out", out);
   given.require_type_of(api.operand("q", tokens));

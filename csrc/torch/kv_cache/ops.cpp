@@ -11,8 +11,8 @@
 
 #include "host/kv_cache/checks.h"
 #include "torch/attention/options.h"
-#include "torch/common/written.h"
 #include "torch/common/cache_autocast.h"
+#include "torch/common/written.h"
 
 namespace hipattn::ops {
 namespace {
@@ -47,7 +47,8 @@ struct KvCacheArguments : AttentionArguments {
 };
 
 // Gives lse.
-Tensor run_on_cache(const KvCacheArguments& inputs, const Call& call, const Tensor& out, const std::string& path) {
+Tensor run_on_cache(const KvCacheArguments& inputs, const Call& call, const Tensor& out,
+                    const std::string& path) {
   if (inputs.new_k) {
     // A cache that shares its memory until it is written gets its own here.
     inputs.k.mutable_data_ptr();
@@ -121,9 +122,11 @@ Outputs flash_attn_with_kvcache(KvCacheArguments&& inputs, const std::optional<c
   return {std::move(results[0]).toTensor(), std::move(results[1]).toTensor()};
 }
 
-std::tuple<Tensor> flash_attn_with_kvcache_out(KvCacheArguments&& inputs, const std::optional<c10::SymInt>& length,
+std::tuple<Tensor> flash_attn_with_kvcache_out(KvCacheArguments&& inputs,
+                                               const std::optional<c10::SymInt>& length,
                                                const std::optional<std::string>& path, const Tensor& out) {
-  static const std::array ops{find_op("hipattn::_cache_attend_out"), find_op("hipattn::_cache_append_attend_out")};
+  static const std::array ops{find_op("hipattn::_cache_attend_out"),
+                              find_op("hipattn::_cache_append_attend_out")};
   check_and_fill_lengths(inputs, length);
   check_out(inputs, out, inputs.q, inputs.v.sym_size(3));
   torch::jit::Stack results = call_private(ops, std::move(inputs), out, resolve_path(path));
@@ -146,8 +149,8 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   for (const std::string& name : {front, front_out})
     register_autocast(library, name.c_str(), cast_to_cache("k_cache", {"q", "k", "v"}));
 
-  for (const auto& [name, format] :
-       {std::pair<std::string, SchemaFormat>("_cache_attend", {}), {"_cache_append_attend", {{}, {}, caches}}}) {
+  for (const auto& [name, format] : {std::pair<std::string, SchemaFormat>("_cache_attend", {}),
+                                     {"_cache_append_attend", {{}, {}, caches}}}) {
     const std::string inputs = "(" + schema_of<KvCacheArguments>(format), name_out = name + "_out";
     define_op(library, host::join(name, inputs, ", str path) -> (Tensor out, Tensor lse)"));
     register_kernel(library, name.c_str(), c10::DispatchKey::CUDA, cache_kernel);

@@ -2,8 +2,8 @@
 // `_slot_append`.
 #include "hipattn/kv_cache.h"
 #include "host/kv_cache/checks.h"
-#include "torch/common/written.h"
 #include "torch/common/cache_autocast.h"
+#include "torch/common/written.h"
 
 namespace hipattn::ops {
 namespace {

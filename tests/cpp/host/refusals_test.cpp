@@ -332,7 +332,8 @@ TEST_CASE("refusals: fp8 keys outside a cache, or in a backward pass") {
   params.grad_out = params.out_residual.emplace(params.out);
   params.softmax_state = unbacked<4>(kF32, {1, 2, 16, 2});
   params.grad_q = params.q;
-  CHECK_THROWS_WITH_AS(plan_attention_backward(params, DryQueue().gpu), Contains("a key cache has no backward"), InvalidArgument);
+  CHECK_THROWS_WITH_AS(plan_attention_backward(params, DryQueue().gpu),
+                       Contains("a key cache has no backward"), InvalidArgument);
 
   auto dense = attention<AttentionParams>();
   dense.lse = lse();

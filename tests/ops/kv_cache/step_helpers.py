@@ -45,7 +45,9 @@ def make_step(
         "causal": causal,
     }
     for name, columns in (("k", size), ("v", size if value_size is None else value_size)):
-        values = torch.randn(*is_used.shape, key_heads, columns).masked_fill(~is_used[..., None, None], math.nan)
+        values = torch.randn(*is_used.shape, key_heads, columns).masked_fill(
+            ~is_used[..., None, None], math.nan
+        )
         if stored is not None:
             values *= 16
             step[f"{name}_descale"] = ((0.5 + torch.rand(len(keys), key_heads)) / 16).to(backend.device)
@@ -88,7 +90,9 @@ def assert_right(step, out, lse, sequences=None):
         rows = rows_of(step, sequence)
         operands = step["q"][None, rows].cpu(), _gathered(step, "k", sequence), _gathered(step, "v", sequence)
         expected, baseline = (
-            accuracy.attention(*operands, None, step.get("softmax_scale"), step["causal"], dtype=dtype, **options)
+            accuracy.attention(
+                *operands, None, step.get("softmax_scale"), step["causal"], dtype=dtype, **options
+            )
             for dtype in (torch.float64, out.dtype)
         )
         torch.testing.assert_close(lse[None, :, rows].cpu().double(), expected[1], rtol=1e-5, atol=1e-5)

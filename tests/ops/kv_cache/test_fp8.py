@@ -58,7 +58,10 @@ def test_an_append_rounds_to_nearest_and_saturates(one_of_each, stored, dtype):
 
     values = torch.arange(256, dtype=torch.uint8).view(stored).double()
     values = values[values.isfinite()]
-    for cache, wanted in ((caches[0], every_value.float()), (caches[1], every_value.flip(1) / descale.cpu()[:, None])):
+    for cache, wanted in (
+        (caches[0], every_value.float()),
+        (caches[1], every_value.flip(1) / descale.cpu()[:, None]),
+    ):
         actual, wanted = cache.cpu().double().flatten(), wanted.double().flatten()
         assert torch.equal(actual.isnan(), wanted.isnan())
         inside = wanted.clamp(values.min(), values.max())
@@ -72,7 +75,9 @@ def test_an_append_rounds_to_nearest_and_saturates(one_of_each, stored, dtype):
 def test_append_and_attend(one_of_each, stored, page_size):
     call = make_call(one_of_each, (70, 5), page_size=page_size, rotary_dim=32, causal=True)
     descales = {name: (1 + one_of_each.randn(2, 2).sigmoid()) / 64 for name in ("k_descale", "v_descale")}
-    caches = {name: (call[name].cpu() * 16).to(stored).to(one_of_each.device) for name in ("k_cache", "v_cache")}
+    caches = {
+        name: (call[name].cpu() * 16).to(stored).to(one_of_each.device) for name in ("k_cache", "v_cache")
+    }
     before = {name: cache.cpu().float() for name, cache in caches.items()}
     out, lse = with_kvcache(**call | caches | descales, return_lse=True)
 
@@ -106,7 +111,11 @@ def test_append_and_attend(one_of_each, stored, page_size):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"k_descale": torch.ones(3, 2)}, ValueError, r"k_descale must broadcast to \[sequences, key heads\]"),
+        (
+            {"k_descale": torch.ones(3, 2)},
+            ValueError,
+            r"k_descale must broadcast to \[sequences, key heads\]",
+        ),
         ({"v_descale": torch.ones(2, 2).half()}, ValueError, "v_descale must be float32"),
         ({"k_descale": 0.5}, TypeError, "k_descale must be a float32 tensor, but is a float"),
         ({"q": torch.ones(2, 3, 4, 64)}, ValueError, "q must be float16 or bfloat16 beside an fp8 cache"),

@@ -39,7 +39,9 @@ def test_wide_heads(backend, size, stored):
 @pytest.mark.exhaustive
 @each_cache
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("sizes", [(32, 32), (80, 96), (128, 128), (192, 128), (256, 256), (59, 7), (320, 320)])
+@pytest.mark.parametrize(
+    "sizes", [(32, 32), (80, 96), (128, 128), (192, 128), (256, 256), (59, 7), (320, 320)]
+)
 def test_every_head_size(kernel_backend, stored, dtype, sizes):
     shape = {"size": sizes[0], "value_size": sizes[1], "dtype": dtype, "stored": stored}
     check_step(make_step(kernel_backend, (1, 35, 4), (530, 520, 33), heads=2, key_heads=1, **shape))
@@ -184,7 +186,9 @@ def test_each_kind_of_row_gets_its_own_tiles(backend):
 
 
 @pytest.mark.parametrize("spoilt", [0, 4], ids=["decode", "prefill"])
-@pytest.mark.parametrize("fault", ["page", "negative page", "length", "negative length", "scale", "zero scale"])
+@pytest.mark.parametrize(
+    "fault", ["page", "negative page", "length", "negative length", "scale", "zero scale"]
+)
 def test_bad_numbers_give_their_own_sequence_nan(one_of_each, fault, spoilt):
     step = make_step(one_of_each, *MIXED, stored=FP8[0])
     name, index, value = {
@@ -230,7 +234,10 @@ def test_a_replayed_graph_follows_the_lengths(gpu, stored):
     run_step(step)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out, lse = run_step(step)
-    for starts, keys in [(range(9), [9000] + [50] * 7), ([0, 1, 2, 302, 302, 305, 306, 339, 340], [8000] * 8)]:
+    for starts, keys in [
+        (range(9), [9000] + [50] * 7),
+        ([0, 1, 2, 302, 302, 305, 306, 339, 340], [8000] * 8),
+    ]:
         step["cu_seqlens_q"].copy_(torch.tensor(starts))
         step["seqused_k"].copy_(torch.tensor(keys))
         graph.replay()
@@ -246,7 +253,10 @@ def test_a_replayed_graph_follows_the_lengths(gpu, stored):
         ({"cu_seqlens_k": torch.zeros(3).int()}, "seqused_k and cu_seqlens_k are both given"),
         ({"seqused_k": torch.zeros(3).int()}, r"seqused_k must have shape \[sequences\] = \[2\]"),
         ({"seqused_k": torch.zeros(2).long()}, "seqused_k must be int32"),
-        ({"block_table": None, "k": torch.zeros(9, 2, 64), "v": torch.zeros(9, 2, 64)}, "seqused_k needs block_table"),
+        (
+            {"block_table": None, "k": torch.zeros(9, 2, 64), "v": torch.zeros(9, 2, 64)},
+            "seqused_k needs block_table",
+        ),
         ({"k": torch.zeros(5, 0, 2, 64).half()}, "k's page size must be at least 1"),
         ({"v": torch.zeros(5, 8, 2, 64).half()}, "v must have the pages, page size and heads of k"),
         ({"k": torch.zeros(5, 16, 2, 64).to(torch.float8_e5m2)}, "or be float8_e4m3fn or float8_e4m3fnuz"),

@@ -36,4 +36,6 @@ def encoded(values: Tensor, dtype: torch.dtype, descale: Tensor | None) -> Tenso
     if dtype.itemsize > 1:
         return values
     largest = torch.finfo(dtype).max
-    return (values.float() if descale is None else values.float() / descale).clamp(-largest, largest).to(dtype)
+    return (
+        (values.float() if descale is None else values.float() / descale).clamp(-largest, largest).to(dtype)
+    )

@@ -131,7 +131,9 @@ for _name, _fake in (("cache_attend", _allocate), ("cache_append_attend", _trace
         _name,
         "flash_attn_with_kvcache has no backward pass: train with flash_attn_func, or detach its output",
     )
-register_op("slot_append", fake=_trace_slot_append, cpu=append_to_slots, known_as=lambda *_: "append_kv_cache")
+register_op(
+    "slot_append", fake=_trace_slot_append, cpu=append_to_slots, known_as=lambda *_: "append_kv_cache"
+)
 
 _attend = torch.ops.hipattn._flash_attn_with_kvcache.default
 _attend_out = torch.ops.hipattn._flash_attn_with_kvcache_out.default
