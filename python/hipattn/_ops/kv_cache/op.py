@@ -75,9 +75,10 @@ def append_kv_cache(
 ) -> None:
     """Writes k and v `[tokens, Hk, D or Dv]` into the caches `[pages, page size, Hk, D or Dv]`.
 
-    Token i goes to the slot `slot_mapping[i]`, which is `page * page size + position`, and -1 skips it.
-    `slot_mapping` is int32 or int64, and may be shorter than k. fp8 caches get the values over `k_descale` and
-    `v_descale`, saturated. Those are float32, and broadcast to `[len(slot_mapping), Hk]`.
+    Token i goes to the slot `slot_mapping[i]`, which is `page * page size + position`. A slot outside the
+    cache, such as -1, skips it. `slot_mapping` is int32 or int64, and may be shorter than k. fp8 caches get
+    the values over `k_descale` and `v_descale`, saturated. Those are float32, and broadcast to
+    `[len(slot_mapping), Hk]`.
     """
     descales = checked_descale("k_descale", k_descale), checked_descale("v_descale", v_descale)
     _append(k, v, k_cache, v_cache, slot_mapping, *descales)
