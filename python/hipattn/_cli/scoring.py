@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-import hipattn
 from hipattn._cli.masks import BLOCK
 from hipattn._ops.attention.flash_api import keyword_options
 

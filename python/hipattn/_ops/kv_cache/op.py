@@ -47,8 +47,8 @@ def flash_attn_with_kvcache(
     `(out, lse)` with `return_lse` or `return_softmax_lse`. `sinks` or `s_aux` `[H]` adds one logit to the
     denominator of each row. There is no backward pass.
 
-    The values of fp8 caches are their codes times `k_descale` and `v_descale`, which are float32 and broadcast
-    to `[B, Hk]`. With `num_splits=1`, a sequence's bits don't depend on the rest of its batch.
+    The values of fp8 caches are their codes times `k_descale` and `v_descale`, which are float32 and
+    broadcast to `[B, Hk]`. With `num_splits=1`, a sequence's bits don't depend on the rest of its batch.
     """
     options = keyword_options(window_size, softcap, alibi_slopes, sinks)
     options["seqlens_k" if isinstance(cache_seqlens, Tensor) else "length"] = cache_seqlens
