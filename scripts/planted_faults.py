@@ -85,8 +85,8 @@ FAULTS = {
     ),
     "shared-partials": Fault(
         "attention/work_list.h",
-        "entry.splits * queries.span",
-        "queries.span",
+        "entry.splits * entry.sequence.queries.span",
+        "entry.sequence.queries.span",
         _STEPS + "test_decode_and_prefill and gfx942 and 16-bit",
     ),
     "decode-barrier": Fault(

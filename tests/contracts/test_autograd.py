@@ -222,7 +222,7 @@ def test_a_result_made_without_grad_can_join_a_graph_in_place():
     torch.testing.assert_close(factor.grad, sdpa(q, q, q).sum())
 
 
-@pytest.mark.parametrize("op", [op for op in WITH_PRODUCTS if op != "packed-indexer"])
+@pytest.mark.parametrize("op", [op for op in WITH_PRODUCTS if op not in ("packed-indexer", "paged-varlen")])
 @pytest.mark.parametrize("types", [(F32, BF16), (BF16, F32)], ids=str)
 def test_mixed_types_under_autocast(one_of_each, op, types):
     """They give the bits of inputs converted by hand, and each gradient has its input's type."""

@@ -7,9 +7,8 @@
 //   read_left, read_right               from LDS
 //   gather_left                         from anywhere, if the family keeps operands in registers
 //   left_from                           from an accumulator
-//   right_from, right_index             from a lane's registers. They hold one or two lines, each of one
-//   index,
-//                                       at the depths that `column` gives for a span's slots.
+//   right_from, right_index             from a lane's registers. They hold one or two lines, each of
+//                                       one index, at the depths that `column` gives for a span's slots.
 //   multiply                            adds one Left times one Right to a workgroup's sums in one span
 //   kReadsAhead, keep_order, complete   how the reads from LDS and the matrix instructions are placed
 //   emit                                see tile/accumulator.h

@@ -3,11 +3,9 @@
 // `down` share a row.
 //
 //   K    A lane has one or two keys of each span. The lanes down take a key's pieces of 16 bytes in turn, so
-//   the
-//        depth comes in another order: see `depth_of`.
+//        the depth comes in another order: see `depth_of`.
 //   V    A lane has the keys whose weights it holds. The lanes across take a key's pieces in turn, and
-//   transpose
-//        them in their registers. So the columns come in another order too: see `column_of`.
+//        transpose them in their registers. So the columns come in another order too: see `column_of`.
 #pragma once
 
 #include "hip/arch/hints.h"

@@ -51,7 +51,7 @@ class AttentionForward {
     bool is_invalid = sequence.is_invalid;
     if constexpr (kServesCaches) {
       is_invalid = is_invalid ||
-                   (!tiles.is_empty() && has_bad_descale(args.inputs, sequence, queries.key_head())) ||
+                   (sequence.keys.length > 0 && has_bad_descale(args.inputs, sequence, queries.key_head())) ||
                    (!kIsDecode &&
                     has_bad_page(args.inputs, sequence, tiles, place.split.index, place.split.count.value));
     }

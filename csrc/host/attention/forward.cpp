@@ -294,6 +294,8 @@ Explanation explain_attention(const AttentionParams& params, const Device& devic
   if (plan.path == KernelPath::matrix && !plan.forward.kernel.is_specialized)
     host::needs_of(params).explain(
         explanation, {host::kPlainForwardSpec, host::kScoreModForwardSpec, host::kGeneralForwardSpec});
+  if (plan.path == KernelPath::matrix && host::is_cache(params))
+    host::needs_of(params).explain(explanation, {host::kCacheForwardSpec});
   return explanation;
 }
 

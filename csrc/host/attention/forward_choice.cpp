@@ -101,6 +101,13 @@ bool has_only_few_rows(const AttentionParams& params) {
                                              group_size(params) <= kFewRows && !is_batch_invariant(params));
 }
 
+// For a kernel whose tiles fill the device: whether one long sequence would leave most of it idle. A prompt
+// that is a large share of the cache has sequences of about its own length.
+bool may_idle_beside_longest(const AttentionParams& params, const Device& device, const KernelId& kernel) {
+  const int64_t tiles = ceil_div<int64_t>(packed_rows(params), tiles_of(device, kernel).rows());
+  return 4 * tiles * params.k.size[2] < device.compute_units && 16 * params.q.size[1] <= key_capacity(params);
+}
+
 }  // namespace
 
 ForwardKernels choose_forward_kernels(const AttentionParams& params, const Device& device, KernelPath path) {
@@ -123,7 +130,8 @@ ForwardKernels choose_forward_kernels(const AttentionParams& params, const Devic
 
   if (usual.is_specialized && !is_listed) return {usual};
   if (decode && has_only_few_rows(params)) return {*decode, std::nullopt, is_listed};
-  if (usual.variant != kernels::kGeneralForward) return {usual};  // it fills the device as it is
+  const bool repays_list = is_listed && has_cache_kernels && may_idle_beside_longest(params, device, usual);
+  if (usual.variant != kernels::kGeneralForward && !repays_list) return {usual};
   if (!params.offsets_q) decode.reset();
   if (has_cache_kernels)
     return {cache_kernel(needs.has(kFp8Kv) ? kernels::kFp8PagedForward : kernels::kPagedForward), decode,

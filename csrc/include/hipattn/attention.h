@@ -81,7 +81,8 @@ struct AttentionParams : AttentionInputs {
 
 struct AttentionPlan {
   KernelPath path = KernelPath::scalar;
-  int key_splits = 1;  // where they follow the lengths on the device, the most that a sequence may get
+  // Where they follow the lengths on the device, the most that a sequence may get. It may pass kMaxKeySplits.
+  int key_splits = 1;
   int64_t workspace_bytes = 0;
 
   // Internal.

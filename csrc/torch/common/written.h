@@ -23,6 +23,10 @@ void check_out(Arguments& inputs, const at::Tensor& out, const at::Tensor& token
   given.require_shape("of the result", host::Shape(size.data(), size.size()));
   host::require(given.strides[-1] == 1 || columns <= 1 || out.sym_numel() == 0,
                 "the last stride of out must be 1, but is ", given.strides[-1]);
+  for (int dim = 0; dim < given.rank(); ++dim) {
+    host::require(given.strides[dim] != 0 || size[dim] == 1 || out.sym_numel() == 0,
+                  "out is written, so it can't be broadcast, but has strides ", given.strides);
+  }
   if (!c10::GradMode::is_enabled()) return;
   const auto refuse_gradient = [](const char* name, const auto& value) {
     if constexpr (std::is_convertible_v<decltype(value), OptionalTensor>) {

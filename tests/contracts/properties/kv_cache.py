@@ -75,8 +75,7 @@ class KvCache(ServingCase):
             values.add("rotary_cos", angles.cos().to(self.rotary_dtype))
             values.add("rotary_sin", angles.sin().to(self.rotary_dtype))
         self._mark_unused(values)
-        first, end = self._key_range(values.tensors)
-        self.spoil_descales(values, self.queries, end - first)
+        self.spoil_descales(values)
 
     def _mark_unused(self, values):
         tensors = values.tensors

@@ -46,9 +46,8 @@ class ServingCase(AttentionCase):
         for name, size, std in (("k", self.size, self.spread), ("v", self.value_size, 1)):
             self.fp8.add_to(values, name, suffix, (*slots, self.key_heads, size), self.batch, std, may_expand)
 
-    def spoil_descales(self, values, queries, keys):
-        """Given each sequence's numbers of them. A row that sees no key has no use for its descales."""
-        if self.fp8 and self.out_of_range and ((keys == 0) | (keys >= queries)).all():
+    def spoil_descales(self, values):
+        if self.fp8 and self.out_of_range:
             self.fp8.spoil_descales(values)
 
     def flash_options(self, tensors):

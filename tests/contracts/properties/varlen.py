@@ -134,7 +134,7 @@ class PagedVarlen(Varlen):
         for row in table if self.out_of_range else ():
             if values.integers.random() < 0.25:
                 row[values.integers.randrange(width)] = values.integers.choice([-1, pages, INT32_MAX])
-        self.spoil_descales(values, values.tensors["cu_seqlens_q"].diff(), self._lengths(values.tensors)[0])
+        self.spoil_descales(values)
 
     def _mark_unused(self, values):
         table, seen = values.tensors["block_table"], self._seen(values.tensors)

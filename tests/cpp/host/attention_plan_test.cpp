@@ -230,9 +230,21 @@ TEST_CASE("attention plan: a packed step's kernels follow its rows, its head siz
     CHECK(variants(DType::e4m3fn, 8, 256) == Variants{kE4m3fnDecodeForward});
     CHECK(variants(DType::bf16, 4096, 64) == Variants{kPagedForward, kDecodeForward});
     CHECK(variants(DType::e4m3fnuz, 4096, 128) == Variants{kFp8PagedForward, kE4m3fnuzDecodeForward});
-    CHECK(variants(DType::bf16, 4096, 256) == Variants{kGeneralForward, kDecodeForward});
+    CHECK(variants(DType::bf16, 4096, 256) == Variants{kPagedForward, kDecodeForward});
     CHECK(variants(DType::e4m3fn, 8, 512) == Variants{kGeneralForward});
   }
+}
+
+TEST_CASE("attention plan: a dense cache gets a list if its longest sequence could leave the device idle") {
+  const auto is_listed = [](int64_t queries) {
+    AttentionParams params = params_for(DType::bf16, 64, 64, 8, queries, 32768, 128);
+    params.is_cache = true;
+    params.seqlens_k = dense_view<1>(nullptr, DType::i32, {64});
+    return plan_attention(params, mi300()).work_list.workgroups > 0;
+  };
+  CHECK(is_listed(1));
+  CHECK(is_listed(32));
+  CHECK_FALSE(is_listed(2048));
 }
 
 TEST_CASE("attention plan: with one split, the other sequences don't choose a sequence's kernel") {

@@ -221,7 +221,10 @@ SIGNATURES = {
     "flash_attn_func": ("q k v", OPTIONS),
     "flash_attn_kvpacked_func": ("q kv", OPTIONS),
     "flash_attn_qkvpacked_func": ("qkv", OPTIONS),
-    "flash_attn_varlen_func": (f"q k v {LENGTHS}", OPTIONS | {"block_table": None}),
+    "flash_attn_varlen_func": (
+        "q k v cu_seqlens_q",
+        dict.fromkeys(LENGTHS.split()[1:]) | OPTIONS | {"block_table": None},
+    ),
     "flash_attn_varlen_kvpacked_func": (f"q kv {LENGTHS}", OPTIONS),
     "flash_attn_varlen_qkvpacked_func": ("qkv cu_seqlens max_seqlen", OPTIONS),
     "flash_attn_with_kvcache": ("q k_cache v_cache", CACHE_OPTIONS),
@@ -238,9 +241,12 @@ def test_the_signature_is_flash_attns(name):
     positional = [(each.name, each.default) for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
     assert positional == [*((each, inspect.Parameter.empty) for each in required.split()), *defaults.items()]
     added = [(each.name, each.default) for each in parameters if each.kind is not each.POSITIONAL_OR_KEYWORD]
-    is_dense = "varlen" not in name and "kvcache" not in name
-    blocks = [("block_mask", None), ("block_size", None)] * is_dense
-    assert added == [("return_lse", False), ("sinks", None), *blocks]
+    serving = dict.fromkeys(("s_aux", "out", "k_descale", "v_descale"))
+    own = {
+        "flash_attn_varlen_func": serving | {"seqused_k": None, "num_splits": 0},
+        "flash_attn_with_kvcache": serving,
+    }.get(name, {} if "varlen" in name else {"block_mask": None, "block_size": None})
+    assert dict(added) == {"return_lse": False, "sinks": None, **own}
 
 
 def test_padded_batch_through_varlen():

@@ -284,7 +284,7 @@ def zeros(*size, dtype=torch.int32):
         ),
         ({"alibi_slopes": zeros(3, 4, dtype=torch.float32)}, r"alibi_slopes .* \[2, 4\], but has \[3, 4\]"),
         ({"block_table": zeros(3, 1)}, "block_table must have a row for each of the 2 sequences"),
-        ({"block_table": zeros(2, 1)}, r"with block_table, k and v must be \[pages,"),
+        ({"block_table": zeros(2, 1)}, r"k must be \[pages, page size,"),
         ({"dropout_p": -0.1}, "dropout_p must be from 0 to 1"),
     ],
 )

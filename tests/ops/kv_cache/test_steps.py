@@ -172,9 +172,9 @@ def test_one_split_does_so_without_pages_too(kernel_backend, queries):
 def test_only_long_sequences_are_split(kernel_backend):
     """A split changes the order of the sums, and so the last bits of `lse`."""
     step = make_step(kernel_backend, (1, 1, 1), (1500, 100, 120), heads=16, key_heads=1)
-    dealt, whole = check_step(step)[1], run_step(step | {"num_splits": 1})[1]
-    assert not torch.equal(dealt[:, 0], whole[:, 0])
-    assert_same_bits(dealt[:, 1:], whole[:, 1:])
+    dealt, capped = check_step(step)[1], run_step(step | {"num_splits": 2})[1]
+    assert not torch.equal(dealt[:, 0], capped[:, 0])
+    assert_same_bits(dealt[:, 1:], capped[:, 1:])
 
 
 @pytest.mark.parametrize("backend", ["gfx942", "gfx1151", "gpu"], indirect=True)
@@ -269,3 +269,9 @@ def test_a_replayed_graph_follows_the_lengths(gpu, stored):
 def test_refusals(backend, changes, message):
     with pytest.raises(ValueError, match=message):
         run_step(make_step(backend, (1, 2), (9, 30)) | changes)
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_the_lengths_must_be_a_tensor(backend):
+    with pytest.raises(TypeError, match="seqused_k must be an int32 tensor, but is a int"):
+        run_step(make_step(backend, (1, 2), (9, 30)) | {"seqused_k": 3})

@@ -89,7 +89,7 @@ def flash_attn_varlen_func(
     options = keyword_options(window_size, softcap, alibi_slopes, sinks, dropout_p)
     add_serving_options(options, s_aux, k_descale, v_descale, num_splits)
     if seqused_k is not None:
-        options["seqlens_k"] = seqused_k
+        options["seqlens_k"] = checked_tensor("seqused_k", seqused_k, "an int32")
     arguments = (q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, None, softmax_scale, causal)
     if out is None:
         out, lse = flash_attn_varlen(*arguments, **options)
@@ -234,17 +234,17 @@ def add_serving_options(
             raise ValueError("sinks and s_aux are both given, but are two names for one argument")
         options["sinks"] = s_aux
     if k_descale is not None:
-        options["k_descale"] = checked_descale("k_descale", k_descale)
+        options["k_descale"] = checked_tensor("k_descale", k_descale)
     if v_descale is not None:
-        options["v_descale"] = checked_descale("v_descale", v_descale)
+        options["v_descale"] = checked_tensor("v_descale", v_descale)
     if num_splits != 0:
         options["num_splits"] = num_splits
 
 
-def checked_descale(name: str, descale: Any) -> Any:
-    if descale is not None and not isinstance(descale, Tensor):
-        raise TypeError(f"{name} must be a float32 tensor, but is a {type(descale).__name__}")
-    return descale
+def checked_tensor(name: str, given: Any, kind: str = "a float32") -> Any:
+    if given is not None and not isinstance(given, Tensor):
+        raise TypeError(f"{name} must be {kind} tensor, but is a {type(given).__name__}")
+    return given
 
 
 def _block_options(block_mask: Any, block_size: Any) -> dict[str, Any]:

@@ -23,13 +23,23 @@ def as_bits(tensor: Tensor) -> Tensor:
 def decoded(
     k: Tensor, v: Tensor, index: tuple[Any, ...], k_descale: Tensor | None, v_descale: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The values of `k[index]` and `v[index]`. NaN in either descale reaches the keys, and so `lse`."""
+    """The values of `k[index]` and `v[index]`."""
     if k.element_size() > 1:
         return k[index], v[index]
     keys, values = (as_bits(cache)[index].view(cache.dtype).float() for cache in (k, v))
-    if v_descale is not None:
-        keys, values = keys + 0 * v_descale, values * v_descale
-    return keys if k_descale is None else keys * k_descale, values
+    return (
+        keys if k_descale is None else keys * k_descale,
+        values if v_descale is None else values * v_descale,
+    )
+
+
+def spoil_heads(out: Tensor, lse: Tensor, keys: Tensor, *descales: Tensor | None) -> None:
+    """Gives NaN to the heads with a bad descale, if their sequence has a key. `out` is `[1, Sq, H, Dv]`."""
+    for descale in descales:
+        if descale is not None and keys.size(1) > 0 and out.size(2) > 0:
+            is_bad = descale.isnan().repeat_interleave(out.size(2) // descale.size(0), 0)
+            out.masked_fill_(is_bad, math.nan)
+            lse.masked_fill_(is_bad, math.nan)
 
 
 def encoded(values: Tensor, dtype: torch.dtype, descale: Tensor | None) -> Tensor:

@@ -10,6 +10,7 @@ from hipattn._compat.inductor_offsets import keep_offset_of
 from hipattn._compat.saved_seeds import save_seeds_when_compiling
 from hipattn._compat.vmap_dropout import obey_randomness
 from hipattn._ops.attention.derivatives import gradients_in, wide_type
+from hipattn._ops.attention.fp8 import spoil_heads
 from hipattn._ops.attention.inputs import Inputs, dense_batches, split_arguments
 from hipattn._ops.attention.reference import Gradients, add_gradients, attend
 from hipattn._ops.attention.vmap import call_as_one_batch
@@ -71,7 +72,9 @@ def _trace_outputs(*arguments: Any) -> tuple[Any, ...]:
 
 def _attend_all(inputs: Inputs, out: Tensor, lse: Tensor) -> None:
     for part in dense_batches(inputs):
-        attend(*part.operands(inputs), lse.dtype, out[part.queries], lse[part.rows])
+        q, k, v, options = part.operands(inputs)
+        attend(q, k, v, options, lse.dtype, out[part.queries], lse[part.rows])
+        spoil_heads(out[part.queries], lse[part.rows], k, options.k_descale, options.v_descale)
 
 
 def _trace_into(q: Tensor, *arguments: Any) -> Tensor:

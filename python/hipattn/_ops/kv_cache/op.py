@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hipattn._compat.inductor_offsets import keep_offset_of
-from hipattn._ops.attention.flash_api import add_serving_options, checked_descale, keyword_options
+from hipattn._ops.attention.flash_api import add_serving_options, checked_tensor, keyword_options
 from hipattn._ops.common.overlap import require_own_memory
 from hipattn._ops.common.registration import refuse_gradients, register_op
 from hipattn._ops.kv_cache.reference import CacheCall, append_and_attend, append_to_slots
@@ -80,7 +80,7 @@ def append_kv_cache(
     the values over `k_descale` and `v_descale`, saturated. Those are float32, and broadcast to
     `[len(slot_mapping), Hk]`.
     """
-    descales = checked_descale("k_descale", k_descale), checked_descale("v_descale", v_descale)
+    descales = checked_tensor("k_descale", k_descale), checked_tensor("v_descale", v_descale)
     _append(k, v, k_cache, v_cache, slot_mapping, *descales)
 
 

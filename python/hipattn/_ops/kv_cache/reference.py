@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hipattn._compat.internals import argument_names
-from hipattn._ops.attention.fp8 import as_bits, decoded, descales_at, encoded
+from hipattn._ops.attention.fp8 import as_bits, decoded, descales_at, encoded, spoil_heads
 from hipattn._ops.attention.reference import Options, attend, seen_keys
 from hipattn._ops.common.overlap import require_own_memory
 
@@ -129,10 +129,11 @@ def _attend(call: CacheCall, sequence: int, out: Tensor, lse: Tensor) -> None:
     step = int(call.causal or call.window_left >= 0 or call.window_right >= 0)
     q = _rotated(call, call.q[sequence], length + step * torch.arange(queries))
     slopes = None if call.alibi_slopes is None else call.alibi_slopes.expand(batch, heads)[sequence]
-    descales = (descales_at(descale, batch, sequence) for descale in (call.k_descale, call.v_descale))
+    descales = [descales_at(descale, batch, sequence) for descale in (call.k_descale, call.v_descale)]
     keys, values = decoded(call.k_cache, call.v_cache, (rows, slots), *descales)
     options = replace(call, seqlens_k=None, alibi_slopes=slopes)
     attend(q[None], keys[None], values[None], options, lse.dtype, out, lse)
+    spoil_heads(out, lse, keys[None], *descales)
 
 
 def _rotated(call: CacheCall, tokens: Tensor, positions: Tensor) -> Tensor:
