@@ -41,16 +41,18 @@ AttentionCase wide_case() { return shaped(DType::bf16, 1, 1, 1, 96, 112, 128, 12
 
 TEST_CASE("attention masks: hidden, visible and mixed blocks, with NaN at hidden keys") {
   AttentionCase shape = shaped(DType::bf16, 1, 1, 1, 96, 336, 128, 128);
+  DType dtype = DType::boolean;
+  SUBCASE("as bools") {}
+  SUBCASE("in q's type, which is mapped only in a longer call") { dtype = shape.dtype, shape.keys = 1000; }
   // The large scale makes the second run of tiles raise the softmax.
   shape.scale = 0.5;
   set_bias(shape, [](int, int query, int key) {
-    return hidden_if(key / 64 == 1 || key == 300 || (key > 256 && key % 7 == query % 7));
+    return hidden_if(key / 64 == 1 || key == 300 || key >= 336 || (key > 256 && key % 7 == query % 7));
   });
   AttentionRun run(shape);
   run.spoil_key(70);
   run.spoil_key(300);
-  SUBCASE("as bools") { run.give_bias_as(DType::boolean); }
-  SUBCASE("in q's type") { run.give_bias_as(shape.dtype); }
+  run.give_bias_as(dtype);
   CHECK(check_score_mods(run).mask_map.workgroups > 0);
 }
 

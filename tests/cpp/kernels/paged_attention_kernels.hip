@@ -11,6 +11,7 @@ template <DType Type, int Size, int... Variants>
 using Forward = KernelSet<AttentionForward, Type, KernelPath::matrix, Ints<Size>, Ints<Variants...>>;
 
 const Forward<DType::bf16, 128, kPagedForward, kFp8PagedForward> paged("AttentionForward");
+const Forward<DType::bf16, 256, kPagedForward, kFp8PagedForward> paged_256("AttentionForward");
 const Forward<DType::f16, 64, kDecodeForward> decode_64("AttentionForward");
 const Forward<DType::bf16, 128, kDecodeForward, kE4m3fnDecodeForward, kE4m3fnuzDecodeForward> decode_128(
     "AttentionForward");

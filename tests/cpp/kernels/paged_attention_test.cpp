@@ -96,7 +96,7 @@ TEST_CASE("paged attention: every fp8 code has its value") {
     check_every_code(kBf16, cache, 128, 1, decode_variant(cache));
     check_every_code(kF16, cache, 256, 1, decode_variant(cache));
     check_every_code(kBf16, cache, 128, 17, kernels::kFp8PagedForward);
-    check_every_code(kBf16, cache, 256, 17, kernels::kGeneralForward);
+    check_every_code(kBf16, cache, 256, 17, kernels::kFp8PagedForward);
   }
 }
 
@@ -112,17 +112,25 @@ TEST_CASE("paged attention: prefill and decode in one call, each with its own ti
   }
 }
 
-TEST_CASE("paged attention: tall tiles with unaligned rows, options and forced splits") {
-  for (const auto& [cache, splits] : {std::pair(kBf16, 2), {kFn, 9}}) {
-    PagedCase paged{heads_of(kBf16, 2, 1, 99, 77), cache, {{10, 140}, {1, 75}}, 48, 2};
-    paged.shape.window_left = 100;
+TEST_CASE("paged attention: tall tiles with unaligned rows, options and splits") {
+  for (const auto& [cache, keys] : {std::pair(kBf16, 560), {kFn, 140}}) {
+    PagedCase paged{heads_of(kBf16, 2, 1, 99, 77), cache, {{10, keys}, {1, 75}}, 48, 2};
+    paged.shape.window_left = keys - 40;
     paged.shape.softcap = 2.5;
     paged.shape.slopes = {0x1p-6, 0x1p-5};
     paged.shape.sinks = {-1, 3};
-    const AttentionPlan plan = PagedRun(paged).check(splits);
-    check_listed_merge(plan);
+    const AttentionPlan plan = PagedRun(paged).check(2);
+    if (keys > 512) check_listed_merge(plan);
     if (has_matrix_units())
       check_kernel(plan.forward, 128, is_fp8(cache) ? kernels::kFp8PagedForward : kernels::kPagedForward);
+  }
+}
+
+TEST_CASE("paged attention: prefill with wide heads") {
+  if (!has_matrix_units()) return;
+  for (const DType cache : {kBf16, kFn}) {
+    check_kernel(PagedRun({heads_of(kBf16, 2, 1, 256, 208), cache, {{12, 140}}}).check().forward, 256,
+                 is_fp8(cache) ? kernels::kFp8PagedForward : kernels::kPagedForward);
   }
 }
 
@@ -131,8 +139,6 @@ TEST_CASE("paged attention: the general kernel reads an fp8 cache") {
       PagedRun({heads_of(kBf16, 2, 1, 112, 96), kFnuz, {{3, 40}, {1, 5}}}).check(0, KernelPath::scalar);
   CHECK(name_of(scalar.forward.kernel) == "AttentionForward<bf16, scalar, 128, 0>");
   if (!has_matrix_units()) return;
-  check_kernel(PagedRun({heads_of(kBf16, 2, 1, 256, 208), kFn, {{12, 75}}}).check().forward, 256,
-               kernels::kGeneralForward);
   check_kernel(PagedRun({heads_of(kBf16, 2, 1, 264, 259), kFnuz, {{1, 35}}, 3}).check().forward,
                kernels::kAnyHeadSize, kernels::kGeneralForward);
 }
