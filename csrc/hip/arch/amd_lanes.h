@@ -30,10 +30,8 @@ template <int Mask>
 HIPATTN_DEVICE uint32_t exchange(uint32_t value) {
   const int word = static_cast<int>(value);
 #if defined(HIPATTN_WMMA)
-  // With the last flag, the instruction keeps nothing of its destination, which then needs no copy of
-  // `value`.
   if constexpr (Mask == 16)
-    return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, true);
+    return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, false);
 #endif
   if constexpr (Mask < 32) {
     return static_cast<uint32_t>(__builtin_amdgcn_ds_swizzle(word, Mask << 10 | 0x1f));
