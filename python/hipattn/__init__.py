@@ -22,12 +22,22 @@ from hipattn._ops.conv1x1.op import conv1x1
 from hipattn._ops.indexer.api import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
 from hipattn._ops.kv_cache.op import append_kv_cache, flash_attn_with_kvcache
 from hipattn._ops.merge.op import merge_attention
+from hipattn._ops.sparse.flash_mla import (
+    FlashMLASchedMeta,
+    append_mla_cache,
+    flash_mla_sparse_fwd,
+    flash_mla_with_kvcache,
+    get_mla_metadata,
+)
+from hipattn._ops.sparse.op import sparse_attention
 
 __all__ = [
     "Explanation",
+    "FlashMLASchedMeta",
     "Patch",
     "PatchReport",
     "append_kv_cache",
+    "append_mla_cache",
     "bert_padding",
     "conv1x1",
     "explain",
@@ -39,6 +49,9 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
     "indexer_scores",
     "indexer_topk",
     "kernel_path",
@@ -48,5 +61,6 @@ __all__ = [
     "patch",
     "register_transformers",
     "scaled_dot_product_attention",
+    "sparse_attention",
     "testing",
 ]

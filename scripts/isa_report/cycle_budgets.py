@@ -70,6 +70,11 @@ def _indexer(**least_percent: int) -> CycleBudget:
     return _one_loop("indexer", "PipelinedIndexerScores<bf16, matrix, 128, 0>", **least_percent)
 
 
+def _sparse(roles: Roles, **least_percent: int) -> CycleBudget:
+    loop = Loop("SparseForward<bf16, matrix, 576, 1>", roles=roles)
+    return CycleBudget("sparse forward, 64 heads", least_percent, (loop,))
+
+
 # Up to 5 points below what clang 22 gives.
 CYCLE_BUDGETS = [
     _forward(64, gfx90a=88, gfx942=64, gfx950=54, gfx1100=76, gfx1151=78, gfx1201=70),
@@ -87,4 +92,6 @@ CYCLE_BUDGETS = [
     _convolution(2, gfx90a=92, gfx942=85, gfx950=72, gfx1100=88, gfx1151=88, gfx1201=87),
     _convolution(3, gfx90a=87, gfx942=78, gfx950=67, gfx1100=86, gfx1151=86, gfx1201=85),
     _indexer(gfx90a=92, gfx942=80, gfx950=84, gfx1100=91, gfx1151=91, gfx1201=86),
+    _sparse(Roles.SAME, gfx90a=55, gfx942=55, gfx1100=55, gfx1151=55, gfx1201=55),
+    _sparse(Roles.PAIRED, gfx950=55),
 ]

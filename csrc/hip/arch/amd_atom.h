@@ -15,6 +15,7 @@ template <DType Type>
 struct AmdAtom {
   static constexpr int kSlotsPerSpan = Type == DType::f32 ? 4 : 8;
   static constexpr int kSpan = kWaveSize / 16 * kSlotsPerSpan;
+  static constexpr int kGatheredLength = kSlotsPerSpan;
   static constexpr int kFirstRowPeer = 16;
   static constexpr int kLanesPerRow = kWaveSize / 16;
   // Right fragments that are on their way from LDS while one is multiplied.

@@ -5,7 +5,7 @@
 //   kLanesPerRow, kFirstRowPeer         how many lanes share a row, and how far apart they are
 //   Left, Right                         one block's and one span's share of each operand
 //   read_left, read_right               from LDS
-//   gather_left                         from anywhere, if the family keeps operands in registers
+//   gather_left                         from anywhere, in runs of kGatheredLength
 //   left_from                           from an accumulator
 //   right_from, right_index             from a lane's registers. They hold one or two lines, each of
 //                                       one index, at the depths that `column` gives for a span's slots.

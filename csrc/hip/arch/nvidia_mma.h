@@ -12,6 +12,7 @@ namespace hipattn::kernels {
 template <DType Type>
 struct MatrixAtom {
   static constexpr int kSpan = 16;
+  static constexpr int kGatheredLength = 2;
   static constexpr int kFirstRowPeer = 1;
   static constexpr int kLanesPerRow = 4;
   static constexpr int kReadsAhead = 0;
@@ -26,6 +27,15 @@ struct MatrixAtom {
   static HIPATTN_DEVICE int row(int slot, int lane = lane_index()) { return lane / 4 + 8 * slot; }
   static HIPATTN_DEVICE int column(int slot, int lane = lane_index()) {
     return lane % 4 * 2 + slot / 2 * 8 + slot % 2;
+  }
+
+  // `read(row, depth)` gives the pair there.
+  template <class Read>
+  static HIPATTN_DEVICE Left gather_left(const Read& read) {
+    Left left;
+    HIPATTN_UNROLL
+    for (int w = 0; w < 4; ++w) left.word[w] = read(row(w % 2), column(w / 2 * 2)).word[0];
+    return left;
   }
 
   template <class Operand>

@@ -27,7 +27,8 @@ struct CacheRows {
 template <DType Type, DType Stored, class Layout, int Width>
 class CacheSlice {
  public:
-  static constexpr int kLength = min_of(kChunkLength<Stored>, Width / Layout::kPeers);  // of a piece
+  static constexpr int kColumns = Width / Layout::kPeers;                             // of a lane
+  static constexpr int kLength = min_of(kChunkLength<Stored>, kColumns & -kColumns);  // of a piece
   static constexpr int kPiecesInRow = Width / (Layout::kPeers * kLength);
 
   // For rows of whole, aligned chunks. A piece past the last column repeats the first piece of its row.
@@ -41,6 +42,19 @@ class CacheSlice {
     for (int index = 0; index < kPieces; ++index) {
       const char* row = rows.head + rows.offsets[Layout::row(index / kPiecesInRow)];
       pieces_[index] = Words::load(row + starts[index % kPiecesInRow]);
+    }
+  }
+
+  // From a row-major LdsTile.
+  template <class Tile>
+  HIPATTN_DEVICE void read(const Tile& tile, int first_column) {
+    const Element<Stored>* first = tile.row_major(Layout::row(0), first_column + Layout::peer() * kLength);
+    HIPATTN_UNROLL
+    for (int index = 0; index < kPieces; ++index) {
+      const auto rows =
+          tile.row_major(Layout::past_first_row(index / kPiecesInRow), 0) - tile.row_major(0, 0);
+      pieces_[index] =
+          bit_cast<Words>(Run<Stored, kLength>::load(first + rows + index % kPiecesInRow * kStep));
     }
   }
 
@@ -164,7 +178,7 @@ class KeySlice : FragmentShape<Type> {
           const int line = w / (kDepths / 2), own = w % (kDepths / 2);
           lines[line].word[own] = pieces.pair(span * kLines + line, step * kDepths / 2 + own);
         }
-        Product::template multiply_span<true>(scores, span, left, Atom::right_from(lines));
+        Product::template multiply_span<true>(scores, 0, span, left, Atom::right_from(lines));
       }
       // Or every fragment would be made before the first is used. gfx11's take twice the VGPRs.
       if (step % 2 == 1 || kFamily == Family::rdna3) end_batch_of_loads();
@@ -197,8 +211,30 @@ class ValueSlice : FragmentShape<Type> {
     return index / kLines * kSpan + Atom::right_index(peer, index % kLines);
   }
 
-  template <class Out, class Weights>
-  HIPATTN_DEVICE void multiply(Out& out, const Weights& weights) const {
+  // Calls `visit(column of V, 4 sums)` for each run that the lane has in one of its rows of the output.
+  template <class Out, class Visit>
+  static HIPATTN_DEVICE void for_each_run(const Out& out, int r, const Visit& visit) {
+    constexpr int kHolders = kDepths / kLines;  // the lanes across whose columns this one has summed
+    constexpr int kLength = Pieces::kLength;
+    static_assert(kLength % 4 == 0);
+    HIPATTN_UNROLL
+    for (int first = 0; first < Pieces::kColumns; first += 4) {
+      HIPATTN_UNROLL
+      for (int holder = 0; holder < kHolders; ++holder) {
+        float run[4];
+        HIPATTN_UNROLL
+        for (int e = 0; e < 4; ++e)
+          run[e] = out.at[r][(first + e) / kLines * kDepths + e % kLines * kHolders + holder];
+        const int peer = kFamily == Family::rdna3 ? 2 * holder + Out::lane_in_row()
+                                                  : Out::lane_in_row() * kHolders + holder;
+        visit((first / kLength * Shape::kAcross + peer) * kLength + first % kLength, run);
+      }
+    }
+  }
+
+  // Calls `visit(step of keys, span of the output, right fragment)`.
+  template <class Visit>
+  HIPATTN_DEVICE void for_each_fragment(const Visit& visit) const {
     HIPATTN_UNROLL
     for (int step = 0; step < Keys / kSpan; ++step) {
       HIPATTN_UNROLL
@@ -211,12 +247,21 @@ class ValueSlice : FragmentShape<Type> {
           Run<Type, kDepths> lines[kLines];
           HIPATTN_UNROLL
           for (int line = 0; line < kLines; ++line) lines[line] = kernels::column_of(pairs, first + line);
-          Product::template multiply_span<false>(out, (2 * index + first) / kLines, weights.fragment[0][step],
-                                                 Atom::right_from(lines));
+          visit(step, (2 * index + first) / kLines, Atom::right_from(lines));
         }
         end_batch_of_loads();
       }
     }
+  }
+
+  template <bool SearchesWeights = false, class Out, class Weights>
+  HIPATTN_DEVICE void multiply(Out& out, const Weights& weights) const {
+    for_each_fragment([&](int step, int span, const typename Atom::Right& right) HIPATTN_LAMBDA {
+      HIPATTN_UNROLL
+      for (int block = 0; block < Out::kRows / 16; ++block)
+        Product::template multiply_span<SearchesWeights>(out, block, span, weights.fragment[block][step],
+                                                         right);
+    });
     Atom::complete(out);
   }
 };

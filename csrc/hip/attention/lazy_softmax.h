@@ -28,8 +28,10 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
 
  public:
   using typename Base::Factors;
+  static constexpr float kFinalScale = 1 << (kLog2WeightScale<Type> - kLog2Scale);
 
-  HIPATTN_DEVICE explicit LazySoftmax(const AttentionArgs& args) : Base(args) {
+  HIPATTN_DEVICE explicit LazySoftmax(const AttentionArgs& args) : LazySoftmax(args.logit_unit()) {}
+  HIPATTN_DEVICE explicit LazySoftmax(float logit_unit) : Base(logit_unit) {
     HIPATTN_UNROLL
     for (int r = 0; r < kRows; ++r) ceilings_[r] = kNaN;
   }
@@ -99,10 +101,13 @@ class LazySoftmax : public OnlineSoftmax<Type, Scores> {
   // Gives the sums the scale that OnlineSoftmax's have.
   template <class Out>
   HIPATTN_DEVICE void finish(Out& out) {
-    constexpr float kRescale = 1 << (kLog2WeightScale<Type> - kLog2Scale);
-    out.for_each([](float& sum, int, int) HIPATTN_LAMBDA { sum *= kRescale; });
+    out.for_each([](float& sum, int, int) HIPATTN_LAMBDA { sum *= kFinalScale; });
+    finish_sums();
+  }
+  // The caller must then multiply the output by kFinalScale.
+  HIPATTN_DEVICE void finish_sums() {
     HIPATTN_UNROLL
-    for (int r = 0; r < kRows; ++r) rows_[r].sum *= kRescale;
+    for (int r = 0; r < kRows; ++r) rows_[r].sum *= kFinalScale;
   }
 
  private:

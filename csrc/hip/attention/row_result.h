@@ -11,14 +11,16 @@ struct RowResult {
   SoftmaxState state;
 };
 
+// `gain` multiplies the output alone.
 template <DType Type>
-HIPATTN_DEVICE RowResult finish_row(const AttentionArgs& args, RowSums sums, int head) {
-  const float logit = sums.max * args.logit_unit();
+HIPATTN_DEVICE RowResult finish_row(RowSums sums, float logit_unit, const HeadsView& sinks, int head,
+                                    float gain) {
+  const float logit = sums.max * logit_unit;
   float total = sums.sum * kInverseWeightScale<Type>;
   float sink = -kInfinity, lead = -kInfinity, key_share = 1;
-  if (args.sinks.data != nullptr) {
+  if (sinks.data != nullptr) {
     // Count from the larger of the sink and the largest logit.
-    sink = load_float(args.sinks.data, args.sinks.dtype, head * args.sinks.head_stride);
+    sink = load_float(sinks.data, sinks.dtype, head * sinks.head_stride);
     lead = sink == -kInfinity ? sink : (sink - logit) * kLog2OfE;
     key_share = lead > 0 ? fast_exp2(-lead) : 1;
     total = fused_multiply_add(total, key_share, lead > 0 ? 1 : fast_exp2(lead));
@@ -26,9 +28,14 @@ HIPATTN_DEVICE RowResult finish_row(const AttentionArgs& args, RowSums sums, int
   if (sums.sum == 0) return {0, sink, {0, kInfinity}};
 
   const float log2_total = precise_log2(total);
-  return {key_share * kInverseWeightScale<Type> / total * args.dropout.keep_scale,
+  return {key_share * kInverseWeightScale<Type> / total * gain,
           fused_multiply_add(log2_total, kLogOf2, lead > 0 ? sink : logit),
           {sums.max, log2_total + larger(lead, 0)}};
+}
+
+template <DType Type>
+HIPATTN_DEVICE RowResult finish_row(const AttentionArgs& args, RowSums sums, int head) {
+  return finish_row<Type>(sums, args.logit_unit(), args.sinks, head, args.dropout.keep_scale);
 }
 
 HIPATTN_DEVICE void store_row_result(const ForwardArgs& args, int batch, int position, int head,

@@ -24,7 +24,8 @@ class OnlineSoftmax {
   static constexpr int kRows = Scores::kRowSlots;
 
  public:
-  HIPATTN_DEVICE explicit OnlineSoftmax(const AttentionArgs& args) : unit_(args.logit_unit() * kLog2OfE) {
+  HIPATTN_DEVICE explicit OnlineSoftmax(const AttentionArgs& args) : OnlineSoftmax(args.logit_unit()) {}
+  HIPATTN_DEVICE explicit OnlineSoftmax(float logit_unit) : unit_(logit_unit * kLog2OfE) {
     HIPATTN_UNROLL
     for (int r = 0; r < kRows; ++r) rows_[r] = {kLowest, 0};
   }

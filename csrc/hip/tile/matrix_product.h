@@ -104,19 +104,19 @@ struct MatrixProduct {
     }
   }
 
-  // For a tile of 16 rows: adds the product of two fragments to one span of its sums. `left` is searched for
+  // Adds the product of two fragments to one block and span of the sums. `left` is searched for
   // subnormals only on request, as with `as_operand`.
   template <bool SearchesLeft, class Tile>
-  static HIPATTN_DEVICE void multiply_span(Tile& tile, int span, const typename Atom::Left& left,
+  static HIPATTN_DEVICE void multiply_span(Tile& tile, int block, int span, const typename Atom::Left& left,
                                            const typename Atom::Right& right) {
-    Atom::multiply(tile, 0, span, left, right);
+    Atom::multiply(tile, block, span, left, right);
     if constexpr (kRestoresSubnormals) {
       SubnormalFragments<Type, 1, 1> in_left, in_right;
       if constexpr (SearchesLeft) in_left.note(left, 0, 0);
       in_right.note(right, 0, 0);
       struct {
         float* at[1];
-      } sums{{&tile.at[0][span * Atom::kSlotsPerSpan]}};
+      } sums{{&tile.at[block][span * Atom::kSlotsPerSpan]}};
       add_subnormal_products<Atom>(
           sums, in_left, in_right, [&](int, int) HIPATTN_LAMBDA { return left; },
           [&](int, int) HIPATTN_LAMBDA { return right; });

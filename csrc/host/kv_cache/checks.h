@@ -87,6 +87,14 @@ void check_kv_cache_inputs(const Api& api, const Inputs& inputs,
   }
 }
 
+template <class Api>
+void check_slots(const Operand<Api>& slots, const Operand<Api>& k) {
+  require(slots.has_type(DType::i32) || slots.has_type(DType::i64), slots.name, " must be ",
+          typename Api::Type(DType::i32), " or ", typename Api::Type(DType::i64), ", but is ", slots.type);
+  require(slots.rank() == 1 && slots.shape[0] <= k.shape[0], slots.name, " must list slots for at most ",
+          k.name, "'s ", k.shape[0], " tokens, but has shape ", slots.shape);
+}
+
 // Takes SlotAppendParams, or the torch op's struct.
 template <class Api, class Inputs>
 void check_slot_append_inputs(const Api& api, const Inputs& inputs) {
@@ -100,10 +108,7 @@ void check_slot_append_inputs(const Api& api, const Inputs& inputs) {
   check_pages(k_cache, v_cache);
   check_cache_types(k_cache, v_cache, k);
   v.require_type_of(k);
-  require(slots.has_type(DType::i32) || slots.has_type(DType::i64), slots.name, " must be ",
-          typename Api::Type(DType::i32), " or ", typename Api::Type(DType::i64), ", but is ", slots.type);
-  require(slots.rank() == 1 && slots.shape[0] <= k.shape[0], slots.name, " must list slots for at most ",
-          k.name, "'s ", k.shape[0], " tokens, but has shape ", slots.shape);
+  check_slots(slots, k);
   for (const auto& [tokens, cache] : {std::pair(&k, &k_cache), std::pair(&v, &v_cache)}) {
     tokens->require_shape("[tokens, cache heads, head size]", {k.shape[0], cache->shape[2], cache->shape[3]});
     require(cache->shape[3] <= kMaxAttentionHeadSize, cache->name, " has the head size ", cache->shape[3],

@@ -14,6 +14,7 @@ from hipattn._compat.internals import is_fake
 from hipattn._ops.attention.inputs import Inputs, key_offsets, split_arguments
 from hipattn._ops.indexer.reference import Inputs as IndexerInputs
 from hipattn._ops.kv_cache.reference import CacheCall
+from hipattn._ops.sparse.mla_reference import MlaCall
 
 
 def _lengths(offsets: list[int]) -> list[int]:
@@ -44,6 +45,15 @@ def _cached_attention(*arguments: Any, out_val: Any = None) -> int:
     return 2 * scores * (call.q.size(-1) + call.v_cache.size(-1))
 
 
+def _sparse(by_head_size: int, by_value_size: int, q: Tensor, v: Tensor, indices: Tensor) -> int:
+    return 2 * indices.numel() * q.size(2) * (by_head_size * q.size(3) + by_value_size * v.size(3))
+
+
+def _flash_mla(*arguments: Any, out_val: Any = None) -> int:
+    call = MlaCall(*arguments[:-1])
+    return 2 * math.prod(call.q.shape[:-1]) * call.most_keys * (call.q.size(3) + call.value_size)
+
+
 def _conv1x1(x: Tensor, *arguments: Any, out_val: Tensor) -> int:
     return 2 * out_val.numel() * x.size(1)
 
@@ -68,6 +78,11 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "_cache_append_attend": _cached_attention,
     "_cache_attend_out": _cached_attention,
     "_cache_append_attend_out": _cached_attention,
+    "_sparse_forward": lambda q, k, v, indices, *_, out_val: _sparse(1, 1, q, v, indices),
+    "_sparse_backward": lambda grad_out, grad_lse, q, k, v, indices, *_, out_val: _sparse(
+        3, 2, q, v, indices
+    ),
+    "_mla_forward": _flash_mla,
     "_conv1x1": _conv1x1,
     "_conv1x1_backward": _conv1x1_backward,
     "_indexer_scores": _indexer,

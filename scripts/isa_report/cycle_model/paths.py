@@ -19,16 +19,18 @@ class _Merit(NamedTuple):
     """
 
     matrix_cycles: int = 0
-    wide_buffer_loads: int = 0
+    wide_loads: int = 0
     barriers: int = 0
     minus_masked_blocks_skipped: int = 0
     minus_length: int = 0
 
     def after(self, instruction: Instruction, skips_masked_block: bool) -> "_Merit":
-        is_wide_load = instruction.opcode.startswith("buffer") and instruction.lane_bytes == 16
+        is_wide_load = (
+            instruction.opcode.startswith(("buffer", "global_load")) and instruction.lane_bytes == 16
+        )
         return _Merit(
             self.matrix_cycles + instruction.matrix_cycles,
-            self.wide_buffer_loads + is_wide_load,
+            self.wide_loads + is_wide_load,
             self.barriers + (instruction.kind is Kind.BARRIER),
             self.minus_masked_blocks_skipped - skips_masked_block,
             self.minus_length - 1,

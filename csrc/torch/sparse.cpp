@@ -1,0 +1,3 @@
+// One translation unit for the folder, because reading torch's headers takes most of a file's time.
+#include "torch/sparse/flash_mla.cpp"
+#include "torch/sparse/ops.cpp"

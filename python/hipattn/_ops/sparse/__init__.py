@@ -1,0 +1,1 @@
+"""Sparse attention, and FlashMLA's functions on it."""

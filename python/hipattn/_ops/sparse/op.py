@@ -1,0 +1,131 @@
+"""`sparse_attention`, and the fake and CPU implementations and the derivative of its ops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hipattn._compat.autograd import register_derivative
+from hipattn._ops.attention.op import refuse_learned
+from hipattn._ops.common.emulation import on_target_of_forward
+from hipattn._ops.common.registration import refuse_gradients, register_op
+from hipattn._ops.sparse.reference import attend, gradients, sum_type
+
+
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor,
+    *,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | Any:
+    """Attention of each token of q `[B, S, H, D]` over the keys that `indices`, int32 `[B, S, topk]`, lists.
+
+    k is `[B, N, Hk, D]` and v `[B, N, Hk, Dv]`. Negative entries are skipped, a repeated key counts each
+    time, and an entry of N or more gives its token NaN. `sinks` `[H]` adds one logit to the denominator of
+    each row. Returns `out` `[B, S, H, Dv]`, or with `return_lse` also `lse` `[B, H, S]`. It is fastest where
+    v is a view of k's first columns.
+    """
+    refuse_learned("scale", scale)
+    out, lse = _sparse_attention(q, k, v, indices, scale=scale, sinks=sinks)
+    return (out, lse) if return_lse else out
+
+
+def _allocate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor,
+    sinks: Tensor | None,
+    scale: float | None,
+    for_backward: bool,
+) -> tuple[Tensor, ...]:
+    batch, tokens, heads, _ = q.shape
+    out = q.new_empty((batch, tokens, heads, v.size(3)))
+    lse = q.new_empty((batch, heads, tokens), dtype=sum_type(q))
+    residual = q.new_empty(out.shape if for_backward and q.element_size() == 2 else (0,))
+    return (
+        out,
+        lse,
+        residual,
+        q.new_empty((batch, tokens, heads, 2 if for_backward else 0), dtype=torch.float32),
+    )
+
+
+def _compute(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor,
+    sinks: Tensor | None,
+    scale: float | None,
+    for_backward: bool,
+) -> tuple[Tensor, ...]:
+    out, lse, residual, state = _allocate(q, k, v, indices, sinks, scale, for_backward)
+    attend(q, k, v, indices, sinks, scale, out, lse)
+    return out, lse, residual.zero_(), state.zero_()  # the reference's backward reads neither
+
+
+def _allocate_gradients(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor,
+    sinks: Tensor | None,
+    *others: Any,
+) -> tuple[Tensor, ...]:
+    needs_q, needs_keys, needs_sinks = others[-1]
+    inputs = (q, needs_q), (k, needs_keys), (v, needs_keys), (q if sinks is None else sinks, needs_sinks)
+    return tuple(x.new_empty(x.shape if is_needed else (0,)) for x, is_needed in inputs)
+
+
+def _compute_gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    results = _allocate_gradients(*arguments)
+    for result, gradient in zip(results, gradients(*arguments[:8]), strict=True):
+        if result.numel() > 0:
+            result.copy_(gradient)
+    return results
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    *tensors, ctx.scale, _, ctx.path = inputs
+    out, _, residual, state = output
+    ctx.mark_non_differentiable(residual, state)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors, out, residual, state)
+
+
+def _backward(
+    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any
+) -> tuple[Tensor | None, ...]:
+    *inputs, out, residual, state = ctx.saved_tensors
+    if grad_out is None:
+        grad_out = out.new_zeros(()).expand(out.shape)
+    needs_q, needs_k, needs_v, _, needs_sinks = ctx.needs_input_grad[:5]
+    needed = [needs_q, needs_k or needs_v, needs_sinks]
+    grad_q, grad_k, grad_v, grad_sinks = _sparse_backward(
+        grad_out, grad_lse, *inputs, ctx.scale, out, residual, state, needed, ctx.path
+    )
+    results = grad_q, grad_k, grad_v, None, grad_sinks, None, None, None
+    return tuple(x if is_needed else None for x, is_needed in zip(results, ctx.needs_input_grad, strict=True))
+
+
+register_op("sparse_forward", fake=_allocate, cpu=_compute, known_as=lambda *_: "sparse_attention")
+register_op(
+    "sparse_backward",
+    fake=_allocate_gradients,
+    cpu=_compute_gradients,
+    known_as=lambda *_: "sparse_attention_backward",
+    around_cpu=on_target_of_forward,
+)
+register_derivative(torch.ops.hipattn._sparse_forward.default, _backward, _save)
+refuse_gradients("sparse_backward", "sparse_attention has no second derivative")
+
+_sparse_attention: Callable[..., tuple[Tensor, Tensor]] = torch.ops.hipattn.sparse_attention.default
+_sparse_backward = torch.ops.hipattn._sparse_backward.default
