@@ -64,6 +64,8 @@ HIPATTN_DEVICE int lowest_set_bit(uint32_t bits) { return __builtin_ctz(bits); }
 HIPATTN_DEVICE unsigned lowest_lane(uint64_t lanes) { return __builtin_ctzll(lanes); }
 HIPATTN_DEVICE int highest_set_bit(uint32_t bits) { return 31 - __builtin_clz(bits); }
 
+HIPATTN_DEVICE unsigned count_set_bits(uint32_t bits) { return __builtin_popcount(bits); }
+
 // Adds to a counter in LDS, and returns what it held.
 HIPATTN_DEVICE int count_atomically(int* counter, int count = 1) {
   return __atomic_fetch_add(counter, count, __ATOMIC_RELAXED);

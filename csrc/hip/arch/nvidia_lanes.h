@@ -28,6 +28,7 @@ HIPATTN_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, cond
 HIPATTN_DEVICE int lowest_set_bit(uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
 HIPATTN_DEVICE unsigned lowest_lane(uint64_t lanes) { return lowest_set_bit(static_cast<uint32_t>(lanes)); }
 HIPATTN_DEVICE int highest_set_bit(uint32_t bits) { return 31 - __clz(static_cast<int>(bits)); }
+HIPATTN_DEVICE unsigned count_set_bits(uint32_t bits) { return __popc(bits); }
 HIPATTN_DEVICE int count_atomically(int* counter, int count = 1) { return atomicAdd(counter, count); }
 
 HIPATTN_DEVICE float fast_exp2(float x) {

@@ -111,15 +111,32 @@ struct IndexerScoresArgs {
   Divisor padded_heads;  // to whole steps, for a pipelined kernel
 };
 
+// Cut into parts that each keep their best `topk`, a row of `keys` keys becomes one of this many.
+constexpr int kept_by_parts(int keys, const Divisor& part_keys, int topk) {
+  return part_keys.quotient(keys) * topk + min_of(part_keys.remainder(keys), topk);
+}
+
+// The window's rows, one after another.
+struct ScoreRows {
+  float* scores;
+  int32_t* keys;  // each score's, in rising order. Null where a score's place is its key.
+  int64_t stride;
+};
+
 struct IndexerSelectArgs {
-  const float* scores;  // the window's rows, one after another
-  int64_t scores_stride;
+  ScoreRows source;
   Visibility visibility;
   RowWindow rows;
+  int topk;
+
+  int level;          // the launches that have shortened the rows already
+  Divisor part_keys;  // at least topk
+  Divisor parts;      // of a row, in this launch
+  ScoreRows kept;     // for the next launch. Null in the last, which writes `out`.
 
   int32_t* out;  // [batch, token, topk], whole
   int64_t out_batch_stride, out_token_stride;
-  int topk;
+  bool sorts;
 };
 
 struct IndexerPageCheckArgs {

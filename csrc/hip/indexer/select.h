@@ -1,173 +1,179 @@
-// A radix select of the top keys of a row of scores, in order, with one workgroup for each row.
+// A radix select of the top keys of a row of scores, with one workgroup for each row or part of a row.
 //
-// A key's rank joins its score's bits to its index, so no two are equal, and the result doesn't depend on the
-// order in which threads arrive. Passes over the row count 12 bits of the ranks at a time, until the wanted
-// keys lie among few enough to sort. A longer list takes several such rounds, each below the last.
+// Passes over the scores count 12 bits of their ranks at a time, until the wanted keys lie among few enough
+// for LDS. One more pass gathers those, in the order of their keys. They are then sorted, or else counted
+// further and filtered. A longer sorted list takes several such rounds, each below the last.
 //
-//   LDS   while counting   [4096] counts of each digit, then [256] and [16] sums of 16
-//         while sorting    [4096] ranks
-//         behind both      the number of ranks gathered
+// A part's best keys go unsorted, with their scores, into a shorter row for the next launch.
+//
+//   LDS   [16] a word of each wavefront, [4096] ranks, [4097] counts, a count's result (select_layout.h)
 #pragma once
 
-#include "hip/indexer/tiles.h"
-#include "hip/tile/elements.h"
+#include "hip/arch/early_start.h"
+#include "hip/indexer/select_sort.h"
 
 namespace hipattn::kernels {
 
-// Larger for a larger score, and among equal scores for a lower key. NaN beats every number. Never 0.
-HIPATTN_DEVICE uint64_t rank_of(float score, int key) {
-  constexpr uint32_t kSign = 0x80000000;
-  const uint32_t bits = bit_cast<uint32_t>(score);
-  const uint32_t magnitude = bits & ~kSign;
-  const uint32_t number = (bits & kSign) != 0 ? kSign - magnitude : kSign + magnitude;
-  return uint64_t{magnitude > 0x7f800000 ? ~0U : number} << 32 | ~static_cast<uint32_t>(key);
-}
-
 class RowSelection {
-  static constexpr int kFan = 16;
-  static constexpr int kDigitBits = 12;
-  static constexpr int kDigits = 1 << kDigitBits;
   static constexpr int kRoundKeys = kSelectCapacity / 2;
+  static constexpr int kThreadDigits = kSelectDigits / kSelectThreads;
 
  public:
   using Args = IndexerSelectArgs;
   static constexpr int kThreads = kSelectThreads;
   static constexpr int kWorkgroupsPerCu = 2;
-  static constexpr int kLdsBytes = kSelectLdsBytes;
+  static constexpr int kLdsBytes = sizeof(SelectLds);
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
-    auto batch = static_cast<int>(workgroup);
+    const bool is_last = args.kept.keys == nullptr;
+    if (!is_last) let_next_kernel_start();
+    auto row = static_cast<int>(workgroup);
+    const int part = args.parts.take_from(row);
+    int batch = row;
     const int token = args.rows.first_token + args.rows.tokens.take_from(batch);
     batch += args.rows.first_batch;
-    RowSelection(args.scores + workgroup * args.scores_stride, args.visibility.of(batch, token), lds)
-        .write(args.out + batch * args.out_batch_stride + token * args.out_token_stride, args.topk);
+    IndexRange places = args.visibility.of(batch, token);
+    HIPATTN_NO_UNROLL
+    for (int level = 0; level < args.level; ++level)
+      places = {0, kept_by_parts(places.end - places.start, args.part_keys, args.topk)};
+
+    int32_t* out_keys = args.out + batch * args.out_batch_stride + token * args.out_token_stride;
+    float* out_scores = nullptr;
+    if (!is_last) {
+      places.start += min_of(part * args.part_keys.value, places.end - places.start);
+      places.end = places.start + min_of(args.part_keys.value, places.end - places.start);
+      const int64_t first = row * args.kept.stride + int64_t{part} * args.topk;
+      out_keys = args.kept.keys + first;
+      out_scores = args.kept.scores + first;
+    }
+    const int64_t first = row * args.source.stride;
+    const RowSelection selection{*reinterpret_cast<SelectLds*>(lds),
+                                 {reinterpret_cast<const uint32_t*>(args.source.scores + first), places},
+                                 args.level > 0 ? args.source.keys + first : nullptr,
+                                 out_keys,
+                                 out_scores};
+    await_previous_kernel();
+    const int listed = min_of(args.topk, places.end - places.start);
+    selection.write(listed, is_last && args.sorts);
+    if (!is_last) return;
+    for (int i = listed + thread_index(); i < args.topk; i += kThreads) out_keys[i] = -1;
   }
 
  private:
-  HIPATTN_DEVICE RowSelection(const float* scores, IndexRange range, char* lds)
-      : scores_(scores),
-        range_(range),
-        ranks_(reinterpret_cast<uint64_t*>(lds)),
-        counts_(reinterpret_cast<int*>(lds)) {}
+  // The `count` ranks among which the lowest that is wanted lies. Another `above` are wanted.
+  struct Band {
+    RankRange range;
+    int count;
+    int above = 0;
+    int shift = 64;  // of the last digit that was counted
 
-  HIPATTN_DEVICE void write(int32_t* out, int topk) const {
-    const int visible = range_.end - range_.start;
-    const int listed = min_of(topk, visible);
-    uint64_t ceiling = ~uint64_t{0};
+    HIPATTN_DEVICE int kept() const { return above + count; }
+  };
+
+  HIPATTN_DEVICE RowSelection(SelectLds& lds, ScoredRanks row, const int32_t* keys, int32_t* out_keys,
+                              float* out_scores)
+      : lds_(lds), row_(row), keys_(keys), out_keys_(out_keys), out_scores_(out_scores) {}
+
+  HIPATTN_DEVICE void write(int listed, bool sorts) const {
+    const auto hold = [&](int number, uint64_t rank) HIPATTN_LAMBDA { lds_.ranks[number] = rank; };
+    RankRange rest;
     HIPATTN_NO_UNROLL
-    for (int done = 0; done < listed; done += kRoundKeys) {
-      const int wanted = min_of(kRoundKeys, listed - done);
-      sort(gather(find_floor(ceiling, visible - done, wanted), ceiling));
-      for (int i = thread_index(); i < wanted; i += kThreads)
-        out[done + i] = static_cast<int32_t>(~ranks_[i]);
-      ceiling = ranks_[wanted - 1] - 1;
-      workgroup_sync();
+    for (int done = 0; done < listed;) {
+      const int wanted = sorts ? min_of(kRoundKeys, listed - done) : listed;
+      Band band{rest, row_.places.end - row_.places.start - done};
+      narrow(band, row_, wanted, max_of(wanted, kSelectCapacity));
+      const RankRange kept{band.range.floor, rest.ceiling};
+      if (wanted > kSelectCapacity) {
+        return filter_in_order(row_, kept, lds_, [&](int number, uint64_t rank) HIPATTN_LAMBDA {
+          put(number, rank, key_of(rank));
+        });
+      }
+      filter_in_order(row_, kept, lds_, hold);
+      lds_sync();
+      if (sorts) {
+        RankSort(lds_, band.kept()).run(wanted);
+      } else if (band.kept() > wanted) {
+        const HeldRanks held{lds_, {0, band.kept()}};
+        narrow(band, held, wanted, wanted);
+        filter_in_order(held, {band.range.floor}, lds_, hold);
+        lds_sync();
+      }
+      put_held(done, wanted);
+      rest.ceiling = lds_.ranks[wanted - 1] - 1;  // the next round passes a barrier before it writes there
+      done += wanted;
     }
-    for (int i = listed + thread_index(); i < topk; i += kThreads) out[i] = -1;
   }
 
-  // Calls `visit(rank)` for this thread's share of the ranks from `floor` to `ceiling`.
-  template <class Visit>
-  HIPATTN_DEVICE void scan(uint64_t floor, uint64_t ceiling, const Visit& visit) const {
-    constexpr int kInFlight = 8;
+  // Counts further digits, until the band and the ranks above it are at most `room`.
+  template <class Source>
+  HIPATTN_DEVICE void narrow(Band& band, const Source& source, int wanted, int room) const {
+    RankRange& range = band.range;
     HIPATTN_NO_UNROLL
-    for (int first = range_.start + thread_index(); first < range_.end; first += kInFlight * kThreads) {
-      float scores[kInFlight];
+    while (band.kept() > room) {
+      band.shift = max_of(band.shift - kSelectDigitBits, 0);
+      int* own = lds_.counts + phase_thread();
       HIPATTN_UNROLL
-      for (int i = 0; i < kInFlight; ++i) scores[i] = scores_[min_of(first + i * kThreads, range_.end - 1)];
+      for (int d = 0; d < kThreadDigits; ++d) own[d * kThreads] = 0;
+      lds_sync();
+      count_digits(source, range, band.shift, lds_);
+      lds_sync();
+      find_digit(band.above, wanted);
+      band.above = lds_.above;
+      band.count = lds_.count;
+      range.floor += static_cast<uint64_t>(lds_.digit) << band.shift;
+      range.ceiling = min_of(range.ceiling, range.floor + ((uint64_t{1} << band.shift) - 1));
+    }
+  }
+
+  // Leaves in LDS the digit at which the ranks, from the top, come to `wanted`.
+  HIPATTN_DEVICE void find_digit(int above, int wanted) const {
+    const int first = (kThreads - 1 - phase_thread()) * kThreadDigits;
+    uint32_t sum = 0;
+    HIPATTN_UNROLL
+    for (int d = 0; d < kThreadDigits; ++d) sum += lds_.counts[first + d];
+    above += static_cast<int>(sum_over_threads(sum, lds_).before);
+    if (above < wanted && above + static_cast<int>(sum) >= wanted) {
+      int digit = first + kThreadDigits - 1;
+      for (; above + lds_.counts[digit] < wanted; --digit) above += lds_.counts[digit];
+      lds_.digit = digit;
+      lds_.above = above;
+      lds_.count = lds_.counts[digit];
+    }
+    lds_sync();
+  }
+
+  HIPATTN_DEVICE int key_of(uint64_t rank) const {
+    return keys_ != nullptr ? keys_[place_in(rank)] : place_in(rank);
+  }
+
+  HIPATTN_DEVICE void put(int number, uint64_t rank, int key) const {
+    out_keys_[number] = key;
+    if (out_scores_ != nullptr) out_scores_[number] = score_in(rank);
+  }
+
+  HIPATTN_DEVICE void put_held(int first_number, int count) const {
+    constexpr int kInFlight = kRoundKeys / kThreads;
+    HIPATTN_NO_UNROLL
+    for (int first = phase_thread(); first < count; first += kRoundKeys) {
+      uint64_t ranks[kInFlight];
+      int keys[kInFlight];
       HIPATTN_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        const int key = first + i * kThreads;
-        const uint64_t rank = rank_of(scores[i], key);
-        if (key < range_.end && rank >= floor && rank <= ceiling) visit(rank);
+        ranks[i] = lds_.ranks[min_of(first + i * kThreads, count - 1)];
+        keys[i] = key_of(ranks[i]);
+      }
+      HIPATTN_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        if (const int at = first + i * kThreads; at < count) put(first_number + at, ranks[i], keys[i]);
       }
     }
   }
 
-  // Of the `count` ranks up to `ceiling`, the floor has at least `wanted` above it, and few enough to sort.
-  HIPATTN_DEVICE uint64_t find_floor(uint64_t ceiling, int count, int wanted) const {
-    const int room = max_of(2 * power_of_two_from(wanted), kThreads);
-    uint64_t floor = 0;
-    int above = 0;  // the ranks above `ceiling` that this round has passed
-    HIPATTN_NO_UNROLL
-    for (int shift = 64; above + count > room;) {
-      shift = max_of(shift - kDigitBits, 0);
-      count_digits(floor, ceiling, shift);
-      int digit = 0;
-      for (int level = 2; level >= 0; --level) {
-        const int* counts = counts_at(level);
-        for (digit = (digit + 1) * kFan - 1; above + counts[digit] < wanted; --digit) above += counts[digit];
-      }
-      count = counts_[digit];
-      floor += static_cast<uint64_t>(digit) << shift;
-      ceiling = min_of(ceiling, floor + ((uint64_t{1} << shift) - 1));
-      workgroup_sync();
-    }
-    return floor;
-  }
-
-  // Level 0 counts each digit, and each higher level sums kFan entries of the one below.
-  HIPATTN_DEVICE int* counts_at(int level) const {
-    return counts_ + (level > 0 ? kDigits : 0) + (level > 1 ? kDigits / kFan : 0);
-  }
-
-  HIPATTN_DEVICE void count_digits(uint64_t floor, uint64_t ceiling, int shift) const {
-    for (int digit = thread_index(); digit < kDigits; digit += kThreads) counts_[digit] = 0;
-    workgroup_sync();
-    scan(floor, ceiling,
-         [&](uint64_t rank) HIPATTN_LAMBDA { count_atomically(&counts_[(rank - floor) >> shift]); });
-    workgroup_sync();
-    for (int level = 1, entries = kDigits / kFan; level <= 2; ++level, entries /= kFan) {
-      if (const int entry = thread_index(); entry < entries) {
-        int sum = 0;
-        for (int i = 0; i < kFan; ++i) sum += counts_at(level - 1)[entry * kFan + i];
-        counts_at(level)[entry] = sum;
-      }
-      workgroup_sync();
-    }
-  }
-
-  // Returns the number of ranks, after padding with zeros to a power of two.
-  HIPATTN_DEVICE int gather(uint64_t floor, uint64_t ceiling) const {
-    int* count = reinterpret_cast<int*>(ranks_ + kSelectCapacity);
-    if (thread_index() == 0) *count = 0;
-    workgroup_sync();
-    scan(floor, ceiling, [&](uint64_t rank) HIPATTN_LAMBDA { ranks_[count_atomically(count)] = rank; });
-    workgroup_sync();
-    const int padded = power_of_two_from(*count);
-    for (int i = *count + thread_index(); i < padded; i += kThreads) ranks_[i] = 0;
-    workgroup_sync();
-    return padded;
-  }
-
-  // A bitonic sort, into falling order.
-  HIPATTN_DEVICE void sort(int count) const {
-    for (int run = 2; run <= count; run *= 2) {
-      for (int gap = run / 2; gap > 0; gap /= 2) {
-        for (int pair = thread_index(); pair < count / 2; pair += kThreads) {
-          const int low = 2 * pair - (pair & (gap - 1));
-          const uint64_t first = ranks_[low];
-          const uint64_t second = ranks_[low + gap];
-          if ((first < second) == ((low & run) == 0)) {
-            ranks_[low] = second;
-            ranks_[low + gap] = first;
-          }
-        }
-        workgroup_sync();
-      }
-    }
-  }
-
-  static HIPATTN_DEVICE int power_of_two_from(int count) {
-    int power = 1;
-    while (power < count) power *= 2;
-    return power;
-  }
-
-  const float* scores_;
-  IndexRange range_;
-  uint64_t* ranks_;
-  int* counts_;
+  SelectLds& lds_;
+  ScoredRanks row_;
+  const int32_t* keys_;
+  int32_t* out_keys_;
+  float* out_scores_;
 };
 
 // There is one instance, and its parameters mean nothing.

@@ -106,11 +106,6 @@ constexpr IndexerTiles indexer_tiles(Family family, KernelPath path, DType dtype
   return {choice, kind, depth, path == KernelPath::rocwmma, is_pipelined};
 }
 
-// The selection kernel sorts up to this many candidates at once. Its counters share their LDS.
-inline constexpr int kSelectCapacity = 4096;
-inline constexpr int kSelectThreads = 512;
-inline constexpr int kSelectLdsBytes = kSelectCapacity * int{sizeof(uint64_t)} + kChunkBytes;
-
 inline constexpr int kPageCheckThreads = 256;
 inline constexpr int kPageCheckEntries = 8 * kPageCheckThreads;  // of the table, for each workgroup
 

@@ -35,7 +35,7 @@ KernelPath choose_path(const char* op, KernelPath requested, const PathObstacles
 }
 
 Explanation explain_plan(KernelPath requested, KernelPath chosen, const PathObstacles& obstacles,
-                         int64_t workspace_bytes, std::initializer_list<Launch> launches) {
+                         int64_t workspace_bytes, const std::vector<Launch>& launches) {
   Explanation explanation{.path = chosen, .workspace_bytes = workspace_bytes};
   for (const Launch& launch : launches) {
     if (launch.workgroups > 0) explanation.launches.push_back(launch);

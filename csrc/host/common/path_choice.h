@@ -1,7 +1,7 @@
 // Chooses between an op's paths, and says why.
 #pragma once
 
-#include <initializer_list>
+#include <vector>
 
 #include "hipattn/plan.h"
 
@@ -23,6 +23,6 @@ KernelPath choose_path(const char* op, KernelPath requested, const PathObstacles
 
 // What every op explains: why each other path was passed over, and the launches that have workgroups.
 Explanation explain_plan(KernelPath requested, KernelPath chosen, const PathObstacles& obstacles,
-                         int64_t workspace_bytes, std::initializer_list<Launch> launches);
+                         int64_t workspace_bytes, const std::vector<Launch>& launches);
 
 }  // namespace hipattn::host

@@ -10,6 +10,7 @@
 #include "host/indexer/inputs.h"
 #include "host/indexer/kernels.h"
 #include "host/indexer/page_check.h"
+#include "host/indexer/select.h"
 
 namespace hipattn {
 namespace {
@@ -42,8 +43,10 @@ void check_launch(const Params& params, const IndexerPlan& plan, const Device& d
   check.option("paged_keys", planned.paged_keys, params.paged_keys);
   check.option("is_packed", planned.is_packed, params.is_packed);
   check.output("out", planned.out, params.out);
-  if constexpr (std::is_same_v<Params, IndexerTopkParams>)
+  if constexpr (std::is_same_v<Params, IndexerTopkParams>) {
     check.option("workspace_limit", planned.workspace_limit, params.workspace_limit);
+    check.option("sorted", planned.sorted, params.sorted);
+  }
   host::check_indexer_numbers(params.scale, params.ratio, params.pos0);
   host::require_contiguous_rows("out", params.out);
 }
@@ -123,9 +126,11 @@ IndexerPlan plan_window(const char* op, const IndexerTopkParams& inputs, int64_t
 Explanation explain(const IndexerInputs& inputs, const IndexerPlan& plan, const Device& device,
                     KernelPath requested) {
   const KernelId& kernel = plan.scores.kernel;
-  Explanation explanation =
-      host::explain_plan(requested, plan.path, indexer::obstacles_to(inputs, device), plan.workspace_bytes,
-                         {plan.scores, plan.select, plan.page_check});
+  std::vector<Launch> launches{plan.scores};
+  launches.insert(launches.end(), plan.selects.begin(), plan.selects.end());
+  launches.push_back(plan.page_check);
+  Explanation explanation = host::explain_plan(requested, plan.path, indexer::obstacles_to(inputs, device),
+                                               plan.workspace_bytes, launches);
   explanation.tiles = {{"keys", plan.tile_keys},
                        {"tokens", plan.workgroup_tokens},
                        {"heads", plan.tile_heads},
@@ -190,18 +195,19 @@ IndexerPlan plan_indexer_topk(const IndexerTopkParams& params, const Device& dev
   if (params.out.numel() == 0) return plan_window("indexer_topk", params, 0, 0, device, path);
 
   // A window is some whole batches, or some tokens of one. Windows are as even as their number allows.
-  const int64_t row_bytes = host::key_count(params) * element_bytes(DType::f32);
-  const int64_t rows =
-      std::clamp<int64_t>(params.workspace_limit / std::max<int64_t>(row_bytes, 1), 1, host::kMaxCount);
-  const auto even_part = [](int64_t count, int64_t most) { return ceil_div(count, ceil_div(count, most)); };
-  IndexerPlan plan =
-      plan_window("indexer_topk", params, even_part(batches, std::max<int64_t>(rows / tokens, 1)),
-                  even_part(tokens, rows), device, path);
-  plan.select = {{"hip/indexer/select.h", "IndexerSelect"},
-                 plan.window_batches * plan.window_tokens,
-                 kernels::kSelectThreads,
-                 kernels::kSelectLdsBytes};
-  plan.workspace_bytes = plan.select.workgroups * row_bytes;
+  const auto window_for = [&](detail::RowSharing sharing) {
+    const int64_t row_bytes = std::max<int64_t>(host::select_workspace_bytes(params, sharing, 1), 1);
+    const int64_t rows = std::clamp<int64_t>(params.workspace_limit / row_bytes, 1, host::kMaxCount);
+    const auto even_part = [](int64_t count, int64_t most) { return ceil_div(count, ceil_div(count, most)); };
+    return std::pair{even_part(batches, std::max<int64_t>(rows / tokens, 1)), even_part(tokens, rows)};
+  };
+  const auto [most_batches, most_tokens] = window_for({});
+  const detail::RowSharing sharing = host::plan_row_sharing(params, most_batches * most_tokens, device);
+  const auto [window_batches, window_tokens] = window_for(sharing);
+  IndexerPlan plan = plan_window("indexer_topk", params, window_batches, window_tokens, device, path);
+  plan.sharing = sharing;
+  plan.selects = host::select_launches(params, sharing, window_batches * window_tokens);
+  plan.workspace_bytes = host::select_workspace_bytes(params, sharing, window_batches * window_tokens);
   return plan;
 }
 
@@ -212,7 +218,8 @@ Explanation explain_indexer_scores(const IndexerScoresParams& params, const Devi
 Explanation explain_indexer_topk(const IndexerTopkParams& params, const Device& device, KernelPath path) {
   const IndexerPlan plan = plan_indexer_topk(params, device, path);
   Explanation explanation = explain(params, plan, device, path);
-  explanation.tiles.emplace_back("window_rows", plan.select.workgroups);
+  explanation.tiles.emplace_back("window_rows", plan.window_batches * plan.window_tokens);
+  if (plan.sharing.levels > 0) explanation.tiles.emplace_back("part_keys", plan.sharing.part_keys);
   return explanation;
 }
 
@@ -230,31 +237,21 @@ void launch_indexer_scores(const IndexerScoresParams& params, const IndexerPlan&
 void launch_indexer_topk(const IndexerTopkParams& params, const IndexerPlan& plan, void* workspace,
                          Queue& queue) {
   check_launch(params, plan, queue.device());
-  if (plan.select.workgroups == 0) return;
+  if (plan.selects.empty()) return;
   host::require_workspace(workspace, plan.workspace_bytes);
-  const auto& [all_batches, all_tokens, topk] = params.out.size;
+  const int64_t all_batches = params.out.size[0];
+  const int64_t all_tokens = params.out.size[1];
   kernels::IndexerScoresArgs scores = host::indexer_args(params);
-  kernels::IndexerSelectArgs select{static_cast<const float*>(workspace),
-                                    scores.out_keys,
-                                    scores.visibility,
-                                    {},
-                                    static_cast<int32_t*>(params.out.data),
-                                    params.out.stride[0],
-                                    params.out.stride[1],
-                                    static_cast<int>(topk)};
-  Launch select_launch = plan.select;
   for (int64_t batch = 0; batch < all_batches; batch += plan.window_batches) {
     for (int64_t token = 0; token < all_tokens; token += plan.window_tokens) {
       const int64_t batches = std::min(plan.window_batches, all_batches - batch);
       const int64_t tokens = std::min(plan.window_tokens, all_tokens - token);
-      scores.rows = select.rows = {static_cast<int>(batch), static_cast<int>(token),
-                                   Divisor::of(static_cast<int>(tokens))};
+      scores.rows = {static_cast<int>(batch), static_cast<int>(token), Divisor::of(static_cast<int>(tokens))};
       if (plan.scores.workgroups > 0) {
         launch_window(scores, params, plan,
                       dense_view<3>(workspace, DType::f32, {batches, tokens, scores.out_keys}), queue);
       }
-      select_launch.workgroups = batches * tokens;
-      queue.launch(select_launch, &select);
+      host::launch_select(params, plan.sharing, scores, batches * tokens, workspace, queue);
     }
   }
   host::launch_page_check(plan.page_check, params, params.out, queue);

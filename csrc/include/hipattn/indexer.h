@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "hipattn/plan.h"
 #include "hipattn/queue.h"
@@ -57,7 +58,18 @@ struct IndexerTopkParams : IndexerInputs {
   TensorView<3> out;
   // The most workspace to use, unless one row of scores is larger.
   int64_t workspace_limit = int64_t{128} << 20;
+  bool sorted = true;  // without it, the same keys come in rising order, and then -1
 };
+
+namespace detail {
+
+// Each of `levels` launches cuts top-k's rows into parts, and keeps the best keys of each part.
+struct RowSharing {
+  int levels = 0;
+  int part_keys = 0;
+};
+
+}  // namespace detail
 
 struct IndexerPlan {
   KernelPath path = KernelPath::scalar;
@@ -65,13 +77,14 @@ struct IndexerPlan {
 
   // Internal. Top-k repeats these launches for each window of rows that fits the workspace.
   Launch scores;
-  Launch select;      // has workgroups only for top-k
-  Launch page_check;  // has workgroups only for paged keys, and runs once
+  std::vector<Launch> selects;  // only for top-k
+  Launch page_check;            // has workgroups only for paged keys, and runs once
   int64_t window_batches = 0, window_tokens = 0;
   int workgroup_tokens = 1;
   int tile_keys = 0, tile_heads = 0;
   int tail_groups = 0;  // the last groups of tokens, which several workgroups share
   int key_splits = 1;
+  detail::RowSharing sharing;
   detail::PlanBasis<IndexerTopkParams> basis;  // for scores too
 };
 

@@ -19,7 +19,7 @@ Tensor indexer_kernel(const Tensor& q, const Tensor& k, const Tensor& weights, d
                       SymInt pos0, int64_t ratio, const OptionalTensor& k_start, const OptionalTensor& k_end,
                       const OptionalTensor& k_scale, bool round_to_half, bool use_fast_accum,
                       const OptionalTensor& block_table, const OptionalTensor& positions, SymInt paged_keys,
-                      OptionalType packed_dtype, OptionalCount topk, std::string_view path) {
+                      OptionalType packed_dtype, OptionalCount topk, bool sorted, std::string_view path) {
   const Call call(topk ? "indexer_topk" : "indexer_scores", "q", q);
   IndexerInputs inputs;
   inputs.q = call.view<4>("q", q);
@@ -47,8 +47,9 @@ Tensor indexer_kernel(const Tensor& q, const Tensor& k, const Tensor& weights, d
   Tensor out =
       call.output({q.size(0), q.size(1), topk ? topk->expect_int() : keys}, topk ? at::kInt : at::kFloat);
   if (topk) {
-    call.run(IndexerTopkParams{inputs, call.view<3>("out", out)}, path_named(path), plan_indexer_topk,
-             explain_indexer_topk, launch_indexer_topk);
+    IndexerTopkParams params{inputs, call.view<3>("out", out)};
+    params.sorted = sorted;
+    call.run(params, path_named(path), plan_indexer_topk, explain_indexer_topk, launch_indexer_topk);
   } else {
     call.run(IndexerScoresParams{inputs, call.view<3>("out", out)}, path_named(path), plan_indexer_scores,
              explain_indexer_scores, launch_indexer_scores);
@@ -65,7 +66,7 @@ const auto& private_op() {
 Tensor indexer_scores(const Tensor& q, const Tensor& k, const Tensor& weights, double scale, bool causal,
                       SymInt pos0, int64_t ratio, const OptionalTensor& k_start, const OptionalTensor& k_end,
                       const OptionalTensor& k_scale, bool round_to_half, bool use_fast_accum,
-                      OptionalCount topk, OptionalPath path) {
+                      OptionalCount topk, bool sorted, OptionalPath path) {
   const TorchApi api{"q", q};
   const auto queries = api.operand("q", q);
   host::check_indexer_queries(queries, api.operand("weights", weights));
@@ -76,12 +77,13 @@ Tensor indexer_scores(const Tensor& q, const Tensor& k, const Tensor& weights, d
   if (topk) host::check_row_length("topk", "topk", *topk);
   return private_op().call(q, k, weights, scale, causal, std::move(pos0), ratio, k_start, k_end, k_scale,
                            round_to_half, use_fast_accum, std::nullopt, std::nullopt, 0, std::nullopt, topk,
-                           resolve_path(path));
+                           sorted, resolve_path(path));
 }
 
 Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weights, const Tensor& block_table,
                      const Tensor& seqlens_k, OptionalCount topk, double scale, const OptionalTensor& k_scale,
-                     OptionalCount max_keys, bool round_to_half, bool use_fast_accum, OptionalPath path) {
+                     OptionalCount max_keys, bool round_to_half, bool use_fast_accum, bool sorted,
+                     OptionalPath path) {
   const TorchApi api{"q", q};
   const auto queries = api.operand("q", q);
   host::check_indexer_queries(queries, api.operand("weights", weights));
@@ -109,7 +111,7 @@ Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weigh
   const OptionalTensor none;
   return private_op().call(q, k_cache, weights, scale, causal, -q.sym_size(1), 1, none,
                            causal ? none : seqlens_k, k_scale, round_to_half, use_fast_accum, block_table,
-                           causal ? seqlens_k : none, keys, packed_dtype, topk, resolve_path(path));
+                           causal ? seqlens_k : none, keys, packed_dtype, topk, sorted, resolve_path(path));
 }
 
 // NOLINTEND(performance-unnecessary-value-param)
@@ -121,12 +123,12 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
             "indexer_scores(Tensor q, Tensor k, Tensor weights, float scale=1.0, bool causal=False, "
             "SymInt pos0=0, int ratio=1, Tensor? k_start=None, Tensor? k_end=None, Tensor? k_scale=None, "
             "bool round_to_half=False, bool use_fast_accum=False, *, SymInt? _topk=None, "
-            "str? _path=None) -> Tensor");
+            "bool _sorted=True, str? _path=None) -> Tensor");
   library.impl("indexer_scores", c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(indexer_scores));
   define_op(library,
             "_paged_indexer(Tensor q, Tensor k_cache, Tensor weights, Tensor block_table, Tensor seqlens_k, "
             "SymInt? topk, float scale, Tensor? k_scale, SymInt? max_keys, bool round_to_half, "
-            "bool use_fast_accum=False, *, str? _path=None) -> Tensor");
+            "bool use_fast_accum=False, bool sorted=True, *, str? _path=None) -> Tensor");
   library.impl("_paged_indexer", c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(paged_indexer));
   // Autocast leaves the weights as they are: the kernels keep them in fp32.
   for (const char* name : {"indexer_scores", "_paged_indexer"}) register_autocast(library, name, 2);
@@ -136,7 +138,7 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
       "_indexer_scores(Tensor q, Tensor k, Tensor weights, float scale, bool causal, SymInt pos0, int ratio, "
       "Tensor? k_start, Tensor? k_end, Tensor? k_scale, bool round_to_half, bool use_fast_accum, "
       "Tensor? block_table, Tensor? positions, SymInt paged_keys, ScalarType? packed_dtype, SymInt? topk, "
-      "str path) -> Tensor");
+      "bool sorted, str path) -> Tensor");
   library.impl("_indexer_scores", c10::DispatchKey::CUDA, TORCH_FN(indexer_kernel));
   register_autograd_shortcut(library, "_indexer_scores");
 }

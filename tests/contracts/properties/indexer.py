@@ -9,14 +9,14 @@ import hipattn
 from hipattn._testing import accuracy
 from tests.contracts.properties.case import Case, Error
 from tests.contracts.properties.memory import bits
-from tests.ops.indexer.helpers import expected_scores, pack, usual_share, visible_keys
+from tests.ops.indexer.helpers import by_key, expected_scores, pack, usual_share, visible_keys
 
 _SHARE_IF_ROUNDED = 2e-3
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class IndexerCase(Case):
-    """A subclass defines `fill`, `call(tensors, *topk)` and `dense_operands(tensors)`."""
+    """A subclass defines `fill`, `call(tensors, *topk, **order)` and `dense_operands(tensors)`."""
 
     batch: int = 1
     tokens: int = 1
@@ -34,6 +34,7 @@ class IndexerCase(Case):
     out_of_range: bool = False
     """Some ranges or lengths are out of range."""
     topk: int | None = None
+    sorts: bool = True
 
     def add_operands(self, values, *key_rows, may_expand=True):
         values.add_normal("q", (self.batch, self.tokens, self.heads, self.size), self.dtype, self.spread)
@@ -52,7 +53,7 @@ class IndexerCase(Case):
     def run(self, tensors):
         results = {"scores": self.call(tensors)}
         if self.topk is not None:
-            results["topk"] = self.call(tensors, self.topk)
+            results["topk"] = self.call(tensors, self.topk, sorted=self.sorts)
         return results
 
     def errors(self, tensors, results):
@@ -69,7 +70,8 @@ class IndexerCase(Case):
             listed = F.pad(keys.masked_fill(ranked == -torch.inf, -1), (0, self.topk), value=-1)[
                 ..., : self.topk
             ]
-            is_right = torch.equal(results["topk"], listed.int().masked_fill(void_lists, -1))
+            listed = listed.int().masked_fill(void_lists, -1)
+            is_right = torch.equal(results["topk"], listed if self.sorts else by_key(listed))
             assert is_right or scores.isnan().any(), "topk is not the order of the scores"
         largest = exact.nan_to_num(0, 0, 0).abs().max().item() if exact.numel() else 0.0
         is_rounded = self.round_to_half and self.dtype == torch.float32
@@ -95,11 +97,11 @@ class Indexer(IndexerCase):
         values.mark_unused("k", unseen[..., None])
         values.mark_unused("k_scale", unseen)
 
-    def call(self, tensors, *topk):
+    def call(self, tensors, *topk, **order):
         options = self.dense_operands(tensors)
         operands = [options.pop(name) for name in ("q", "k", "weights")]
         function = hipattn.indexer_topk if topk else hipattn.indexer_scores
-        return function(*operands, *topk, **self.options(), **options)
+        return function(*operands, *topk, **self.options(), **options, **order)
 
     def dense_operands(self, tensors):
         return {**tensors, "causal": self.causal, "pos0": self.pos0, "ratio": self.ratio}
@@ -140,7 +142,7 @@ class PagedIndexer(IndexerCase):
             cache = pack(*(values.soiled(name, torch.nan) for name in ("k", "k_scale")), self.packing)
             values.add("k_cache", cache.flatten(1) if self.has_whole_pages else cache, may_expand=False)
 
-    def call(self, tensors, *topk):
+    def call(self, tensors, *topk, **order):
         cache, scales = tensors["k"], tensors.get("k_scale")
         if self.packing is not None:
             cache, scales = tensors["k_cache"], None
@@ -148,7 +150,7 @@ class PagedIndexer(IndexerCase):
             cache = cache.view(self.key_dtype) if self.key_dtype else cache
         function = hipattn.paged_indexer_topk if topk else hipattn.paged_indexer_scores
         operands = tensors["q"], cache, tensors["weights"], tensors["block_table"], tensors["seqlens_k"]
-        return function(*operands, *topk, k_scale=scales, max_keys=self.max_keys, **self.options())
+        return function(*operands, *topk, k_scale=scales, max_keys=self.max_keys, **self.options(), **order)
 
     def void_sequences(self, tensors):
         capacity = tensors["block_table"].size(1) * self.page_size

@@ -441,6 +441,10 @@ def _indexer(draw, scope, names):
         # More tiles than the GPU runs at once, so that a workgroup takes several tokens.
         tokens = draw(st.integers(300, 1200)) // batch
         keys = draw(_count(2 * scores / batch / tokens))
+    elif heads <= 64 and draw(_mostly(False, True, odds=3 if scope.is_gpu else 30)):
+        # A row that top-k shares among workgroups.
+        batch, tokens = 1, draw(_count(4 if scope.is_gpu else 1))
+        keys = draw(st.integers(2**15, 2**18 if scope.is_gpu else 2**15 + 99))
     sizes = {"batch": batch, "tokens": tokens, "keys": keys, "heads": heads, "size": size}
     if empty := draw(_mostly(None, *sizes, odds=20)):
         sizes[empty] = 0
@@ -454,6 +458,7 @@ def _indexer(draw, scope, names):
         "has_key_scales": draw(st.booleans()),
         "out_of_range": draw(_mostly(False, True)),
         "topk": draw(st.none() | _count(keys + 70, least=0)),
+        "sorts": draw(st.booleans()),
     }
 
 

@@ -270,14 +270,35 @@ TEST_CASE("indexer plan: empty calls launch nothing, but top-k of no keys still 
   CHECK(explain_indexer_topk(topk_of(2, 3, 5, 0), device).launches.empty());
   const IndexerPlan plan = plan_indexer_topk(topk_of(2, 3, 0, 4), device);
   CHECK(plan.scores.workgroups == 0);
-  CHECK(plan.select.workgroups == 6);
+  REQUIRE(plan.selects.size() == 1);
+  CHECK(plan.selects[0].workgroups == 6);
 }
 
 TEST_CASE("indexer plan: top-k's workspace is bounded, and holds at least one row") {
   const Device device = device_named("gfx942");
   CHECK(plan_indexer_topk(topk_of(1, 8192, 131072, 2048), device).workspace_bytes == 128 << 20);
   CHECK(plan_indexer_topk(topk_of(1000, 2, 131072, 2048), device).workspace_bytes <= 128 << 20);
-  CHECK(plan_indexer_topk(topk_of(2, 3, 1 << 26, 8), device).workspace_bytes == 1 << 28);
+  for (const int64_t keys : {1 << 20, 1 << 24, (1 << 25) - 9, 1 << 25})
+    CHECK(plan_indexer_topk(topk_of(1, 32, keys, 2048), device).workspace_bytes <= 128 << 20);
+  const IndexerPlan longest = plan_indexer_topk(topk_of(2, 3, 1 << 26, 8), device);
+  CHECK(longest.window_batches * longest.window_tokens == 1);
+  CHECK(longest.workspace_bytes >= 1 << 28);
+}
+
+TEST_CASE("indexer plan: top-k shares rows only where they are few, and much longer than the lists") {
+  const auto workgroups = [](int64_t tokens, int64_t keys, int64_t topk) {
+    std::vector<int64_t> counts;
+    for (const Launch& launch :
+         plan_indexer_topk(topk_of(1, tokens, keys, topk), device_named("gfx942")).selects)
+      counts.push_back(launch.workgroups);
+    return counts;
+  };
+  CHECK(workgroups(1, 131072, 2048) == std::vector<int64_t>{8, 1});
+  CHECK(workgroups(3, 131072, 512) == std::vector<int64_t>{48, 3});
+  CHECK(workgroups(1, 1 << 20, 2048) == std::vector<int64_t>{64, 8, 1});
+  CHECK(workgroups(200, 131072, 2048) == std::vector<int64_t>{200});
+  CHECK(workgroups(1, 16384, 2048) == std::vector<int64_t>{1});
+  CHECK(workgroups(1, 131072, 70000) == std::vector<int64_t>{1});
 }
 
 TEST_CASE("indexer plan: bad parameters are named") {

@@ -454,6 +454,7 @@ TEST_CASE("refusals: the indexer") {
   check_indexer(op);
   op.needs_workspace();
   op.holds_to_option("workspace_limit", &IndexerTopkParams::workspace_limit);
+  op.holds_to_option("sorted", &IndexerTopkParams::sorted);
 
   DryQueue queue;
   CHECK_THROWS_WITH_AS(launch_indexer_topk(topk, plan_indexer_scores(scores, queue.gpu), nullptr, queue),

@@ -34,7 +34,7 @@ struct IndexerProblem {
   }
 
   // The lists that these scores give.
-  Values expected_topk(const Values& scores, int64_t topk) const {
+  Values expected_topk(const Values& scores, int64_t topk, bool sorted = true) const {
     Values lists;
     for (int64_t row = 0; row < batch * tokens; ++row) {
       Values list;
@@ -44,6 +44,7 @@ struct IndexerProblem {
       const auto score_of = [&](double key) { return scores[row * keys + static_cast<int64_t>(key)]; };
       std::stable_sort(list.begin(), list.end(),
                        [&](double a, double b) { return score_of(a) > score_of(b); });
+      if (!sorted) std::sort(list.begin(), list.begin() + std::min(topk, static_cast<int64_t>(list.size())));
       list.resize(topk, -1);
       lists.insert(lists.end(), list.begin(), list.end());
     }
@@ -66,11 +67,13 @@ struct IndexerProblem {
     return run_scores(path, [](IndexerPlan& /*plan*/) {});
   }
 
-  Values run_topk(int64_t topk, int64_t workspace_limit) const {
+  Values run_topk(int64_t topk, int64_t workspace_limit, bool sorted = true, size_t selects = 1) const {
     std::vector<Buffer> buffers;
     const Buffer out(DType::i32, Values(batch * tokens * topk, -2));
-    const IndexerTopkParams params{upload(buffers), out.view<3>({batch, tokens, topk}), workspace_limit};
+    const IndexerTopkParams params{upload(buffers), out.view<3>({batch, tokens, topk}), workspace_limit,
+                                   sorted};
     const IndexerPlan plan = plan_indexer_topk(params, test_queue().device());
+    CHECK(plan.selects.size() == selects);
     launch_indexer_topk(params, plan, Buffer::workspace(plan.workspace_bytes).data(), test_queue());
     return out.download();
   }

@@ -199,5 +199,21 @@ TEST_CASE("indexer: top-k lists the scores in order, a window of rows at a time"
   CHECK_CLOSE(problem.run_topk(20, 2 * 600 * sizeof(float)), expected);
 }
 
+TEST_CASE("indexer: top-k sorts tied scores, or lists the same keys in rising order") {
+  IndexerProblem problem{kBf16, kBf16, 1, 1, 300, 1, 72};
+  problem.weights = {1};  // half of the scores are 0
+  const Values scores = problem.run_scores();
+  for (const bool sorted : {true, false})
+    CHECK_CLOSE(problem.run_topk(200, 1 << 20, sorted), problem.expected_topk(scores, 200, sorted));
+}
+
+TEST_CASE("indexer: workgroups share top-k's long row") {
+  IndexerProblem problem{kBf16, kBf16, 1, 1, 33000, 2, 72};
+  problem.weights = {1, -1};
+  problem.k_start = {4};
+  problem.k_end = {8500};
+  CHECK_CLOSE(problem.run_topk(90, 1 << 20, true, 2), problem.expected_topk(problem.run_scores(), 90));
+}
+
 }  // namespace
 }  // namespace hipattn::test

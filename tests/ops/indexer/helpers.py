@@ -48,6 +48,13 @@ def expected_topk(scores, visible, topk):
     return torch.tensor(lists, dtype=torch.int32, device=scores.device).view(*scores.shape[:-1], topk)
 
 
+def by_key(lists):
+    """What `sorted=False` gives for these lists: rising keys, and then -1."""
+    last = torch.iinfo(torch.int32).max
+    rising = lists.masked_fill(lists < 0, last).sort(dim=-1).values
+    return rising.masked_fill(rising == last, -1)
+
+
 def usual_share(q, use_fast_accum=False):
     """Hopper's fp8 units, which must be asked for, keep fewer bits of a sum than float32 does."""
     on_hopper = q.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(q.device) == (9, 0)

@@ -11,6 +11,7 @@ from tests.ops.indexer.helpers import (
     FNUZ,
     assert_same,
     assert_scores,
+    by_key,
     expected_scores,
     expected_topk,
     int32,
@@ -139,6 +140,7 @@ def test_pages_of_any_size(one_of_each, page_size):
     assert_same(hipattn.paged_indexer_scores(*inputs[:4], k_end, k_scale=scales), scores)
     lists = hipattn.paged_indexer_topk(*inputs, 300, k_scale=scales)
     assert_same(lists, expected_topk(scores, expected.isfinite(), 300))
+    assert_same(hipattn.paged_indexer_topk(*inputs, 300, sorted=False, k_scale=scales), by_key(lists))
 
 
 def test_max_keys_cuts_or_pads_each_row(one_of_each):

@@ -49,6 +49,7 @@ def indexer_topk(
     weights: Tensor,
     topk: int,
     *,
+    sorted: bool = True,
     scale: float = 1.0,
     causal: bool = False,
     pos0: int = 0,
@@ -62,9 +63,10 @@ def indexer_topk(
     """Each token's best keys by `indexer_scores`, as int32 [B, T, topk], in bounded memory.
 
     They are in falling order of score, with ties to the lower key, and end in -1 where too few are visible.
+    With `sorted=False` the same keys come in rising order, which skips the sort.
     """
     options = (scale, causal, pos0, ratio, k_start, k_end, k_scale, round_to_half, use_fast_accum)
-    return _dense(q, k, weights, *options, _topk=_required(topk))
+    return _dense(q, k, weights, *options, _topk=_required(topk), _sorted=sorted)
 
 
 def paged_indexer_scores(
@@ -104,6 +106,7 @@ def paged_indexer_topk(
     seqlens_k: Tensor,
     topk: int,
     *,
+    sorted: bool = True,
     scale: float = 1.0,
     k_scale: Tensor | None = None,
     max_keys: int | None = None,
@@ -115,7 +118,7 @@ def paged_indexer_topk(
     If a sequence sees a key that has no page in the cache, its lists are all -1.
     """
     options = (scale, k_scale, max_keys, round_to_half, use_fast_accum)
-    return paged_indexer(q, k_cache, weights, block_table, seqlens_k, _required(topk), *options)
+    return paged_indexer(q, k_cache, weights, block_table, seqlens_k, _required(topk), *options, sorted)
 
 
 def _required(topk: int | None) -> int:

@@ -31,6 +31,7 @@ class Inputs:
     paged_keys: int = 0
     packed_dtype: torch.dtype | None = None
     topk: int | None = None
+    sorted: bool = True
 
     @property
     def keys(self) -> int:
@@ -64,8 +65,10 @@ def top_keys(inputs: Inputs, dtype: torch.dtype, topk: int) -> Tensor:
         order = chunk.argsort(dim=2, descending=True, stable=True)
         # A visible key may score -inf too, so the masked ones are moved behind it.
         is_masked, ranks = masked.gather(2, order).sort(dim=2, stable=True)
-        listed = order.gather(2, ranks[..., :topk]).masked_fill(is_masked[..., :topk], -1)
-        out[rows][..., : listed.size(2)] = listed
+        listed, is_masked = order.gather(2, ranks[..., :topk]), is_masked[..., :topk]
+        if not inputs.sorted:
+            listed = listed.masked_fill(is_masked, inputs.keys).sort(dim=2).values
+        out[rows][..., : listed.size(2)] = listed.masked_fill(is_masked, -1)
     invalid = _invalid_sequences(inputs, None)
     return out if invalid is None else out.masked_fill_(invalid, -1)
 
