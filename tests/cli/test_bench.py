@@ -32,6 +32,8 @@ def shrunk(workload):
     small = {"batch": 2, "queries": 20, "keys": 20, "tokens": 7, "height": 5, "width": 6, "pos0": 30}
     if getattr(workload, "page_size", 0):
         small["page_size"] = 4
+    if getattr(workload, "topk", 0):
+        small["topk"] = 6
     return replace(workload, **{name: size for name, size in small.items() if hasattr(workload, name)})
 
 
@@ -61,6 +63,15 @@ def test_peers_compute_what_we_do(name, workload):
         assert not ours.accuracy(
             peer(), lambda expected: 0.03 * calls.largest_finite(expected.value)
         ).complaint
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_list_of_keys_is_judged_by_its_scores(is_sorted):
+    ours, _ = implementations.implementations_for(Indexer(1, 2, 40, topk=6, sorted=is_sorted), CPU)
+    [keys] = ours.run()
+    assert bool(ours.accuracy([keys.flip(2)]).complaint) == is_sorted
+    for wrong in ((keys + 1) % 40, keys[..., [0, 0, 2, 3, 4, 5]], keys - 40):
+        assert ours.accuracy([wrong]).complaint
 
 
 @pytest.mark.parametrize(

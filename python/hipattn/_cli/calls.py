@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,8 @@ class Call:
     """Outputs of the op that `run` does not return."""
     is_random: bool = False
     """`expected` then holds only for a run under `_fixed_seed`."""
+    values_of: Callable[[Outputs], Outputs] | None = None
+    """Turns outputs that can't be judged by their distance, such as indices, into what `expected` holds."""
 
     @cached_property
     def expected(self) -> list[Expected]:
@@ -73,6 +75,8 @@ class Call:
         self, outputs: Outputs, limit_of: Callable[[Expected], float] = lambda e: e.limit
     ) -> Accuracy:
         """That of the worst output. A NaN counts wherever it lies."""
+        if self.values_of:
+            outputs = self.values_of(outputs)
         return worst(
             [
                 Accuracy(
@@ -244,6 +248,29 @@ def indexer_scores(q: Tensor, k: Tensor, weights: Tensor, **options: Any) -> Cal
         return [Expected(exact, share * largest_finite(exact))]
 
     return Call(lambda: [hipattn.indexer_scores(q, k, weights, **options)], expected)
+
+
+def indexer_topk(q: Tensor, k: Tensor, weights: Tensor, topk: int, is_sorted: bool) -> Call:
+    """Every token must see `topk` keys. Near ties may fall either way, so a list is judged by its scores."""
+
+    @cache
+    def exact() -> Tensor:
+        return indexer_reference.scores(indexer_reference.Inputs(q, k, weights), torch.float64)
+
+    def expected() -> list[Expected]:
+        return [Expected(exact().topk(topk).values, 2 * _INDEXER_ERROR * largest_finite(exact()))]
+
+    def listed_scores(outputs: Outputs) -> Outputs:
+        keys = outputs[0].long()
+        scores = exact().gather(2, keys.clamp(0, k.size(1) - 1))
+        if (keys < 0).any() or (keys >= k.size(1)).any() or (keys.sort().values.diff() == 0).any():
+            return [torch.full_like(scores, torch.nan)]
+        return [scores if is_sorted else scores.sort(descending=True).values]
+
+    def run() -> Outputs:
+        return [hipattn.indexer_topk(q, k, weights, topk, sorted=is_sorted)]
+
+    return Call(run, expected, values_of=listed_scores)
 
 
 def _limit(low_precision: Tensor, exact: Tensor) -> float:

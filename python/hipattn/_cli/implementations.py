@@ -36,6 +36,7 @@ PEERS = [
     "triton",
     "eager",
     "bf16",
+    "topk",
 ]
 _MOST_UNFUSED_SCORES = 1 << 30
 _EAGER_INDEXER_PRODUCTS = 1 << 29  # held at once
@@ -182,6 +183,8 @@ def _indexer(shape: Indexer, randn: calls.Random) -> Implementations:
     q = randn(shape.batch, shape.tokens, shape.heads, shape.size, dtype=shape.dtype)
     k = randn(shape.batch, shape.keys, shape.size, dtype=shape.dtype)
     weights = randn(shape.batch, shape.tokens, shape.heads, dtype=torch.float32)
+    if shape.topk:
+        return _topk(shape, q, k, weights)
     step = max(_EAGER_INDEXER_PRODUCTS // (shape.batch * shape.heads * shape.keys), 1)
 
     def eager() -> calls.Outputs:
@@ -205,6 +208,15 @@ def _indexer(shape: Indexer, randn: calls.Random) -> Implementations:
 
     ours = calls.indexer_scores(q, k, weights, round_to_half=shape.dtype == torch.float32, **_causal(shape))
     return Implementations(ours, {"eager": eager, "triton": fused} if q.is_cuda else {"eager": eager})
+
+
+def _topk(shape: Indexer, q: Tensor, k: Tensor, weights: Tensor) -> Implementations:
+    """The peer selects from hipattn's scores."""
+
+    def peer() -> calls.Outputs:
+        return [hipattn.indexer_scores(q, k, weights).topk(shape.topk, sorted=shape.sorted).indices]
+
+    return Implementations(calls.indexer_topk(q, k, weights, shape.topk, shape.sorted), {"topk": peer})
 
 
 def _causal(shape: Indexer) -> dict[str, Any]:

@@ -106,6 +106,9 @@ class Indexer:
     size: int = 128
     page_size: int = 0
     """Of a packed fp8 cache, or 0 for dense keys."""
+    topk: int = 0
+    """The length of a list of dense keys, or 0 for the scores."""
+    sorted: bool = True
 
     @property
     def flops(self) -> float:
@@ -117,7 +120,8 @@ class Indexer:
     def traffic(self) -> int:
         operands = (self.tokens * self.heads + self.keys) * self.size * self.dtype.itemsize
         scales = self.keys if self.dtype == float8_e4m3fn else 0
-        return self.batch * (operands + (scales + self.tokens * (self.heads + self.keys)) * float32.itemsize)
+        words = scales + self.tokens * (self.heads + (self.topk or self.keys))
+        return self.batch * (operands + words * float32.itemsize)
 
 
 @dataclass(frozen=True)
@@ -158,6 +162,11 @@ _ODD_HEAD = Attention(4, 6, 6, 1024, 1024, 59, float16)
 _VIT = Attention(64, 12, 12, 197, 197, 64, float16)
 _CHUNK = Indexer(1, 2048, 33280, causal=True, ratio=4, pos0=131072)
 _DECODE_BATCH = Indexer(32, 1, 32768)
+_TOPK = {
+    "topk-128k": Indexer(1, 1, 131072, topk=2048),
+    "topk-batch": replace(_DECODE_BATCH, topk=2048),
+    "topk-chunk": Indexer(1, 2048, 32768, topk=2048),
+}
 _RAGGED = tuple(250 + 126 * (27 * index % 64) for index in range(64))  # even steps up to 8,188, shuffled
 _PAGED_DECODE = Paged((1,) * 64, _RAGGED)
 _UNMASKED = Attention(4, 32, 8, 4096, 4096, 128)
@@ -246,6 +255,10 @@ GROUPS: dict[str, dict[str, Workload]] = {
         "chunk-fp8": replace(_CHUNK, dtype=float8_e4m3fn),
         "decode-fp8": replace(_DECODE_BATCH, dtype=float8_e4m3fn),
         "decode-paged-fp8": replace(_DECODE_BATCH, dtype=float8_e4m3fn, page_size=64),
+    },
+    "indexer-topk": {
+        **_TOPK,
+        **{f"{name}-unsorted": replace(shape, sorted=False) for name, shape in _TOPK.items()},
     },
     "options": {
         **_OPTIONS,
