@@ -22,7 +22,7 @@ from tests.contracts.helpers import (
     with_backward,
 )
 from tests.contracts.properties.case import dense_copies
-from tests.contracts.properties.samples import WITH_PRODUCTS, sample
+from tests.contracts.properties.samples import ONLY_FP8, WITH_PRODUCTS, sample
 from tests.integrations.model_helpers import on_kernels, profiled_ops
 from tests.ops.indexer.helpers import assert_same
 
@@ -222,7 +222,7 @@ def test_a_result_made_without_grad_can_join_a_graph_in_place():
     torch.testing.assert_close(factor.grad, sdpa(q, q, q).sum())
 
 
-@pytest.mark.parametrize("op", [op for op in WITH_PRODUCTS if op not in ("packed-indexer", "paged-varlen")])
+@pytest.mark.parametrize("op", [op for op in WITH_PRODUCTS if op not in (*ONLY_FP8, "paged-varlen")])
 @pytest.mark.parametrize("types", [(F32, BF16), (BF16, F32)], ids=str)
 def test_mixed_types_under_autocast(one_of_each, op, types):
     """They give the bits of inputs converted by hand, and each gradient has its input's type."""

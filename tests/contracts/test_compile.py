@@ -23,7 +23,7 @@ from tests.contracts.helpers import (
     tensors_of,
 )
 from tests.contracts.properties.memory import bits
-from tests.contracts.properties.samples import sample
+from tests.contracts.properties.samples import ONLY_FP8, sample
 from tests.integrations.model_helpers import on_kernels
 from tests.ops.indexer.helpers import assert_same
 
@@ -119,7 +119,7 @@ def test_a_padded_batch_trains_through_varlen_in_one_graph(compiler):
 @every_op
 def test_fake_results_have_the_real_types_and_strides(one_of_each, op):
     dtypes = (F16, BF16) if op.startswith("fp8") else (F16, BF16, F32)
-    for dtype in dtypes if op != "packed-indexer" else (torch.float8_e4m3fn,):
+    for dtype in dtypes if op not in ONLY_FP8 else (torch.float8_e4m3fn,):
         case = sample(op, one_of_each, dtype=dtype, wanted=())
         tensors, real = tensors_of(case), {}
         hipattn.explain(lambda: real.update(case.run(tensors)))  # noqa: B023

@@ -21,7 +21,7 @@ from tests.contracts.helpers import (
     plans_of,
     tensors_of,
 )
-from tests.contracts.properties.samples import ALL, ATTENTION, sample
+from tests.contracts.properties.samples import ALL, ATTENTION, ONLY_FP8, sample
 from tests.ops.attention.helpers import assert_same_bits, flash_attn, make_qkv, run_and_check
 
 WITH_MATRIX_UNITS = pytest.mark.parametrize("backend", ["gfx942", "gpu"], indirect=True)
@@ -245,7 +245,7 @@ def paths_of(function, *args):
 @every_op_with_products
 def test_matrix_units_are_used_for_each_type_that_they_take(kernel_backend, op):
     target = (_C.emulated_device() or _C.gpu_device(torch.cuda.current_device()))["target"]
-    for dtype in (F16, BF16, F32) if op != "packed-indexer" else (torch.float8_e4m3fn,):
+    for dtype in (F16, BF16, F32) if op not in ONLY_FP8 else (torch.float8_e4m3fn,):
         has_units = target.startswith("gfx9") if dtype == F32 else not target.startswith("gfx10")
         case = sample(op, kernel_backend, dtype=dtype)
         assert paths_of(case.run, tensors_of(case)) == {"matrix" if has_units else "scalar"}

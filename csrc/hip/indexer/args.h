@@ -75,7 +75,8 @@ struct KeyArgs {
   int pages;
   bool has_aligned_words;  // each key, or each piece of a packed one, is contiguous from a 4-byte boundary
   bool is_packed;          // k is [page, row, byte], and holds the scales too: see packed_keys.h
-  Divisor packed_row;      // the bytes of a row
+  bool is_shuffled;        // see shuffled_pages.h
+  Divisor packed_row;      // the bytes of a row, with either
   int packed_scales_at;    // the bytes of a page's keys
 
   constexpr bool is_paged() const { return block_table.data != nullptr; }

@@ -1,6 +1,7 @@
 // Loads of q and k that change the type on the way: fp32 or fp8 in memory, fp16 in LDS or registers.
 #pragma once
 
+#include "hip/indexer/shuffled_pages.h"
 #include "hip/indexer/tiles.h"
 #include "hip/tile/fp8.h"
 #include "hip/tile/tile_loader.h"
@@ -55,8 +56,10 @@ struct StoredChunk {
   // What lies outside the source repeats a load from inside, for `convert` to zero. With no branch between
   // them, a lane's loads are all in flight at once.
   template <class Source>
-  static HIPATTN_DEVICE StoredChunk load(const Source& source, int row, int column) {
-    return load(source.row_address(min_of(row, source.rows - 1)) + (column < source.columns ? column : 0));
+  static HIPATTN_DEVICE StoredChunk load(const Source& source, int row, int column,
+                                         bool is_shuffled = false) {
+    const int offset = is_shuffled ? shuffled_column_offset(column) : column;
+    return load(source.row_address(min_of(row, source.rows - 1)) + (column < source.columns ? offset : 0));
   }
 
   template <class Source>
@@ -120,12 +123,12 @@ class ConvertingLoader {
   }
 
   template <class Source>
-  HIPATTN_DEVICE void begin_chunks(const Tile& /*tile*/, const Source& source) {
+  HIPATTN_DEVICE void begin_chunks(const Tile& /*tile*/, const Source& source, bool is_shuffled = false) {
     staged_ = true;
     rows_ = column() < source.columns ? source.rows : 0;
     HIPATTN_UNROLL
     for (int pass = 0; pass < kPasses; ++pass)
-      staged_chunks_[pass] = Staged::load(source, row(pass), column());
+      staged_chunks_[pass] = Staged::load(source, row(pass), column(), is_shuffled);
   }
 
   // The columns must fill the tile.

@@ -160,10 +160,16 @@ class ScoresKernel {
         const KeyArgs& packed = reread(args_).keys;
         if (owned < kWaveKeys)
           key_offsets()[owned] = PackedKeyPlace::of(packed, exists ? page : 0, slot, args_.head_size);
-        located_scales_[index] = exists ? packed_scale(packed, page, slot) : 1;
-        continue;
+        if (packed.is_packed) {
+          located_scales_[index] = exists ? packed_scale(packed, page, slot) : 1;
+          continue;
+        }
+      } else if (owned < kWaveKeys) {
+        key_offsets()[owned] =
+            has_shuffled_chunks<Traits>(args_)
+                ? keys.k.offset(exists ? page : 0, 0) + shuffled_slot_offset(slot, args_.head_size)
+                : keys.k.offset(exists ? page : 0, slot);
       }
-      if (owned < kWaveKeys) key_offsets()[owned] = keys.k.offset(exists ? page : 0, slot);
       located_scales_[index] =
           exists && keys.k_scale.data != nullptr ? *keys.k_scale.address<float>(page, slot) : 1;
     }

@@ -24,6 +24,7 @@ struct IndexerTraits {
   static_assert(kTiles.lds_bytes() <= lds_limit(kFamily));
 
   static constexpr bool kTakesPackedKeys = is_fp8(kStored) && !Pipelined;
+  static constexpr bool kTakesShuffledChunks = is_fp8(kStored) && Pipelined;
 
   // Widened fp8 is never subnormal.
   static constexpr bool kMayBeSubnormal = kVariant != kStoredAsFp8;

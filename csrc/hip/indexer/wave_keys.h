@@ -29,9 +29,16 @@ HIPATTN_DEVICE auto key_source(const IndexerScoresArgs& args, LocatedKeys keys, 
                              keys.columns - depth, k.stride[2], k.access);
 }
 
+// Whether the keys are read through packed_keys.h.
 template <class Traits>
 HIPATTN_DEVICE bool is_packed(const IndexerScoresArgs& args) {
-  return Traits::kTakesPackedKeys && args.keys.is_packed;
+  return Traits::kTakesPackedKeys && (args.keys.is_packed || args.keys.is_shuffled);
+}
+
+// The pipeline's shuffled pages are contiguous, so it loads each 16 columns as a whole.
+template <class Traits>
+HIPATTN_DEVICE bool has_shuffled_chunks(const IndexerScoresArgs& args) {
+  return Traits::kTakesShuffledChunks && args.keys.is_shuffled;
 }
 
 // Calls `use` with the like of key_source for a packed cache.
@@ -81,9 +88,14 @@ class KeysInRegisters {
     if (is_packed<Traits>(args_)) {
       with_packed_source<Traits>(args_, keys, 0, 0, gather);
     } else if (Staged::can_load(source, Traits::kSlices * Traits::kStepDepth)) {
-      load([&](int row, int depth) HIPATTN_LAMBDA {
-        return Staged::load(source, row, depth).convert(format, depth < source.columns);
-      });
+      // Apart, so that the offsets of either's loads are constants.
+      const auto load_chunks = [&](bool is_shuffled) HIPATTN_LAMBDA {
+        load([&](int row, int depth) HIPATTN_LAMBDA {
+          return Staged::load(source, row, depth, is_shuffled).convert(format, depth < source.columns);
+        });
+      };
+      if (has_shuffled_chunks<Traits>(args_)) return load_chunks(true);
+      load_chunks(false);
     } else if constexpr (Traits::kTiles.is_pipelined) {  // its keys are aligned, so a page is missing
       load([](int /*row*/, int /*depth*/) HIPATTN_LAMBDA { return Chunk<Traits::kType>{}; });
     } else {
@@ -146,6 +158,12 @@ class KeysInLds {
       ConvertingLoader<Part, kWaveSize, Traits::kStored> loader(args_.keys.k.dtype);
       const auto source = key_source<Traits::kStored>(args_, keys, first_row, kPartRows, depth);
       if constexpr (Traits::kTiles.is_pipelined) {
+        if constexpr (Traits::kTakesShuffledChunks) {
+          if (args_.keys.is_shuffled) {
+            copy_shuffled(part, source);
+            continue;
+          }
+        }
         loader.begin_chunks(part, source);
       } else if (is_packed<Traits>(args_)) {
         with_packed_source<Traits>(args_, keys, first_row, depth, [&](const auto& packed) HIPATTN_LAMBDA {
@@ -175,6 +193,22 @@ class KeysInLds {
   }
 
  private:
+  // Neighbouring lanes take the same columns of neighbouring keys, which lie side by side.
+  template <class Source>
+  static HIPATTN_DEVICE void copy_shuffled(const Part& part, const Source& source) {
+    static_assert(kCopiesAsync && kPartRows == kShuffleSide);
+    const int lane = recomputed(lane_index());
+    const int row = lane & (kPartRows - 1);
+    HIPATTN_UNROLL
+    for (int first = 0; first < Part::kColumns; first += kWaveSize) {
+      const int column = first + lane - row;
+      const bool exists = column < source.columns;
+      copy_async<kChunkBytes>(part.row_major(row, column),
+                              source.row_address(row) + (exists ? shuffled_column_offset(column) : 0),
+                              exists);
+    }
+  }
+
   // Whole chunks on 4-byte boundaries, as in packed pages whose size 4 does not divide.
   template <class Source>
   HIPATTN_DEVICE bool has_only_words(const Source& source) const {
@@ -233,7 +267,8 @@ class ConvertedKeys {
           const int row = 16 * block % kPartRows;
           if (row == 0 && span == 0) {
             ConvertingLoader<Part, kWaveSize, Traits::kStored> loader(args_.keys.k.dtype);
-            loader.begin_chunks(part_, key_source<Traits::kStored>(args_, keys, 16 * block, kPartRows, 0));
+            loader.begin_chunks(part_, key_source<Traits::kStored>(args_, keys, 16 * block, kPartRows, 0),
+                                has_shuffled_chunks<Traits>(args_));
             wave_sync();  // the wavefront has read the last part
             loader.finish(part_);
             wave_sync();

@@ -15,6 +15,10 @@ void check_indexer_inputs(const IndexerInputs& inputs) {
   } else {
     check_indexer_keys(k, k_scale, q, inputs.block_table.has_value());
   }
+  if (inputs.is_shuffled) {
+    require(inputs.block_table.has_value(), "is_shuffled is set, but there is no block_table");
+    check_shuffled_keys(k, q);
+  }
   if (inputs.block_table) check_indexer_table(CppApi::operand("block_table", inputs.block_table), k, q);
   require(inputs.block_table || inputs.paged_keys == 0, "paged_keys is ", inputs.paged_keys,
           ", but there is no block_table");

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "hip/indexer/shuffled_pages.h"
 #include "hipattn/indexer.h"
 #include "host/common/operand.h"
 
@@ -62,6 +63,19 @@ void check_packed_keys(const Operand<Api>& k, const Operand<Api>& k_scale, const
   require((k.rank() == 3 || k.shape[2] == 1) && k.shape[-1] >= q.shape[3] + kScaleBytes, "a packed ", k.name,
           " must be ", Api::name("[pages, page size, head size + 4]", "[pages, page size, 1, head size + 4]"),
           ", with the head size ", q.shape[3], ", but has shape ", k.shape);
+}
+
+// For either form of a cache.
+template <class Api>
+void check_shuffled_keys(const Operand<Api>& k, const Operand<Api>& q) {
+  constexpr int64_t kSide = kernels::kShuffleSide;
+  require(is_fp8(q), "a shuffled ", k.name, " must hold fp8 keys, but is ", k.type);
+  require(k.shape[1] % kSide == 0, "the page size of a shuffled ", k.name, " must be a multiple of ", kSide,
+          ", but is ", k.shape[1]);
+  require(q.shape[3] % kSide == 0, "the head size of a shuffled ", k.name, " must be a multiple of ", kSide,
+          ", but is ", q.shape[3]);
+  require_count("the number of bytes in a shuffled page",
+                product_of({known(k.shape[1]), known(k.shape[-1])}));
 }
 
 template <class Api>

@@ -39,12 +39,13 @@ kernels::KeyArgs key_args(const IndexerInputs& inputs) {
                         static_cast<int>(pages),
                         has_aligned_runs(inputs.k, 2, sizeof(uint32_t)),
                         inputs.is_packed,
+                        inputs.is_shuffled,
                         {},
                         0};
-  if (!inputs.is_packed || page_size == 0) return keys;
+  if ((!inputs.is_packed && !inputs.is_shuffled) || page_size == 0) return keys;
   const int64_t head_size = inputs.q.size[3];
   keys.has_aligned_words &= (row | head_size) % int64_t{sizeof(uint32_t)} == 0;
-  keys.packed_row = kernels::Divisor::of(static_cast<int>(row));
+  keys.packed_row = kernels::Divisor::of(static_cast<int>(std::max<int64_t>(row, 1)));
   keys.packed_scales_at = static_cast<int>(page_size * head_size);
   return keys;
 }

@@ -38,6 +38,8 @@ Needs needs_of(const IndexerInputs& inputs, const Device& device, DType multipli
   needs.add_if(padded_heads(inputs) > kernels::kMaxWorkgroupWeights, kManyHeads);
   needs.add_if(!has_aligned_heads, kUnalignedQueries);
   needs.add_if(inputs.is_packed, kPackedKeys);
+  needs.add_if(inputs.is_shuffled, kShuffledKeys);
+  needs.add_if(inputs.is_shuffled && inputs.k.stride[1] != head_size, kScatteredShuffle);
   needs.add_if(!has_aligned_runs(inputs.k, 2, key_alignment), kUnalignedKeys);
   return needs;
 }

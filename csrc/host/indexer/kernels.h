@@ -14,12 +14,14 @@ inline constexpr Feature kManyHeads = "more than 2048 heads";
 inline constexpr Feature kUnalignedQueries = "a q whose heads are not aligned rows of 16-byte chunks";
 inline constexpr Feature kUnalignedKeys = "unaligned keys";
 inline constexpr Feature kPackedKeys = "packed pages that are not contiguous, or have unaligned scales";
-inline constexpr Features kEveryFeature{kUnroundedF32,     kWideHeads,     kManyHeads,
-                                        kUnalignedQueries, kUnalignedKeys, kPackedKeys};
+inline constexpr Feature kShuffledKeys = "shuffled pages";
+inline constexpr Feature kScatteredShuffle = "shuffled pages that are not contiguous";
+inline constexpr Features kEveryFeature{kUnroundedF32,  kWideHeads,  kManyHeads,    kUnalignedQueries,
+                                        kUnalignedKeys, kPackedKeys, kShuffledKeys, kScatteredShuffle};
 
 // The first two give the same bits.
-inline constexpr KernelSpec kPipelined{"pipelined", "hip/indexer/scores_pipelined.h",
-                                       "PipelinedIndexerScores"};
+inline constexpr KernelSpec kPipelined{
+    "pipelined", "hip/indexer/scores_pipelined.h", "PipelinedIndexerScores", {kShuffledKeys}};
 inline constexpr KernelSpec kGeneral{"general", "hip/indexer/scores.h", "IndexerScores", kEveryFeature};
 inline constexpr KernelSpec kRocwmma{"rocwmma", "hip/indexer/scores_rocwmma.h", "IndexerRocwmma",
                                      kEveryFeature};

@@ -42,6 +42,7 @@ void check_launch(const Params& params, const IndexerPlan& plan, const Device& d
   check.option("ratio", planned.ratio, params.ratio);
   check.option("paged_keys", planned.paged_keys, params.paged_keys);
   check.option("is_packed", planned.is_packed, params.is_packed);
+  check.option("is_shuffled", planned.is_shuffled, params.is_shuffled);
   check.output("out", planned.out, params.out);
   if constexpr (std::is_same_v<Params, IndexerTopkParams>) {
     check.option("workspace_limit", planned.workspace_limit, params.workspace_limit);

@@ -46,6 +46,11 @@ struct IndexerInputs {
   // page's bytes are its keys and then their f32 scales. Where pages are contiguous and their scales aligned,
   // views of the two as k and k_scale are faster.
   bool is_packed = false;
+
+  // With it, fp8 pages are in aiter's order. Read row after row, a page has column c of slot s at byte
+  // s / 16 * 16 * D + c / 16 * 256 + s % 16 * 16 + c % 16. 16 must divide the page size and D. Scales don't
+  // move.
+  bool is_shuffled = false;
 };
 
 struct IndexerScoresParams : IndexerInputs {

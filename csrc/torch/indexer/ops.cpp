@@ -19,7 +19,8 @@ Tensor indexer_kernel(const Tensor& q, const Tensor& k, const Tensor& weights, d
                       SymInt pos0, int64_t ratio, const OptionalTensor& k_start, const OptionalTensor& k_end,
                       const OptionalTensor& k_scale, bool round_to_half, bool use_fast_accum,
                       const OptionalTensor& block_table, const OptionalTensor& positions, SymInt paged_keys,
-                      OptionalType packed_dtype, OptionalCount topk, bool sorted, std::string_view path) {
+                      OptionalType packed_dtype, OptionalCount topk, bool sorted, bool shuffled,
+                      std::string_view path) {
   const Call call(topk ? "indexer_topk" : "indexer_scores", "q", q);
   IndexerInputs inputs;
   inputs.q = call.view<4>("q", q);
@@ -42,6 +43,7 @@ Tensor indexer_kernel(const Tensor& q, const Tensor& k, const Tensor& weights, d
   inputs.k_end = call.view<2>("k_end", k_end);
   inputs.block_table = call.view<2>("block_table", block_table);
   inputs.paged_keys = paged_keys.expect_int();
+  inputs.is_shuffled = shuffled;
 
   const int64_t keys = block_table ? inputs.paged_keys : k.size(1);
   Tensor out =
@@ -77,13 +79,13 @@ Tensor indexer_scores(const Tensor& q, const Tensor& k, const Tensor& weights, d
   if (topk) host::check_row_length("topk", "topk", *topk);
   return private_op().call(q, k, weights, scale, causal, std::move(pos0), ratio, k_start, k_end, k_scale,
                            round_to_half, use_fast_accum, std::nullopt, std::nullopt, 0, std::nullopt, topk,
-                           sorted, resolve_path(path));
+                           sorted, /*shuffled=*/false, resolve_path(path));
 }
 
 Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weights, const Tensor& block_table,
                      const Tensor& seqlens_k, OptionalCount topk, double scale, const OptionalTensor& k_scale,
-                     OptionalCount max_keys, bool round_to_half, bool use_fast_accum, bool sorted,
-                     OptionalPath path) {
+                     OptionalCount max_keys, bool round_to_half, bool use_fast_accum, bool shuffled,
+                     bool sorted, OptionalPath path) {
   const TorchApi api{"q", q};
   const auto queries = api.operand("q", q);
   host::check_indexer_queries(queries, api.operand("weights", weights));
@@ -98,6 +100,7 @@ Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weigh
                   k_cache.sym_sizes());
     host::check_indexer_keys(cache, api.operand("k_scale", k_scale), queries, /*is_paged=*/true);
   }
+  if (shuffled) host::check_shuffled_keys(cache, queries);
   host::check_indexer_table(api.operand("block_table", block_table), cache, queries);
   const auto lengths = api.operand("seqlens_k", seqlens_k);
   host::check_key_bounds(lengths, queries, /*per_token=*/lengths.rank() > 1);
@@ -111,7 +114,8 @@ Tensor paged_indexer(const Tensor& q, const Tensor& k_cache, const Tensor& weigh
   const OptionalTensor none;
   return private_op().call(q, k_cache, weights, scale, causal, -q.sym_size(1), 1, none,
                            causal ? none : seqlens_k, k_scale, round_to_half, use_fast_accum, block_table,
-                           causal ? seqlens_k : none, keys, packed_dtype, topk, sorted, resolve_path(path));
+                           causal ? seqlens_k : none, keys, packed_dtype, topk, sorted, shuffled,
+                           resolve_path(path));
 }
 
 // NOLINTEND(performance-unnecessary-value-param)
@@ -125,10 +129,11 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
             "bool round_to_half=False, bool use_fast_accum=False, *, SymInt? _topk=None, "
             "bool _sorted=True, str? _path=None) -> Tensor");
   library.impl("indexer_scores", c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(indexer_scores));
-  define_op(library,
-            "_paged_indexer(Tensor q, Tensor k_cache, Tensor weights, Tensor block_table, Tensor seqlens_k, "
-            "SymInt? topk, float scale, Tensor? k_scale, SymInt? max_keys, bool round_to_half, "
-            "bool use_fast_accum=False, bool sorted=True, *, str? _path=None) -> Tensor");
+  define_op(
+      library,
+      "_paged_indexer(Tensor q, Tensor k_cache, Tensor weights, Tensor block_table, Tensor seqlens_k, "
+      "SymInt? topk, float scale, Tensor? k_scale, SymInt? max_keys, bool round_to_half, "
+      "bool use_fast_accum=False, bool shuffled=False, bool sorted=True, *, str? _path=None) -> Tensor");
   library.impl("_paged_indexer", c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(paged_indexer));
   // Autocast leaves the weights as they are: the kernels keep them in fp32.
   for (const char* name : {"indexer_scores", "_paged_indexer"}) register_autocast(library, name, 2);
@@ -138,7 +143,7 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
       "_indexer_scores(Tensor q, Tensor k, Tensor weights, float scale, bool causal, SymInt pos0, int ratio, "
       "Tensor? k_start, Tensor? k_end, Tensor? k_scale, bool round_to_half, bool use_fast_accum, "
       "Tensor? block_table, Tensor? positions, SymInt paged_keys, ScalarType? packed_dtype, SymInt? topk, "
-      "bool sorted, str path) -> Tensor");
+      "bool sorted, bool shuffled, str path) -> Tensor");
   library.impl("_indexer_scores", c10::DispatchKey::CUDA, TORCH_FN(indexer_kernel));
   register_autograd_shortcut(library, "_indexer_scores");
 }

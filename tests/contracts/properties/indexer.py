@@ -9,7 +9,7 @@ import hipattn
 from hipattn._testing import accuracy
 from tests.contracts.properties.case import Case, Error
 from tests.contracts.properties.memory import bits
-from tests.ops.indexer.helpers import by_key, expected_scores, pack, usual_share, visible_keys
+from tests.ops.indexer.helpers import by_key, expected_scores, pack, shuffle, usual_share, visible_keys
 
 _SHARE_IF_ROUNDED = 2e-3
 
@@ -118,11 +118,19 @@ class PagedIndexer(IndexerCase):
     """The padding for each key of a packed cache. That needs fp8 and key scales."""
     has_whole_pages: bool = False
     """A packed cache is laid out as [pages, bytes], so that no gap falls between a page's rows."""
+    shuffled: bool = False
+    """That needs fp8, and rounds `page_size` and `size` up to multiples of 16."""
+
+    def __post_init__(self):
+        for name in ("page_size", "size") if self.shuffled else ():
+            object.__setattr__(self, name, -(-getattr(self, name) // 16) * 16)
 
     def fill(self, values):
         width = -(-self.keys // self.page_size)
         pages, capacity = self.batch * width + 1, width * self.page_size
-        self.add_operands(values, pages, self.page_size, may_expand=self.packing is None)
+        self.add_operands(
+            values, pages, self.page_size, may_expand=self.packing is None and not self.shuffled
+        )
         table = values.add_int32("block_table", values.indices(pages - 1, pages), (self.batch, width), False)
         size = (self.batch, self.tokens)[: 1 + self.has_token_lengths]
         values.add_int32(
@@ -138,19 +146,33 @@ class PagedIndexer(IndexerCase):
         values.mark_unused("block_table", unseen[..., 0])
         values.mark_unused("k", unused[..., None])
         values.mark_unused("k_scale", unused)
-        if self.packing is not None:
-            cache = pack(*(values.soiled(name, torch.nan) for name in ("k", "k_scale")), self.packing)
+        if self.packing is None and not self.shuffled:
+            return
+        keys = values.soiled("k", torch.nan)
+        keys = shuffle(keys) if self.shuffled else keys
+        if self.packing is None:
+            values.add("k_cache", keys, may_expand=False)
+        else:
+            cache = pack(keys, values.soiled("k_scale", torch.nan), self.packing)
             values.add("k_cache", cache.flatten(1) if self.has_whole_pages else cache, may_expand=False)
 
     def call(self, tensors, *topk, **order):
-        cache, scales = tensors["k"], tensors.get("k_scale")
+        cache, scales = tensors.get("k_cache", tensors["k"]), tensors.get("k_scale")
         if self.packing is not None:
-            cache, scales = tensors["k_cache"], None
+            scales = None
             cache = cache.unflatten(1, (self.page_size, 1, -1)) if self.has_whole_pages else cache
             cache = cache.view(self.key_dtype) if self.key_dtype else cache
         function = hipattn.paged_indexer_topk if topk else hipattn.paged_indexer_scores
         operands = tensors["q"], cache, tensors["weights"], tensors["block_table"], tensors["seqlens_k"]
-        return function(*operands, *topk, k_scale=scales, max_keys=self.max_keys, **self.options(), **order)
+        return function(
+            *operands,
+            *topk,
+            k_scale=scales,
+            shuffled=self.shuffled,
+            max_keys=self.max_keys,
+            **self.options(),
+            **order,
+        )
 
     def void_sequences(self, tensors):
         capacity = tensors["block_table"].size(1) * self.page_size

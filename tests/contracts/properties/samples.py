@@ -70,6 +70,10 @@ INDEXER = {
         PagedIndexer,
         {**_SCORES, "dtype": torch.float8_e4m3fn, "page_size": 16, "packing": 0, "use_fast_accum": True},
     ),
+    "shuffled-indexer": (
+        PagedIndexer,
+        {**_SCORES, "dtype": torch.float8_e4m3fn, "page_size": 32, "packing": 0, "shuffled": True},
+    ),
 }
 MERGE = {
     "merge": (Merge, {**_ROWS, "batch": 2, "wanted": PARTS}),
@@ -80,6 +84,7 @@ SERVING = {
     "slot-append": (SlotAppend, _SLOTS),
     "fp8-slot-append": (SlotAppend, {**_SLOTS, "fp8": Fp8(torch.float8_e4m3fnuz, k_descale="scalar")}),
 }
+ONLY_FP8 = ("packed-indexer", "shuffled-indexer")
 WITH_PRODUCTS = {**ATTENTION, **CONV1X1, **INDEXER}
 ALL = {**WITH_PRODUCTS, **MERGE, **SERVING}
 

@@ -485,6 +485,7 @@ def paged_indexer(draw, scope):
     return PagedIndexer(
         **fields,
         page_size=draw(_choice(1, 2, 3, 16, 24, 64, 64, 784, draw(_count(300)))),
+        shuffled=fields["dtype"] in FP8 and draw(_mostly(False, True, odds=2)),
         has_token_lengths=draw(st.booleans()),
         max_keys=draw(_mostly(None, draw(_count(fields["keys"] + 300, least=0)))),
     )

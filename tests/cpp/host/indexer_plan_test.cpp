@@ -320,6 +320,7 @@ TEST_CASE("indexer plan: bad parameters are named") {
   refuses("k_scale must have shape",
           [](auto& params) { params.k_scale = dense_view<2>(nullptr, DType::f32, {2, 3}); });
   refuses("no block_table", [](auto& params) { params.paged_keys = 5; });
+  refuses("is_shuffled is set, but there is no block_table", [](auto& params) { params.is_shuffled = true; });
   refuses("out must have shape", [](auto& params) { params.out.size[2] = 4; });
   refuses("the number of keys", [](auto& params) { params.k.size[1] = int64_t{1} << 31; });
 }

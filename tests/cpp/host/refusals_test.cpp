@@ -442,6 +442,7 @@ void check_indexer(const Op<Params, Plan>& op) {
   op.holds_to_option("ratio", &Params::ratio);
   op.holds_to_option("paged_keys", &Params::paged_keys);
   op.holds_to_option("is_packed", &Params::is_packed);
+  op.holds_to_option("is_shuffled", &Params::is_shuffled);
   op.holds_to_output("out", &Params::out, &Params::weights);
   op.launch_refuses("the last stride of out must be 1", [](Params& params) { params.out.stride[2] = 2; });
 }

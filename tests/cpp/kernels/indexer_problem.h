@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <map>
 #include <numeric>
 
@@ -105,9 +106,21 @@ struct IndexerProblem {
     return pages;
   }
 
+  Values shuffled(const Values& keys_in_order) const {
+    Values tiles;
+    for (auto keys_of_tiles = keys_in_order.begin(); keys_of_tiles != keys_in_order.end();
+         keys_of_tiles += 16 * head_size) {
+      for (int64_t column = 0; column < head_size; column += 16) {
+        for (int64_t key = 0; key < 16; ++key)
+          std::copy_n(keys_of_tiles + key * head_size + column, 16, std::back_inserter(tiles));
+      }
+    }
+    return tiles;
+  }
+
   // The gaps have every bit set. A packed page ends with its scales.
   TensorView<3> upload_keys(std::vector<Buffer>& buffers, int64_t pages, int64_t slots) const {
-    const Values key_values = paged(k, head_size);
+    const Values key_values = options.is_shuffled ? shuffled(paged(k, head_size)) : paged(k, head_size);
     const Values scales = options.is_packed ? paged(k_scale, 1) : Values{};
     const int64_t row = head_size + (options.is_packed ? 4 : 0), width = element_bytes(k_type);
     std::vector<uint8_t> bytes;

@@ -125,6 +125,21 @@ TEST_CASE("indexer: packed pages with gaps between their rows, in words and in b
   }
 }
 
+TEST_CASE("indexer: shuffled pages, contiguous or with gaps between their rows") {
+  constexpr DType kFn = DType::e4m3fn;
+  constexpr DType kFnuz = DType::e4m3fnuz;
+  for (const auto& [q_type, k_type, gap] :
+       {std::tuple{kFn, kFn, 0}, {kFnuz, kFnuz, 0}, {kFnuz, kFn, 0}, {kFn, kFn, 4}}) {
+    INFO(std::string(name_of(q_type)), ", ", std::string(name_of(k_type)), ", gap ", gap);
+    IndexerProblem problem{q_type, k_type, 1, 1, 96, 9, 112};
+    problem.k_scale = random_values(DType::f32, 96, 4);
+    problem.options.is_shuffled = true;
+    problem.page_size = 32;
+    problem.row_gap = gap;
+    check_scores(problem, problem.run_scores());
+  }
+}
+
 TEST_CASE("indexer: a page that does not exist voids the sequence that sees it") {
   IndexerProblem problem{kBf16, kBf16, 3, 2, 48, 33, 128};
   problem.page_size = 8;

@@ -88,6 +88,13 @@ def paginate(k, k_scale, page_size):
     return pages, scales, order.argsort().view(batch, -1).int()
 
 
+def shuffle(pages):
+    """aiter's order: [16 keys, 16 columns] tiles, along the head and then down the page."""
+    count, page_size, head_size = pages.shape
+    tiles = pages.view(torch.uint8).reshape(count, page_size // 16, 16, head_size // 16, 16)
+    return tiles.transpose(2, 3).reshape(pages.shape).view(pages.dtype)
+
+
 def pack(pages, scales, padding=0):
     """DeepGEMM's and aiter's cache. aiter may add `padding` bytes for each key, at the end of a page."""
     count, page_size, _ = pages.shape

@@ -1,11 +1,46 @@
 """Calls of the paged indexer."""
 
+import pytest
 import torch
 
 import hipattn
+from hipattn._testing.guard_pages import guarded_empty
 from tests.ops.indexer.helpers import BF16, assert_same, expected_scores, int32, make_inputs, pack, paginate
 
 KEYS = 768
+
+# Keys in registers, on each wavefront size, and keys in LDS.
+on_each_loader = pytest.mark.parametrize(
+    "backend", ["cpu", "gfx942", "gfx1151", "gfx1030", "gpu", "gpu-portable"], indirect=True
+)
+
+# From the numbers of pages, slots and columns: the three strides, and the storage offset.
+LAYOUTS = {
+    "padded pages": lambda pages, slots, row: (slots * row + 44, row, 1, 0),
+    "odd pages": lambda pages, slots, row: (slots * row + 1, row, 1, 0),
+    "one layer of three": lambda pages, slots, row: (3 * slots * row, row, 1, slots * row),
+    "an offset of 4": lambda pages, slots, row: (slots * row, row, 1, 4),
+    "an offset of 1": lambda pages, slots, row: (slots * row, row, 1, 1),
+    "padded rows": lambda pages, slots, row: (slots * (row + 12), row + 12, 1, 0),
+    "odd rows": lambda pages, slots, row: (slots * (row + 1), row + 1, 1, 0),
+    "slots outermost": lambda pages, slots, row: (row, pages * row, 1, 0),
+    "slots innermost": lambda pages, slots, row: (slots * row, 1, slots, 0),
+    "every other column": lambda pages, slots, row: (2 * slots * row, 2 * row, 2, 1),
+}
+
+
+def laid_out(cache, layout, backend):
+    """A copy among NaN, which on the CPU ends at an unmapped page."""
+    *strides, offset = LAYOUTS[layout](cache.size(0), cache.size(1), cache.size(-1))
+    strides[2:2] = [0] * (cache.dim() - 3)
+    count = offset + 1 + sum((size - 1) * stride for size, stride in zip(cache.shape, strides, strict=True))
+    if backend.is_gpu:
+        memory = cache.new_empty(count)
+    else:
+        # The start keeps the alignment that the layout asks for.
+        memory = guarded_empty((-(-count // 16) * 16,), (1,), cache.dtype, "end")
+    memory.view(torch.uint8).fill_(255)
+    return memory.as_strided(cache.shape, strides, memory.storage_offset() + offset).copy_(cache)
 
 
 def make_call(backend, page_size=16, dtype=BF16, keys=KEYS, heads=40):

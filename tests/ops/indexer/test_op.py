@@ -123,7 +123,25 @@ def test_a_batch_dimension_that_q_lacks_is_reported_as_given(name):
 def test_autocast_does_not_reach_inside_the_private_op(one_of_each):
     """An exported graph calls it directly."""
     inputs = make_inputs(one_of_each, dtype=F32)
-    options = (1.0, False, 0, 1, None, None, None, False, False, None, None, 0, None, None, True, "auto")
+    options = (
+        1.0,
+        False,
+        0,
+        1,
+        None,
+        None,
+        None,
+        False,
+        False,
+        None,
+        None,
+        0,
+        None,
+        None,
+        True,
+        False,
+        "auto",
+    )
     with torch.autocast(one_of_each.device.type, BF16):
         scores = torch.ops.hipattn._indexer_scores(*inputs, *options)
     assert_same(scores, hipattn.indexer_scores(*inputs))
@@ -134,7 +152,7 @@ def test_opcheck(one_of_each):
     options = {"causal": True, "pos0": 60, "k_end": int32([[9, 70, 0]] * 2, one_of_each)}
     torch.library.opcheck(op.default, (q.transpose(0, 1).contiguous().transpose(0, 1), k, weights), options)
     dense = (q, k, weights, 1.0, True, 60, 1, None, None, None, False, False, None, None, 0, None)
-    torch.library.opcheck(torch.ops.hipattn._indexer_scores.default, (*dense, 5, False, "auto"))
+    torch.library.opcheck(torch.ops.hipattn._indexer_scores.default, (*dense, 5, False, False, "auto"))
     for name in ("indexer_scores", "_indexer_scores", "_paged_indexer"):
         assert torch.Tag.needs_fixed_stride_order in getattr(torch.ops.hipattn, name).default.tags
 

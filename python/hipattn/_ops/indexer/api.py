@@ -81,12 +81,14 @@ def paged_indexer_scores(
     max_keys: int | None = None,
     round_to_half: bool = False,
     use_fast_accum: bool = False,
+    shuffled: bool = False,
 ) -> Tensor:
     """`indexer_scores` over a paged cache, as float32 [B, T, max_keys].
 
     `k_cache` is [pages, page size, D], with `k_scale` [pages, page size]. Or it is packed, as in DeepGEMM and
     aiter: [pages, page size, 1, D + 4], where each page holds its fp8 keys and then their float32 scales.
-    Packed uint8 has q's format. Either form may have any page size and any strides.
+    Packed uint8 has q's format. Either form may have any page size and any strides. With `shuffled`, each
+    page's fp8 keys are in aiter's 16 x 16 tiles, and 16 must divide the page size and D.
 
     Key n of sequence b lies in page `block_table[b, n // page size]`. `seqlens_k` is int32: as [B, T], the
     keys that each token sees; as [B], the keys that the last token sees, while each earlier token sees one
@@ -94,7 +96,7 @@ def paged_indexer_scores(
 
     If a sequence sees a key that has no page in the cache, every score that its tokens see is NaN.
     """
-    options = (scale, k_scale, max_keys, round_to_half, use_fast_accum)
+    options = (scale, k_scale, max_keys, round_to_half, use_fast_accum, shuffled)
     return paged_indexer(q, k_cache, weights, block_table, seqlens_k, None, *options)
 
 
@@ -112,12 +114,13 @@ def paged_indexer_topk(
     max_keys: int | None = None,
     round_to_half: bool = False,
     use_fast_accum: bool = False,
+    shuffled: bool = False,
 ) -> Tensor:
     """`indexer_topk` for the scores of `paged_indexer_scores`. It lists positions in each sequence.
 
     If a sequence sees a key that has no page in the cache, its lists are all -1.
     """
-    options = (scale, k_scale, max_keys, round_to_half, use_fast_accum)
+    options = (scale, k_scale, max_keys, round_to_half, use_fast_accum, shuffled)
     return paged_indexer(q, k_cache, weights, block_table, seqlens_k, _required(topk), *options, sorted)
 
 

@@ -32,6 +32,7 @@ class Inputs:
     packed_dtype: torch.dtype | None = None
     topk: int | None = None
     sorted: bool = True
+    shuffled: bool = False
 
     @property
     def keys(self) -> int:
@@ -126,22 +127,28 @@ def _keys_and_scales(inputs: Inputs, batches: slice, keys: slice) -> tuple[Tenso
     key = torch.arange(keys.start, keys.stop, device=k.device)
     # The keys of a page that does not exist are masked, or else their sequence is invalid.
     page, slot = inputs.block_table[batches][:, key // page_size].clamp(0, pages - 1), key % page_size
+    if inputs.packed_dtype is None:
+        scales = None if k_scale is None else k_scale[page, slot]
+        if not inputs.shuffled:
+            # Not every torch can index fp8.
+            bits = k.view(torch.uint8) if k.element_size() == 1 else k
+            return bits[page, slot].view(k.dtype), scales
+    head_size, slot = inputs.q.size(3), slot[:, None]
     if inputs.packed_dtype is not None:
-        head_size = inputs.q.size(3)
-        scale_bytes = _packed_bytes(k, page, page_size * head_size + 4 * slot, 4)
-        key_bytes = _packed_bytes(k, page, slot * head_size, head_size)
-        return key_bytes.view(inputs.packed_dtype), scale_bytes.view(torch.float32).squeeze(2)
-    # Not every torch can index fp8.
-    bits = k.view(torch.uint8) if k.element_size() == 1 else k
-    return bits[page, slot].view(k.dtype), None if k_scale is None else k_scale[page, slot]
+        scale_bytes = page_size * head_size + 4 * slot + torch.arange(4, device=k.device)
+        scales = _page_bytes(k, page, scale_bytes).view(torch.float32).squeeze(2)
+    column = torch.arange(head_size, device=k.device)
+    if inputs.shuffled:
+        key_bytes = slot // 16 * 16 * head_size + column // 16 * 256 + slot % 16 * 16 + column % 16
+    else:
+        key_bytes = slot * head_size + column
+    return _page_bytes(k, page, key_bytes).view(inputs.packed_dtype or k.dtype), scales
 
 
-def _packed_bytes(cache: Tensor, page: Tensor, first: Tensor, count: int) -> Tensor:
-    """[batch, key, count]: the bytes from each key's `first`, counted row after row through its page."""
-    byte = (first[:, None] + torch.arange(count, device=cache.device)).unsqueeze(0)
-    row_bytes = cache.size(3)
-    gathered = cache.view(torch.uint8)[page[..., None], byte // row_bytes, 0, byte % row_bytes]
-    return _dense(gathered, torch.uint8)
+def _page_bytes(cache: Tensor, page: Tensor, byte: Tensor) -> Tensor:
+    """[batch, key, count]: each key's bytes, counted row after row through its page."""
+    rows, row_bytes = cache.view(torch.uint8).flatten(2), cache.size(-1)
+    return _dense(rows[page[..., None], byte[None] // row_bytes, byte[None] % row_bytes], torch.uint8)
 
 
 def _ends(inputs: Inputs, rows: tuple[slice, slice]) -> Tensor:
