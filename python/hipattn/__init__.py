@@ -19,7 +19,13 @@ from hipattn._ops.attention.sdpa import scaled_dot_product_attention
 from hipattn._ops.common.explain import Explanation, explain
 from hipattn._ops.common.kernel_path import kernel_path
 from hipattn._ops.conv1x1.op import conv1x1
-from hipattn._ops.indexer.api import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
+from hipattn._ops.indexer.api import (
+    indexer_scores,
+    indexer_topk,
+    paged_indexer_scores,
+    paged_indexer_topk,
+    sparse_indexer_scores,
+)
 from hipattn._ops.kv_cache.op import append_kv_cache, flash_attn_with_kvcache
 from hipattn._ops.merge.op import merge_attention
 from hipattn._ops.sparse.flash_mla import (
@@ -62,5 +68,6 @@ __all__ = [
     "register_transformers",
     "scaled_dot_product_attention",
     "sparse_attention",
+    "sparse_indexer_scores",
     "testing",
 ]

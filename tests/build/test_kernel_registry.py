@@ -124,6 +124,10 @@ def indexer_calls(empty):
         yield lambda x=operands, options=options: hipattn.indexer_topk(*x, 8, **options)
     q, pages, table = empty(1, 1, 2, 64), empty(2, 4, 64), empty(1, 2, dtype=torch.int32)
     yield lambda: hipattn.paged_indexer_scores(q, pages, empty(1, 1, 2), table, table[:, 0])
+    for dtype in FLOATS:
+        operands = (empty(1, 1, 2, 64, dtype=dtype), empty(1, 9, 64, dtype=dtype), empty(1, 1, 2))
+        yield with_backward(hipattn.indexer_scores, *operands)
+        yield with_backward(hipattn.sparse_indexer_scores, *operands, indices=table[None])
 
 
 def merge_calls(empty):

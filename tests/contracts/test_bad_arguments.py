@@ -77,6 +77,12 @@ def paged_indexer(backend):
     return hipattn.paged_indexer_scores, call
 
 
+def sparse_indexer(backend):
+    _, call = indexer(backend)
+    del call["k_start"], call["k_end"]
+    return hipattn.sparse_indexer_scores, {**call, "indices": int32([[[8, 0, 3], [2, 2, 5]]], backend)}
+
+
 def merge(backend):
     sizes = {"out_a": (5, 2, 8), "lse_a": (2, 5), "out_b": (5, 2, 8), "lse_b": (2, 5), "out": (5, 2, 8)}
     return hipattn.merge_attention, {name: backend.randn(*size) for name, size in sizes.items()}
@@ -94,6 +100,7 @@ each_op = pytest.mark.parametrize(
         convolution,
         indexer,
         paged_indexer,
+        sparse_indexer,
         merge,
     ],
 )

@@ -55,6 +55,7 @@ def sample_arguments():
         hipattn.merge_attention: (q, randn(2, 4, 5), randn(2, 5, 4, 8), randn(2, 4, 5)),
         hipattn.paged_indexer_scores: (q, *pages),
         hipattn.paged_indexer_topk: (q, *pages, 3),
+        hipattn.sparse_indexer_scores: (q, k[:, :, 0], weights, int32(6, -1, 0).expand(2, 5, 3)),
         bert_padding.index_first_axis: (q[0], torch.tensor([3, 1])),
         bert_padding.pad_input: (q[0], torch.tensor([0, 1, 4, 5, 6]), 2, 4),
         bert_padding.unpad_input: (q, mask, mask.flip(1)),

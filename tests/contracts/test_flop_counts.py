@@ -75,3 +75,7 @@ def test_indexer_flops():
     expected = flops(torch.einsum, "bthd,bnd->bthn", q, k)
     assert flops(hipattn.indexer_scores, q, k, weights) == expected
     assert flops(hipattn.indexer_topk, q, k, weights, 5) == expected
+    leaves = [x.clone().requires_grad_() for x in (q, k, weights)]
+    assert flops(with_backward(hipattn.indexer_scores), *leaves) == 5 * expected
+    indices = torch.zeros(2, 3, 22, dtype=torch.int32)
+    assert flops(hipattn.sparse_indexer_scores, q, k, weights, indices) == 2 * expected

@@ -136,7 +136,9 @@ def test_a_missing_derivative_is_named(one_of_each):
             q, pages, pages, offsets, offsets, 3, 3, block_table=table
         ),
         "kvcache has no backward": lambda q: hipattn.flash_attn_with_kvcache(q[None], pages, pages),
-        "indexer has no gradient": lambda q: hipattn.indexer_scores(q, pages[0, :, 0], q[..., 0]),
+        "indexer has no gradient with paged": lambda q: hipattn.paged_indexer_scores(
+            q[None], pages[:, :, 0], q[None, ..., 0], table, offsets[1:]
+        ),
     }
     for message, function in functions.items():
         with pytest.raises(NotImplementedError, match=message):

@@ -131,7 +131,7 @@ class RowSelection {
     uint32_t sum = 0;
     HIPATTN_UNROLL
     for (int d = 0; d < kThreadDigits; ++d) sum += lds_.counts[first + d];
-    above += static_cast<int>(sum_over_threads(sum, lds_).before);
+    above += static_cast<int>(sum_over_threads(sum, lds_.wave_words).before);
     if (above < wanted && above + static_cast<int>(sum) >= wanted) {
       int digit = first + kThreadDigits - 1;
       for (; above + lds_.counts[digit] < wanted; --digit) above += lds_.counts[digit];

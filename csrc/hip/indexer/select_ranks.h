@@ -6,9 +6,9 @@
 //   | run 0: thread 0, 1, ... 511 | run 1: thread 0, 1, ... 511 | run 2 | run 3 |
 #pragma once
 
-#include "hip/arch/lds_sync.h"
 #include "hip/indexer/args.h"
 #include "hip/indexer/select_layout.h"
+#include "hip/indexer/thread_sums.h"
 #include "hip/tile/elements.h"
 
 namespace hipattn::kernels {
@@ -134,38 +134,6 @@ struct HeldRanks {
   }
 };
 
-template <class Word>
-struct ThreadSums {
-  Word before, total;
-};
-
-// The sums of `own` over the threads before this one, and over all. It holds a barrier.
-template <class Word>
-HIPATTN_DEVICE ThreadSums<Word> sum_over_threads(Word own, SelectLds& lds) {
-  const auto thread = static_cast<unsigned>(phase_thread());
-  const auto lane = static_cast<int>(thread % kWaveSize);
-  Word through = own;
-  HIPATTN_UNROLL
-  for (int gap = 1; gap < kWaveSize; gap *= 2) {
-    const int peer = (lane - gap) & (kWaveSize - 1);
-    Word other = shuffle(static_cast<uint32_t>(through), peer);
-    if constexpr (sizeof(Word) == 8) other |= Word{shuffle(static_cast<uint32_t>(through >> 32), peer)} << 32;
-    if (lane >= gap) through += other;
-  }
-  const auto own_wave = static_cast<int>(thread / kWaveSize);
-  if (lane == kWaveSize - 1) lds.wave_words[own_wave] = through;
-  lds_sync();
-  ThreadSums<Word> sums{through - own, 0};
-  HIPATTN_UNROLL
-  for (int wave = 0; wave < kSelectWaves; ++wave) {
-    const auto word = static_cast<Word>(lds.wave_words[wave]);
-    sums.total += word;
-    if (wave < own_wave) sums.before += word;
-  }
-  lds_sync();
-  return sums;
-}
-
 template <class Source, class Use>
 HIPATTN_DEVICE void for_each_step(const Source& source, const Use& use) {
   HIPATTN_NO_UNROLL
@@ -218,7 +186,7 @@ HIPATTN_DEVICE void filter_in_order(const Source& source, RankRange range, Selec
     HIPATTN_UNROLL
     for (int run = 0; run < kSelectRuns; ++run)
       counts |= uint64_t{count_set_bits(held >> (run * kRun) & ((1U << kRun) - 1))} << (run * kBits);
-    const auto sums = sum_over_threads(counts, lds);
+    const auto sums = sum_over_threads(counts, lds.wave_words);
     step.forget_places();
     HIPATTN_UNROLL
     for (int run = 0; run < kSelectRuns; ++run) {

@@ -102,7 +102,7 @@ class RankSort {
       lds_.counts[kSelectDigits] = count_;
       lds_.count = 0;
     }
-    auto start = static_cast<int>(sum_over_threads(sum, lds_).before);
+    auto start = static_cast<int>(sum_over_threads(sum, lds_.wave_words).before);
     HIPATTN_UNROLL
     for (int b = 0; b < kThreadBuckets; ++b) {
       if (counts[b] > kCrowd && start < wanted) count_atomically(&lds_.count);

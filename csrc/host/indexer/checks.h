@@ -104,6 +104,17 @@ void check_key_bounds(const Operand<Api>& bounds, const Operand<Api>& q, bool pe
   bounds.require_shape(per_token ? "[batch, tokens]" : "[batch]", q.shape.without_last(per_token ? 2 : 3));
 }
 
+// For the scores of listed keys.
+template <class Api>
+void check_indexer_lists(const Operand<Api>& indices, const Operand<Api>& q) {
+  const char* layout = "[batch, tokens, topk]";
+  q.require_float();
+  indices.require_rank(3, layout);
+  indices.require_type(DType::i32);
+  indices.require_shape(layout, {q.shape[0], q.shape[1], indices.shape[2]});
+  require_count("topk", known(indices.shape[2]));
+}
+
 inline void check_indexer_numbers(double scale, int64_t ratio, int64_t pos0) {
   require(std::isfinite(static_cast<float>(scale)), "scale must be finite in float32, but is ", scale);
   require(ratio >= 1, "ratio must be at least 1, but is ", ratio);

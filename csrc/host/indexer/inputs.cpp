@@ -3,32 +3,16 @@
 #include <algorithm>
 
 #include "hip/indexer/tiles.h"
-#include "host/common/checks.h"
+#include "host/indexer/checks.h"
 
 namespace hipattn::host {
 namespace {
-
-using kernels::Access;
-using kernels::Strided;
 
 // The keys of a row that have a place in k.
 int64_t stored_keys(const IndexerInputs& inputs) {
   if (!inputs.block_table) return inputs.k.size[1];
   return inputs.k.size[0] == 0 ? 0 : std::min(inputs.paged_keys, table_capacity(inputs));
 }
-
-template <int Rank>
-Strided<Rank> strided(const TensorView<Rank>& view) {
-  Strided<Rank> result{view.data, {}, view.dtype, Access::chunks};
-  std::copy(view.stride.begin(), view.stride.end(), result.stride);
-  if (!has_aligned_runs(view, Rank - 1)) {
-    result.access =
-        view.stride[Rank - 2] < view.stride[Rank - 1] ? Access::along_columns : Access::along_rows;
-  }
-  return result;
-}
-
-Strided<2> strided(const std::optional<TensorView<2>>& view) { return view ? strided(*view) : Strided<2>{}; }
 
 kernels::KeyArgs key_args(const IndexerInputs& inputs) {
   const auto& [pages, page_size, row] = inputs.k.size;
@@ -62,6 +46,27 @@ int64_t table_capacity(const IndexerInputs& inputs) {
 
 int64_t padded_heads(const IndexerInputs& inputs) {
   return kernels::ceil_div<int64_t>(inputs.q.size[2], kernels::kStepHeads) * kernels::kStepHeads;
+}
+
+// No plan reads pos0, which moves with each step of decoding.
+void compare_indexer_inputs(LaunchChecker& check, const IndexerInputs& planned, const IndexerInputs& params) {
+  check.input("q", planned.q, params.q);
+  check.input("k", planned.k, params.k);
+  check.input("weights", planned.weights, params.weights);
+  check.input("k_scale", planned.k_scale, params.k_scale);
+  check.input("positions", planned.positions, params.positions);
+  check.input("k_start", planned.k_start, params.k_start);
+  check.input("k_end", planned.k_end, params.k_end);
+  check.input("block_table", planned.block_table, params.block_table);
+  check.option("scale", planned.scale, params.scale);
+  check.option("round_to_half", planned.round_to_half, params.round_to_half);
+  check.option("use_fast_accum", planned.use_fast_accum, params.use_fast_accum);
+  check.option("causal", planned.causal, params.causal);
+  check.option("ratio", planned.ratio, params.ratio);
+  check.option("paged_keys", planned.paged_keys, params.paged_keys);
+  check.option("is_packed", planned.is_packed, params.is_packed);
+  check.option("is_shuffled", planned.is_shuffled, params.is_shuffled);
+  check_indexer_numbers(params.scale, params.ratio, params.pos0);
 }
 
 kernels::IndexerScoresArgs indexer_args(const IndexerInputs& inputs) {

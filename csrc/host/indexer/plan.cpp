@@ -22,33 +22,16 @@ using kernels::ceil_div;
 using kernels::Divisor;
 using kernels::IndexerTiles;
 
-// No plan reads pos0, which moves with each step of decoding.
 template <class Params>
 void check_launch(const Params& params, const IndexerPlan& plan, const Device& device) {
   const IndexerTopkParams& planned = plan.basis.params;
   host::LaunchChecker check(plan.basis.device, device);
-  check.input("q", planned.q, params.q);
-  check.input("k", planned.k, params.k);
-  check.input("weights", planned.weights, params.weights);
-  check.input("k_scale", planned.k_scale, params.k_scale);
-  check.input("positions", planned.positions, params.positions);
-  check.input("k_start", planned.k_start, params.k_start);
-  check.input("k_end", planned.k_end, params.k_end);
-  check.input("block_table", planned.block_table, params.block_table);
-  check.option("scale", planned.scale, params.scale);
-  check.option("round_to_half", planned.round_to_half, params.round_to_half);
-  check.option("use_fast_accum", planned.use_fast_accum, params.use_fast_accum);
-  check.option("causal", planned.causal, params.causal);
-  check.option("ratio", planned.ratio, params.ratio);
-  check.option("paged_keys", planned.paged_keys, params.paged_keys);
-  check.option("is_packed", planned.is_packed, params.is_packed);
-  check.option("is_shuffled", planned.is_shuffled, params.is_shuffled);
+  host::compare_indexer_inputs(check, planned, params);
   check.output("out", planned.out, params.out);
   if constexpr (std::is_same_v<Params, IndexerTopkParams>) {
     check.option("workspace_limit", planned.workspace_limit, params.workspace_limit);
     check.option("sorted", planned.sorted, params.sorted);
   }
-  host::check_indexer_numbers(params.scale, params.ratio, params.pos0);
   host::require_contiguous_rows("out", params.out);
 }
 

@@ -68,6 +68,20 @@ def _indexer(*arguments: Any, out_val: Any = None) -> int:
     return 2 * inputs.q.numel() * inputs.keys
 
 
+def _listed_scores(
+    q: Tensor, k: Tensor, weights: Tensor, indices: Tensor, *_: Any, out_val: Any = None
+) -> int:
+    return 2 * q.numel() * indices.size(2)
+
+
+def _indexer_backward(
+    grad: Tensor, indices: Any, wanted: list[bool], q: Tensor, *_: Any, out_val: Any = None
+) -> int:
+    """The dot products again for q or the weights, and again for k, and one product for each of q and k."""
+    of_q, of_k, of_weights = wanted
+    return 2 * q.numel() * grad.size(2) * ((of_q or of_weights) + of_q + 2 * of_k)
+
+
 _FORMULAS: dict[str, Callable[..., int]] = {
     "_flash_attn": partial(_attention, 1, 1),
     "_flash_attn_paged": partial(_attention, 1, 1),
@@ -86,6 +100,8 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "_conv1x1": _conv1x1,
     "_conv1x1_backward": _conv1x1_backward,
     "_indexer_scores": _indexer,
+    "_listed_scores": _listed_scores,
+    "_indexer_backward": _indexer_backward,
 }
 for _name, _formula in _FORMULAS.items():
     register_flop_formula(getattr(torch.ops.hipattn, _name), get_raw=True)(_formula)

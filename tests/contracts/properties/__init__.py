@@ -8,6 +8,7 @@ from tests.contracts.properties.attention import Attention, BlockMask, Mask, Sdp
 from tests.contracts.properties.conv1x1 import Conv1x1
 from tests.contracts.properties.fp8 import Fp8
 from tests.contracts.properties.indexer import Indexer, PagedIndexer
+from tests.contracts.properties.indexer_training import TrainedIndexer
 from tests.contracts.properties.kv_cache import KvCache
 from tests.contracts.properties.memory import Layout
 from tests.contracts.properties.merge import Merge
@@ -28,5 +29,6 @@ __all__ = [
     "PagedVarlen",
     "Sdpa",
     "SlotAppend",
+    "TrainedIndexer",
     "Varlen",
 ]

@@ -16,6 +16,7 @@ from tests.contracts.properties import (
     PagedVarlen,
     Sdpa,
     SlotAppend,
+    TrainedIndexer,
     Varlen,
 )
 from tests.contracts.properties.merge import PARTS
@@ -74,6 +75,11 @@ INDEXER = {
         PagedIndexer,
         {**_SCORES, "dtype": torch.float8_e4m3fn, "page_size": 32, "packing": 0, "shuffled": True},
     ),
+    "trained-indexer": (
+        TrainedIndexer,
+        {**_SCORES, "heads": 35, "topk": None, "bounds": ("k_start", "k_end")},
+    ),
+    "sparse-indexer": (TrainedIndexer, {**_SCORES, "heads": 35}),
 }
 MERGE = {
     "merge": (Merge, {**_ROWS, "batch": 2, "wanted": PARTS}),

@@ -26,6 +26,7 @@ from tests.contracts.properties import (
     Varlen,
 )
 from tests.contracts.properties.fp8 import DESCALE_SHAPES
+from tests.contracts.properties.indexer_training import OPERANDS, TrainedIndexer
 from tests.contracts.properties.memory import SIDES
 from tests.contracts.properties.merge import PARTS
 from tests.ops.attention.mask_helpers import STRUCTURES
@@ -492,6 +493,37 @@ def paged_indexer(draw, scope):
 
 
 @st.composite
+def trained_indexer(draw, scope):
+    fields = _common(draw, scope, (*OPERANDS, "k_scale", "k_start", "k_end", "indices", "grad_scores"))
+    heads = draw(_choice(64, 32, draw(_count(70)), draw(_count(140))))
+    # In scores of 64 heads.
+    scores = (2**17 if scope.is_gpu else 2**10) / math.ceil(heads / 64)
+    batch = draw(_count(3))
+    tokens = draw(_count(scores / batch / 128))
+    keys, topk = (draw(_count(scores / batch / tokens)) for _ in range(2))
+    sizes = {"batch": batch, "tokens": tokens, "keys": keys, "heads": heads}
+    sizes["size"] = draw(_head_size(scope, 256))
+    if draw(st.booleans()):
+        sizes["topk"] = topk
+    if empty := draw(_mostly(None, *sizes, odds=20)):
+        sizes[empty] = 0
+    ratio = draw(_choice(1, 1, 4))
+    return TrainedIndexer(
+        **fields,
+        **sizes,
+        weight_dtype=draw(_choice(float32, float32, bfloat16)),
+        scale=draw(_choice(1.0, 0.011, -0.3)),
+        has_key_scales=draw(st.booleans()),
+        out_of_range=draw(_mostly(False, True)),
+        causal=draw(st.booleans()),
+        pos0=draw(_choice(0, max(keys * ratio - tokens, 0), draw(st.integers(-3, keys)))),
+        ratio=ratio,
+        bounds=draw(_subsets(("k_start", "k_end"))),
+        wanted=draw(st.just(OPERANDS) | _subsets(OPERANDS)),
+    )
+
+
+@st.composite
 def merge(draw, scope):
     fields = _common(draw, scope, (*PARTS, "out", "grad_out", "grad_lse"))
     size = draw(_head_size(scope, 512) | _count(4200))
@@ -519,4 +551,7 @@ def merge(draw, scope):
 
 
 _ATTENTION_OPS = (attention, sdpa, varlen, paged_varlen, kv_cache)
-OPS = {op.__name__: op for op in (*_ATTENTION_OPS, slot_append, conv1x1, indexer, paged_indexer, merge)}
+OPS = {
+    op.__name__: op
+    for op in (*_ATTENTION_OPS, slot_append, conv1x1, indexer, paged_indexer, merge, trained_indexer)
+}

@@ -4,6 +4,7 @@
 #include "hipattn/attention_backward.h"
 #include "hipattn/conv1x1.h"
 #include "hipattn/indexer.h"
+#include "hipattn/indexer_training.h"
 #include "hipattn/kv_cache.h"
 #include "hipattn/merge.h"
 #include "host/dry_run.h"
@@ -461,6 +462,37 @@ TEST_CASE("refusals: the indexer") {
   CHECK_THROWS_WITH_AS(launch_indexer_topk(topk, plan_indexer_scores(scores, queue.gpu), nullptr, queue),
                        "the plan was made for out as f32 [2, 16, 5], but it is i32 [2, 16, 5]",
                        InvalidArgument);
+}
+
+TEST_CASE("refusals: the indexer's listed scores and backward") {
+  const SparseIndexerParams listed{indexer(), unbacked<3>(kI32, {2, 16, 7}), unbacked<3>(kF32, {2, 16, 7})};
+  const Op scores(listed, plan_sparse_indexer_scores, launch_sparse_indexer_scores);
+  check_indexer(scores);
+  scores.holds_to_input("indices", &SparseIndexerParams::indices);
+  scores.plan_refuses("can't go with causal", [](auto& params) { params.causal = true; });
+  scores.plan_refuses("there is a block_table",
+                      [](auto& params) { params.block_table = unbacked<2>(kI32, {2, 1}); });
+
+  using Params = IndexerBackwardParams;
+  const Op backward(
+      Params{listed, listed.indices, listed.out, unbacked<4>(listed.q.dtype, listed.q.size),
+             unbacked<3>(listed.k.dtype, listed.k.size), unbacked<3>(kF32, listed.weights.size)},
+      plan_indexer_backward, launch_indexer_backward);
+  backward.holds_to_device();
+  backward.needs_workspace();
+  backward.holds_to_input("q", &Params::q);
+  backward.holds_to_input("indices", &Params::indices);
+  backward.holds_to_input("grad_out", &Params::grad_out);
+  backward.holds_to_output("grad_q", &Params::grad_q, &Params::q);
+  backward.holds_to_output("grad_k", &Params::grad_k, &Params::k);
+  backward.holds_to_output("grad_weights", &Params::grad_weights, &Params::weights);
+  backward.holds_to_option("workspace_limit", &Params::workspace_limit);
+  backward.launch_refuses("the last stride of grad_k must be 1",
+                          [](Params& params) { params.grad_k->stride[2] = 2; });
+  backward.plan_refuses("grad_out must have shape [2, 16, 5]",
+                        [](Params& params) { params.indices.reset(); });
+  backward.plan_refuses("q must be f16, bf16 or f32",
+                        [](Params& params) { params.q.dtype = params.k.dtype = DType::e4m3fn; });
 }
 
 }  // namespace

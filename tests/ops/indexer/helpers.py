@@ -38,6 +38,25 @@ def expected_scores(q, k, weights, scale=1.0, k_scale=None, **options):
     return scores.masked_fill(~visible_keys(q, k, **options), -torch.inf)
 
 
+def plain_scores(q, k, weights, scale=1.0, k_scale=None, indices=None, **options):
+    """In ordinary ops of the inputs' types, for autograd. With `indices`, the scores of those keys."""
+    dtype = torch.promote_types(q.dtype, F32)
+    dots = torch.einsum("bthd,bnd->bthn", q, k).to(dtype)
+    scores = scale * (dots.relu() * weights.to(dtype)[..., None]).sum(2)
+    if k_scale is not None:
+        scores = scores * k_scale[:, None]
+    if indices is None:
+        return scores.masked_fill(~visible_keys(q, k, **options), -torch.inf)
+    keys = k.size(1)
+    listed = torch.nn.functional.pad(scores, (0, 1)).gather(2, indices.long().clamp(0, keys))
+    return listed.masked_fill(indices < 0, -torch.inf).masked_fill(indices >= keys, torch.nan)
+
+
+def on_grid(x):
+    """Dot products of such values are exact, so no rounding moves one across relu's corner. Some are 0."""
+    return (x.clamp(-8, 8) * 8).round() / 8
+
+
 def expected_topk(scores, visible, topk):
     """By Python's stable sort, with NaN first."""
     lists = []

@@ -205,16 +205,8 @@ def test_autocast_lowers_q_and_k_but_not_the_weights_or_fp8(one_of_each):
     assert plan == hipattn.explain(hipattn.indexer_scores, *fp8)
 
 
-def test_asking_for_gradients_raises(one_of_each):
-    q, k, weights = make_inputs(one_of_each)
-    scores = hipattn.indexer_scores(q, k, weights.requires_grad_())
-    assert not hipattn.indexer_topk(q, k, weights, 3).requires_grad
-    with pytest.raises(NotImplementedError, match="indexer has no gradient"):
-        scores.sum().backward()
-
-
 def test_the_examples_in_the_manual_run():
     manual = (PROJECT / "docs/guide/deepseek.md").read_text()
     examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    assert len(examples) == 3
+    assert len(examples) == 4
     exec("\n".join(examples), {})

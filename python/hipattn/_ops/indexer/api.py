@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from hipattn._compat.internals import argument_names
-from hipattn._ops.indexer.op import dense_indexer, paged_indexer
+from hipattn._ops.indexer.op import dense_indexer, paged_indexer, sparse_indexer
 
 _DENSE_ARGUMENTS = argument_names(dense_indexer)
 _UNBATCHED_DIMS = {
@@ -38,6 +38,8 @@ def indexer_scores(
     once. A hidden key scores -inf. With `causal`, key n is visible when n < (pos0 + t + 1) // ratio.
     `k_start` and `k_end`, int32 [B, T], narrow that to a range. `round_to_half` lets float32 inputs use the
     matrix units. `use_fast_accum` lets fp8 inputs use Hopper's fp8 units, which keep fewer bits of a sum.
+
+    q, k and weights have gradients, unless q is fp8.
     """
     options = (scale, causal, pos0, ratio, k_start, k_end, k_scale, round_to_half, use_fast_accum)
     return _dense(q, k, weights, *options)
@@ -67,6 +69,23 @@ def indexer_topk(
     """
     options = (scale, causal, pos0, ratio, k_start, k_end, k_scale, round_to_half, use_fast_accum)
     return _dense(q, k, weights, *options, _topk=_required(topk), _sorted=sorted)
+
+
+def sparse_indexer_scores(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    indices: Tensor,
+    *,
+    scale: float = 1.0,
+    k_scale: Tensor | None = None,
+) -> Tensor:
+    """`indexer_scores` of each token's listed keys alone, as float32 [B, T, topk], with their gradients.
+
+    `indices` is int32 [B, T, topk], as from `indexer_topk`. A negative entry scores -inf, and one of N or
+    more NaN. Neither passes on a gradient. q and k can't be fp8.
+    """
+    return sparse_indexer(q, k, weights, indices, scale, k_scale)
 
 
 def paged_indexer_scores(

@@ -99,21 +99,21 @@ def _row_chunks(inputs: Inputs, dtype: torch.dtype) -> Iterator[tuple[tuple[slic
 
     for b, t in itertools.product(range(0, batch, batch_step), range(0, tokens, token_step)):
         rows = slice(b, min(b + batch_step, batch)), slice(t, min(t + token_step, tokens))
-        q, weights = _dense(inputs.q[rows], dtype), _dense(inputs.weights[rows], dtype)
+        q, weights = dense_copy(inputs.q[rows], dtype), dense_copy(inputs.weights[rows], dtype)
         chunk = q.new_empty((*q.shape[:2], inputs.keys))
         for n in range(0, inputs.stored_keys, key_step):
             keys = slice(n, min(n + key_step, inputs.stored_keys))
             k, k_scale = _keys_and_scales(inputs, rows[0], keys)
-            dots = torch.unflatten(q.flatten(1, 2) @ _dense(k, dtype).mT, 1, q.shape[1:3])
+            dots = torch.unflatten(q.flatten(1, 2) @ dense_copy(k, dtype).mT, 1, q.shape[1:3])
             sums = (weights.unsqueeze(2) @ dots.relu_()).squeeze(2)
             if k_scale is not None:
                 sums *= k_scale.unsqueeze(1)
             chunk[..., keys] = sums * inputs.scale
-        masked = _masked(inputs, rows)
+        masked = masked_keys(inputs, rows)
         yield rows, chunk.masked_fill_(masked, -torch.inf), masked
 
 
-def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def dense_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Always a copy, so that neither strides nor alignment change the order of a sum."""
     return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 
@@ -148,7 +148,7 @@ def _keys_and_scales(inputs: Inputs, batches: slice, keys: slice) -> tuple[Tenso
 def _page_bytes(cache: Tensor, page: Tensor, byte: Tensor) -> Tensor:
     """[batch, key, count]: each key's bytes, counted row after row through its page."""
     rows, row_bytes = cache.view(torch.uint8).flatten(2), cache.size(-1)
-    return _dense(rows[page[..., None], byte[None] // row_bytes, byte[None] % row_bytes], torch.uint8)
+    return dense_copy(rows[page[..., None], byte[None] // row_bytes, byte[None] % row_bytes], torch.uint8)
 
 
 def _ends(inputs: Inputs, rows: tuple[slice, slice]) -> Tensor:
@@ -163,7 +163,7 @@ def _ends(inputs: Inputs, rows: tuple[slice, slice]) -> Tensor:
     return ends if inputs.k_end is None else ends.minimum(inputs.k_end[rows])
 
 
-def _masked(inputs: Inputs, rows: tuple[slice, slice]) -> Tensor:
+def masked_keys(inputs: Inputs, rows: tuple[slice, slice]) -> Tensor:
     key = torch.arange(inputs.keys, device=inputs.q.device)
     masked = key >= _ends(inputs, rows).unsqueeze(-1)
     return masked if inputs.k_start is None else masked | (key < inputs.k_start[rows].unsqueeze(-1))
