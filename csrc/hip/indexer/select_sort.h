@@ -13,7 +13,7 @@ class RankSort {
   static constexpr int kThreads = kSelectThreads;
   static constexpr int kThreadRanks = kSelectCapacity / kThreads;
   static constexpr int kThreadBuckets = kSelectDigits / kThreads;
-  // A bucket costs its size squared. With all this large, that is as many reads as the bitonic sort makes.
+  // A bucket costs its size squared. If all are this large, the two sorts use LDS about as much.
   static constexpr int kCrowd = 128;
 
  public:

@@ -43,11 +43,11 @@ def both_functions(backend):
 @pytest.mark.core
 @both_kinds
 def test_gradients(backend, op):
-    sample(op, backend, dtype=BF16, heads=70, topk=70 if op == "sparse-indexer" else None).check()
+    sample(op, backend, heads=70, topk=70 if op == "sparse-indexer" else None).check()
 
 
 @both_kinds
-@pytest.mark.parametrize("dtype", [F16, F32], ids=str)
+@pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
 @pytest.mark.parametrize(
     "backend",
     [
