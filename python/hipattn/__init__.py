@@ -6,6 +6,7 @@ from hipattn import _extension  # noqa: F401  (first, as it checks the torch)
 from hipattn import _tuning, bert_padding, flash_attn_interface, testing  # noqa: F401  (the ops call _tuning)
 from hipattn._integrations import flop_counter as _flop_counter  # noqa: F401  (registers its formulas)
 from hipattn._integrations.patch.api import Patch, PatchReport, patch
+from hipattn._integrations.transformers.deepseek.api import use_sparse_attention
 from hipattn._integrations.transformers.register import register_transformers
 from hipattn._ops.attention.flash_api import (
     flash_attn_func,
@@ -70,4 +71,5 @@ __all__ = [
     "sparse_attention",
     "sparse_indexer_scores",
     "testing",
+    "use_sparse_attention",
 ]

@@ -30,6 +30,12 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Nothing public lists a module's hooks."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 def schema_of(op: Any) -> torch.FunctionSchema:
     """An op overload shows the names of its arguments, and whether it writes them, only here."""
     schema: torch.FunctionSchema = op._schema

@@ -104,6 +104,16 @@ def find_pattern(packing: Packing | None, **arguments: Any) -> Pattern:
     return pattern
 
 
+def is_causal_window(local_size: int | None = None, use_vmap: bool = False, **arguments: Any) -> bool:
+    """Whether the mask hides nothing else but padding. Under dynamo, only `use_vmap` shows an added term."""
+    if not local_size or use_vmap:
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    pattern, is_known, sample_ids = _read_terms(**arguments)
+    return is_known and sample_ids is None and pattern == Pattern(causal=True, window_left=local_size - 1)
+
+
 def _read_terms(mask_function: Callable[..., Any], **arguments: Any) -> tuple[Pattern, bool, Any]:
     """The options, whether they are the whole function, and the samples that transformers has found."""
     if torch.compiler.is_dynamo_compiling() and _is_sliding_window(**arguments):
