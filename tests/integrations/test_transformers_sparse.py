@@ -13,6 +13,7 @@ from tests.integrations.model_helpers import (
     assert_all_near,
     assert_near,
     import_optional,
+    on_kernels,
     profiled_ops,
 )
 from tests.integrations.sparse_model_helpers import (
@@ -34,6 +35,18 @@ without_emulator = pytest.mark.parametrize("backend", ["cpu", "gpu"], indirect=T
 def test_logits_and_gradients(one_of_each, name):
     ours, eager = sparse_and_eager(name, one_of_each.device)
     inputs = padded_batch(one_of_each.device)
+    assert_all_near(logits_and_gradients(ours, inputs), logits_and_gradients(eager, inputs))
+
+
+@each_model
+@on_kernels
+@pytest.mark.exhaustive
+def test_heads_of_the_real_sizes(backend, name):
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    if name == "deepseek_v4":
+        sizes = {"head_dim": 512, "partial_rotary_factor": 0.125}
+    ours, eager = sparse_and_eager(name, backend.device, index_head_dim=128, initializer_range=0.05, **sizes)
+    inputs = {key: value[1:2] for key, value in padded_batch(backend.device).items()}
     assert_all_near(logits_and_gradients(ours, inputs), logits_and_gradients(eager, inputs))
 
 
@@ -67,18 +80,17 @@ def test_gradient_checkpointing(name, is_reentrant):
 
 
 @each_model
-@without_emulator
 @pytest.mark.parametrize("mode", ["bfloat16", "autocast"])
-def test_half_precision_errs_no_more_than_twice_as_much_as_eager(backend, name, mode):
+def test_half_precision_errs_no_more_than_twice_as_much_as_eager(one_of_each, name, mode):
     # Rounding may change which keys win, so here all are listed.
-    ours, eager = sparse_and_eager(name, backend.device, index_topk=32)
-    inputs = padded_batch(backend.device)
+    ours, eager = sparse_and_eager(name, one_of_each.device, index_topk=32)
+    inputs = padded_batch(one_of_each.device)
     exact = logits_and_gradients(eager, inputs)
 
     def errors(model):
         model.zero_grad()
         if mode == "autocast":
-            model.forward = torch.autocast(backend.device.type, torch.bfloat16)(model.forward)
+            model.forward = torch.autocast(one_of_each.device.type, torch.bfloat16)(model.forward)
         results = logits_and_gradients(model.bfloat16() if mode == "bfloat16" else model, inputs)
         flat = [(a - b).flatten() for a, b in zip(results, exact, strict=True)]
         return torch.stack([flat[0].norm(), torch.cat(flat[1:]).norm()])

@@ -103,6 +103,11 @@ class TestCalls:
             with refused(words):
                 model(IDS, **options)
 
+    def test_continuous_batching(self):
+        model, _ = sparse_and_eager("deepseek_v32")
+        with pytest.raises(ValueError, match="hipattn_sparse is not supported for continuous batching"):
+            model.generate_batch([[1, 2, 3]], transformers.GenerationConfig(max_new_tokens=2))
+
     def test_a_window_with_another_term(self):
         model, _ = sparse_and_eager("deepseek_v4")
         make = transformers.masking_utils.create_sliding_window_causal_mask

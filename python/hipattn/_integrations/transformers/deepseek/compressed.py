@@ -52,7 +52,7 @@ class CompressedAttention(SparseLayer):
                 )
                 out = self._attend_to(q, k, torch.cat([window, chosen], 2))
         # The values are the keys, so they carry a rotation, of which only the relative part is wanted.
-        out = _rotated(out, cos, -sin).flatten(2).unflatten(2, (self.config.o_groups, -1))
+        out = _rotated(out, cos, -sin).reshape(q.size(0), tokens, self.config.o_groups, -1)
         return self.o_b_proj(self.o_a_proj(out).flatten(2)), None
 
     def _attend_to(self: Any, q: Tensor, k: Tensor, indices: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ def _compress(module: Any, name: str, overlap: int, hidden: Tensor, mask: Tensor
     tail = None if cache is None else cache.get_compression_tail(module.layer_idx, name)
     projected = module.kv_proj(hidden), module.gate_proj(hidden)
     pooled, positions, tail, groups = compress_kv(*projected, module.position_bias, mask, tail, overlap)
-    keys = module.kv_norm(pooled)[:, :, None]
+    keys: Tensor = module.kv_norm(pooled)[:, :, None]
     keys = _rotated(keys, *module.rotary_emb(keys, positions, "compress"))[:, :, 0]
     if cache is not None:
         place = module.layer_idx, mask, hidden.size(1), module.compress_rate, name

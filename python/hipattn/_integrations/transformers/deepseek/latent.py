@@ -34,7 +34,7 @@ class LatentAttention(SparseLayer):
     ) -> tuple[Tensor | None, ...]:
         heads, rank, plain = self.num_heads, self.kv_lora_rank, self.qk_nope_head_dim
         up = matrix_of(self.kv_b_proj, heads * (plain + self.v_head_dim), hidden_states.dtype)
-        key_up, value_up = up.unflatten(0, (heads, -1)).split([plain, self.v_head_dim], 1)
+        key_up, value_up = torch.split(up.view(heads, -1, rank), [plain, self.v_head_dim], 1)
 
         low_rank_q = self.q_a_layernorm(self.q_a_proj(hidden_states))
         q = self.q_b_proj(low_rank_q).unflatten(2, (heads, -1))

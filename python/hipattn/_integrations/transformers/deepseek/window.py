@@ -30,7 +30,8 @@ def list_window(
     if attention_mask is not None:
         is_real = prepare_padding_mask(attention_mask, kv_length, kv_offset)[:, kv_offset:]
         keys = torch.where(is_real[:, keys], keys, -1)
-    return keys.expand(batch_size, -1, -1)[:, None]
+    lists: Tensor = keys.expand(batch_size, -1, -1)
+    return lists[:, None]
 
 
 def read_window(mask: Any, tokens: int) -> Tensor:
