@@ -145,7 +145,8 @@ def _allocate(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _compute(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     call, (out, lse, max_logits) = MlaCall(*arguments), _allocate(*arguments)
     rows = (lse.mT, torch.empty_like(lse.mT)) if call.is_paged else (lse, max_logits)
-    attend(call, out, *rows)
+    with torch.autocast("cpu", enabled=False):
+        attend(call, out, *rows)
     return out, lse, max_logits
 
 

@@ -66,7 +66,8 @@ def _compute(
     for_backward: bool,
 ) -> tuple[Tensor, ...]:
     out, lse, residual, state = _allocate(q, k, v, indices, sinks, scale, for_backward)
-    attend(q, k, v, indices, sinks, scale, out, lse)
+    with torch.autocast("cpu", enabled=False):
+        attend(q, k, v, indices, sinks, scale, out, lse)
     return out, lse, residual.zero_(), state.zero_()  # the reference's backward reads neither
 
 
@@ -87,7 +88,9 @@ def _allocate_gradients(
 
 def _compute_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     results = _allocate_gradients(*arguments)
-    for result, gradient in zip(results, gradients(*arguments[:8]), strict=True):
+    with torch.autocast("cpu", enabled=False):
+        sums = gradients(*arguments[:8])
+    for result, gradient in zip(results, sums, strict=True):
         if result.numel() > 0:
             result.copy_(gradient)
     return results
