@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hipattn._compat.inductor_offsets import keep_offset_of
+from hipattn._ops.attention.op import refuse_learned
 from hipattn._ops.common.registration import refuse_gradients, register_op
 from hipattn._ops.sparse.mla_reference import MlaCall, append_records, attend, typed_codes
 from hipattn._ops.sparse.reference import sum_type
@@ -51,6 +52,8 @@ def flash_mla_with_kvcache(
     Sq]`. As in FlashMLA, `lse` leaves out `attn_sink`, and is +inf for a row with no key. There is no
     backward pass.
     """
+    refuse_learned("softmax_scale", softmax_scale)
+    _require_rank("q", q, "batch", "tokens", "heads", "head size")
     if num_splits is not None:
         raise ValueError(f"num_splits must be None, as get_mla_metadata gives it, but is {num_splits!r}")
     if indices is not None:
@@ -84,9 +87,10 @@ def flash_mla_sparse_fwd(
     Returns `out` `[Sq, H, d_v]`, and `max_logits` and `lse`, both `[Sq, H]`. As in FlashMLA, `lse` leaves out
     `attn_sink`, and is +inf for a row with no key. To train, use `sparse_attention`.
     """
-    for name, tensor, layout in (("q", q, "[tokens, heads, head size]"), ("kv", kv, "[keys, 1, head size]")):
-        if tensor.dim() != 3:
-            raise ValueError(f"{name} must be {layout}, but has shape {list(tensor.shape)}")
+    refuse_learned("sm_scale", sm_scale)
+    _require_rank("q", q, "tokens", "heads", "head size")
+    _require_rank("kv", kv, "keys", "1", "head size")
+    _require_strided("indices", indices)
     if indices.dim() != 3 or indices.size(0) != q.size(0) or indices.size(1) != 1:
         raise ValueError(f"indices must be [{q.size(0)}, 1, topk], but has shape {list(indices.shape)}")
     lengths = _as_column("topk_length", topk_length, q)
@@ -103,14 +107,37 @@ def append_mla_cache(
     Token i goes to the slot `slot_mapping[i]`, which is `page * page size + position`. A slot outside the
     cache, such as -1, skips it. The codes are e4m3fnuz if the cache's type or `k_cache_is_fnuz` says so.
     """
+    _require_strided("k_cache", k_cache)
     _require_records("k_cache", k_cache)
     _append(k, k_cache, slot_mapping, k_cache_is_fnuz or k_cache.dtype == torch.float8_e4m3fnuz)
 
 
+def _require_strided(name: str, tensor: object) -> None:
+    """As the ops do, for the arguments that are looked at or viewed before them."""
+    if tensor is None:
+        raise ValueError(f"{name} must be a tensor, but is None")
+    if not isinstance(tensor, Tensor):
+        raise RuntimeError(f"{name} must be a tensor, but is {type(tensor).__name__}")
+    if tensor.is_nested:
+        raise ValueError(f"{name} must be a strided tensor, but is nested")
+    if tensor.layout != torch.strided:
+        layout = str(tensor.layout).removeprefix("torch.").capitalize()
+        raise ValueError(f"{name} must be a strided tensor, but has the layout {layout}")
+
+
+def _require_rank(name: str, tensor: Tensor, *dims: str) -> None:
+    _require_strided(name, tensor)
+    if tensor.dim() != len(dims):
+        raise ValueError(f"{name} must be [{', '.join(dims)}], but has shape {list(tensor.shape)}")
+
+
 def _as_column(name: str, lengths: Tensor | None, q: Tensor) -> Tensor | None:
-    if lengths is not None and lengths.shape != q.shape[:1]:
+    if lengths is None:
+        return None
+    _require_strided(name, lengths)
+    if lengths.shape != q.shape[:1]:
         raise ValueError(f"{name} must have shape {list(q.shape[:1])}, but has {list(lengths.shape)}")
-    return None if lengths is None else lengths[:, None]
+    return lengths[:, None]
 
 
 def _require_records(name: str, cache: Tensor) -> None:
@@ -121,6 +148,7 @@ def _require_records(name: str, cache: Tensor) -> None:
 
 
 def _as_stored(name: str, cache: Tensor, is_fp8: bool, is_fnuz: bool) -> Tensor:
+    _require_strided(name, cache)
     if is_fp8:
         _require_records(name, cache)
         return typed_codes(cache, is_fnuz or cache.dtype == torch.float8_e4m3fnuz)
