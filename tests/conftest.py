@@ -12,6 +12,7 @@ gpu             the GPU, and the GPU on the portable path
 Some cases are marked `exhaustive` here, and so left to `make full`:
 - A test that takes every emulated target keeps only gfx942, or if it is marked `core`, one of each family.
   A test that names a few targets keeps them all.
+- A test that is marked `two_targets` keeps no emulated target but gfx942 and gfx1151.
 - A test that calls torch.compile on the emulator loses its case on the CPU, which traces the same graph.
 """
 
@@ -72,6 +73,8 @@ def pytest_collection_modifyitems(items):
             is_kept = name in CORE_TARGETS if is_core else name == "gfx942"
         else:
             is_kept = not (name == "cpu" and "gfx942" in backends and "fresh_compiler" in item.fixturenames)
+        if name in TARGETS and name not in QUICK_TARGETS and item.get_closest_marker("two_targets"):
+            is_kept = False
         if not is_kept:
             item.add_marker("exhaustive")
         elif is_core and (name in QUICK_TARGETS or name not in TARGETS):

@@ -136,8 +136,25 @@ def merge_calls(empty):
         yield lambda parts=parts: hipattn.merge_attention(*parts)
 
 
+def sparse_calls(empty):
+    def attend(q, k, sinks):
+        return hipattn.sparse_attention(q, k, k[..., :128], indices, sinks=sinks)
+
+    indices = empty(1, 1, 512, dtype=torch.int32)
+    for dtype, size, heads in itertools.product(FLOATS, (192, 576), (1, 128)):
+        q, k = (empty(1, *shape, size, dtype=dtype) for shape in ((1, heads), (9, 1)))
+        yield with_backward(attend, q, k, empty(heads))
+    for (size, record), codes, heads in itertools.product(((576, 656), (512, 584)), FP8, (1, 128)):
+        q, cache = empty(1, 1, heads, size, dtype=torch.bfloat16), empty(2, 64, 1, record, dtype=codes)
+        arguments = q, cache, None, None, 512, None
+        yield partial(hipattn.flash_mla_with_kvcache, *arguments, is_fp8_kvcache=True, indices=indices)
+        yield partial(hipattn.append_mla_cache, q[0, 0], cache, indices[0, 0, :1])
+
+
 @pytest.mark.core
-@pytest.mark.parametrize("calls", [attention_calls, serving_calls, conv1x1_calls, indexer_calls, merge_calls])
+@pytest.mark.parametrize(
+    "calls", [attention_calls, serving_calls, conv1x1_calls, indexer_calls, merge_calls, sparse_calls]
+)
 def test_plans_name_only_kernels_that_are_built(kernel_backend, registered, calls):
     def empty(*size, dtype=torch.float32):
         return torch.empty(size, dtype=dtype, device=kernel_backend.device)
@@ -154,6 +171,8 @@ def test_plans_name_only_kernels_that_are_built(kernel_backend, registered, call
     if calls is serving_calls and kernel_backend.name == "gfx942":
         for_caches = re.compile(r"AttentionForward<.*, [4-8]>|AttentionMerge<.*, 1>|AttentionWorkList.*")
         assert named >= set(filter(for_caches.fullmatch, registered)), "these are built in vain"
+    if calls is sparse_calls and kernel_backend.name == "gfx942":
+        assert named >= {name for name in registered if name.startswith("Sparse")}, "these are built in vain"
 
 
 @pytest.mark.parametrize("kernel_backend", ["gfx942", "gfx1151", "gpu"], indirect=True)

@@ -5,13 +5,20 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import hipattn
-from tests.contracts.properties.samples import ALL, WITH_PRODUCTS
+from tests.contracts.properties.samples import ALL, RECORDS, SPARSE, WITH_PRODUCTS
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
 on_both_gpu_paths = pytest.mark.parametrize("backend", ["gfx942", "gpu", "gpu-portable"], indirect=True)
-every_op = pytest.mark.parametrize("op", ALL)
-every_op_with_products = pytest.mark.parametrize("op", WITH_PRODUCTS)
+
+
+def for_each(ops):
+    """Sparse attention has too many kernels to compile for every target in each run."""
+    marks = dict.fromkeys((*SPARSE, *RECORDS), pytest.mark.two_targets)
+    return pytest.mark.parametrize("op", [pytest.param(op, marks=marks.get(op, ())) for op in ops])
+
+
+every_op, every_op_with_products = for_each(ALL), for_each(WITH_PRODUCTS)
 
 
 def tensors_of(case):

@@ -46,11 +46,19 @@ def heads_first(new):
     return sdpa, [new(2, 5, 5, 8), new(2, 5, 5, 8), new(2, 5, 5, 8), new(5, 5)]
 
 
+def sparse(new):
+    def attend(q, k, v, sinks):
+        indices = torch.arange(30, dtype=torch.int32, device=q.device).view(2, 5, 3) % 8 - 1
+        return hipattn.sparse_attention(q, k, v, indices, sinks=sinks)
+
+    return attend, [new(*size, dtype=BF16) for size in ((2, 5, 2, 8), (2, 7, 2, 8), (2, 7, 2, 8), (2,))]
+
+
 def convolution(new):
     return lambda *operands: hipattn.conv1x1(*operands, (2, 1)), [new(2, 8, 5, 4), new(6, 8), new(6)]
 
 
-@pytest.fixture(params=[attention, attention_without_mask, heads_first, convolution])
+@pytest.fixture(params=[attention, attention_without_mask, heads_first, sparse, convolution])
 def call(request, one_of_each):
     function, operands = request.param(one_of_each.randn)
     return function, [operand.requires_grad_() for operand in operands]
@@ -67,6 +75,7 @@ def test_each_gradient_alone_is_what_all_together_give(call):
         torch.testing.assert_close(torch.autograd.grad(frozen, operand, grad)[0], expected)
 
 
+@pytest.mark.parametrize("call", [attention, attention_without_mask, heads_first, convolution], indirect=True)
 def test_no_autograd_function_runs_in_python(call):
     function, operands = call
     entered = set()
@@ -222,7 +231,12 @@ def test_a_result_made_without_grad_can_join_a_graph_in_place():
     torch.testing.assert_close(factor.grad, sdpa(q, q, q).sum())
 
 
-@pytest.mark.parametrize("op", [op for op in WITH_PRODUCTS if op not in (*ONLY_FP8, "paged-varlen")])
+_NEVER_CAST = (*ONLY_FP8, "paged-varlen", "mla-prefill", "mla-decode", "fp8-mla-decode")
+
+
+@pytest.mark.parametrize(
+    "op", [op for op in WITH_PRODUCTS if op not in _NEVER_CAST and op != "latent-sparse"]
+)
 @pytest.mark.parametrize("types", [(F32, BF16), (BF16, F32)], ids=str)
 def test_mixed_types_under_autocast(one_of_each, op, types):
     """They give the bits of inputs converted by hand, and each gradient has its input's type."""

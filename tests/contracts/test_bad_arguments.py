@@ -88,6 +88,37 @@ def merge(backend):
     return hipattn.merge_attention, {name: backend.randn(*size) for name, size in sizes.items()}
 
 
+def sparse(backend):
+    call = sample("sparse", backend, wanted=()).draw_values().tensors
+    return hipattn.sparse_attention, call
+
+
+def mla_prefill(backend):
+    _, call = sparse(backend)
+    tensors = {"q": call["q"][0], "kv": call["k"][0], "indices": call["indices"][0, :, None]}
+    tensors.update(attn_sink=call["sinks"], topk_length=int32([5, 30], backend))
+    return hipattn.flash_mla_sparse_fwd, {**tensors, "sm_scale": 0.1, "d_v": 8}
+
+
+def mla_decode(backend):
+    call = sample("mla-decode", backend).draw_values().tensors
+    call.update(k_cache=call.pop("k"), attn_sink=call.pop("sinks"))
+    return hipattn.flash_mla_with_kvcache, {**call, "head_dim_v": 8, "tile_scheduler_metadata": None}
+
+
+def fp8_mla_decode(backend):
+    given = sample("fp8-mla-decode", backend).draw_values().tensors
+    call = {"q": given["q"], "indices": given["indices"], "extra_indices_in_kvcache": given["extra_indices"]}
+    call.update(k_cache=given["k"].view(torch.uint8), extra_k_cache=given["extra_k"].view(torch.uint8))
+    call.update(topk_length=given["lengths"], extra_topk_length=given["extra_lengths"])
+    unused = dict.fromkeys(("block_table", "cache_seqlens", "tile_scheduler_metadata"))
+    return hipattn.flash_mla_with_kvcache, {**call, **unused, "head_dim_v": 512, "is_fp8_kvcache": True}
+
+
+def mla_append(backend):
+    return hipattn.append_mla_cache, sample("fp8-mla-append", backend).draw_values().tensors
+
+
 each_op = pytest.mark.parametrize(
     "op",
     [
@@ -102,6 +133,11 @@ each_op = pytest.mark.parametrize(
         paged_indexer,
         sparse_indexer,
         merge,
+        sparse,
+        mla_prefill,
+        mla_decode,
+        fp8_mla_decode,
+        mla_append,
     ],
 )
 
@@ -170,7 +206,9 @@ def test_a_tensor_between_elements_is_refused(backend, op):
 def test_none_for_a_tensor_is_named(backend, op):
     function, call = op(backend)
     required = {"q", "x", "weight", "weights", "k_cache", "v_cache", "cu_seqlens_q", "slot_mapping"}
-    required |= {"out_a", "lse_a", "out_b", "lse_b"}
+    required |= {"out_a", "lse_a", "out_b", "lse_b", "kv"} | (
+        {"indices"} if op in (sparse, mla_prefill) else set()
+    )
     for name in (required | ({"k", "v"} if op not in (decode, fp8_decode) else set())) & set(call):
         with pytest.raises(ValueError, match=f"^{name} must be a tensor, but is None"):
             function(**{**call, name: None})

@@ -5,10 +5,11 @@ import re
 import pytest
 
 import hipattn
-from tests.contracts.properties.samples import WITH_PRODUCTS, sample
+from tests.contracts.helpers import every_op_with_products
+from tests.contracts.properties.samples import sample
 
 
-@pytest.mark.parametrize("op", WITH_PRODUCTS)
+@every_op_with_products
 @pytest.mark.parametrize("backend", ["gfx942", "gfx950"], indirect=True)
 def test_operand_reads_are_counted_and_have_no_conflict(backend, op, monkeypatch, capfd):
     monkeypatch.setenv("HIPATTN_EMULATOR_BANKS", "1")

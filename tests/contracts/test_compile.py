@@ -39,7 +39,14 @@ def sample_arguments():
     weights, pages = randn(2, 5, 4), (randn(3, 16, 8), randn(2, 5, 4), int32([2], [0]), int32(9, 16))
     new = randn(2, 1, 2, 8)
     mask = torch.tensor([[1, 1, 0, 0, 0], [0, 1, 1, 1, 0]])
+    lists, latent = torch.randint(-1, 7, (2, 5, 3), dtype=torch.int32), randn(2, 5, 4, 512).bfloat16()
+    records = torch.randint(60, (3, 4, 1, 584), dtype=torch.uint8)
+    from_records = (None, None, 512, *hipattn.get_mla_metadata(), None, False, True, lists, randn(4))
     return {
+        hipattn.append_mla_cache: (latent[0, 0], records, int32(9, -1, 2)),
+        hipattn.flash_mla_sparse_fwd: (q[0], k[0], lists[0, :, None], 0.3, 6, randn(4), int32(3, 2, 1, 0, 3)),
+        hipattn.flash_mla_with_kvcache: (latent, records, *from_records, records, lists, int32(3, 1)),
+        hipattn.sparse_attention: (q, k, k[..., :6], lists),
         hipattn.append_kv_cache: (*randn(2, 3, 2, 8), k, randn(2, 7, 2, 8), int32(9, -1, 2)),
         hipattn.conv1x1: (q, randn(3, 5), randn(3), 2),
         hipattn.scaled_dot_product_attention: (q[0], q[1], q[1], randn(4, 4)),
@@ -92,7 +99,7 @@ def test_compiles_whole(name, dynamic):
     ):
         for each in (compiled, function):
             arguments = tree_map_only(torch.Tensor, torch.clone, given[function])
-            results.append(tree_leaves((each(*arguments), [x for x in arguments if x is not None])))
+            results.append(tree_leaves((each(*arguments), list(filter(torch.is_tensor, arguments)))))
     torch.testing.assert_close(*results)
 
 

@@ -79,3 +79,24 @@ def test_indexer_flops():
     assert flops(with_backward(hipattn.indexer_scores), *leaves) == 5 * expected
     indices = torch.zeros(2, 3, 22, dtype=torch.int32)
     assert flops(hipattn.sparse_indexer_scores, q, k, weights, indices) == 2 * expected
+
+
+def test_sparse_flops_are_those_of_attention_over_topk_keys():
+    q, k, v = (torch.randn(2, *size, requires_grad=True) for size in [(5, 4, 8), (9, 2, 8), (9, 2, 6)])
+    indices = torch.full((2, 5, 3), -1, dtype=torch.int32)
+    expected = flops(with_backward(hipattn.flash_attn_func), q, k[:, :3], v[:, :3])
+    assert flops(with_backward(hipattn.sparse_attention), q, k, v, indices) == expected > 0
+
+
+def test_flash_mla_flops_count_whole_lists_and_tables():
+    q, pages, lists = (
+        torch.randn(2, 5, 4, 8),
+        torch.randn(4, 3, 1, 8),
+        torch.zeros(2, 5, 6, dtype=torch.int32),
+    )
+    for_six_keys = 2 * (2 * 5 * 4) * 6 * (8 + 7)
+    decode = partial(hipattn.flash_mla_with_kvcache, head_dim_v=7, tile_scheduler_metadata=None)
+    assert flops(decode, q, pages, lists[:, 0, :2], lists[:, 0, 0]) == for_six_keys
+    extra = {"extra_k_cache": pages, "extra_indices_in_kvcache": lists}
+    assert flops(decode, q, pages, None, None, indices=lists, **extra) == 2 * for_six_keys
+    assert flops(hipattn.flash_mla_sparse_fwd, q[0], pages[0], lists[0, :, None], 1.0, 7) == for_six_keys // 2

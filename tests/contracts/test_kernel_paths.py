@@ -21,7 +21,7 @@ from tests.contracts.helpers import (
     plans_of,
     tensors_of,
 )
-from tests.contracts.properties.samples import ALL, ATTENTION, ONLY_FP8, sample
+from tests.contracts.properties.samples import ALL, ATTENTION, ONLY_FP8, SPARSE, sample
 from tests.ops.attention.helpers import assert_same_bits, flash_attn, make_qkv, run_and_check
 
 WITH_MATRIX_UNITS = pytest.mark.parametrize("backend", ["gfx942", "gpu"], indirect=True)
@@ -246,7 +246,9 @@ def paths_of(function, *args):
 def test_matrix_units_are_used_for_each_type_that_they_take(kernel_backend, op):
     target = (_C.emulated_device() or _C.gpu_device(torch.cuda.current_device()))["target"]
     for dtype in (F16, BF16, F32) if op not in ONLY_FP8 else (torch.float8_e4m3fn,):
-        has_units = target.startswith("gfx9") if dtype == F32 else not target.startswith("gfx10")
+        has_units = not target.startswith("gfx10")
+        if dtype == F32 and not op.startswith("fp8"):
+            has_units = target.startswith("gfx9") and op not in SPARSE
         case = sample(op, kernel_backend, dtype=dtype)
         assert paths_of(case.run, tensors_of(case)) == {"matrix" if has_units else "scalar"}
 
@@ -276,7 +278,7 @@ def test_the_portable_path_is_the_default_off_hopper(backend, op):
 
 
 @on_both_gpu_paths
-@pytest.mark.parametrize("op", [op for op in ATTENTION if "wanted" in ALL[op][1]])
+@pytest.mark.parametrize("op", [op for op in (*ATTENTION, *SPARSE) if "wanted" in ALL[op][1]])
 def test_backward_keeps_a_path_whose_context_has_ended(backend, op):
     case = sample(op, backend)
     tensors = tensors_of(case)

@@ -60,6 +60,18 @@ def select_paged(pages=1, page_size=1, table=1, **options):
     )
 
 
+def attend_listed(tokens=1, heads=1, keys=1, topk=1):
+    k = vast(1, keys, 1, 1)
+    return hipattn.sparse_attention(vast(1, tokens, heads, 1), k, k, vast(1, tokens, topk, dtype=I32))
+
+
+def decode_latent(pages=1, page_size=1, table=1):
+    sequences = vast(1, table, dtype=I32), vast(1, dtype=I32)
+    return hipattn.flash_mla_with_kvcache(
+        vast(1, 1, 1, 1), vast(pages, page_size, 1, 1), *sequences, 1, None
+    )[0]
+
+
 # Each takes a count that may be at most MOST.
 LIMITS = [
     ("the query length", lambda n: attend(queries=n)),
@@ -85,6 +97,10 @@ LIMITS = [
     ("the number of pages", lambda n: select_paged(pages=n)),
     ("the number of keys", lambda n: select_paged(page_size=4, table=-(-n // 4))),
     ("the number of keys", lambda n: select_paged(max_keys=n)),
+    ("the number of query rows", lambda n: attend_listed(tokens=-(-n // 4), heads=4)),
+    ("the number of keys", lambda n: attend_listed(keys=n)),
+    ("the number of the cache's slots", lambda n: decode_latent(pages=-(-n // 4), page_size=4)),
+    ("that a row of block_table covers", lambda n: decode_latent(page_size=4, table=-(-n // 4))),
 ]
 each_limit = pytest.mark.parametrize(("cause", "call"), LIMITS, ids=[cause for cause, _ in LIMITS])
 
@@ -110,6 +126,13 @@ def test_a_size_past_its_limit_is_named_before_anything_is_allocated_or_drawn(
     ):
         call(count)
     assert torch.equal(generator.get_rng_state(), state)
+
+
+def test_a_list_may_have_half_as_many_entries():
+    with torch.device("meta"):
+        assert attend_listed(topk=MOST // 2).is_meta
+        with pytest.raises(ValueError, match=f"topk is {MOST // 2 + 1}, but at most {MOST // 2} is"):
+            attend_listed(topk=MOST // 2 + 1)
 
 
 def test_a_product_of_sizes_does_not_wrap(one_of_each):

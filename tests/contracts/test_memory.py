@@ -122,7 +122,13 @@ def packed(q, k):
     return hipattn.flash_attn_varlen_func(q, k, k, offsets, offsets, len(q), len(k))
 
 
+def listed(q, k):
+    indices = torch.empty(*q.shape[:2], 64, dtype=torch.int32, device=q.device)
+    return hipattn.sparse_attention(q, k, k, indices)
+
+
 CALLS = {
+    "sparse": lambda new, n: trained(listed, new(1, n, 16, 64), new(1, n, 1, 64)),
     "attention": lambda new, n: trained(hipattn.flash_attn_func, *(new(1, n, 16, 64) for _ in "qkv")),
     "varlen": lambda new, n: trained(packed, new(n, 16, 64), new(n, 2, 64)),
     "decode": lambda new, n: hipattn.flash_attn_with_kvcache(

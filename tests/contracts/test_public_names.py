@@ -26,7 +26,7 @@ def test_the_package_shows_only_documented_names():
 def test_the_ops_take_only_documented_arguments():
     every_op = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
     ops = public(name for library, _, name in every_op if library == "hipattn")
-    assert ops == {"conv1x1", "flash_attn", "indexer_scores"}
+    assert ops == {"conv1x1", "flash_attn", "indexer_scores", "sparse_attention"}
     for op in ops:
         schema = getattr(torch.ops.hipattn, op).default._schema
         assert public(each.name for each in schema.arguments) - WORDS == set()

@@ -19,6 +19,12 @@ def packed(q, k, v):
     return hipattn.flash_attn_varlen_func(q, k, v, offsets, offsets, 3, 3, causal=True)
 
 
+def listed(q, k, sinks):
+    indices = torch.arange(30, dtype=torch.int32, device=q.device).view(2, 5, 3) % 8 - 1
+    out, lse = hipattn.sparse_attention(q, k, k[..., :6], indices, sinks=sinks, return_lse=True)
+    return out * lse.mT[..., None]
+
+
 def with_lse(q, k, v, mask, sinks):
     out, lse = flash_attn(q, k, v, mask, sinks=sinks, softcap=3.0)
     return out * lse.mT[..., None]
@@ -35,6 +41,7 @@ FORMS = {
     "qkvpacked": (hipattn.flash_attn_qkvpacked_func, [(2, 5, 3, 2, 8)]),
     "lse and sinks": (with_lse, [(2, 5, 2, 8), (2, 7, 1, 8), (2, 7, 1, 8), (5, 7), (2,)]),
     "varlen": (packed, [(5, 2, 8)] * 3),
+    "sparse": (listed, [(2, 5, 2, 8), (2, 7, 1, 8), (2,)]),
     "conv1x1": (hipattn.conv1x1, [(2, 8, 3, 2), (6, 8), (6,)]),
 }
 every_form = pytest.mark.parametrize("form", FORMS)
@@ -75,7 +82,7 @@ def test_gradients_for_each_sample(one_of_each, form, mapped):
     )
 
 
-@every_form
+@pytest.mark.parametrize("form", [form for form in FORMS if form != "sparse"])  # it has no second derivative
 def test_transforms_nest_with_each_other_and_with_autograd(form):
     first, *rest = [torch.randn(size, dtype=torch.float64) for size in FORMS[form][1]]
 
@@ -136,6 +143,9 @@ def test_a_missing_derivative_is_named(one_of_each):
             q, pages, pages, offsets, offsets, 3, 3, block_table=table
         ),
         "kvcache has no backward": lambda q: hipattn.flash_attn_with_kvcache(q[None], pages, pages),
+        "FlashMLA's functions have no backward": lambda q: hipattn.flash_mla_sparse_fwd(
+            q, pages[0], table.expand(3, 1, 1), 1.0, 8
+        )[0],
         "indexer has no gradient with paged": lambda q: hipattn.paged_indexer_scores(
             q[None], pages[:, :, 0], q[None, ..., 0], table, offsets[1:]
         ),

@@ -7,19 +7,25 @@ import torch
 from tests.contracts.properties import (
     Attention,
     Conv1x1,
+    Extra,
     Fp8,
     Indexer,
     KvCache,
     Mask,
     Merge,
+    MlaAppend,
+    MlaDecode,
+    MlaPrefill,
     PagedIndexer,
     PagedVarlen,
     Sdpa,
     SlotAppend,
+    Sparse,
     TrainedIndexer,
     Varlen,
 )
 from tests.contracts.properties.merge import PARTS
+from tests.ops.sparse.records import FNUZ, V4
 
 _HEADS = {"batch": 2, "queries": 19, "keys": 83, "key_heads": 2, "group": 2, "size": 64, "value_size": 64}
 _TRAINED = {"wanted": ("q", "k", "v", "mask", "sinks"), "incoming": ("out", "lse")}
@@ -38,6 +44,9 @@ _IMAGES = {
 _SLOTS = {"tokens": 19, "padding": 2, "key_heads": 2, "size": 64, "value_size": 40, "page_size": 5}
 _STEP = {"batch": 3, "keys": 301, "page_size": 3, "decode_share": 0.5, "has_out": True}
 _ROWS = {"queries": 19, "heads": 3, "size": 72, "spread": 3.0, "empty_share": 0.2}
+_LISTS = {"batch": 2, "tokens": 2, "keys": 43, "group": 3, "topk": 37, "sinks": torch.float32}
+_NARROW = {"key_heads": 2, "size": 72, "value_size": 40}
+_LATENT = {"size": 576, "value_size": 512}
 _FILLS_DEVICE = {"compute_units": 1, "batch": 1, "queries": 125, "keys": 170, "key_heads": 1}
 # A GPU's compute units can't be made fewer, so these calls grow. On Hopper they take its own kernels.
 _ON_GPU = {
@@ -91,8 +100,35 @@ SERVING = {
     "fp8-slot-append": (SlotAppend, {**_SLOTS, "fp8": Fp8(torch.float8_e4m3fnuz, k_descale="scalar")}),
 }
 ONLY_FP8 = ("packed-indexer", "shuffled-indexer")
-WITH_PRODUCTS = {**ATTENTION, **CONV1X1, **INDEXER}
-ALL = {**WITH_PRODUCTS, **MERGE, **SERVING}
+SPARSE = {
+    "sparse": (Sparse, {**_LISTS, **_TRAINED, **_NARROW}),
+    "latent-sparse": (
+        Sparse,
+        {**_LISTS, **_TRAINED, **_LATENT, "batch": 1, "group": 35, "shares_values": True},
+    ),
+    "mla-prefill": (
+        MlaPrefill,
+        {"batch": 3, "keys": 43, "group": 3, "topk": 37, **_NARROW, "has_lengths": True},
+    ),
+    "mla-decode": (
+        MlaDecode,
+        {**_LISTS, **_NARROW, "topk": None, "keys": 140, "page_size": 5, "causal": True},
+    ),
+    "fp8-mla-decode": (
+        MlaDecode,
+        {
+            **_LISTS,
+            "record": V4,
+            "value_size": 512,
+            "page_size": 5,
+            "has_lengths": True,
+            "extra": Extra(9, 7, 2, FNUZ),
+        },
+    ),
+}
+RECORDS = {"fp8-mla-append": (MlaAppend, {"tokens": 7, "padding": 2, "record": V4, "page_size": 3})}
+WITH_PRODUCTS = {**ATTENTION, **CONV1X1, **INDEXER, **SPARSE}
+ALL = {**WITH_PRODUCTS, **MERGE, **SERVING, **RECORDS}
 
 
 def sample(op, backend, **changes):

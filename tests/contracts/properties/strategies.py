@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from hypothesis import strategies as st
@@ -13,16 +13,21 @@ from tests.contracts.properties import (
     Attention,
     BlockMask,
     Conv1x1,
+    Extra,
     Fp8,
     Indexer,
     KvCache,
     Layout,
     Mask,
     Merge,
+    MlaAppend,
+    MlaDecode,
+    MlaPrefill,
     PagedIndexer,
     PagedVarlen,
     Sdpa,
     SlotAppend,
+    Sparse,
     Varlen,
 )
 from tests.contracts.properties.fp8 import DESCALE_SHAPES
@@ -30,6 +35,7 @@ from tests.contracts.properties.indexer_training import OPERANDS, TrainedIndexer
 from tests.contracts.properties.memory import SIDES
 from tests.contracts.properties.merge import PARTS
 from tests.ops.attention.mask_helpers import STRUCTURES
+from tests.ops.sparse.records import V4, V32
 
 FLOATS = (float16, bfloat16, float32)
 FP8 = (float8_e4m3fn, float8_e4m3fnuz)
@@ -550,8 +556,85 @@ def merge(draw, scope):
     )
 
 
-_ATTENTION_OPS = (attention, sdpa, varlen, paged_varlen, kv_cache)
-OPS = {
-    op.__name__: op
-    for op in (*_ATTENTION_OPS, slot_append, conv1x1, indexer, paged_indexer, merge, trained_indexer)
-}
+def _sparse_common(draw, scope, names):
+    if scope.few_kernels:
+        scope = replace(scope, targets=("gfx942", "gfx1151"))
+    return _common(draw, scope, names, (bfloat16, *FLOATS))
+
+
+def _listed(draw, scope, names):
+    """The fields of `Listed`."""
+    fields = _sparse_common(draw, scope, ("q", "k", "indices", "sinks", *names))
+    size, value_size = draw(_choice((576, 512), (512, 512), (192, 128)) | st.tuples(_count(576), _count(512)))
+    group = draw(_choice(1, 16, 64) | _count(140 if scope.is_gpu else 70))
+    # In pairs of 16 rows and a key, for a head size of 576.
+    pairs = (2**16 if scope.is_gpu else 2**9) / math.ceil(group / 16)
+    batch, key_heads = draw(_count(9 if scope.is_gpu else 3)), draw(_mostly(1, 2, 3))
+    tokens = draw(_count(pairs / batch / key_heads / 64))
+    topk = draw(_count(min(pairs / batch / key_heads / tokens, 2200)))
+    sizes = {"batch": batch, "tokens": tokens, "keys": draw(_count(400)), "group": group, "topk": topk}
+    sizes.update(size=size, value_size=value_size)
+    if empty := draw(_mostly(None, *sizes, odds=20)):
+        sizes[empty] = 0
+    return {
+        **fields,
+        **sizes,
+        "key_heads": key_heads,
+        "is_ragged": draw(_mostly(True, False)),
+        "out_of_range": draw(_mostly(False, True)),
+        "sinks": draw(_mostly(None, *FLOATS, odds=1)),
+        "spread": draw(_mostly(1.0, 0.1, 2.0)),
+        "scale": draw(_mostly(None, 0.05, -0.1, 0.0)),
+    }
+
+
+@st.composite
+def sparse(draw, scope):
+    fields = _listed(draw, scope, ("v", "grad_out", "grad_lse"))
+    names = ("q", "k", "v", "sinks")
+    if not fields["out_of_range"]:
+        fields.update(wanted=draw(st.just(names) | _subsets(names)), incoming=draw(_incoming))
+    return Sparse(**fields, shares_values=draw(st.booleans()))
+
+
+@st.composite
+def mla_prefill(draw, scope):
+    fields = _listed(draw, scope, ("lengths",))
+    fields.update(batch=fields["batch"] * fields["tokens"], tokens=1, scale=draw(_choice(0.04, -0.1, 0.0)))
+    return MlaPrefill(**fields, has_lengths=draw(st.booleans()))
+
+
+@st.composite
+def mla_decode(draw, scope):
+    tables = ("block_table", "cache_seqlens", "lengths", "extra_k", "extra_indices", "extra_lengths")
+    fields = _listed(draw, scope, tables)
+    page_size = _choice(64, 1, 2, 3) | _count(70)
+    if record := draw(_choice(None, V32, V4)):
+        fields.update(
+            record=record, key_heads=1, codes=draw(_choice(*FP8)), has_any_scales=draw(st.booleans())
+        )
+    if draw(_choice(False, False, True)):
+        fields.update(keys=fields["topk"], topk=None, causal=draw(st.booleans()))
+    else:
+        extra = st.builds(Extra, _count(100, least=0), _count(70, least=0), page_size, _choice(*FP8))
+        fields.update(has_lengths=draw(st.booleans()), extra=draw(st.none() | extra))
+    return MlaDecode(**fields, page_size=draw(page_size))
+
+
+@st.composite
+def mla_append(draw, scope):
+    return MlaAppend(
+        **_sparse_common(draw, scope, ("k", "k_cache", "slot_mapping")),
+        tokens=draw(_count(4000 if scope.is_gpu else 30, least=0)),
+        padding=draw(_mostly(0, 1, 70)),
+        record=draw(_choice(V32, V4)),
+        codes=draw(_choice(*FP8)),
+        spread=draw(_mostly(1.0, 2**-12, 2.0**60)),
+        page_size=draw(_page_size),
+        slot_dtype=draw(_choice(torch.int64, torch.int32)),
+    )
+
+
+_ATTENTION_OPS = (attention, sdpa, varlen, paged_varlen, kv_cache, sparse, mla_prefill, mla_decode)
+_OTHER_OPS = (slot_append, mla_append, conv1x1, indexer, paged_indexer, merge, trained_indexer)
+OPS = {op.__name__: op for op in (*_ATTENTION_OPS, *_OTHER_OPS)}
