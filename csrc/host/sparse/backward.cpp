@@ -150,8 +150,9 @@ std::array<Launch, 5> chunk_launches(const Params& params, const Plan& plan, int
   const Launch sums{{"hip/sparse/key_gradients.h", "SparseKeyGradients", dtype},
                     ceil_div(waves, kernels::kKeyGradientsThreads / lanes),
                     kernels::kKeyGradientsThreads};
-  return {queries, terms, uses(0, ceil_div(lists * keys, kThreads)),
-          uses(1, lists * ceil_div(topk_of(params), kThreads)), sums};
+  const Launch clear = uses(0, ceil_div(lists * keys, kThreads));
+  if (params.q.size[2] == 0) return {queries, {}, clear, {}, sums};  // no head uses a key
+  return {queries, terms, clear, uses(1, lists * ceil_div(topk_of(params), kThreads)), sums};
 }
 
 Launch sink_launch(const Params& params) {

@@ -47,7 +47,7 @@ def test_values_of_their_own_and_several_key_heads(backend, dtype, sizes):
     sparse_case(backend, dtype=dtype, **fields, **TRAINED, sinks=dtype).check()
 
 
-@pytest.mark.parametrize("group", [1, 16, 17, 33, 64, 129])
+@pytest.mark.parametrize("group", [0, 1, 16, 17, 33, 64, 129])
 def test_any_number_of_heads(one_of_each, group):
     sparse_case(one_of_each, group=group, size=200, batch=1, tokens=2, topk=20, **TRAINED, sinks=F32).check()
 
