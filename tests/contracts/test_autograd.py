@@ -75,7 +75,6 @@ def test_each_gradient_alone_is_what_all_together_give(call):
         torch.testing.assert_close(torch.autograd.grad(frozen, operand, grad)[0], expected)
 
 
-@pytest.mark.parametrize("call", [attention, attention_without_mask, heads_first, convolution], indirect=True)
 def test_no_autograd_function_runs_in_python(call):
     function, operands = call
     entered = set()

@@ -1,8 +1,8 @@
-// torch.ops.hipattn.sparse_attention, and its private `_sparse_forward` and `_sparse_backward`. The
-// derivative that joins them is in hipattn/_ops/sparse/op.py.
+// torch.ops.hipattn.sparse_attention, and its private `_sparse_forward` and `_sparse_backward`.
 #include <c10/core/GradMode.h>
 
 #include "host/sparse/checks.h"
+#include "torch/sparse/autograd.h"
 #include "torch/sparse/inputs.h"
 
 namespace hipattn::ops {
@@ -40,19 +40,23 @@ FourTensors sparse_forward_kernel(const Tensor& q, const Tensor& k, const Tensor
   return {std::move(out), std::move(lse), std::move(residual), std::move(state)};
 }
 
-// A gradient that is not needed is empty. Those of k and v come together.
+// A gradient that is not needed is empty. Those of k and v come together. Without `out`, the forward pass
+// runs again.
 FourTensors sparse_backward_kernel(const Tensor& grad_out, const OptionalTensor& grad_lse, const Tensor& q,
                                    const Tensor& k, const Tensor& v, const Tensor& indices,
                                    const OptionalTensor& sinks, std::optional<double> scale,
-                                   const Tensor& out, const Tensor& residual, const Tensor& state,
+                                   const OptionalTensor& out, const Tensor& residual, const Tensor& state,
                                    std::array<bool, 3> needed, std::string_view path) {
+  const auto [kept_out, lse, kept_residual, kept_state] =
+      out ? FourTensors{*out, {}, residual, state}
+          : sparse_forward_kernel(q, k, v, indices, sinks, scale, true, path);
   const Call call("sparse_attention_backward", "q", q);
   const auto [needs_q, needs_keys, needs_sinks] = needed;
   SparseAttentionBackwardParams params;
   view_sparse_inputs(call, listed_inputs(q, k, v, indices, sinks, scale), params);
-  params.out = call.view<4>("out", out);
-  params.softmax_state = call.view<4>("state", state);
-  if (q.element_size() == 2) params.out_residual = call.view<4>("residual", residual);
+  params.out = call.view<4>("out", kept_out);
+  params.softmax_state = call.view<4>("state", kept_state);
+  if (q.element_size() == 2) params.out_residual = call.view<4>("residual", kept_residual);
   params.grad_out = call.view<4>("grad_out", grad_out);
   params.grad_lse = call.view<3>("grad_lse", grad_lse);
   const auto gradient_of = [&](const Tensor& input, bool is_needed) {
@@ -102,9 +106,9 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
             "_sparse_forward(" + inputs +
                 "bool for_backward, str path) -> (Tensor out, Tensor lse, Tensor residual, Tensor state)");
   library.impl("_sparse_forward", c10::DispatchKey::CUDA, TORCH_FN(sparse_forward_kernel));
-  register_autograd_shortcut(library, "_sparse_forward");
+  register_autograd(library, "_sparse_forward", differentiate_sparse_attention);
   define_op(library, "_sparse_backward(Tensor grad_out, Tensor? grad_lse, " + inputs +
-                         "Tensor out, Tensor residual, Tensor state, bool[3] needed, str path) -> (Tensor, "
+                         "Tensor? out, Tensor residual, Tensor state, bool[3] needed, str path) -> (Tensor, "
                          "Tensor, Tensor, Tensor)");
   library.impl("_sparse_backward", c10::DispatchKey::CUDA, TORCH_FN(sparse_backward_kernel));
   register_autograd_shortcut(library, "_sparse_backward");

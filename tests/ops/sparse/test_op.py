@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import hipattn
@@ -11,6 +12,7 @@ from hipattn._ops.sparse import reference
 from tests.contracts.properties.case import dense_copies
 from tests.contracts.properties.samples import RECORDS, SPARSE, sample
 from tests.contracts.test_autograd import CHECKPOINTS
+from tests.contracts.test_in_place import RUNNERS, gradient
 from tests.ops.indexer.helpers import assert_same
 from tests.ops.sparse.helpers import BF16, F16, F32, TRAINED, sparse_case, tensors_of
 from tests.ops.sparse.records import FN
@@ -173,20 +175,48 @@ def test_there_is_no_second_derivative(one_of_each):
     case = sparse_case(one_of_each)
     tensors = tensors_of(case)
     q = tensors["q"].requires_grad_()
-    (gradient,) = torch.autograd.grad(case.forward(tensors)["out"].sum(), q, create_graph=True)
+    (first,) = torch.autograd.grad(case.forward(tensors)["out"].sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="sparse_attention has no second derivative"):
-        gradient.sum().backward()
+        first.sum().backward()
 
 
-@pytest.mark.parametrize("name", ["indices", "out"])
-def test_a_change_before_backward_is_noticed(one_of_each, name):
-    case = sparse_case(one_of_each)
-    tensors = tensors_of(case)
-    tensors["q"].requires_grad_()
-    tensors.update(case.forward(tensors))
-    tensors[name].zero_()
+def changing(name, tensors, q):
+    """A layer that changes one of the call's tensors in place after the call."""
+    given = {"q": q * 1, **{each: tensors[each].clone() for each in ("k", "v", "indices")}}
+    given["out"], given["lse"] = hipattn.sparse_attention(**given, return_lse=True)
+    for each in ("out", "lse"):
+        if each != name:
+            given[each] = given[each] + 1
+    if name:
+        given[name].add_(1)
+    return given["out"].sin() * given["lse"].mT[..., None].clamp(min=0)
+
+
+@pytest.mark.parametrize("runner", ["plainly", "checkpoint", "hooks that alias"])
+@pytest.mark.parametrize("name", ["q", "k", "v", "indices"])
+def test_a_changed_input_is_refused(one_of_each, name, runner):
+    tensors = tensors_of(sparse_case(one_of_each))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        tensors["out"].sum().backward()
+        gradient(partial(RUNNERS[runner], partial(changing, name, tensors)), tensors["q"])
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("name", ["out", "lse"])
+def test_a_changed_result_gives_the_same_gradient(one_of_each, name, runner):
+    tensors = tensors_of(sparse_case(one_of_each))
+    layers = (partial(RUNNERS[runner], partial(changing, each, tensors)) for each in (name, None))
+    assert_same(*(gradient(layer, tensors["q"]) for layer in layers))
+
+
+@on_kernels
+def test_a_graph_that_was_traced_without_gradients_trains(backend):
+    def attend(q, k, indices):
+        return hipattn.sparse_attention(q, k, k, indices)
+
+    tensors = tensors_of(sparse_case(backend))
+    q, *rest = (tensors[name] for name in ("q", "k", "indices"))
+    traced = make_fx(attend, tracing_mode="fake")(q, *rest)
+    assert_same(gradient(lambda q: traced(q, *rest), q), gradient(lambda q: attend(q, *rest), q))
 
 
 @pytest.mark.parametrize("op", SPARSE)
@@ -295,6 +325,8 @@ def test_one_compiled_graph_trains_at_any_length(backend, compiler, fresh_compil
             results = [each(q, k, given["indices"], sinks) for each in (compiled, attend)]
         incoming = given["grad_out"], given["grad_lse"]
         assert_same(*((each, torch.autograd.grad(each, leaves, incoming)) for each in results))
+    plan = hipattn.explain(torch.autograd.grad, compiled(q, k, given["indices"], sinks), leaves, incoming)
+    assert (plan.op, list(plan.later_calls)) == ("sparse_attention_backward", [])
 
 
 class Step(torch.nn.Module):

@@ -1,12 +1,11 @@
-"""`sparse_attention`, and the fake and CPU implementations and the derivative of its ops."""
+"""`sparse_attention`, and the fake and CPU implementations of its ops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hipattn._compat.autograd import register_derivative
 from hipattn._ops.attention.op import refuse_learned
 from hipattn._ops.common.emulation import on_target_of_forward
 from hipattn._ops.common.registration import refuse_gradients, register_op
@@ -96,29 +95,6 @@ def _compute_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     return results
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    *tensors, ctx.scale, _, ctx.path = inputs
-    out, _, residual, state = output
-    ctx.mark_non_differentiable(residual, state)
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors, out, residual, state)
-
-
-def _backward(
-    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: Any
-) -> tuple[Tensor | None, ...]:
-    *inputs, out, residual, state = ctx.saved_tensors
-    if grad_out is None:
-        grad_out = out.new_zeros(()).expand(out.shape)
-    needs_q, needs_k, needs_v, _, needs_sinks = ctx.needs_input_grad[:5]
-    needed = [needs_q, needs_k or needs_v, needs_sinks]
-    grad_q, grad_k, grad_v, grad_sinks = _sparse_backward(
-        grad_out, grad_lse, *inputs, ctx.scale, out, residual, state, needed, ctx.path
-    )
-    results = grad_q, grad_k, grad_v, None, grad_sinks, None, None, None
-    return tuple(x if is_needed else None for x, is_needed in zip(results, ctx.needs_input_grad, strict=True))
-
-
 register_op("sparse_forward", fake=_allocate, cpu=_compute, known_as=lambda *_: "sparse_attention")
 register_op(
     "sparse_backward",
@@ -127,8 +103,6 @@ register_op(
     known_as=lambda *_: "sparse_attention_backward",
     around_cpu=on_target_of_forward,
 )
-register_derivative(torch.ops.hipattn._sparse_forward.default, _backward, _save)
 refuse_gradients("sparse_backward", "sparse_attention has no second derivative")
 
 _sparse_attention: Callable[..., tuple[Tensor, Tensor]] = torch.ops.hipattn.sparse_attention.default
-_sparse_backward = torch.ops.hipattn._sparse_backward.default
