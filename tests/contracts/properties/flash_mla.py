@@ -85,8 +85,8 @@ class MlaPrefill(_FlashMla):
 class MlaDecode(_FlashMla):
     """`flash_mla_with_kvcache`. `keys` are the cache's, or with a block table each sequence's."""
 
-    topk: int | None = None
-    """None takes a block table."""
+    has_table: bool = False
+    """In place of lists."""
     lengths: tuple | None = None
     """Of the sequences, if they are not to be drawn."""
     causal: bool = False
@@ -102,7 +102,7 @@ class MlaDecode(_FlashMla):
             self.add_queries(values, records.HEAD_SIZES[self.record], torch.bfloat16)
         else:
             self.add_queries(values, self.size, self.dtype)
-        if self.topk is None:
+        if self.has_table:
             self._add_sequences(values)
             return
         for name, cache in (("", self), ("extra_", self.extra)):
@@ -169,7 +169,7 @@ class MlaDecode(_FlashMla):
 
     def errors(self, tensors, results):
         keys = self._keys_of(tensors["k"])
-        if self.topk is None:
+        if self.has_table:
             return self.judged(tensors, results, keys, *self._sequence_slots(tensors, len(tensors["k"])))
         slots = self.cut_lists(tensors, "")
         is_missing = slots >= len(keys)

@@ -112,7 +112,7 @@ SPARSE = {
     ),
     "mla-decode": (
         MlaDecode,
-        {**_LISTS, **_NARROW, "topk": None, "keys": 140, "page_size": 5, "causal": True},
+        {**_LISTS, **_NARROW, "has_table": True, "keys": 140, "page_size": 5, "causal": True},
     ),
     "fp8-mla-decode": (
         MlaDecode,

@@ -614,7 +614,7 @@ def mla_decode(draw, scope):
             record=record, key_heads=1, codes=draw(_choice(*FP8)), has_any_scales=draw(st.booleans())
         )
     if draw(_choice(False, False, True)):
-        fields.update(keys=fields["topk"], topk=None, causal=draw(st.booleans()))
+        fields.update(keys=fields["topk"], has_table=True, causal=draw(st.booleans()))
     else:
         extra = st.builds(Extra, _count(100, least=0), _count(70, least=0), page_size, _choice(*FP8))
         fields.update(has_lengths=draw(st.booleans()), extra=draw(st.none() | extra))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hipattn
+from tests.contracts.properties.case import Inaccurate
 from tests.contracts.properties.samples import with_values
 from tests.ops.indexer.helpers import assert_same
 from tests.ops.sparse import oracle
@@ -176,8 +177,16 @@ def test_sinks_of_large_finite_values(one_of_each):
 )
 def test_sharp_softmaxes_and_huge_logits(one_of_each, dtype, spread, repeats_keys, topk):
     """16-bit torch ops can't tell huge logits apart, and so would allow any error."""
-    options = {"baseline_in_float32": spread > 4, "repeats_keys": repeats_keys, "wanted": ("q", "k", "v")}
+    wanted = ("v",) if repeats_keys and spread > 4 else ("q", "k", "v")  # see the next test
+    options = {"baseline_in_float32": spread > 4, "repeats_keys": repeats_keys, "wanted": wanted}
     sparse_case(one_of_each, dtype=dtype, spread=spread, topk=topk, batch=1, **options).check()
+
+
+@pytest.mark.xfail(raises=Inaccurate, strict=True, reason="huge keys magnify the rounding of dP - dO . O")
+@pytest.mark.parametrize("backend", ["gfx942"], indirect=True)
+def test_gradients_where_a_repeated_key_holds_a_row_of_huge_logits(backend):
+    sizes = {"batch": 1, "tokens": 1, "keys": 1, "topk": 2, "is_ragged": False, **LATENT}
+    sparse_case(backend, **sizes, spread=2**15, baseline_in_float32=True, wanted=("q", "k")).check()
 
 
 @pytest.mark.parametrize("name", TRAINED["wanted"])

@@ -19,13 +19,13 @@ every_record = pytest.mark.parametrize("record", [V32, V4])
 
 
 def dense(backend, **fields):
-    sizes = {"batch": 3, "keys": 100, "group": 3, "size": 40, "value_size": 24}
+    sizes = {"batch": 3, "keys": 100, "has_table": True, "group": 3, "size": 40, "value_size": 24}
     return MlaDecode(target=backend.name, **{**sizes, **fields})
 
 
 def listed(backend, **fields):
     sizes = {"batch": 2, "tokens": 2, "keys": 60, "topk": 37, "page_size": 6, "sinks": F32, **LATENT}
-    return dense(backend, **{**sizes, **fields})
+    return dense(backend, **{**sizes, "has_table": False, **fields})
 
 
 def prefill(backend, **fields):
@@ -87,7 +87,7 @@ def test_scales_that_are_no_powers_of_two(backend):
 
 @every_record
 def test_records_by_a_block_table(one_of_each, record):
-    listed(one_of_each, record=record, topk=None, lengths=(60, 7), causal=True).check()
+    listed(one_of_each, record=record, has_table=True, lengths=(60, 7), causal=True).check()
 
 
 @every_record
@@ -212,4 +212,4 @@ def test_a_models_sizes(gpu, record, group):
     case = listed(gpu, record=record, topk=2048, has_lengths=True, **sizes)
     case.check()
     replace(case, topk=128, extra=Extra(3000, 1024, 2, FNUZ)).check()
-    replace(case, record=None, size=records.HEAD_SIZES[record], topk=None, causal=True).check()
+    replace(case, record=None, size=records.HEAD_SIZES[record], has_table=True, causal=True).check()
