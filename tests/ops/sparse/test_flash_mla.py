@@ -213,3 +213,9 @@ def test_a_models_sizes(gpu, record, group):
     case.check()
     replace(case, topk=128, extra=Extra(3000, 1024, 2, FNUZ)).check()
     replace(case, record=None, size=records.HEAD_SIZES[record], has_table=True, causal=True).check()
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_transposed_queries_give_the_reference_the_same_bits(backend):
+    case = prefill(backend, batch=6, group=2, size=65, topk=32, repeats_dense=True, dtype=F32)
+    with_layout(case, Layout(order=(-3, -2, -1, -4)), ["q"]).check()
