@@ -185,7 +185,7 @@ def test_sharp_softmaxes_and_huge_logits(one_of_each, dtype, spread, repeats_key
 @pytest.mark.xfail(raises=Inaccurate, strict=True, reason="huge keys magnify the rounding of dP - dO . O")
 @pytest.mark.parametrize("backend", ["gfx942"], indirect=True)
 def test_gradients_where_a_repeated_key_holds_a_row_of_huge_logits(backend):
-    sizes = {"batch": 1, "tokens": 1, "keys": 1, "topk": 2, "is_ragged": False, **LATENT}
+    sizes = {"batch": 1, "tokens": 8, "keys": 1, "topk": 2, "is_ragged": False, **LATENT}
     sparse_case(backend, **sizes, spread=2**15, baseline_in_float32=True, wanted=("q", "k")).check()
 
 
