@@ -37,8 +37,8 @@ def _places(cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor, int, Tensor]:
 def read_records(cache: Tensor, slots: Tensor) -> Tensor:
     """The bfloat16 keys `[slots, head size]`."""
     layout = _layout(cache)
-    parts = as_bits(cache)[_places(cache, slots)].split(
-        [layout.codes, layout.scale_bytes, _ROTARY_BYTES], dim=1
+    parts = torch.split(
+        as_bits(cache)[_places(cache, slots)], [layout.codes, layout.scale_bytes, _ROTARY_BYTES], dim=1
     )
     codes, scales, rotary = (part.flatten().view(-1, part.size(1)).clone() for part in parts)
     if layout.scale_bytes == 16:
@@ -51,7 +51,7 @@ def read_records(cache: Tensor, slots: Tensor) -> Tensor:
 
 def write_records(keys: Tensor, cache: Tensor, slots: Tensor) -> None:
     layout = _layout(cache)
-    groups = keys[:, : layout.codes].float().unflatten(1, (-1, layout.codes_in_scale))
+    groups = torch.unflatten(keys[:, : layout.codes].float(), 1, (-1, layout.codes_in_scale))
     largest = groups.abs().nan_to_num(0).amax(2)
     least = largest.double() / (224 if cache.dtype == torch.float8_e4m3fnuz else 448)
     exponents = least.log2().ceil().clamp(min=_LEAST_EXPONENT).masked_fill(groups.isinf().any(2), 127)

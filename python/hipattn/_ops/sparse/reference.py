@@ -55,7 +55,7 @@ def scale_for(q: Tensor, scale: float | None) -> float:
 def _grouped(rows: Tensor, key_heads: int) -> Tensor:
     """`[tokens, H, ...]` as `[tokens, Hk, H / Hk, ...]`. A dense copy, as einsum sums by the strides."""
     dense = rows.to(sum_type(rows), copy=True, memory_format=torch.contiguous_format)
-    return dense.unflatten(1, (key_heads, rows.size(1) // max(key_heads, 1)))
+    return torch.unflatten(dense, 1, (key_heads, rows.size(1) // max(key_heads, 1)))
 
 
 def logits_of(q: Tensor, gathered: Gathered, scale: float) -> Tensor:
