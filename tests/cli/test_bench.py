@@ -51,7 +51,7 @@ def test_runs_on_the_gpu(gpu, run_bench):
 
 @pytest.mark.parametrize(
     ("name", "workload"),
-    [row[1:] for row in workloads.select([]) if row[0] != "serving"],
+    [row[1:] for row in workloads.select([]) if row[0] not in ("serving", "sparse")],
     ids=lambda x: str(x)[:16],
 )
 def test_peers_compute_what_we_do(name, workload):
@@ -272,7 +272,7 @@ def test_a_disk_that_fills_up_keeps_the_report_and_the_table(times, run_bench, m
     assert sorted(os.listdir(tmp_path)) == [".report.json.lock", "report.json"]
 
 
-@pytest.mark.parametrize("place", [(hipattn, "conv1x1"), (calls, "_limit")], ids=["kernel", "reference"])
+@pytest.mark.parametrize("place", [(hipattn, "conv1x1"), (calls, "limit_for")], ids=["kernel", "reference"])
 @draws
 def test_a_lack_of_memory_is_no_failure(place, times, run_bench, monkeypatch, tmp_path):
     def exhaust(*args):

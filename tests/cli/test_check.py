@@ -77,9 +77,19 @@ def test_ignored_strides_fail(monkeypatch):
     assert "the limit is" in failure_of("strided-1x1", "MultiQueryAttention2d")
 
 
-def test_over_read_fails(monkeypatch):
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        ("flash_attn", torch.bfloat16),
+        ("sparse_attention", torch.bfloat16),
+        ("sparse_fp8_decode", torch.uint8),
+    ],
+)
+def test_over_read_fails(case, dtype, monkeypatch):
     def guard_too_soon(tensor):
         """The last element lies in the unmapped page."""
+        if tensor.dtype != dtype:
+            return tensor
         array = guard_pages.guarded_empty([tensor.numel() - 1], [1], tensor.dtype).zero_()
         kept.append(array)
         memory = (ctypes.c_char * tensor.nbytes).from_address(array.data_ptr())
@@ -87,7 +97,7 @@ def test_over_read_fails(monkeypatch):
 
     kept = []
     monkeypatch.setattr(guard_pages, "guarded", guard_too_soon)
-    assert failure_of("tail-over-read", "flash_attn").startswith("RuntimeError")
+    assert failure_of("tail-over-read", case).startswith("RuntimeError")
 
 
 def test_clamped_page_fails(monkeypatch):
@@ -121,22 +131,38 @@ def test_ignored_switch_fails(monkeypatch):
 
 
 class SpoiltBackward(TorchDispatchMode):
-    """Passes one argument of attention's backward op through `change`."""
+    """Passes one argument of a backward op through `change`."""
 
-    def __init__(self, name, change):
+    def __init__(self, name, change, op="_flash_attn_backward"):
         super().__init__()
-        self.name, self.change = name, change
+        self.name, self.change, self.op = name, change, getattr(torch.ops.hipattn, op).default
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is torch.ops.hipattn._flash_attn_backward.default:
+        if func is self.op:
             names = [argument.name for argument in func._schema.arguments]
             args = [self.change(x) if name == self.name else x for name, x in zip(names, args, strict=True)]
         return func(*args, **(kwargs or {}))
 
 
-def test_backward_that_chooses_again_fails():
-    with SpoiltBackward("path", lambda path: "auto"):
-        assert "scalar path, but backward the matrix path" in failure_of("backend-switch", "backward")
+@pytest.mark.parametrize(
+    ("case", "op"), [("backward", "_flash_attn_backward"), ("sparse_backward", "_sparse_backward")]
+)
+def test_backward_that_chooses_again_fails(case, op):
+    with SpoiltBackward("path", lambda path: "auto", op):
+        assert "scalar path, but backward the matrix path" in failure_of("backend-switch", case)
+
+
+def test_sparse_gradients_that_miss_the_last_entry_fail():
+    with SpoiltBackward("indices", lambda indices: indices[..., :-1], "_sparse_backward"):
+        assert "the limit is" in failure_of("tail-over-read", "sparse_backward")
+
+
+def test_sparse_attention_that_reads_a_gap_as_a_key_fails(monkeypatch):
+    def clamped(q, k, v, indices, right=hipattn.sparse_attention, **options):
+        return right(q, k, v, indices.clamp(min=0), **options)
+
+    monkeypatch.setattr(hipattn, "sparse_attention", clamped)
+    assert "the limit is" in failure_of("tail-over-read", "sparse_attention")
 
 
 def test_gradients_from_a_rounded_output_fail():
@@ -144,9 +170,10 @@ def test_gradients_from_a_rounded_output_fail():
         assert "the limit is" in failure_of("loose-gradients", "flash_attn")
 
 
-def test_shared_gate_fails():
+@pytest.mark.parametrize("op", ["conv1x1", "sparse_attention"])
+def test_shared_gate_fails(op):
     with hipattn.kernel_path("scalar"):
-        assert "fp16 took the scalar path" in failure_of("one-gate-for-all", "conv1x1")
+        assert "fp16 took the scalar path" in failure_of("one-gate-for-all", op)
 
 
 def test_compiled_bits_that_differ_fail(monkeypatch):
@@ -201,7 +228,7 @@ def test_a_case_that_raises_is_a_failed_row(monkeypatch, capsys):
     assert main(["check", "tail-over-read", "--target", EMULATED]) == 1
     out = capsys.readouterr().out
     assert f"tail-over-read: conv1x1 on {EMULATED}: ZeroDivisionError" in out
-    assert "2 passed, 1 failed" in out
+    assert "5 passed, 1 failed" in out
 
 
 def test_default_targets_cover_each_kind_of_unit():

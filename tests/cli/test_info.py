@@ -22,8 +22,9 @@ def test_module_reports_build_and_emulator(tmp_path):
     assert (_C.TARGETS.split(";")[0] or _C.CPU_REASON) in " ".join(line_of(out, "targets built"))
     assert line_of(out, "emulator cache") == [str(tmp_path)]
     assert "no-such-compiler (not found" in out
-    assert line_of(out, "emulated gfx1151") == ["rdna3", *["matrix", "matrix", "scalar"] * 3]
-    assert line_of(out, "emulated gfx1030") == ["scalar32", *["scalar"] * 9]
+    assert line_of(out, "emulated gfx1151") == ["rdna3", *["matrix", "matrix", "scalar"] * 4]
+    assert line_of(out, "emulated gfx942") == ["cdna3", *["matrix"] * 11, "scalar"]
+    assert line_of(out, "emulated gfx1030") == ["scalar32", *["scalar"] * 12]
 
 
 def test_gpu_and_its_paths_are_listed(gpu, capsys):

@@ -132,7 +132,7 @@ def plant_a_gpu_fault():
 def check_with_a_fault(target, tmp_path, capsys):
     path = tmp_path / "report.json"
     assert main(["check", "tail-over-read", "--target", target, "--json", str(path)], supervised=True) == 1
-    assert "2 passed, 1 failed" in capsys.readouterr().out
+    assert "5 passed, 1 failed" in capsys.readouterr().out
     report = json.loads(path.read_text())
     (failed,) = (case for case in report["check"]["cases"] if case["failure"])
     assert (failed["case"], "unfinished" in report) == ("tail-over-read: conv1x1", False)

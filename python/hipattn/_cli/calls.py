@@ -19,8 +19,8 @@ from hipattn._testing import accuracy
 Outputs = Sequence[Tensor]
 
 _ERROR_RATIO = 2  # to the error of the PyTorch reference in the input type
-_GRADIENT_SLACK = 1e-3
-_LSE_SLACK = 1e-5  # the GPU's exp2 and log2 are not correctly rounded
+GRADIENT_SLACK = 1e-3
+LSE_SLACK = 1e-5  # the GPU's exp2 and log2 are not correctly rounded
 _INDEXER_ERROR = 2e-4  # of the largest score
 _ROUNDED_INDEXER_ERROR = 2e-3
 _SAMPLED_ROWS = 384
@@ -112,14 +112,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring = _PLAIN) -> Cal
 
     def expected() -> list[Expected]:
         # The reference numbers dropout's rows from 0, so it needs them all.
-        rows = (torch.arange if scoring.dropout else _sample_rows)(q.size(1)).to(q.device)
+        rows = (torch.arange if scoring.dropout else sample_rows)(q.size(1)).to(q.device)
         (out, lse), (torch_out, torch_lse) = (
             _reference(q[:, rows], k, v, scoring, _Place(rows, k.size(1) - q.size(1)), dtype)
             for dtype in (torch.float64, q.dtype)
         )
         return [
-            Expected(out, _limit(torch_out, out), (slice(None), rows)),
-            Expected(lse, _limit(torch_lse, lse) + _LSE_SLACK, (..., rows)),
+            Expected(out, limit_for(torch_out, out), (slice(None), rows)),
+            Expected(lse, limit_for(torch_lse, lse) + LSE_SLACK, (..., rows)),
         ]
 
     return Call(lambda: scoring.attend(q, k, v), expected, is_random=bool(scoring.dropout))
@@ -178,7 +178,7 @@ def expected_gradients(
         return [torch.cat(out, 1), torch.cat(dq, 1), torch.stack(dk).sum(0), torch.stack(dv).sum(0)]
 
     return {
-        name: Expected(exact, _limit(rounded, exact) + (0 if name == "o" else _GRADIENT_SLACK))
+        name: Expected(exact, limit_for(rounded, exact) + (0 if name == "o" else GRADIENT_SLACK))
         for name, exact, rounded in zip("oqkv", reference(torch.float64), reference(q.dtype), strict=True)
     }
 
@@ -235,7 +235,7 @@ def conv1x1(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) -> 
 
     def expected() -> list[Expected]:
         exact = reference(torch.float64)
-        return [Expected(exact, _limit(reference(x.dtype), exact))]
+        return [Expected(exact, limit_for(reference(x.dtype), exact))]
 
     return Call(lambda: [hipattn.conv1x1(x, weight, bias, stride)], expected)
 
@@ -273,7 +273,7 @@ def indexer_topk(q: Tensor, k: Tensor, weights: Tensor, topk: int, is_sorted: bo
     return Call(run, expected, values_of=listed_scores)
 
 
-def _limit(low_precision: Tensor, exact: Tensor) -> float:
+def limit_for(low_precision: Tensor, exact: Tensor) -> float:
     return _ERROR_RATIO * accuracy.torch_error(low_precision, exact)
 
 
@@ -281,7 +281,7 @@ def lse_bytes(q: Tensor) -> int:
     return math.prod(q.shape[:-1]) * torch.float32.itemsize
 
 
-def _sample_rows(length: int) -> Tensor:
+def sample_rows(length: int) -> Tensor:
     """All rows of a short sequence. Of a long one, both ends and a fixed random choice between."""
     if length <= _SAMPLED_ROWS:
         return torch.arange(length)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, bfloat16, float32
 
 import hipattn
-from hipattn._cli import calls, gradient_faults, tasks, value_faults
+from hipattn._cli import calls, gradient_faults, sparse_faults, tasks, value_faults
 from hipattn._cli.text import TYPE_NAMES
-from hipattn._cli.trial import Failure, Trial, require
+from hipattn._cli.trial import Failure, Relocate, Trial, require, unmoved
 from hipattn._compat.internals import FakeTensorMode
 from hipattn._ops.attention.op import flash_attn
 from hipattn._testing import accuracy
@@ -31,13 +31,8 @@ class Case:
     """It uses torch's tracing, which is not safe in two threads at once."""
 
 
-# A small call of each op, whose lengths fill no tile. `relocate` may move each operand to other memory.
-Relocate = Callable[[Tensor], Tensor]
+# A small call of each op, whose lengths fill no tile.
 MakeCall = Callable[[Trial, torch.dtype, Relocate], calls.Call]
-
-
-def _unmoved(tensor: Tensor) -> Tensor:
-    return tensor
 
 
 def _attention(trial: Trial, dtype: torch.dtype, relocate: Relocate) -> calls.Call:
@@ -59,7 +54,17 @@ def _indexer(trial: Trial, dtype: torch.dtype, relocate: Relocate) -> calls.Call
     return calls.indexer_scores(q, k, weights, causal=True, pos0=keys - tokens)
 
 
-_OPS: dict[str, MakeCall] = {"flash_attn": _attention, "conv1x1": _conv1x1, "indexer_scores": _indexer}
+_OPS: dict[str, MakeCall] = {
+    "flash_attn": _attention,
+    "conv1x1": _conv1x1,
+    "indexer_scores": _indexer,
+    "sparse_attention": sparse_faults.forward,
+}
+# These share sparse attention's choice of path, but read memory in their own ways.
+_OTHER_READERS: dict[str, MakeCall] = {
+    "sparse_backward": sparse_faults.backward,
+    "sparse_fp8_decode": sparse_faults.decode_from_records,
+}
 
 
 def _has_path(op: str, path: str, trial: Trial) -> bool:
@@ -69,14 +74,14 @@ def _has_path(op: str, path: str, trial: Trial) -> bool:
     return path == "scalar" or trial.has_matrix_units(bfloat16)
 
 
-def _tail_over_read(op: str, trial: Trial) -> None:
+def _tail_over_read(make_call: MakeCall, trial: Trial) -> None:
     # Each operand is an allocation of its exact size, which is what a memory checker needs.
-    trial.judge(_OPS[op](trial, bfloat16, _unmoved))
+    trial.judge(make_call(trial, bfloat16, unmoved))
     if failure := tasks.failure_of(_GUARD_PAGES):
         trial.notes.append(f"ran without guard pages, as mapping them failed: {failure}")
         return
     with tasks.in_phase(_GUARD_PAGES):
-        guarded = _OPS[op](trial, bfloat16, trial.guarded)
+        guarded = make_call(trial, bfloat16, trial.guarded)
     trial.judge(guarded)
 
 
@@ -217,18 +222,23 @@ def _judge_on_path(trial: Trial, call: calls.Call, path: str) -> None:
 
 
 def _empty_body(path: str, trial: Trial) -> None:
-    _judge_on_path(trial, _indexer(trial, bfloat16, _unmoved), path)
+    _judge_on_path(trial, _indexer(trial, bfloat16, unmoved), path)
 
 
 def _one_gate(op: str, trial: Trial) -> None:
     for dtype, name in TYPE_NAMES.items():
-        trial.judge(_OPS[op](trial, dtype, _unmoved))
-        wanted = "matrix" if trial.has_matrix_units(dtype) and trial.requested_path != "scalar" else "scalar"
+        trial.judge(_OPS[op](trial, dtype, unmoved))
+        has_kernel = (op, dtype) != ("sparse_attention", float32)
+        wanted = (
+            "matrix"
+            if has_kernel and trial.has_matrix_units(dtype) and trial.requested_path != "scalar"
+            else "scalar"
+        )
         require(trial.paths[-1] == wanted, f"{name} took the {trial.paths[-1]} path, not the {wanted} path")
 
 
 def _backend_switch(op: str, trial: Trial) -> None:
-    call = _OPS[op](trial, bfloat16, _unmoved)
+    call = _OPS[op](trial, bfloat16, unmoved)
     unforced = trial.explain(call)
     for path in _PATHS:
         if _has_path(op, path, trial):
@@ -251,7 +261,9 @@ def _for_each_op(case: Callable[[str, Trial], None]) -> list[Case]:
 
 
 FAULTS: dict[str, list[Case]] = {
-    "tail-over-read": _for_each_op(_tail_over_read),
+    "tail-over-read": [
+        Case(name, partial(_tail_over_read, make_call)) for name, make_call in (_OPS | _OTHER_READERS).items()
+    ],
     "single-query-gqa": [Case("flash_attn", _single_query_gqa)],
     "zero-head-size": [Case("flash_attn", _zero_head_size)],
     "lse-type": [Case("flash_attn", _lse_type, traces=True)],
@@ -279,6 +291,7 @@ FAULTS: dict[str, list[Case]] = {
     "backend-switch": [
         *_for_each_op(_backend_switch),
         Case("backward", gradient_faults.backward_keeps_the_path),
+        Case("sparse_backward", sparse_faults.backward_keeps_the_path),
     ],
     "loose-gradients": [Case("flash_attn", gradient_faults.loose_gradients)],
     "bad-page": [Case("kv_cache", value_faults.bad_page)],

@@ -16,6 +16,7 @@ _OPS: dict[str, list[tuple[int, ...]]] = {
     "flash_attn": [(1, 256, 4, 128)] * 3,
     "conv1x1": [(1, 128, 16, 16), (128, 128, 1, 1)],
     "indexer_scores": [(1, 16, 64, 128), (1, 256, 128), (1, 16, 64)],
+    "sparse_attention": [(1, 16, 64, 576), (1, 256, 1, 576), (1, 256, 1, 512)],
 }
 
 
@@ -75,4 +76,6 @@ def _paths_on(device: torch.device) -> list[str]:
 
 def _path(op: str, dtype: torch.dtype, device: torch.device) -> str:
     operands = [torch.empty(size, dtype=dtype, device=device) for size in _OPS[op]]
+    if op == "sparse_attention":
+        operands.append(torch.empty((1, 16, 64), dtype=torch.int32, device=device))
     return hipattn.explain(getattr(torch.ops.hipattn, op), *operands).path

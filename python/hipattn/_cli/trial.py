@@ -1,7 +1,7 @@
 """One run of a case of `check`, on the GPU or an emulated target."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
@@ -16,6 +16,12 @@ from hipattn._testing import gpu_guard_pages, guard_pages
 GPU = "gpu"
 
 T = TypeVar("T")
+Relocate = Callable[[Tensor], Tensor]
+"""It may move an operand to other memory."""
+
+
+def unmoved(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 class Failure(Exception):
