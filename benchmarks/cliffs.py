@@ -10,7 +10,7 @@ import torch
 from hipattn._cli import machine, text, timing, workloads
 from hipattn._cli.implementations import implementations_for
 from hipattn._cli.masks import Mask
-from hipattn._cli.workloads import Attention, Conv, Indexer, Paged, Workload
+from hipattn._cli.workloads import Attention, Conv, Indexer, Paged, Sparse, Workload
 
 # Most are powers of two, which fill their tiles and so have the most to lose.
 OTHERS: dict[str, Workload] = {
@@ -65,7 +65,7 @@ def neighbours(shape: Workload) -> Iterator[tuple[str, Workload]]:
         yield "1 more token", replace(shape, keys=tuple(keys + 1 for keys in shape.keys))
     else:
         yield "1 more token", replace(shape, queries=shape.queries + (shape.queries > 1), keys=shape.keys + 1)
-    if shape.size % 32 == 0:
+    if shape.size % 32 == 0 and not isinstance(shape, Sparse):  # DeepSeek fixes its head sizes
         yield "head size 8 less", replace(shape, size=shape.size - 8)
 
 

@@ -2,13 +2,14 @@
 
 import contextlib
 import runpy
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from hipattn._cli import machine, timing, workloads
-from hipattn._cli.workloads import Attention, Conv, Indexer, Paged
+from hipattn._cli.workloads import Attention, Conv, Indexer, Paged, Sparse
 from tests import PROJECT
 
 BENCHMARKS = PROJECT / "benchmarks"
@@ -61,6 +62,12 @@ def test_cliffs_lengthens_each_paged_sequence():
         "1 more token": Paged((1, 4), (17, 10)),
         "head size 8 less": Paged((1, 4), (16, 9), size=120),
     }
+
+
+def test_cliffs_keeps_the_head_size_of_a_sparse_row():
+    neighbours = runpy.run_path(str(BENCHMARKS / "cliffs.py"))["neighbours"]
+    shape = Sparse("flash_mla_with_kvcache", 2, 1, 64, 16, has_records=True)
+    assert dict(neighbours(shape)) == {"1 more token": replace(shape, keys=65)}
 
 
 def test_cliffs_times_no_wrong_result(rows_of, monkeypatch):

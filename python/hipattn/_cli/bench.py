@@ -98,7 +98,11 @@ def _measure(
     with timing.timing_stream() as flush, peer_settings(), calls.on_path(path):
         ours, peers = implementations_for(workload, torch.device("cuda"))
         _measure_ours(result, ours, flush)
-        if isinstance(workload, workloads.Attention) and workload.plain != workload and not result.failure:
+        if (
+            isinstance(workload, workloads.Attention | workloads.Sparse)
+            and workload.plain != workload
+            and not result.failure
+        ):
             _measure_plain(result, workload.plain, flush)
         for peer_name, peer in peers.items():
             if not _is_wanted(peer_name, chosen_peers, result):
@@ -139,11 +143,12 @@ def _measure_ours(result: report.Result, call: calls.Call, flush: torch.Tensor) 
         result.microseconds = replay.median_microseconds(flush)
 
 
-def _measure_plain(result: report.Result, shape: workloads.Attention, flush: torch.Tensor) -> None:
+def _measure_plain(result: report.Result, shape: workloads.Workload, flush: torch.Tensor) -> None:
     plain = replace(result)
     _measure_ours(plain, implementations_for(shape, torch.device("cuda")).ours, flush)
     if plain.failure:
-        result.failure = f"without its options, {plain.failure}"
+        left_out = "backward pass" if isinstance(shape, workloads.Sparse) else "options"
+        result.failure = f"without its {left_out}, {plain.failure}"
     else:
         result.plain_microseconds = plain.microseconds
 

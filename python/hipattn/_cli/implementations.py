@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hipattn
-from hipattn._cli import calls, flex_peer, sdpa_peer
+from hipattn._cli import calls, flex_peer, sdpa_peer, sparse_step
 from hipattn._cli.masks import Mask
 from hipattn._cli.paged_step import PagedStep
 from hipattn._cli.scoring import Scoring
-from hipattn._cli.workloads import Attention, Conv, Indexer, Paged, Workload
+from hipattn._cli.workloads import Attention, Conv, Indexer, Paged, Sparse, Workload
 
 _SDPA_BACK_ENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -54,6 +54,9 @@ def implementations_for(workload: Workload, device: torch.device) -> Implementat
         return _attention(workload, randn)
     if isinstance(workload, Paged):
         return _paged(workload, randn)
+    if isinstance(workload, Sparse):
+        ours, eager = sparse_step.ours_and_peer(workload, randn)
+        return Implementations(ours, {"eager": eager})
     return _conv(workload, randn) if isinstance(workload, Conv) else _indexer(workload, randn)
 
 

@@ -31,7 +31,7 @@ class Result:
     skipped: str = ""
     """Why it was not measured, through no fault of the kernels."""
     plain_microseconds: float | None = None
-    """Of hipattn's call on the same shape without the row's options, if it has any."""
+    """Of hipattn's call on the same shape without the row's options, or a sparse row's backward pass."""
 
     @property
     def multiple_of_plain(self) -> float | None:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import bfloat16, float8_e4m3fn, float16, float32
 
+from hipattn._cli import fp8_records
 from hipattn._cli.masks import Mask
 from hipattn._cli.scoring import NO_WINDOW
 
@@ -149,7 +151,45 @@ class Paged:
         return 2 * (of_queries + of_cache) * self.size
 
 
-Workload = Attention | Conv | Indexer | Paged
+@dataclass(frozen=True)
+class Sparse:
+    """DeepSeek's attention in bfloat16. All heads share each key, whose first columns are its value."""
+
+    function: Literal["flash_mla_with_kvcache", "flash_mla_sparse_fwd", "sparse_attention"]
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    topk: int = 2048
+    """The length of each token's random list, or 0 for a decode from all keys."""
+    size: int = 576
+    value_size: int = 512
+    has_records: bool = False
+    """The cache of a decode holds V3.2's fp8 records."""
+    backward: bool = False
+
+    @property
+    def plain(self) -> "Sparse":
+        return replace(self, backward=False)
+
+    @property
+    def flops(self) -> float:
+        scores = self.batch * self.queries * self.heads * (self.topk or self.keys)
+        return 2 * scores * (self.size + self.value_size) * (3.5 if self.backward else 1)
+
+    @property
+    def traffic(self) -> int:
+        # A key counts once however many lists hold it, and not at all if none does.
+        chance_of_no_list = (1 - self.topk / self.keys) ** self.queries if self.topk else 0
+        key_bytes = fp8_records.BYTES if self.has_records else self.size * bfloat16.itemsize
+        of_keys = round(self.keys * (1 - chance_of_no_list)) * key_bytes
+        of_token = (
+            self.heads * (self.size + self.value_size) * bfloat16.itemsize + self.topk * torch.int32.itemsize
+        )
+        return self.batch * (of_keys + self.queries * of_token) * (3 if self.backward else 1)
+
+
+Workload = Attention | Conv | Indexer | Paged | Sparse
 Row = tuple[str, str, Workload]
 """A group, a name and a shape."""
 
@@ -169,6 +209,8 @@ _TOPK = {
 }
 _RAGGED = tuple(250 + 126 * (27 * index % 64) for index in range(64))  # even steps up to 8,188, shuffled
 _PAGED_DECODE = Paged((1,) * 64, _RAGGED)
+_MLA_DECODE = Sparse("flash_mla_with_kvcache", 64, 1, 8192, 16, topk=0)
+_SPARSE_PREFILL = Sparse("flash_mla_sparse_fwd", 1, 2048, 32768, 128)
 _UNMASKED = Attention(4, 32, 8, 4096, 4096, 128)
 _CAUSAL = replace(_UNMASKED, causal=True)
 _BERT = Attention(32, 12, 12, 512, 512, 64)
@@ -217,6 +259,16 @@ GROUPS: dict[str, dict[str, Workload]] = {
         "paged-d256-64k": Paged((1, 1), (65536, 65536), 16, 4, 256, page_size=784),
         "paged-size-1": replace(_PAGED_DECODE, page_size=1),
         "paged-fp8": replace(_PAGED_DECODE, cache_dtype=float8_e4m3fn),
+    },
+    "sparse": {
+        "mla-decode-h16": _MLA_DECODE,
+        "mla-decode-h128": replace(_MLA_DECODE, heads=128),
+        "sparse-decode-h64": Sparse("flash_mla_with_kvcache", 8, 1, 32768, 64, has_records=True),
+        "sparse-decode-h128": Sparse("flash_mla_with_kvcache", 64, 2, 8192, 128, has_records=True),
+        "sparse-prefill-h16": replace(_SPARSE_PREFILL, queries=4096, heads=16),
+        "sparse-prefill-h128": _SPARSE_PREFILL,
+        "sparse-prefill-v4": Sparse("flash_mla_sparse_fwd", 1, 4096, 8192, 64, topk=640, size=512),
+        "train-sparse-h128": replace(_SPARSE_PREFILL, function="sparse_attention", backward=True),
     },
     "backward": {
         "train-llama-4k": replace(_LLAMA, backward=True),
