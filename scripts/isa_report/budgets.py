@@ -110,6 +110,8 @@ def _most_vector_in_attention(kernel: Kernel) -> int:
     if kernel.is_decode:
         return 255 if reads_fp8 else 130  # it waits on memory, and 16 rows share the work on each key
     if kernel.is_paged:
+        if reads_fp8 and kernel.size == 256 and kernel.target.startswith("gfx11"):
+            return 66  # the wide loop, which widens in software
         return 53 if reads_fp8 else 32 if finds_subnormals else 25
     if kernel.body == "AttentionBackward" and kernel.size == 512 and (is_rdna or finds_subnormals):
         return 160  # with no VGPRs for a second loop, one loop holds the loads of every layout

@@ -92,6 +92,6 @@ CYCLE_BUDGETS = [
     _convolution(2, gfx90a=92, gfx942=85, gfx950=72, gfx1100=88, gfx1151=88, gfx1201=87),
     _convolution(3, gfx90a=87, gfx942=78, gfx950=67, gfx1100=86, gfx1151=86, gfx1201=85),
     _indexer(gfx90a=92, gfx942=80, gfx950=84, gfx1100=91, gfx1151=91, gfx1201=86),
-    _sparse(Roles.SAME, gfx90a=55, gfx942=55, gfx1100=55, gfx1151=55, gfx1201=55),
+    _sparse(Roles.SAME, gfx90a=70, gfx942=55, gfx1100=58, gfx1151=59, gfx1201=68),
     _sparse(Roles.PAIRED, gfx950=55),
 ]

@@ -130,7 +130,8 @@ class ForwardWork {
     return partial_row(args.inputs, piece_, unit_.key_head, unit_.first_row);
   }
   HIPATTN_DEVICE int length_of(const KeyListArgs& list) const {
-    return clamp_to(given_length(list, unit_.batch, unit_.token), 0, list.count);
+    return static_cast<int>(
+        broadcast(clamp_to(given_length(list, unit_.batch, unit_.token), 0, list.count), 0));
   }
 
   const SparseForwardArgs& args_;
@@ -154,7 +155,8 @@ class SparseSoftmax {
                              Scores& scores, const Fill& fill) {
     fill(0);
     scale_scores(scores, work.scale());
-    if (HIPATTN_RARELY(!step.is_full)) hide_keys(scores, step.entries, work.key_limit(row), -kInfinity);
+    if (HIPATTN_RARELY(!step.is_full))
+      hide_keys(scores, step.entries, work.key_limit(recomputed(row)), -kInfinity);
     scores.for_each([&](float logit, int, int) HIPATTN_LAMBDA { largest_ = larger(largest_, logit); });
     fill(1);
     float factor = 1;

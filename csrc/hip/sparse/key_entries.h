@@ -28,12 +28,13 @@ HIPATTN_DEVICE const int32_t* entries_of(const KeyListArgs& list, const Unit& un
 HIPATTN_DEVICE Range without_padding(const KeyListArgs& list, const Unit& unit, Range positions) {
   constexpr int kLoads = 8;
   const int32_t* indices = entries_of(list, unit);
+  const int lane = recomputed(lane_index());
   HIPATTN_NO_UNROLL
   for (; positions.size() > 0; positions.end -= kLoads * kWaveSize) {
     int index[kLoads];
     HIPATTN_UNROLL
     for (int load = 0; load < kLoads; ++load) {
-      const int position = positions.end - 1 - load * kWaveSize - lane_index();
+      const int position = positions.end - 1 - load * kWaveSize - lane;
       index[load] = indices[max_of(position, positions.begin) * list.entry_stride];
     }
     HIPATTN_UNROLL
@@ -72,9 +73,10 @@ class KeyEntries {
         positions_(positions),
         first_offset_(list.k.offset(args.is_paged ? 0 : unit.batch, 0, unit.key_head)),
         has_block_table_(args.has_block_table) {
-    next_ = look_up(thread_index());
+    const int thread = recomputed(thread_index());
+    next_ = look_up(thread);
     locate_round(0);
-    if (thread_index() < kAhead * kKeys) ring_[thread_index()] = own_;
+    if (thread < kAhead * kKeys) ring_[thread] = own_;
   }
 
   // Publishes the tile that is kAhead after `tile`. A barrier must follow.
@@ -93,7 +95,7 @@ class KeyEntries {
 
  private:
   HIPATTN_DEVICE void locate_round(int first_tile) {
-    const int key = first_tile * kKeys + thread_index();
+    const int key = first_tile * kKeys + recomputed(thread_index());
     own_ = locate(key, next_);
     next_ = look_up(key + Shape::kThreads);
   }

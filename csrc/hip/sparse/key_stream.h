@@ -42,7 +42,7 @@ class KeyStream {
       : entries_(args, list, unit, positions, lds),
         gatherer_(list, args.head_size),
         lds_(lds),
-        tiles_(static_cast<int>(broadcast(ceil_div(positions.size(), Shape::kKeys), 0))),
+        tiles_(ceil_div(positions.size(), Shape::kKeys)),
         limit_(common_limit) {
     lds_sync();
     is_full_ = entries_.are_under(0, limit_);

@@ -8,6 +8,12 @@
 
 namespace hipattn::kernels {
 
+template <class Shape>
+struct ScoresAtom : MatrixAtom<Shape::kType> {
+  static constexpr int kReadsAhead =
+      Shape::kTiles.reads_ahead > 0 ? Shape::kTiles.reads_ahead : MatrixAtom<Shape::kType>::kReadsAhead;
+};
+
 // `row_at(row)` gives a StridedRow.
 template <class Product, int Rows, int Depth, bool Whole, class RowAt>
 HIPATTN_DEVICE auto hold_rows(const RowAt& row_at, int first_row, int first_column) {
@@ -26,7 +32,7 @@ HIPATTN_DEVICE auto hold_rows(const RowAt& row_at, int first_row, int first_colu
 template <class Shape>
 class MatrixHeldRows {
   static constexpr DType kType = Shape::kType;
-  using Product = MatrixProduct<kType>;
+  using Product = MatrixProduct<kType, ScoresAtom<Shape>>;
   static constexpr int kRows = Shape::kTiles.score_rows;
   static constexpr int kDepth = Shape::kSize / Shape::kParts;
   static constexpr int kWaves = Shape::kRows / kRows * Shape::kParts;

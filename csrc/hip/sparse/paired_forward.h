@@ -66,10 +66,7 @@ class TransposedColumnSums {
 template <class Shape>
 class PairedForward {
   using Work = ForwardWork<Shape>;
-  // Each read feeds a single, short instruction.
-  struct Atom : MatrixAtom<Shape::kType> {
-    static constexpr int kReadsAhead = 3;
-  };
+  using Atom = ScoresAtom<Shape>;
   using Product = MatrixProduct<Shape::kType, Atom>;
   using Out = TransposedColumnSums<Shape>;
   using Scores = Accumulator<Product, 16, Shape::kKeys>;

@@ -36,7 +36,7 @@ HIPATTN_DEVICE void store_sparse_columns(const SparseForwardArgs& args, int64_t 
   HIPATTN_UNROLL
   for (int e = 0; e < 4; ++e) values[e] = factor == 0 ? 0 : sums[e] * factor;
   store(args.out.data);
-  if (Type == DType::f32 || args.out_residual == nullptr) return;
+  if (args.out_residual == nullptr) return;
   for (float& value : values) value = rounding_residual<Type>(value);
   store(args.out_residual);
 }

@@ -31,6 +31,7 @@ struct SparseTiles {
   // For the scores, a wavefront takes `score_rows` rows and one of `parts` of the depth. The parts depend on
   // the family and size alone, so that every variant gives a score the same bits.
   int score_rows = 16, parts = 4;
+  int reads_ahead = 0;  // of the keys' fragments, if not the atom's usual number
   // For the sums over keys, it takes `sum_rows` rows and `sum_columns` columns.
   int sum_rows = 64, sum_columns = 64;
   int stages = 1;  // tiles of keys in LDS
@@ -80,14 +81,14 @@ inline constexpr TileRow<SparseTiles> kMatrixSparseRows[] = {
     {.families = kCdna, .up_to_size = kSmallSparseSize, .tiles = {.waves = 2, .rows = 16, .keys = 32, .parts = 2, .sum_rows = 16, .occupancy = 4}},
     {.families = kCdna, .variants = kGradientTiles, .tiles = {.keys = 32, .parts = 2, .sum_rows = 16, .sum_columns = 192}},
     {.families = kCdna, .variants = kAnyShortTiles, .tiles = {.waves = 4, .rows = 16, .keys = 32, .parts = 2, .sum_rows = 16, .sum_columns = 128}},
-    {.families = Family::cdna4, .tiles = {.keys = 32, .parts = 2, .sum_columns = 128, .stages = 3, .is_paired = true}},
+    {.families = Family::cdna4, .tiles = {.keys = 32, .parts = 2, .reads_ahead = 3, .sum_columns = 128, .stages = 3, .is_paired = true}},
     {.families = kCdna, .tiles = {.keys = 32, .parts = 2, .defers_sums = true}},
 
     {.families = kRdna | Family::nvidia, .up_to_size = kSmallSparseSize, .variants = kGradientTiles, .tiles = {.waves = 4, .rows = 32, .parts = 2, .sum_rows = 16, .occupancy = 3}},
     {.families = kRdna | Family::nvidia, .up_to_size = kSmallSparseSize, .tiles = {.waves = 2, .rows = 16, .parts = 2, .sum_rows = 16, .occupancy = 8}},
     {.families = kRdna, .variants = kGradientTiles, .tiles = {.waves = 16, .sum_rows = 32}},
     {.families = kRdna, .variants = kAnyShortTiles, .tiles = {.rows = 16, .sum_rows = 16, .occupancy = 2}},
-    {.families = Family::rdna4, .tiles = {.waves = 16, .sum_rows = 32, .occupancy = 2}},
+    {.families = Family::rdna4, .tiles = {.waves = 16, .reads_ahead = 1, .sum_rows = 32, .occupancy = 2}},
     {.families = Family::rdna3, .tiles = {.waves = 16, .sum_rows = 32}},
 
     {.families = Family::nvidia, .variants = kGradientTiles, .tiles = {.score_rows = 32, .sum_rows = 32, .sum_columns = 96, .stages = 4}},
