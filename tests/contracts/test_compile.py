@@ -163,7 +163,9 @@ def test_strides_that_inductor_chooses(backend, fresh_compiler):
 @every_op
 def test_a_replayed_graph_sees_new_values_lengths_and_pages(gpu, op):
     case = sample(op, gpu)
-    captured, later = tensors_of(case), tensors_of(replace(case, seed=5))
+    captured = tensors_of(case)
+    draws = (tensors_of(replace(case, seed=seed)) for seed in range(5, 500))
+    later = next(each for each in draws if all(each[name].shape == x.shape for name, x in captured.items()))
     case.run(captured)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -184,7 +184,7 @@ def test_a_dynamic_position_is_checked_when_the_graph_runs(backend, fresh_compil
 def test_the_last_positions_of_the_longest_cache(one_of_each):
     """Nothing may cost time or memory in proportion to the capacity."""
     call = make_call(one_of_each, (13,), capacity=16, page_size=16)
-    expected = results_of(copy_of(call))
+    expected = results_of(copy_of(call) | {"num_splits": 1})
     call["block_table"] = call["block_table"].expand(1, MOST // 16)
     call.update(cache_seqlens=MOST - 3, cache_leftpad=int32([MOST - 16], one_of_each), num_splits=1)
     assert_same_bits(results_of(call), expected)

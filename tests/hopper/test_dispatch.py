@@ -15,7 +15,7 @@ PERSISTENT_ATTENTION = ["HopperAttentionForward", "HopperAttentionBackward", "Ho
     [
         ("tall-attention", PERSISTENT_ATTENTION),
         ("tall-varlen", PERSISTENT_ATTENTION),
-        ("paged-varlen", ["HopperCompactForward"]),
+        ("paged-varlen", []),  # it has a work list
         ("paged-kv-cache", ["HopperCompactForward"]),
         ("large-conv1x1", ["HopperConv1x1"] * 2),
         ("indexer", ["HopperIndexerScores"] * 2),

@@ -162,7 +162,8 @@ def test_shared_prefixes(backend, monkeypatch):
         greedy(8), continuous_batching_config=options_for(ours)
     ) as manager:
         results = [manager.get_result(manager.add_request(prompt), timeout=100) for prompt in prompts]
-    assert shared == [0, len(prefix), len(prefix)]
+    # With asynchronous batching, as on a GPU, transformers may find only a part of the prefix at first.
+    assert 0 == shared[0] < shared[1] <= shared[2] == len(prefix)
     assert_as_generate(results, eager, prompts)
 
 

@@ -33,7 +33,7 @@ class Replay:
         self._graph.capture_end()
         # Whatever the graph does not write must fail the check.
         for output in self.outputs:
-            output.fill_(torch.nan)
+            output.fill_(torch.nan if output.is_floating_point() else -1)
         self._graph.replay()
 
     def median_microseconds(self, flush: torch.Tensor, budget: float = _BUDGET_MICROSECONDS) -> float:

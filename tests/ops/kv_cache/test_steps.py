@@ -170,11 +170,11 @@ def test_one_split_does_so_without_pages_too(kernel_backend, queries):
 
 
 def test_only_long_sequences_are_split(kernel_backend):
-    """A split changes the order of the sums, and so the last bits of `lse`."""
+    """A split changes the order of the sums, and so the last bits."""
     step = make_step(kernel_backend, (1, 1, 1), (1500, 100, 120), heads=16, key_heads=1)
-    dealt, capped = check_step(step)[1], run_step(step | {"num_splits": 2})[1]
-    assert not torch.equal(dealt[:, 0], capped[:, 0])
-    assert_same_bits(dealt[:, 1:], capped[:, 1:])
+    dealt, capped = check_step(step)[0], run_step(step | {"num_splits": 2})[0]
+    assert not torch.equal(dealt[0], capped[0])
+    assert_same_bits(dealt[1:], capped[1:])
 
 
 @pytest.mark.parametrize("backend", ["gfx942", "gfx1151", "gpu"], indirect=True)
