@@ -2,13 +2,13 @@
 //
 //   multiply_rows(step)   the held rows times the keys, as parts of the scores
 //   barrier               a stage is now free, so the next tile lands, and a later one starts to load
-//   weigh(step, first)    from the scores to the weights
+//   weigh(step)           from the scores to the weights
 //   barrier
 //   add_columns(step)     the weights times the keys' columns
 //
 // With one stage, the tile is gone before `add_columns`, so `multiply_rows` must keep its columns in VGPRs.
-// Where sums are deferred, `add_columns` only prepares their operands. The next step then calls `fill(slot)`
-// for a few of their matrix instructions at a time, while it lands and weighs.
+// Where its sums are also deferred, `add_columns` only prepares their operands. The next step then calls
+// `fill(slot)` for a few of their matrix instructions at a time, while it lands and weighs.
 #pragma once
 
 #include "hip/arch/lds_sync.h"
@@ -19,10 +19,12 @@ namespace hipattn::kernels {
 
 template <class Shape>
 struct KeyStep {
+  int index;
   const KeyEntry* entries;
   bool is_full;  // every row sees every key
   KeyTile<Shape> tile;
-  KeyTile<Shape> spare;  // free after a barrier. With one stage, it is `tile`.
+  // With one stage, this is `tile`. Unless sums are deferred, it is free after a barrier.
+  KeyTile<Shape> previous;
 };
 
 // The whole workgroup makes each call.
@@ -63,7 +65,7 @@ class KeyStream {
   // A step calls `begin_step`, `look_at_next`, `refill` and `await_next_tile`, in that order.
   HIPATTN_DEVICE KeyStep<Shape> begin_step(int tile) {
     entries_.advance(tile);
-    return {entries(tile), is_full_, stage(tile), stage(tile + kLoadsAhead)};
+    return {tile, entries(tile), is_full_, stage(tile), stage(tile + kStages - 1)};
   }
   HIPATTN_DEVICE void look_at_next(int tile) { is_full_ = entries_.are_under(tile + 1, limit_); }
   template <class Fill>
@@ -103,7 +105,7 @@ HIPATTN_DEVICE void stream_keys(KeyStream<Shape>& stream, Pass& pass) {
     stream.look_at_next(tile);
     lds_sync();
     stream.refill(tile, [&](int slot) HIPATTN_LAMBDA { pass.fill(slot); });
-    pass.weigh(step, tile * Shape::kKeys);
+    pass.weigh(step);
     stream.await_next_tile();
     pass.add_columns(step);
   }

@@ -53,8 +53,7 @@ class MatrixHeldRows {
     Accumulator<Product, kRows, Shape::kKeys> scores{};
     Product::multiply(scores, held_, tile.template rows_from<kDepth>().from(0, part() * kDepth));
     scores.template emit<DType::f32>([&](int r, int key, const auto& run) HIPATTN_LAMBDA {
-      run.store(reinterpret_cast<uint32_t*>(score_part<Shape>(lds, part(), first_row() + scores.row(r))) +
-                key);
+      run.store(score_at<Shape>(lds, part(), first_row() + scores.row(r), key));
     });
   }
 
@@ -80,7 +79,7 @@ class MatrixColumnSums {
   using Columns = ValueSlice<kType, kType, Shape::kKeys, kWidth>;
   using Sums = Accumulator<Product, kRows, kWidth>;
   using Weights = typename Product::template Registers<kRows, Shape::kKeys>;
-  static constexpr bool kDefers = Shape::kTiles.defers_sums;
+  static constexpr bool kDefers = Shape::kTiles.defers_sums && Shape::kTiles.stages == 1;
   static constexpr int kSteps = Shape::kKeys / Product::kSpan, kSpans = kWidth / Product::kSpan;
 
  public:

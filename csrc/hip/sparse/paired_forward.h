@@ -116,12 +116,12 @@ class PairedForward {
         const KeyStep<Shape> step = stream.begin_step(tile);
         stream.look_at_next(tile);
         if (HIPATTN_RARELY(work.has_values() && tile > 0)) {
-          work.copy_values(stream.entries(tile - 1), step.spare);
+          work.copy_values(stream.entries(tile - 1), step.previous);
           lds_sync();
         }
-        if constexpr (!RefillsFirst) take_step(step, tile);
+        if constexpr (!RefillsFirst) take_step(step);
         stream.refill(tile, [](int) HIPATTN_LAMBDA {});
-        if constexpr (RefillsFirst) take_step(step, tile);
+        if constexpr (RefillsFirst) take_step(step);
         stream.await_next_tile();
       }
     });
@@ -132,29 +132,29 @@ class PairedForward {
     work.load_queries(queries);
     SparseSoftmax<Shape, Scores> softmax;
     const int row = queries.first_row + Scores::row(0);
-    const bool is_invalid =
-        for_each_step<false>(work, [&](const KeyStep<Shape>& step, int tile) HIPATTN_LAMBDA {
-          Scores scores = queries.times(step.tile);
-          work.row_factors(tile & 1)[row] = softmax.weigh(work, step, row, scores, [](int) HIPATTN_LAMBDA {});
-          const Chunk<Shape::kType> weights = Atom::left_from(scores, 0, 0);
-          HIPATTN_UNROLL
-          for (int half = 0; half < 2; ++half) {
-            const int place = Out::place_of_key(Scores::column(4 * half));
-            Run<Shape::kType, 4>{{weights.word[2 * half], weights.word[2 * half + 1]}}.store(
-                WeightsTile<Shape>(work.lds(), tile & 1).row_major(row, place));
-          }
-        });
+    const bool is_invalid = for_each_step<false>(work, [&](const KeyStep<Shape>& step) HIPATTN_LAMBDA {
+      Scores scores = queries.times(step.tile);
+      work.row_factors(step.index & 1)[row] =
+          softmax.weigh(work, step, row, scores, [](int) HIPATTN_LAMBDA {});
+      const Chunk<Shape::kType> weights = Atom::left_from(scores, 0, 0);
+      HIPATTN_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const int place = Out::place_of_key(Scores::column(4 * half));
+        Run<Shape::kType, 4>{{weights.word[2 * half], weights.word[2 * half + 1]}}.store(
+            WeightsTile<Shape>(work.lds(), step.index & 1).row_major(row, place));
+      }
+    });
     softmax.store(work, row, is_invalid);
     lds_sync();
   }
 
   static HIPATTN_DEVICE void add_tiles(const Work& work) {
     Out out;
-    for_each_step<true>(work, [&](const KeyStep<Shape>& step, int tile) HIPATTN_LAMBDA {
-      if (HIPATTN_RARELY(tile == 0)) return;
-      const int buffer = (tile - 1) & 1;
+    for_each_step<true>(work, [&](const KeyStep<Shape>& step) HIPATTN_LAMBDA {
+      if (HIPATTN_RARELY(step.index == 0)) return;
+      const int buffer = (step.index - 1) & 1;
       work.rescale(out, buffer);
-      out.add(WeightsTile<Shape>(work.lds(), buffer), step.spare);
+      out.add(WeightsTile<Shape>(work.lds(), buffer), step.previous);
     });
     lds_sync();
     work.store_columns(out);

@@ -57,12 +57,12 @@ class SparseQueryGradients {
     if constexpr (kKeepsColumns) grad_q_.read_columns(step.tile);
     if (!HIPATTN_RARELY(has_values_)) return;
     lds_sync();
-    RowGatherer<Shape>::copy_values(reread(args_.inputs), unit_, step.entries, step.spare);
+    RowGatherer<Shape>::copy_values(reread(args_.inputs), unit_, step.entries, step.previous);
     lds_sync();
-    if (needs_values) rows_.multiply(step.spare, lds_);
+    if (needs_values) rows_.multiply(step.previous, lds_);
   }
 
-  HIPATTN_DEVICE void weigh(const KeyStep<Shape>& step, int first_position) {
+  HIPATTN_DEVICE void weigh(const KeyStep<Shape>& step) {
     Scores weights = Scores::sum_of_parts(lds_), gradients = Scores::sum_of_parts(lds_, kHeads);
     scale_scores(weights, scale_);
     weights.for_each([&](float& weight, int, int c) HIPATTN_LAMBDA {
@@ -77,6 +77,7 @@ class SparseQueryGradients {
     if (HIPATTN_RARELY(!step.is_full)) hide_keys(gradients, step.entries, kSkipped, 0);
     gradients.publish(WeightsTile<Shape>(lds_));
     if (own_weights_ == nullptr) return;
+    const int first_position = step.index * Shape::kKeys;
     gradients.template as_operand<Type>().store(own_weights_ + first_position);
     weights.template as_operand<Type>().store(own_weights_ + first_position + to_probabilities_);
   }

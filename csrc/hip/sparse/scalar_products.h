@@ -39,7 +39,8 @@ class ScalarHeldRows {
         for (int e = 0; e < 4; ++e)
           sums[e] = fused_multiply_add(held_[index][e], to_float<kType>(run[e]), sums[e]);
       }
-      score_part<Shape>(lds, part(), first_row())[key] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+      *score_at<Shape>(lds, part(), first_row(), key) =
+          bit_cast<uint32_t>((sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
   }
 

@@ -10,10 +10,14 @@
 
 namespace hipattn::kernels {
 
+// Of a run of up to 8 keys. NVIDIA's lanes write 8 keys of each of 4 rows at once, which the swizzle keeps in
+// other banks.
 template <class Shape>
-HIPATTN_DEVICE float* score_part(char* lds, int part, int row) {
+HIPATTN_DEVICE uint32_t* score_at(char* lds, int part, int row, int key) {
   constexpr int kInLds = Shape::kTiles.scores();
-  return reinterpret_cast<float*>(lds + kInLds) + (part * Shape::kRows + row) * Shape::kScorePitch;
+  constexpr int kSwizzle = Shape::kTiles.swizzles_scores() ? 8 : 0;
+  return reinterpret_cast<uint32_t*>(lds + kInLds) + (part * Shape::kRows + row) * Shape::kScorePitch +
+         (key ^ (row << 2 & kSwizzle));
 }
 
 template <class Shape>
@@ -60,10 +64,10 @@ struct ThreadScores {
     ThreadScores scores;
     HIPATTN_UNROLL
     for (int part = 0; part < Shape::kParts; ++part) {
-      const auto* own = reinterpret_cast<const uint32_t*>(score_part<Shape>(lds, part, first_row + row()));
       HIPATTN_UNROLL
       for (int first = 0; first < kLength; first += kRun) {
-        const auto run = Run<DType::f32, kRun>::load(own + first_key() + first);
+        const auto run =
+            Run<DType::f32, kRun>::load(score_at<Shape>(lds, part, first_row + row(), first_key() + first));
         HIPATTN_UNROLL
         for (int e = 0; e < kRun; ++e)
           scores.at[0][first + e] = part == 0 ? bit_cast<float>(run[e])
