@@ -66,7 +66,7 @@ HIPATTN_DEVICE int highest_set_bit(uint32_t bits) { return 31 - __builtin_clz(bi
 
 HIPATTN_DEVICE unsigned count_set_bits(uint32_t bits) { return __builtin_popcount(bits); }
 
-// Adds to a counter in LDS, and returns what it held.
+// Adds to a counter in LDS or global memory, and returns what it held.
 HIPATTN_DEVICE int count_atomically(int* counter, int count = 1) {
   return __atomic_fetch_add(counter, count, __ATOMIC_RELAXED);
 }

@@ -3,7 +3,7 @@
 //   wave_index, wave_sync, exchange<Mask>, any_lane   lanes and wavefronts
 //   shuffle, broadcast                                another lane's word
 //   lanes_where, lowest_lane, lowest_set_bit, ...     sets of lanes
-//   count_atomically                                  counters in LDS
+//   count_atomically                                  counters in LDS or global memory
 //   fast_exp2, precise_log2, fast_reciprocal, ...     math
 //   half_to_float, pack_halves, pack_bfloats, ...     conversions, all to nearest
 //   low_halves, high_halves, bytes_as_halves          shuffles within a lane

@@ -28,7 +28,8 @@ struct SparseKeyUses {
       if (key < 0 || key >= list.limit) return;
       const int64_t row = int64_t{unit.batch - args.chunk.first_batch} * list.limit + key;
       KeyUse& use = args.uses[row * args.chunk.tokens + unit.token - args.chunk.first_token];
-      if (count_atomically(&use.count) == 0) use.place = place;
+      count_atomically(&use.count);
+      use.place = place;
     }
   }
 };

@@ -38,8 +38,12 @@ inline constexpr RecordLayout kV4Record{512, 584, 448, 6};
 // So that a page's bytes can be counted in `int`.
 inline constexpr int kLargestRecordPage = 1 << 20;
 
+// By fields, since a choice between the two objects would load them from memory.
 constexpr RecordLayout record_layout(int64_t head_size) {
-  return head_size == 512 ? RecordLayout{kV4Record} : RecordLayout{kV32Record};
+  const bool is_v4 = head_size == kV4Record.head_size;
+  return {is_v4 ? kV4Record.head_size : kV32Record.head_size, is_v4 ? kV4Record.bytes : kV32Record.bytes,
+          is_v4 ? kV4Record.codes : kV32Record.codes,
+          is_v4 ? kV4Record.log2_codes_in_scale : kV32Record.log2_codes_in_scale};
 }
 
 struct RecordAppendArgs {

@@ -15,6 +15,8 @@ const Forward<DType::bf16, 256, kPagedForward, kFp8PagedForward> paged_256("Atte
 const Forward<DType::f16, 64, kDecodeForward> decode_64("AttentionForward");
 const Forward<DType::bf16, 128, kDecodeForward, kE4m3fnDecodeForward, kE4m3fnuzDecodeForward> decode_128(
     "AttentionForward");
+const Forward<DType::bf16, 256, kDecodeForward, kE4m3fnDecodeForward, kE4m3fnuzDecodeForward> decode_bf16_256(
+    "AttentionForward");
 const Forward<DType::f16, 256, kDecodeForward, kE4m3fnDecodeForward, kE4m3fnuzDecodeForward> decode_256(
     "AttentionForward");
 const KernelSet<AttentionWorkList, DType::f32, KernelPath::scalar, Ints<0>> work_list("AttentionWorkList");
