@@ -73,9 +73,10 @@ struct KeyArgs {
   Strided<2> block_table;  // [batch, page of the sequence]
   Divisor page_size;
   int pages;
-  bool has_aligned_words;  // each key, or each piece of a packed one, is contiguous from a 4-byte boundary
+  // These two are tested together, in one load, which is scalar only from the start of a word.
   bool is_packed;          // k is [page, row, byte], and holds the scales too: see packed_keys.h
   bool is_shuffled;        // see shuffled_pages.h
+  bool has_aligned_words;  // each key, or each piece of a packed one, is contiguous from a 4-byte boundary
   Divisor packed_row;      // the bytes of a row, with either
   int packed_scales_at;    // the bytes of a page's keys
 

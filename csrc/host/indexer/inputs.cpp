@@ -21,9 +21,9 @@ kernels::KeyArgs key_args(const IndexerInputs& inputs) {
                         strided(inputs.block_table),
                         kernels::Divisor::of(static_cast<int>(std::max<int64_t>(page_size, 1))),
                         static_cast<int>(pages),
-                        has_aligned_runs(inputs.k, 2, sizeof(uint32_t)),
                         inputs.is_packed,
                         inputs.is_shuffled,
+                        has_aligned_runs(inputs.k, 2, sizeof(uint32_t)),
                         {},
                         0};
   if ((!inputs.is_packed && !inputs.is_shuffled) || page_size == 0) return keys;
