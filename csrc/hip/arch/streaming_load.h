@@ -1,7 +1,7 @@
 // A load of 4, 8 or 16 aligned bytes that are read once, and stay in flight while a loop goes round.
 #pragma once
 
-#include "hip/arch/lanes.h"
+#include "hip/arch/async_copy.h"
 
 namespace hipattn::kernels {
 
@@ -11,19 +11,20 @@ template <int Words>
 struct StreamedWords {
   uint32_t word[Words];
 
-  // A hint to evict them first from L2 would cost decode 5% on an H100.
+  // L2 evicts them in turn with other lines: evicting them first costs decode 5% on an H100.
   static HIPATTN_DEVICE StreamedWords load(const void* global) {
+    const uint64_t policy = CacheHint(/*is_read_once=*/false).policy;
     StreamedWords loaded;
     uint32_t* w = loaded.word;
     if constexpr (Words == 4) {
-      asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+      asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                    : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                   : "l"(global));
+                   : "l"(global), "l"(policy));
     } else {
       static_assert(Words == 2);
-      asm volatile("ld.global.L1::no_allocate.L2::128B.v2.b32 {%0, %1}, [%2];"
+      asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v2.b32 {%0, %1}, [%2], %3;"
                    : "=r"(w[0]), "=r"(w[1])
-                   : "l"(global));
+                   : "l"(global), "l"(policy));
     }
     return loaded;
   }
