@@ -30,7 +30,7 @@ void check_out(Arguments& inputs, const at::Tensor& out, const at::Tensor& token
   if (!c10::GradMode::is_enabled()) return;
   const auto refuse_gradient = [](const char* name, const auto& value) {
     if constexpr (std::is_convertible_v<decltype(value), OptionalTensor>) {
-      const OptionalTensor tensor = value;
+      const OptionalTensor& tensor = value;
       host::require(!tensor || !tensor->requires_grad(), "a call with out= has no gradient, but ", name,
                     " requires grad. Leave out out=, or use torch.no_grad().");
     }
@@ -54,7 +54,7 @@ void claim_out(Arguments& inputs, const at::Tensor& out) {
   std::vector<host::Footprint> read;
   inputs.for_each_field([&](const char* name, const auto& value) {
     if constexpr (std::is_convertible_v<decltype(value), OptionalTensor>) {
-      if (const OptionalTensor tensor = value) read.push_back(footprint_of(name, *tensor));
+      if (const OptionalTensor& tensor = value) read.push_back(footprint_of(name, *tensor));
     }
   });
   host::require_own_memory({footprint_of("out", out)}, read);

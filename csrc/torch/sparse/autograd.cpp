@@ -22,8 +22,10 @@ struct SparseAttention : torch::autograd::Function<SparseAttention> {
 
   static variable_list forward(AutogradContext* context, const Tensor& q, const Tensor& k, const Tensor& v,
                                const std::optional<Tensor>& sinks, const BoxedCall& call, OneLevel* level) {
-    const IValue indices = call.argument("indices"), scale = call.argument("scale"),
-                 path = call.argument("path"), for_backward = call.argument("for_backward");
+    // Copies, since the results replace the arguments.
+    const auto copy_of = [&](const char* name) -> IValue { return call.argument(name); };
+    const IValue indices = copy_of("indices"), scale = copy_of("scale"), path = copy_of("path"),
+                 for_backward = copy_of("for_backward");
     level->run_below(call);
     const Tensor& out = call.result("out").toTensor();
     save(context, {q, k, v, indices, sinks, scale, watch_output(context, out), call.result("residual"),
