@@ -1,6 +1,6 @@
 // What the forward's two main loops share: a workgroup's rows and keys, and the way out for its results.
 //
-//   LDS    floats [rows]   what each row's output is to be multiplied by; twice where P is
+//   LDS    floats [rows]   what each row's output is to be multiplied by; twice in the paired loop
 #pragma once
 
 #include "hip/attention/lazy_softmax.h"

@@ -17,7 +17,6 @@ template <class Shape>
 class JointForward {
   using Scores = ThreadScores<Shape>;
   static constexpr bool kKeepsColumns = Shape::kTiles.stages == 1;
-  static constexpr bool kLags = Shape::kTiles.defers_sums && !kKeepsColumns;
 
  public:
   static HIPATTN_DEVICE void run(const ForwardWork<Shape>& work) {
@@ -27,10 +26,8 @@ class JointForward {
     ColumnSums<Shape> out;
     JointForward loop{work, softmax, queries, out};
     work.load_queries(queries);
-    const bool is_invalid = work.attend([&](KeyStream<Shape>& stream) HIPATTN_LAMBDA {
-      stream_keys(stream, loop);
-      if constexpr (kLags) loop.add_tile(stream.stage(stream.tiles() - 1), stream.tiles() - 1);
-    });
+    const bool is_invalid =
+        work.attend([&](KeyStream<Shape>& stream) HIPATTN_LAMBDA { stream_keys(stream, loop); });
     for_each_slot<0, kSumSlots>([&](int slot) HIPATTN_LAMBDA { loop.fill(slot); });
     softmax.store(work, Scores::row(), is_invalid);
     lds_sync();
@@ -50,35 +47,21 @@ class JointForward {
   HIPATTN_DEVICE void fill(int slot) { out_.add_deferred(slot); }
 
   HIPATTN_DEVICE void weigh(const KeyStep<Shape>& step) {
-    // A SIMD's two wavefronts take their turns in opposite orders.
-    const bool adds_first = kLags && wave_ >= Shape::kTiles.waves / 2;
-    if (!adds_first) weigh_scores(step);
-    if (kLags && step.index > 0) add_tile(step.previous, step.index - 1);
-    if (adds_first) weigh_scores(step);
-  }
-
-  HIPATTN_DEVICE void add_columns([[maybe_unused]] const KeyStep<Shape>& step) {
-    if constexpr (!kLags) add_tile(step.tile, step.index);
-  }
-
- private:
-  static HIPATTN_DEVICE int buffer_of(int tile) { return kLags ? tile & 1 : 0; }
-
-  HIPATTN_DEVICE void weigh_scores(const KeyStep<Shape>& step) {
     fill(kLandingSlots);
     Scores scores = Scores::sum_of_parts(work_.lds());
-    work_.row_factors(buffer_of(step.index))[Scores::row()] = softmax_.weigh(
+    work_.row_factors()[Scores::row()] = softmax_.weigh(
         work_, step, Scores::row(), scores, [&](int slot) HIPATTN_LAMBDA { fill(kLandingSlots + 1 + slot); });
-    scores.publish(WeightsTile<Shape>(work_.lds(), buffer_of(step.index)));
+    scores.publish(WeightsTile<Shape>(work_.lds()));
     fill(kLandingSlots + 3);
   }
 
-  HIPATTN_DEVICE void add_tile([[maybe_unused]] const KeyTile<Shape>& tile, int index) {
-    if constexpr (!kKeepsColumns) out_.read_columns(tile);
-    work_.rescale(out_, buffer_of(index));
-    out_.template add<false>(WeightsTile<Shape>(work_.lds(), buffer_of(index)));
+  HIPATTN_DEVICE void add_columns(const KeyStep<Shape>& step) {
+    if constexpr (!kKeepsColumns) out_.read_columns(step.tile);
+    work_.rescale(out_);
+    out_.template add<false>(WeightsTile<Shape>(work_.lds()));
   }
 
+ private:
   HIPATTN_DEVICE JointForward(const ForwardWork<Shape>& work, SparseSoftmax<Shape, Scores>& softmax,
                               HeldRows<Shape>& queries, ColumnSums<Shape>& out)
       : work_(work), softmax_(softmax), queries_(queries), out_(out) {}
@@ -87,7 +70,6 @@ class JointForward {
   SparseSoftmax<Shape, Scores>& softmax_;
   HeldRows<Shape>& queries_;
   ColumnSums<Shape>& out_;
-  int wave_ = wave_index();
 };
 
 }  // namespace hipattn::kernels

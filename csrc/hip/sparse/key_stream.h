@@ -23,8 +23,7 @@ struct KeyStep {
   const KeyEntry* entries;
   bool is_full;  // every row sees every key
   KeyTile<Shape> tile;
-  // With one stage, this is `tile`. Unless sums are deferred, it is free after a barrier.
-  KeyTile<Shape> previous;
+  KeyTile<Shape> previous;  // free after a barrier. With one stage, it is `tile`.
 };
 
 // The whole workgroup makes each call.

@@ -79,7 +79,7 @@ class MatrixColumnSums {
   using Columns = ValueSlice<kType, kType, Shape::kKeys, kWidth>;
   using Sums = Accumulator<Product, kRows, kWidth>;
   using Weights = typename Product::template Registers<kRows, Shape::kKeys>;
-  static constexpr bool kDefers = Shape::kTiles.defers_sums && Shape::kTiles.stages == 1;
+  static constexpr bool kDefers = Shape::kTiles.defers_sums;
   static constexpr int kSteps = Shape::kKeys / Product::kSpan, kSpans = kWidth / Product::kSpan;
 
  public:

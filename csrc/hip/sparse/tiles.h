@@ -37,7 +37,6 @@ struct SparseTiles {
   int stages = 1;  // tiles of keys in LDS
   int occupancy = 1;
   // A tile's sums run beside the next tile's softmax, for a workgroup that has its compute unit to itself.
-  // Their operands wait in VGPRs, or with several stages in LDS.
   bool defers_sums = false;
   bool is_paired = false;  // see paired_forward.h
 
@@ -48,9 +47,7 @@ struct SparseTiles {
   // Otherwise the next tile waits in VGPRs.
   constexpr bool copies_directly() const { return stages > 1 && !is_paired; }
   // From the tile in use to the one whose entries are published.
-  constexpr int tiles_ahead() const {
-    return is_paired ? 3 : stages == 1 ? 2 : stages - (defers_sums ? 2 : 1);
-  }
+  constexpr int tiles_ahead() const { return is_paired ? 3 : stages == 1 ? 2 : stages - 1; }
   constexpr int entry_tiles() const { return tiles_ahead() == 2 ? 4 : 8; }
 
   // The scalar path keeps its weights in float32.
@@ -66,7 +63,7 @@ struct SparseTiles {
   constexpr int weights() const {
     return scores() + (is_paired ? 0 : parts * rows * score_pitch() * int{sizeof(float)});
   }
-  constexpr int weight_tiles() const { return is_paired || (defers_sums && stages > 1) ? 2 : 1; }
+  constexpr int weight_tiles() const { return is_paired ? 2 : 1; }
   constexpr int entries() const {
     return weights() + weight_tiles() * weights_kind().padded_bytes(weight_rows, keys);
   }
@@ -97,7 +94,7 @@ inline constexpr TileRow<SparseTiles> kMatrixSparseRows[] = {
 
     {.families = Family::nvidia, .variants = kGradientTiles, .tiles = {.score_rows = 32, .sum_rows = 32, .sum_columns = 96, .stages = 4}},
     {.families = Family::nvidia, .variants = kShortTiles, .tiles = {.waves = 4, .rows = 16, .sum_rows = 16, .sum_columns = 128, .stages = 3, .occupancy = 3}},
-    {.families = Family::nvidia, .variants = kTallTiles, .tiles = {.score_rows = 32, .stages = 4, .defers_sums = true}},
+    {.families = Family::nvidia, .variants = kTallTiles, .tiles = {.score_rows = 32, .stages = 4}},
     {.families = Family::nvidia, .variants = kShortRecordTiles, .tiles = {.waves = 4, .rows = 16, .sum_rows = 16, .sum_columns = 128, .occupancy = 2}},
     // A tile that waits in registers leaves no room for more rows.
     {.families = Family::nvidia, .tiles = {.rows = 32, .keys = 32, .sum_rows = 32}},
