@@ -66,7 +66,7 @@ struct PackedKeySource {
   const int64_t* places;
   int first_column, columns;  // of the whole key
 
-  // Units past the end repeat the last one's load and are then zeroed, so that all are in flight at once.
+  // Units past the end repeat the last one's load and are then zeroed, so that no branch lies between loads.
   HIPATTN_DEVICE Chunk<Stored> gather(int row, int column) const {
     constexpr int kUnit = sizeof(Unit);
     Chunk<Stored> chunk{};
@@ -82,12 +82,17 @@ struct PackedKeySource {
       end = kShuffleSide;
     }
     const uint8_t* key = static_cast<const uint8_t*>(keys.k.data) + PackedKeyPlace::offset(place);
-    HIPATTN_UNROLL
-    for (int byte = 0; byte < kChunkBytes; byte += kUnit) {
+    const auto unit_at = [&](int byte) HIPATTN_LAMBDA {
       const int at = min_of(column + byte, end - kUnit);
       const int64_t offset = at * stride + (at < PackedKeyPlace::columns_before_jump(place) ? 0 : jump);
       const uint32_t unit = *reinterpret_cast<const Unit*>(key + offset);
-      chunk.word[byte / 4] |= (column + byte < end ? unit : 0) << (byte % 4 * 8);
+      return column + byte < end ? unit : 0;
+    };
+    // Unrolled, the loads of bytes would take gfx11's kernel past the reach of a short branch.
+    HIPATTN_NO_UNROLL
+    for (int byte = 0; byte < 4; byte += kUnit) {
+      HIPATTN_UNROLL
+      for (int word = 0; word < 4; ++word) chunk.word[word] |= unit_at(4 * word + byte) << (8 * byte);
     }
     return chunk;
   }
