@@ -1,6 +1,7 @@
 """`python -m hipattn`: its arguments and exit status."""
 
 import argparse
+import os
 import sys
 import threading
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from hipattn._cli import (
     faults,
     info,
     own_shape,
+    run,
     saving,
     status,
     tune,
@@ -28,6 +30,9 @@ from hipattn.testing import emulated_targets
 def main(argv: Sequence[str] | None = None, *, supervised: bool = False) -> int:
     """With `supervised`, kernels run in a second process, whose faults the command survives."""
     parser = _parser()
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "run":
+        return _run(parser, argv)
     args = parser.parse_args(argv)
     timeout = getattr(args, "timeout", None) if supervised else None
     try:
@@ -41,6 +46,15 @@ def main(argv: Sequence[str] | None = None, *, supervised: bool = False) -> int:
     except (Unusable, saving.Refused, OSError) as error:
         print(f"hipattn {args.command}: {error}", file=sys.stderr)
         return status.FAILED
+
+
+def _run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    # argparse would read the program's own options, and drop a `--` among them.
+    own = 3 if "-m" in argv[1:2] else 2
+    args = parser.parse_args(argv[:own])
+    if not args.is_module and not os.path.exists(args.program):
+        parser.error(f"there is no file {args.program}")
+    return run.run(args.program, args.is_module, argv[own:])
 
 
 def _bench(parser: argparse.ArgumentParser, args: argparse.Namespace, timeout: float | None) -> int:
@@ -67,6 +81,10 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
     command("info", "Print the build, the devices, and the path that each op takes.")
+
+    running = command("run", "Run a Python program under hipattn.patch(), and then print the patch's report.")
+    running.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is the name of a module")
+    running.add_argument("program", metavar="PROGRAM", help="a script, which gets all the arguments after it")
 
     checking = command("check", "Run the known faults of AMD kernels against float64.")
     _add_names(checking, "faults", "FAULT", list(faults.FAULTS))
