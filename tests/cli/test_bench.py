@@ -98,6 +98,7 @@ def test_ratios_and_means(times, run_bench):
     assert "conv2d 20.0 (2.00), gemm 40.0 (4.00)" in report.out
     assert "fastest 4.00, conv2d 2.00 (1 of 2 rows)" in report.out
     assert "Stand-in (gfx942)" in report.out
+    assert report.out.endswith("It gains most on indexer, where it is 8.0 times as fast as eager.\n")
 
 
 @pytest.mark.parametrize(("gemm", "copy", "share"), [(0.1, 0.1, 0.0768), (0.01, 1.0, 0.1968)])

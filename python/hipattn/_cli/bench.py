@@ -23,6 +23,7 @@ from hipattn._cli import (
     tasks,
     text,
     timing,
+    verdict,
     workloads,
 )
 from hipattn._cli.implementations import LAST_RESORT, SLOW_TO_COMPILE, implementations_for, peer_settings
@@ -69,7 +70,7 @@ def run(
         tasks.Task(_measure_ceilings),
     ]
     supervisor.run(steps, timeout, record)
-    print(report.as_text(results, best))
+    print(f"{report.as_text(results, best)}\n\n{verdict.in_words(results)}")
     whole = file.save()
     if chart_path:
         chart.save(chart_path, whole)
