@@ -59,6 +59,19 @@ def outcomes_of(*runs, timeout=60, **options):
     return [found[index] for index in range(len(runs))]
 
 
+def compile_a_kernel(folder):
+    os.environ["HIPATTN_CACHE_DIR"] = str(folder)
+    print("a warning", file=sys.stderr, flush=True)
+    with hipattn.testing.emulate("gfx1030"):
+        hipattn.merge_attention(*[torch.ones(1, 1, 1, 8), torch.ones(1, 1, 1)] * 2)
+    return len(list(folder.rglob("*.so")))
+
+
+def test_a_worker_is_heard_except_when_the_emulator_compiles(tmp_path, capsys):
+    assert outcomes_of(partial(compile_a_kernel, tmp_path), timeout=600) == [1]
+    assert capsys.readouterr().err == "a warning\n"
+
+
 def test_one_process_serves_until_a_fault_and_each_fault_has_its_cause():
     first, second, sticky, third, peer, killed = outcomes_of(
         os.getpid,

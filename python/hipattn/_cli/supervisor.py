@@ -151,6 +151,8 @@ class _Process:
     def _relay_lines(self, pipe: IO[bytes]) -> None:
         with pipe:
             for raw in pipe:
+                if raw.startswith(b"hipattn: compiling "):  # hundreds, among the command's own progress
+                    continue
                 line = raw.removesuffix(worker.TASK_ENDED).decode(errors="replace").rstrip()
                 if raw != worker.TASK_ENDED:
                     sys.stderr.write(f"{line}\n")
