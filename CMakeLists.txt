@@ -1,6 +1,6 @@
 # The C++ library, which needs no torch, and its tests. setup.py builds the Python package, by the same recipe.
 cmake_minimum_required(VERSION 3.21)
-file(STRINGS pyproject.toml version REGEX "^version = ")
+file(STRINGS python/hipattn/__init__.py version REGEX "^__version__ = ")
 string(REGEX MATCH "[0-9]+[.][0-9]+[.][0-9]+" version "${version}")
 project(hipattn VERSION ${version} LANGUAGES CXX)
 

@@ -5,6 +5,7 @@ from hipattn import _extension  # noqa: F401  (first, as it checks the torch)
 # isort: split
 from hipattn import _tuning, bert_padding, flash_attn_interface, testing  # noqa: F401  (the ops call _tuning)
 from hipattn._integrations import flop_counter as _flop_counter  # noqa: F401  (registers its formulas)
+from hipattn._integrations.diffusers.register import register_diffusers
 from hipattn._integrations.patch.api import Patch, PatchReport, patch
 from hipattn._integrations.transformers.deepseek.api import use_sparse_attention
 from hipattn._integrations.transformers.register import register_transformers
@@ -38,6 +39,8 @@ from hipattn._ops.sparse.flash_mla import (
 )
 from hipattn._ops.sparse.op import sparse_attention
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Explanation",
     "FlashMLASchedMeta",
@@ -66,6 +69,7 @@ __all__ = [
     "paged_indexer_scores",
     "paged_indexer_topk",
     "patch",
+    "register_diffusers",
     "register_transformers",
     "scaled_dot_product_attention",
     "sparse_attention",

@@ -1,4 +1,4 @@
-"""One of the two ranks of test_dtensor.py: `python dtensor_rank.py RANK STORE`."""
+"""One of the two ranks of test_dtensor.py."""
 
 import datetime
 import sys

@@ -1,6 +1,5 @@
 """The software and GPUs at hand."""
 
-import importlib.metadata
 import platform
 import shutil
 from collections.abc import Callable, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hipattn import _C
+from hipattn import _C, __version__
 
 
 class Unusable(Exception):
@@ -17,12 +16,8 @@ class Unusable(Exception):
 
 
 def versions() -> dict[str, str]:
-    try:
-        own = importlib.metadata.version("hipattn")
-    except importlib.metadata.PackageNotFoundError:
-        own = "(built in place)"
     found = {
-        "hipattn": own,
+        "hipattn": __version__,
         "torch": torch.__version__,
         "ROCm": torch.version.hip,
         "CUDA": torch.version.cuda,

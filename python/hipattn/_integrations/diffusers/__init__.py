@@ -1,0 +1,1 @@
+"""hipattn as an attention backend of diffusers."""
