@@ -28,8 +28,10 @@ from hipattn._integrations.transformers.packing import (
 )
 from hipattn._integrations.transformers.snapshot import snapshot
 from hipattn._integrations.transformers.sparse_blocks import read_real_keys
+from hipattn._integrations.transformers.towers import pass_offsets_in_module_of
 
 _OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
+_LENGTHS = (*_OFFSETS, "max_length_q", "max_length_k")
 # In these, tokens meet only where the mask lets them.
 _MASKED_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "deepseek_sparse_attention")
 _NGRAM_OPTIONS = ("trigram_input", "encoder_hash_byte_group_size")  # MobileBERT's and BLT's
@@ -51,6 +53,7 @@ def watch_models() -> None:
 
 
 def _watch(cls: Any) -> None:
+    pass_offsets_in_module_of(cls)
     owner = next(each for each in cls.__mro__ if "forward" in vars(each))
     if owner is not torch.nn.Module and getattr(cls.forward, "hipattn_wraps", None) is None:
         cls.forward = _watched(cls.forward, "ALL_ATTENTION_FUNCTIONS" in dir(inspect.getmodule(owner)))
@@ -77,7 +80,7 @@ def _watched(forward: Callable[..., Any], uses_interface: bool) -> Callable[...,
             has_own_attention = not (uses_interface or self._supports_attention_backend)
             packing = _read_packing(self, inputs, "position_ids" in names, has_own_attention)
         elif outer is not None:  # a vision or audio tower, which has been handed the text's offsets
-            kwargs = {name: value for name, value in kwargs.items() if name not in _OFFSETS}
+            kwargs = {name: value for name, value in kwargs.items() if name not in _LENGTHS}
         if packing is None and outer is None:
             return forward(self, *args, **kwargs)
         running.packing = packing
