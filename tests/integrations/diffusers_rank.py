@@ -21,7 +21,7 @@ def check_model(make, **degrees):
         model.set_attention_backend("hipattn")
         model.enable_parallelism(config=ContextParallelConfig(**degrees))
         with profiled_ops() as ops:
-            assert_near(model(**inputs).sample, expected)
+            assert_near(model(**inputs, return_dict=False)[0], expected)
     assert "hipattn::_flash_attn" in ops
     return model._parallel_config
 
