@@ -18,6 +18,9 @@ struct alignas(8) KeyUse {
   int place, count;
 };
 
+// Each token's term of dK or dV is a small share of the sum, so in float16 it would underflow first.
+constexpr DType term_type(DType type) { return type == DType::f16 ? DType::f32 : type; }
+
 // Either some tokens of one sequence, or all the tokens of some.
 struct TokenChunk {
   int first_batch, batches;

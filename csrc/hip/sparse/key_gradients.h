@@ -40,12 +40,8 @@ struct SparseKeyGradients {
         const unsigned lane = lowest_lane(lanes);
         const int piece = sequence * chunk.tokens + first + static_cast<int>(lane);
         const int64_t index = args.terms_row(piece, static_cast<int>(broadcast(use.place, lane)), key_head);
-        const auto terms = Chunk<Type>::load(static_cast<const Element<Type>*>(args.terms) +
-                                             index * args.terms_pitch + (is_inside ? column : 0));
-        const auto count = static_cast<float>(broadcast(use.count, lane));
-        HIPATTN_UNROLL
-        for (int e = 0; e < kLength; ++e)
-          sums[e] = fused_multiply_add(to_float<Type>(terms[e]), count, sums[e]);
+        add_terms(sums, args.terms, index * args.terms_pitch + (is_inside ? column : 0),
+                  static_cast<float>(broadcast(use.count, lane)));
         is_used = true;
       }
     }
@@ -69,6 +65,18 @@ struct SparseKeyGradients {
 
  private:
   static constexpr int kLength = kChunkLength<Type>;
+
+  static HIPATTN_DEVICE void add_terms(float (&sums)[kLength], const void* terms, int64_t offset,
+                                       float count) {
+    constexpr DType kTerms = term_type(Type);
+    HIPATTN_UNROLL
+    for (int first = 0; first < kLength; first += kChunkLength<kTerms>) {
+      const auto chunk = Chunk<kTerms>::load(static_cast<const Element<kTerms>*>(terms) + offset + first);
+      HIPATTN_UNROLL
+      for (int e = 0; e < kChunkLength<kTerms>; ++e)
+        sums[first + e] = fused_multiply_add(to_float<kTerms>(chunk[e]), count, sums[first + e]);
+    }
+  }
 
   static HIPATTN_DEVICE void carry_over(float (&sums)[kLength], uint32_t* kept, bool reads, bool writes) {
     HIPATTN_UNROLL

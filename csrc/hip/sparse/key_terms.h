@@ -85,7 +85,7 @@ class SparseKeyTerms {
     const float gain = of_values ? 1 : inputs.scale;
     sums.for_each([&](float& sum, int, int) HIPATTN_LAMBDA { sum *= gain; });
     const int first_term = first_column + (of_values ? args.first_value_term : 0);
-    store_rows<Type>(
+    store_rows<term_type(Type)>(
         sums, args.terms, places - own_place, ceil_div(columns, 8) * 8, true, [&](int row) HIPATTN_LAMBDA {
           return args.terms_row(piece, first_place + own_place + row, key_head) * args.terms_pitch +
                  first_term;

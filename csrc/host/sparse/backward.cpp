@@ -75,7 +75,8 @@ int64_t place_chunk(const Params& params, int64_t lists, host::WorkspaceParts& p
                     SparseBackwardArgs& args) {
   const int64_t before = parts.bytes(), element = element_bytes(params.q.dtype);
   args.weights = parts.take<char>({lists, 2, params.q.size[2], weights_pitch(params), element});
-  args.terms = parts.take<char>({lists, topk_of(params), params.k.size[2], terms_pitch(params), element});
+  args.terms = parts.take<char>({lists, topk_of(params), params.k.size[2], terms_pitch(params),
+                                 element_bytes(kernels::term_type(params.q.dtype))});
   args.uses = parts.take<kernels::KeyUse>({lists, params.k.size[1]});
   return parts.bytes() - before;
 }

@@ -196,6 +196,15 @@ def test_each_gradient_alone_has_the_bits_that_it_has_with_the_others(one_of_eac
     assert_same(replace(case, wanted=(name,)).run(tensors)[f"d{name}"], case.run(tensors)[f"d{name}"])
 
 
+def test_small_float16_terms_of_dv_add_up(one_of_each):
+    """Each token gives each key a quarter of the least float16."""
+    q, k, v = (torch.zeros(1, 32, 1, 64, dtype=F16, device=one_of_each.device) for _ in range(3))
+    indices = torch.arange(32, dtype=torch.int32, device=q.device).expand(1, 32, 32)
+    out = hipattn.sparse_attention(q, k, v.requires_grad_(), indices)
+    (grad_v,) = torch.autograd.grad(out, v, torch.full_like(out, 2**-21))
+    assert torch.equal(grad_v, torch.full_like(v, 2**-21))
+
+
 def test_a_gradient_of_lse_alone(one_of_each):
     sparse_case(one_of_each, sinks=F32, wanted=TRAINED["wanted"], incoming=("lse",)).check()
 

@@ -219,3 +219,9 @@ def test_a_models_sizes(gpu, record, group):
 def test_transposed_queries_give_the_reference_the_same_bits(backend):
     case = prefill(backend, batch=6, group=2, size=65, topk=32, repeats_dense=True, dtype=F32)
     with_layout(case, Layout(order=(-3, -2, -1, -4)), ["q"]).check()
+
+
+def test_prefill_refuses_several_key_heads():
+    q, kv = torch.zeros(2, 3, 2, 576, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match=r"kv must be \[keys, 1, head size\], but has shape \[3, 2, 576\]"):
+        hipattn.flash_mla_sparse_fwd(q, kv, torch.zeros(3, 1, 4, dtype=torch.int32), 1.0)

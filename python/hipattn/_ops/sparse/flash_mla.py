@@ -90,6 +90,8 @@ def flash_mla_sparse_fwd(
     refuse_learned("sm_scale", sm_scale)
     _require_rank("q", q, "tokens", "heads", "head size")
     _require_rank("kv", kv, "keys", "1", "head size")
+    if kv.size(1) != 1:
+        raise ValueError(f"kv must be [keys, 1, head size], but has shape {list(kv.shape)}")
     _require_strided("indices", indices)
     if indices.dim() != 3 or indices.size(0) != q.size(0) or indices.size(1) != 1:
         raise ValueError(f"indices must be [{q.size(0)}, 1, topk], but has shape {list(indices.shape)}")
