@@ -103,6 +103,25 @@ class TestCalls:
             with refused(words):
                 model(IDS, **options)
 
+    @each_model
+    def test_attention_weights_that_the_config_asks_for(self, name):
+        model = eager_model(name)
+        model.config.output_attentions = True
+        with refused("output_attentions"):
+            hipattn.use_sparse_attention(model)(IDS)
+
+    @each_model
+    def test_a_forward_that_skips_the_hooks(self, name):
+        model, _ = sparse_and_eager(name)
+        with refused("skips the model's hooks"):
+            model.model.forward(IDS, position_ids=PACKED)
+
+    @each_latent_model
+    def test_a_packed_batch_of_one_token_is_not_refused(self, name):
+        model, _ = sparse_and_eager(name)
+        packed = model(IDS[:, :1], cu_seq_lens_q=torch.tensor([0, 1]))
+        assert torch.equal(packed.logits, model(IDS[:, :1]).logits)
+
     def test_continuous_batching(self):
         model, _ = sparse_and_eager("deepseek_v32")
         with pytest.raises(ValueError, match="hipattn_sparse is not supported for continuous batching"):

@@ -37,7 +37,8 @@ def read_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if tokens is None:
         return None  # for the model to refuse
     mask, cache = inputs.get("attention_mask"), inputs.get("cache", inputs.get("past_key_values"))
-    if inputs.get("output_attentions"):
+    wants_weights = inputs.get("output_attentions")
+    if model.config.output_attentions if wants_weights is None else wants_weights:
         refuse('output_attentions, which needs "eager"')
     is_causal = inputs.get("is_causal")
     if not (getattr(model.config, "is_causal", True) if is_causal is None else is_causal):
@@ -47,18 +48,16 @@ def read_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if mask is not None and not isinstance(mask, dict):
         _check_mask(mask, tokens, cache)
 
-    starts = _find_starts(inputs, tokens)
+    starts = inputs["hipattn_starts"] = _find_starts(inputs, tokens)
+    # With these, transformers would lay the indexer's keys out in a way that knows neither rows nor padding.
+    offsets = inputs.pop("cu_seq_lens_q", None)
     if starts is not None and model.config.model_type == "deepseek_v4":
         obstacle = f"a packed batch in DeepSeek V4, whose compressors mix neighbouring tokens. {_OWN_ROW}"
-        if inputs.get("cu_seq_lens_q") is not None or inputs.get("seq_idx") is not None:
+        if offsets is not None or inputs.get("seq_idx") is not None:
             refuse(obstacle)
         assert_async(~has_several_samples(starts), refusal(obstacle))
-    elif starts is not None:
-        inputs["hipattn_starts"] = starts
-        # transformers would lay the indexer's keys out in another way, which knows neither rows nor padding.
-        inputs.pop("cu_seq_lens_q", None)
-        if cache is not None:
-            _require_empty(cache, has_several_samples(starts), "a packed batch whose cache is not empty")
+    elif starts is not None and cache is not None:
+        _require_empty(cache, has_several_samples(starts), "a packed batch whose cache is not empty")
     if mask is None and cache is None and inputs.get("position_ids") is not None:
         # Without one, transformers waits for the device to look for samples itself.
         inputs["attention_mask"] = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)

@@ -24,6 +24,8 @@ class SparseLayer:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         if self.training and self.attention_dropout:
             refuse(f"attention_dropout={self.attention_dropout} in training: load the model with 0")
+        if "hipattn_starts" not in kwargs:
+            refuse("a call that skips the model's hooks: call model(...), and not model.forward(...)")
         if "past_key_values" in kwargs:
             kwargs["cache"] = kwargs.pop("past_key_values")
         return self.attend(*args, **kwargs)
