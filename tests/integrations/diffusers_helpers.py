@@ -13,7 +13,7 @@ def flux():
         num_layers=1,
         num_single_layers=1,
         attention_head_dim=16,
-        num_attention_heads=2,
+        num_attention_heads=6,
         joint_attention_dim=8,
         pooled_projection_dim=8,
         axes_dims_rope=(4, 6, 6),
@@ -30,7 +30,7 @@ def flux():
 
 def wan():
     model = diffusers.WanTransformer3DModel(
-        num_attention_heads=2,
+        num_attention_heads=6,
         attention_head_dim=12,
         in_channels=4,
         out_channels=4,

@@ -1,4 +1,4 @@
-"""One of the two ranks of test_diffusers.py."""
+"""One rank of test_diffusers.py."""
 
 import datetime
 import sys
@@ -30,39 +30,48 @@ def attend(*arguments, **options):
     return dispatch_attention_fn(*arguments, backend="hipattn", parallel_config=config, **options)
 
 
-def check_gradients(mask=None):
+def check_gradients(batch, mask=None, is_shared=False):
     def own(x):
-        return None if x is None else x.chunk(2, 1)[rank].detach().clone()
+        return None if x is None else x.chunk(ranks, 1)[rank].detach().clone()
 
-    *whole, grad_out = (torch.randn(2, 12, 2, 16, requires_grad=True) for _ in range(4))
+    *whole, grad_out = (torch.randn(batch, 12, 6, 16, requires_grad=True) for _ in range(4))
     out = dispatch_attention_fn(*whole, mask, scale=0.7, backend="native")
     expected = out, *torch.autograd.grad(out, whole, grad_out)
     parts = [own(x).requires_grad_() for x in whole]
-    out = attend(*parts, own(mask), scale=0.7)
+    out, lse = attend(
+        *parts, mask if is_shared else own(mask), scale=0.7, attention_kwargs={"return_lse": True}
+    )
     assert_all_near((out, *torch.autograd.grad(out, parts, own(grad_out))), list(map(own, expected)))
+    if mask is None:
+        assert_near(lse, own((0.7 * torch.einsum("bshd,bnhd->bshn", *whole[:2])).logsumexp(-1)))
 
 
 if __name__ == "__main__":
-    rank = int(sys.argv[1])
+    rank, ranks = map(int, sys.argv[1:3])
     timeout = datetime.timedelta(seconds=500)
-    dist.init_process_group("gloo", f"file://{sys.argv[2]}", timeout, world_size=2, rank=rank)
+    dist.init_process_group("gloo", f"file://{sys.argv[3]}", timeout, world_size=ranks, rank=rank)
     torch.accelerator.device_count = lambda: 1  # diffusers divides by it
     torch.manual_seed(0)
     hipattn.register_diffusers()
-    x = torch.ones(2, 6, 2, 16)
+    x = torch.ones(2, 4, 5, 16)
     with hipattn.testing.emulate("gfx942"):
-        check_model(wan, ring_degree=2)
-        config = check_model(flux, ring_degree=2)
-        check_gradients()
-        with pytest.raises(ValueError, match="attn_mask must be None with ring"):
-            attend(x, x, x, torch.ones(2, 6, dtype=torch.bool))
+        for kind in ("ring", "ulysses"):
+            degree = {f"{kind}_degree": ranks}
+            check_model(wan, **degree)
+            config = check_model(flux, **degree)
+            check_gradients(1)
+            check_gradients(2, torch.rand(2, 12) < 0.7)
+            check_gradients(2, torch.rand(2, 12) < 0.7, is_shared=True)
+            with pytest.raises(ValueError, match="is_causal must be False"):
+                attend(x, x, x, is_causal=True)
+        with pytest.raises(ValueError, match="must divide the 5 heads"):
+            attend(x, x, x)
 
-        check_model(wan, ulysses_degree=2)
-        config = check_model(flux, ulysses_degree=2)
-        check_gradients()
-        check_gradients(torch.rand(2, 12) < 0.7)
-        with pytest.raises(ValueError, match="dropout_p must be 0"):
-            attend(x, x, x, dropout_p=0.1)
-        with pytest.raises(ValueError, match="attn_mask requires grad"):
-            attend(x, x, x, torch.ones(2, 6, requires_grad=True))
+        for kind in ("ulysses", "ring"):
+            config = check_model(flux, **{f"{kind}_degree": ranks, f"{kind}_anything": True})
+            uneven = torch.randn(3, 2, 13, 6, 16)
+            expected = dispatch_attention_fn(*uneven, backend="native").tensor_split(ranks, 1)[rank]
+            assert_near(attend(*uneven.tensor_split(ranks, 2)[rank]), expected)
+        with pytest.raises(ValueError, match="attn_mask must be None"):
+            attend(x, x, x, torch.ones(2, 4))
     dist.destroy_process_group()

@@ -84,7 +84,7 @@ def check_all():
     check(sdpa, [q, kv, kv], [Shard(2)] * 3, None)
 
 
-store = dist.FileStore(sys.argv[2], 2)
+store = dist.FileStore(sys.argv[3], 2)
 dist.init_process_group(
     "gloo", store=store, rank=int(sys.argv[1]), world_size=2, timeout=datetime.timedelta(minutes=5)
 )

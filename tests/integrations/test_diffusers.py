@@ -10,7 +10,7 @@ from tests.integrations.model_helpers import (
     on_kernels,
     profiled_ops,
 )
-from tests.integrations.ranks import run_two_ranks
+from tests.integrations.ranks import run_ranks
 
 dispatch = import_optional("diffusers.models.attention_dispatch")
 
@@ -92,5 +92,6 @@ def test_lse_is_in_the_layout_of_the_queries():
 
 
 @pytest.mark.emulated
-def test_context_parallelism_on_two_gloo_ranks(tmp_path):
-    assert run_two_ranks("diffusers_rank", tmp_path / "store") == [0, 0]
+def test_context_parallelism_on_gloo_ranks(tmp_path):
+    """Three, since a ring of two is the same in both directions."""
+    assert run_ranks("diffusers_rank", 3, tmp_path / "store") == [0, 0, 0]
