@@ -30,6 +30,7 @@ from hipattn._ops.indexer.api import (
 )
 from hipattn._ops.kv_cache.op import append_kv_cache, flash_attn_with_kvcache
 from hipattn._ops.merge.op import merge_attention
+from hipattn._ops.rotary.op import apply_rotary
 from hipattn._ops.sparse.flash_mla import (
     FlashMLASchedMeta,
     append_mla_cache,
@@ -48,6 +49,7 @@ __all__ = [
     "PatchReport",
     "append_kv_cache",
     "append_mla_cache",
+    "apply_rotary",
     "bert_padding",
     "conv1x1",
     "explain",

@@ -136,6 +136,11 @@ def merge_calls(empty):
         yield lambda parts=parts: hipattn.merge_attention(*parts)
 
 
+def rotary_calls(empty):
+    for dtype in FLOATS:
+        yield partial(hipattn.apply_rotary, empty(1, 3, 2, 8, dtype=dtype), empty(3, 4), empty(3, 4))
+
+
 def sparse_calls(empty):
     def attend(q, k, sinks):
         return hipattn.sparse_attention(q, k, k[..., :128], indices, sinks=sinks)
@@ -153,7 +158,8 @@ def sparse_calls(empty):
 
 @pytest.mark.core
 @pytest.mark.parametrize(
-    "calls", [attention_calls, serving_calls, conv1x1_calls, indexer_calls, merge_calls, sparse_calls]
+    "calls",
+    [attention_calls, serving_calls, conv1x1_calls, indexer_calls, merge_calls, rotary_calls, sparse_calls],
 )
 def test_plans_name_only_kernels_that_are_built(kernel_backend, registered, calls):
     def empty(*size, dtype=torch.float32):

@@ -88,6 +88,11 @@ def merge(backend):
     return hipattn.merge_attention, {name: backend.randn(*size) for name, size in sizes.items()}
 
 
+def rotary(backend):
+    call = sample("rotary-in-place", backend, first=torch.int32).draw_values().tensors
+    return hipattn.apply_rotary, {**call, "inplace": True}
+
+
 def sparse(backend):
     call = sample("sparse", backend, wanted=()).draw_values().tensors
     return hipattn.sparse_attention, call
@@ -133,6 +138,7 @@ each_op = pytest.mark.parametrize(
         paged_indexer,
         sparse_indexer,
         merge,
+        rotary,
         sparse,
         mla_prefill,
         mla_decode,

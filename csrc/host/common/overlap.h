@@ -37,6 +37,15 @@ Footprint footprint_of(const char* name, const std::optional<TensorView<Rank>>& 
   return view ? footprint_of(name, *view) : Footprint{name};
 }
 
+// For an input that a kernel may overwrite in place: it has none if `out` is that very tensor.
+template <int Rank>
+Footprint footprint_unless_same(const char* name, const TensorView<Rank>& input,
+                                const TensorView<Rank>& out) {
+  bool same = input.data == out.data && input.dtype == out.dtype;
+  for (int dim = 0; dim < Rank; ++dim) same &= out.size[dim] == 1 || input.stride[dim] == out.stride[dim];
+  return same ? Footprint{name} : footprint_of(name, input);
+}
+
 // Throws InvalidArgument if an element that is written shares memory with any other element.
 void require_own_memory(const std::vector<Footprint>& written, const std::vector<Footprint>& read);
 

@@ -26,12 +26,6 @@ void check_params(const MergeParams& params) {
   host::check_lse_of(out_a, CppApi::operand("lse", params.lse));
 }
 
-bool are_the_same(const TensorView<4>& part, const TensorView<4>& out) {
-  bool same = part.data == out.data && part.dtype == out.dtype;
-  for (int dim = 0; dim < 4; ++dim) same &= out.size[dim] == 1 || part.stride[dim] == out.stride[dim];
-  return same;
-}
-
 void check_launch(const MergeParams& params, const MergePlan& plan, const Device& device) {
   const MergeParams& planned = plan.basis.params;
   host::LaunchChecker check(plan.basis.device, device);
@@ -44,11 +38,9 @@ void check_launch(const MergeParams& params, const MergePlan& plan, const Device
   check.input("lse", planned.lse, params.lse);
 
   using host::footprint_of;
-  const auto unless_out = [&](const char* name, const TensorView<4>& part) {
-    return are_the_same(part, params.out) ? host::Footprint{name} : footprint_of(name, part);
-  };
   host::require_own_memory({footprint_of("out", params.out), footprint_of("lse", params.lse)},
-                           {unless_out("out_a", params.out_a), unless_out("out_b", params.out_b),
+                           {host::footprint_unless_same("out_a", params.out_a, params.out),
+                            host::footprint_unless_same("out_b", params.out_b, params.out),
                             footprint_of("lse_a", params.lse_a), footprint_of("lse_b", params.lse_b)});
 }
 

@@ -13,6 +13,7 @@ from tests.contracts.properties.indexer_training import TrainedIndexer
 from tests.contracts.properties.kv_cache import KvCache
 from tests.contracts.properties.memory import Layout
 from tests.contracts.properties.merge import Merge
+from tests.contracts.properties.rotary import Rotary
 from tests.contracts.properties.slot_append import SlotAppend
 from tests.contracts.properties.sparse import Sparse
 from tests.contracts.properties.varlen import PagedVarlen, Varlen
@@ -33,6 +34,7 @@ __all__ = [
     "MlaPrefill",
     "PagedIndexer",
     "PagedVarlen",
+    "Rotary",
     "Sdpa",
     "SlotAppend",
     "Sparse",

@@ -18,6 +18,7 @@ from tests.contracts.properties import (
     MlaPrefill,
     PagedIndexer,
     PagedVarlen,
+    Rotary,
     Sdpa,
     SlotAppend,
     Sparse,
@@ -94,6 +95,13 @@ MERGE = {
     "merge": (Merge, {**_ROWS, "batch": 2, "wanted": PARTS}),
     "merge-in-place": (Merge, {**_ROWS, "batch": None, "into": "out_a"}),
 }
+ROTARY = {
+    "rotary": (Rotary, {**_ROWS, "batch": 2, "pairs": 8, "first": torch.int32, "wanted": ("x",)}),
+    "rotary-in-place": (
+        Rotary,
+        {**_ROWS, "batch": 3, "is_packed": True, "interleaved": True, "inplace": True},
+    ),
+}
 SERVING = {
     "fp8-varlen": (PagedVarlen, {**_HEADS, **_PACKED, **_STEP, "fp8": Fp8(v_descale="heads")}),
     "slot-append": (SlotAppend, _SLOTS),
@@ -128,7 +136,7 @@ SPARSE = {
 }
 RECORDS = {"fp8-mla-append": (MlaAppend, {"tokens": 7, "padding": 2, "record": V4, "page_size": 3})}
 WITH_PRODUCTS = {**ATTENTION, **CONV1X1, **INDEXER, **SPARSE}
-ALL = {**WITH_PRODUCTS, **MERGE, **SERVING, **RECORDS}
+ALL = {**WITH_PRODUCTS, **MERGE, **ROTARY, **SERVING, **RECORDS}
 
 
 def sample(op, backend, **changes):

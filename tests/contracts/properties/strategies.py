@@ -25,6 +25,7 @@ from tests.contracts.properties import (
     MlaPrefill,
     PagedIndexer,
     PagedVarlen,
+    Rotary,
     Sdpa,
     SlotAppend,
     Sparse,
@@ -556,6 +557,32 @@ def merge(draw, scope):
     )
 
 
+@st.composite
+def rotary(draw, scope):
+    fields = _common(draw, scope, ("x", "cos", "sin", "seqlen_offsets", "cu_seqlens", "grad_out"))
+    size = draw(_head_size(scope, 512) | _count(4200))
+    rows = (2**24 if scope.is_gpu else 2**16) / max(size, 32)
+    heads = draw(_count(min(rows, 70)))
+    queries = draw(_count(rows / heads))
+    sizes = {"batch": draw(_count(rows / heads / queries)), "queries": queries, "heads": heads, "size": size}
+    if empty := draw(_mostly(None, *sizes, odds=20)):
+        sizes[empty] = 0
+    most = sizes["size"] // 2
+    inplace = draw(st.booleans())
+    return Rotary(
+        **fields,
+        **sizes,
+        pairs=draw(_choice(most, most // 2) | st.integers(0, most)),
+        table_dtype=draw(_mostly(fields["dtype"], *FLOATS, odds=1)),
+        is_packed=draw(st.booleans()),
+        first=draw(_choice(0, 5, torch.int32, torch.int64)),
+        interleaved=draw(st.booleans()),
+        conjugate=draw(st.booleans()),
+        inplace=inplace,
+        wanted=() if inplace else draw(_subsets(("x",))),
+    )
+
+
 def _sparse_common(draw, scope, names):
     if scope.few_kernels:
         scope = replace(scope, targets=("gfx942", "gfx1151"))
@@ -636,5 +663,5 @@ def mla_append(draw, scope):
 
 
 _ATTENTION_OPS = (attention, sdpa, varlen, paged_varlen, kv_cache, sparse, mla_prefill, mla_decode)
-_OTHER_OPS = (slot_append, mla_append, conv1x1, indexer, paged_indexer, merge, trained_indexer)
+_OTHER_OPS = (slot_append, mla_append, conv1x1, indexer, paged_indexer, merge, rotary, trained_indexer)
 OPS = {op.__name__: op for op in (*_ATTENTION_OPS, *_OTHER_OPS)}

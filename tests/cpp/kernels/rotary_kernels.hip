@@ -1,0 +1,1 @@
+#include "hip/rotary/rotation.hip"
