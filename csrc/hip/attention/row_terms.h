@@ -6,13 +6,14 @@
 
 #include "hip/attention/backward_tiles.h"
 #include "hip/attention/half_scaling.h"
+#include "hip/attention/row_terms_args.h"
 #include "hip/tile/tile_source.h"
 
 namespace hipattn::kernels {
 
 template <DType Type, KernelPath, int, int Variant>
 struct AttentionRowTerms {
-  using Args = BackwardArgs;
+  using Args = RowTermsArgs;
   static constexpr int kThreads = kRowTermThreads;
   static constexpr int kWorkgroupsPerCu = 1;
 
@@ -23,8 +24,7 @@ struct AttentionRowTerms {
     const int positions = args.inputs.batch.query_capacity;
     const Row place{row / positions / args.inputs.heads, row % positions,
                     row / positions % args.inputs.heads};
-    const SoftmaxState state = args.softmax_state[place.batch * args.state_batch_stride +
-                                                  args.inputs.row_index(0, place.position, place.head)];
+    const SoftmaxState state = state_of(args, place);
     // A row that saw no key has no score gradients, so its dO and dLSE don't count: padding may hold NaN.
     const bool is_live = state.log2_sum != kInfinity;
 
@@ -33,8 +33,9 @@ struct AttentionRowTerms {
     for (int column = first_column(); column < args.inputs.value_size; column += kStep) {
       const Chunk<Type> grad = read(args, args.grad_out, place, column);
       const Chunk<Type> out = read(args, args.out, place, column);
+      const bool has_residual = Type != DType::f32 && args.out_residual.data != nullptr;
       const Chunk<Type> residual =
-          Type == DType::f32 ? Chunk<Type>{} : read(args, args.out_residual, place, column);
+          has_residual ? read(args, args.out_residual, place, column) : Chunk<Type>{};
       HIPATTN_UNROLL
       for (int e = 0; e < kLength; ++e) {
         const float value = to_float<Type>(grad[e]);
@@ -57,6 +58,7 @@ struct AttentionRowTerms {
       // Through log2_sum and delta, a NaN in a sink, a mask or dLSE reaches the products' operands.
       args.row_terms[row] = {state.max, with_packable_nan(log2_sum), with_packable_nan(delta - grad_lse),
                              scale.down()};
+      if (args.delta.data != nullptr) static_cast<float*>(args.delta.data)[place.in(args.delta)] = delta;
     }
     if constexpr (Variant == 1) write_scaled(args, place, is_live, scale.up());
   }
@@ -69,6 +71,17 @@ struct AttentionRowTerms {
     int batch, position, head;
     HIPATTN_DEVICE int64_t in(const HeadsView& view) const { return view.offset(batch, position, head); }
   };
+
+  static HIPATTN_DEVICE SoftmaxState state_of(const Args& args, const Row& row) {
+    if (args.lse.data == nullptr) {
+      return args.softmax_state[row.batch * args.state_batch_stride +
+                                args.inputs.row_index(0, row.position, row.head)];
+    }
+    const float log2_sum = static_cast<const float*>(args.lse.data)[row.in(args.lse)] * kLog2OfE;
+    if (magnitude(log2_sum) == kInfinity) return {0, kInfinity};
+    // With no maximum taken out, a sum of 1 does not mean that the row is saturated.
+    return {0, magnitude(log2_sum) < RowTerms::kLeastLog2Sum ? RowTerms::kLeastLog2Sum : log2_sum};
+  }
 
   static HIPATTN_DEVICE int first_column() { return thread_index() % kLanesInRowTerm * kLength; }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "hip/attention/backward_pipeline_tiles.h"
+#include "hip/attention/row_terms_args.h"
 #include "host/attention/checks.h"
 #include "host/attention/hook.h"
 #include "host/attention/inputs.h"
@@ -33,6 +34,7 @@ void check_against_plan(const Params& params, const AttentionBackwardPlan& plan,
   check.input("out", planned.out, params.out);
   check.input("out_residual", planned.out_residual, params.out_residual);
   check.input("softmax_state", planned.softmax_state, params.softmax_state);
+  check.input("lse", planned.lse, params.lse);
   check.input("grad_out", planned.grad_out, params.grad_out);
   check.input("grad_lse", planned.grad_lse, params.grad_lse);
   check.output("grad_q", planned.grad_q, params.grad_q);
@@ -40,9 +42,12 @@ void check_against_plan(const Params& params, const AttentionBackwardPlan& plan,
   check.output("grad_v", planned.grad_v, params.grad_v);
   check.output("grad_mask", planned.grad_mask, params.grad_mask);
   check.output("grad_sinks", planned.grad_sinks, params.grad_sinks);
+  check.output("delta", planned.delta, params.delta);
 }
 
-int64_t query_rows(const Params& params) { return params.softmax_state.numel() / 2; }
+int64_t query_rows(const Params& params) {
+  return params.lse ? params.lse->numel() : params.softmax_state.numel() / 2;
+}
 int64_t row_terms_bytes(const Params& params) {
   return query_rows(params) * int64_t{sizeof(kernels::RowTerms)};
 }
@@ -218,6 +223,14 @@ kernels::BackwardArgs shared_args(const Params& params, const TensorView<4>& ope
   return args;
 }
 
+void launch_row_terms(const Params& params, const Launch& launch, const kernels::BackwardArgs& shared,
+                      Queue& queue) {
+  kernels::RowTermsArgs args{shared, {}, {}};
+  if (params.lse) args.lse = host::heads_first_view(*params.lse);
+  if (params.delta) args.delta = host::heads_first_view(*params.delta);
+  queue.launch(launch, &args);
+}
+
 void launch_side(const Params& given, const AttentionBackwardPlan& plan, kernels::BackwardSide side,
                  kernels::BackwardArgs args, const TensorView<4>& grad_out, char* order_room, Queue& queue) {
   const bool owns_keys = side == kernels::kKeySide;
@@ -336,7 +349,7 @@ void launch_attention_backward(const Params& params, const AttentionBackwardPlan
           ? host::padded_like(params.grad_out, static_cast<char*>(workspace) + row_terms_bytes(params))
           : params.grad_out;
   kernels::BackwardArgs args = shared_args(params, grad_out, workspace);
-  queue.launch(plan.row_terms, &args);
+  launch_row_terms(params, plan.row_terms, args, queue);
   const Device& device = plan.basis.device;
   char* room = static_cast<char*>(workspace) + row_bytes(params, plan);
   host::enqueue_mask_map(params, plan.mask_map, room, args.inputs, queue);

@@ -26,6 +26,20 @@ void check_mask_gradient(const AttentionBackwardParams& params, const TensorView
   }
 }
 
+void check_forward_results(const AttentionBackwardParams& params) {
+  const auto& [batch, queries, heads, head_size] = params.q.size;
+  const DType dtype = params.q.dtype;
+  if (params.lse) {
+    require(!params.out_residual && params.softmax_state.numel() == 0,
+            "lse stands in place of out_residual and softmax_state, so they must be left out");
+    return require_tensor("lse", *params.lse, DType::f32, {batch, heads, queries});
+  }
+  require(params.out_residual.has_value() == (dtype != DType::f32),
+          "out_residual goes with f16 and bf16, and them alone");
+  if (params.out_residual) require_tensor("out_residual", *params.out_residual, dtype, params.out.size);
+  require_tensor("softmax_state", params.softmax_state, DType::f32, {batch, heads, queries, 2});
+}
+
 }  // namespace
 
 void check_attention_params(const AttentionParams& params) {
@@ -52,10 +66,10 @@ void check_attention_params(const AttentionBackwardParams& params) {
   check_backward_size(CppApi::operand("q", params.q).shape);
   require_tensor("out", params.out, dtype, {batch, queries, heads, params.v.size[3]});
   require_tensor("grad_out", params.grad_out, dtype, params.out.size);
-  require(params.out_residual.has_value() == (dtype != DType::f32),
-          "out_residual goes with f16 and bf16, and them alone");
-  if (params.out_residual) require_tensor("out_residual", *params.out_residual, dtype, params.out.size);
-  require_tensor("softmax_state", params.softmax_state, DType::f32, {batch, heads, queries, 2});
+  check_forward_results(params);
+  // The passes for these take the rounding of `out` for an error of their own sums.
+  require(!params.lse || !(params.sinks || params.grad_mask), "lse can't be used with sinks or grad_mask");
+  if (params.delta) require_tensor("delta", *params.delta, DType::f32, {batch, heads, queries});
   if (params.grad_lse) require_tensor("grad_lse", *params.grad_lse, DType::f32, {batch, heads, queries});
   if (params.grad_q) require_tensor("grad_q", *params.grad_q, dtype, params.q.size);
   require(params.grad_k.has_value() == params.grad_v.has_value(), "grad_k and grad_v go together");

@@ -12,6 +12,10 @@ struct AttentionBackwardParams : AttentionInputs {
   TensorView<4> out;
   std::optional<TensorView<4>> out_residual;
   TensorView<4> softmax_state;
+  // f32 [B, H, Sq], in place of those last two, and less exact. With `out`, it may be merged over more keys
+  // than k has: the gradients are then those of that whole attention, through these keys. A row whose lse is
+  // infinite, of either sign, saw no key.
+  std::optional<TensorView<3>> lse;
 
   // With any strides.
   TensorView<4> grad_out;
@@ -22,6 +26,7 @@ struct AttentionBackwardParams : AttentionInputs {
   // Of any float type. It is summed over each dimension in which its size is 1.
   std::optional<TensorView<4>> grad_mask;
   std::optional<TensorView<1>> grad_sinks;  // of any float type
+  std::optional<TensorView<3>> delta;       // f32 [B, H, Sq]: each row's sum of grad_out * out
 };
 
 struct AttentionBackwardPlan {

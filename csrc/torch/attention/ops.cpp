@@ -1,4 +1,5 @@
-// torch.ops.hipattn.flash_attn, and its twin for packed sequences. Both check, and call the forward pass.
+// torch.ops.hipattn.flash_attn, its twin for packed sequences, and the two passes for callers that join them
+// themselves. Each checks its arguments, and calls a private op.
 #include <ATen/ops/randint.h>
 #include <c10/core/GradMode.h>
 
@@ -6,6 +7,7 @@
 #include <tuple>
 
 #include "host/attention/checks.h"
+#include "host/merge/checks.h"
 #include "torch/attention/autograd.h"
 #include "torch/attention/layout.h"
 #include "torch/attention/options.h"
@@ -24,12 +26,16 @@ bool needs_gradient(const Tensor& q, const Tensor& k, const Tensor& v, const Att
                                          (options.sinks && options.sinks->requires_grad()));
 }
 
-void check_and_draw_seed(AttentionArguments& inputs, int rank, bool for_backward) {
+void check_inputs(const AttentionArguments& inputs, int rank, bool for_backward) {
   const TorchApi api{"q", inputs.q};
   const host::AttentionChecks checks(api, inputs, /*is_cache=*/false, rank);
   checks.run();
   host::check_kv_splits("num_splits", inputs.key_splits);
   if (for_backward) host::check_backward_size(checks.q.shape);
+}
+
+void check_and_draw_seed(AttentionArguments& inputs, int rank, bool for_backward) {
+  check_inputs(inputs, rank, for_backward);
   // The seed is drawn on the device, so each replay of a graph gets a new one. Inductor would put a generator
   // of its own in place of the overload of `randint` that names none.
   if (static_cast<float>(inputs.dropout) != 0) {
@@ -105,17 +111,70 @@ void make_batch_of_one(VarlenArguments& inputs) {
   inputs.v = as_batch_of_one("v", inputs.v);
 }
 
-Outputs flash_attn_varlen(VarlenArguments&& packed, const std::optional<std::string>& path) {
+// Gives out, lse and dropout's seed. Without offsets, the tensors have a batch dimension.
+std::tuple<Tensor, Tensor, OptionalTensor> forward_pass(VarlenArguments&& given,
+                                                        const std::optional<std::string>& path) {
   static const c10::OperatorHandle forward = find_op("hipattn::_flash_attn"),
                                    paged = find_op("hipattn::_flash_attn_paged");
-  make_batch_of_one(packed);
-  AttentionArguments& inputs = packed;
+  const bool is_packed = given.offsets_q.has_value();
+  if (is_packed) make_batch_of_one(given);
+  AttentionArguments& inputs = given;
   const bool is_paged = inputs.block_table.has_value();
   const bool for_backward = !is_paged && needs_gradient(inputs.q, inputs.k, inputs.v, inputs);
   check_and_draw_seed(inputs, 4, for_backward);
+  OptionalTensor seed = inputs.dropout_seed;
   const torch::jit::Stack results = call_op(is_paged ? paged : forward, std::move(inputs),
                                             at::IntArrayRef{0, 1, 2}, for_backward, resolve_path(path));
-  return {results[0].toTensor().squeeze(0), results[1].toTensor().squeeze(0)};
+  const Tensor &out = results[0].toTensor(), &lse = results[1].toTensor();
+  return {is_packed ? out.squeeze(0) : out, is_packed ? lse.squeeze(0) : lse, std::move(seed)};
+}
+
+Outputs flash_attn_varlen(VarlenArguments&& packed, const std::optional<std::string>& path) {
+  require_strided("cu_seqlens_q", packed.offsets_q.value_or(Tensor()));
+  auto [out, lse, seed] = forward_pass(std::move(packed), path);
+  return {std::move(out), std::move(lse)};
+}
+
+// The arguments have flash-attn's names. Gives delta.
+std::tuple<Tensor> backward_pass(VarlenArguments&& given, const std::optional<std::string>& path,
+                                 const OptionalTensor& seed, const Tensor& out, const Tensor& lse,
+                                 const Tensor& dout, const Tensor& dq, const Tensor& dk, const Tensor& dv) {
+  static const c10::OperatorHandle backward = find_op("hipattn::_flash_attn_backward_out");
+  const Tensor q = given.q, k = given.k, v = given.v;
+  const bool is_packed = given.offsets_q.has_value();
+  if (is_packed) make_batch_of_one(given);
+  AttentionArguments& inputs = given;
+  check_inputs(inputs, 4, true);
+
+  const TorchApi api{"q", q};
+  const auto like = [&](const char* name, const Tensor& tensor, c10::SymIntArrayRef size,
+                        const char* layout) {
+    const auto operand = api.operand(name, tensor);
+    operand.require_type_of(api.operand("q", q));
+    operand.require_shape(layout, host::Shape(size.data(), size.size()));
+    return operand;
+  };
+  c10::SymDimVector out_size(q.sym_sizes());
+  out_size.back() = v.sym_size(-1);
+  host::check_lse_of(like("out", out, out_size, "of the result"), api.operand("softmax_lse", lse));
+  like("dout", dout, out_size, "of the result");
+  check_written_rows(like("dq", dq, q.sym_sizes(), "of q"), dq);
+  check_written_rows(like("dk", dk, k.sym_sizes(), "of k"), dk);
+  check_written_rows(like("dv", dv, v.sym_sizes(), "of v"), dv);
+  if (static_cast<float>(inputs.dropout) != 0) {
+    const auto state = api.operand("rng_state", seed);
+    host::require(state.is_given, "dropout needs the rng_state of the forward pass, but it is None");
+    state.require_type(DType::i64);
+    state.require_shape("of the forward's", {2});
+    inputs.dropout_seed = seed;
+  }
+
+  const auto batched = [&](const Tensor& tensor) { return is_packed ? tensor.unsqueeze(0) : tensor; };
+  const Tensor delta = call_op(backward, std::move(inputs), batched(out), batched(lse), batched(dout),
+                               batched(dq), batched(dk), batched(dv), resolve_path(path))[0]
+                           .toTensor();
+  for (const Tensor* written : {&dq, &dk, &dv}) note_written(*written);
+  return {is_packed ? delta.squeeze(0) : delta};
 }
 
 // Gives lse.
@@ -156,6 +215,15 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   define_op(library, "_flash_attn_varlen_out" + packed + ", Tensor(out!) out) -> Tensor");
   register_kernel(library, "_flash_attn_varlen_out", kComposite, flash_attn_varlen_out);
   register_autocast(library, "_flash_attn_varlen_out", cast_packed);
+
+  define_op(library, "_forward_pass" + packed + ") -> (Tensor out, Tensor lse, Tensor? seed)");
+  register_kernel(library, "_forward_pass", kComposite, forward_pass);
+  register_autocast(library, "_forward_pass", cast_packed);
+
+  define_op(library, "_backward_pass" + packed +
+                         ", Tensor? seed, Tensor out, Tensor lse, Tensor dout, Tensor(dq!) dq, "
+                         "Tensor(dk!) dk, Tensor(dv!) dv) -> Tensor");
+  register_kernel(library, "_backward_pass", kComposite, backward_pass);
 }
 
 }  // namespace hipattn::ops

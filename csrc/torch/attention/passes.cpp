@@ -1,5 +1,5 @@
 // Attention's private ops, `_flash_attn` and its two derivatives. `_flash_attn_paged` is the same forward
-// pass with no derivative, for calls with a block_table, and `_flash_attn_out` writes the caller's tensor.
+// pass with no derivative, for calls with a block_table. Those that end in `_out` write the caller's tensors.
 #include <array>
 
 #include "hipattn/attention_backward.h"
@@ -87,7 +87,7 @@ std::tuple<Tensor> attention_forward_out(AttentionArguments&& inputs, const Tens
                                          const std::string& path) {
   const Tensor& q = inputs.q;
   const Call call("flash_attn", "q", q);
-  claim_out(inputs, out);
+  claim_written(inputs, {{"out", out}});
   Tensor lse = call.output(batch_and(q, {q.size(-2), q.size(-3)}), at::kFloat);
   run_forward(inputs, call, out, lse, std::nullopt, std::nullopt, path_named(path));
   return {std::move(lse)};
@@ -197,6 +197,29 @@ Gradients attention_backward(const AttentionArguments& inputs, OptionalTensor ou
           grad_mask ? grad_mask->result() : Tensor(), grad_sinks.value_or(Tensor())};
 }
 
+// The backward pass from any `out` and `lse`, in one batch dimension. Gives delta.
+std::tuple<Tensor> attention_backward_out(AttentionArguments&& inputs, const Tensor& out, const Tensor& lse,
+                                          const Tensor& grad_out, const Tensor& grad_q, const Tensor& grad_k,
+                                          const Tensor& grad_v, const std::string& path) {
+  const Call call("flash_attn_backward", "q", inputs.q);
+  claim_written(inputs, {{"dq", grad_q}, {"dk", grad_k}, {"dv", grad_v}},
+                {{"out", out}, {"softmax_lse", lse}, {"dout", grad_out}});
+  Tensor delta = call.output(lse.sizes(), at::kFloat);
+  AttentionBackwardParams params;
+  BatchSlices slices(call, batch_of(inputs.q));
+  bind_inputs(inputs, call, slices, params);
+  params.out = call.view<4>("out", out);
+  params.lse = call.view<3>("softmax_lse", lse);
+  params.grad_out = call.view<4>("dout", grad_out);
+  params.grad_q = call.view<4>("dq", grad_q);
+  params.grad_k = call.view<4>("dk", grad_k);
+  params.grad_v = call.view<4>("dv", grad_v);
+  params.delta = call.view<3>("delta", delta);
+  call.run(params, path_named(path), plan_attention_backward, explain_attention_backward,
+           launch_attention_backward);
+  return {std::move(delta)};
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hipattn, library) {
@@ -225,6 +248,12 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
                          "Tensor grad_sinks)");
   register_kernel(library, "_flash_attn_backward", c10::DispatchKey::CUDA, attention_backward);
   register_autograd_shortcut(library, "_flash_attn_backward");
+
+  define_op(library, "_flash_attn_backward_out" + inputs +
+                         "Tensor out, Tensor lse, Tensor grad_out, Tensor(dq!) dq, Tensor(dk!) dk, "
+                         "Tensor(dv!) dv, str path) -> Tensor");
+  register_kernel(library, "_flash_attn_backward_out", c10::DispatchKey::CUDA, attention_backward_out);
+  register_autograd_shortcut(library, "_flash_attn_backward_out");
 
   // hipattn/_ops/attention/derivatives.py implements it. `by_x` is the incoming gradient of x's gradient.
   define_op(library,

@@ -11,6 +11,16 @@
 
 namespace hipattn::ops {
 
+// Kernels store whole runs of a row.
+inline void check_written_rows(const host::Operand<TorchApi>& written, const at::Tensor& tensor) {
+  host::require(written.strides[-1] == 1 || written.shape[-1] <= 1 || tensor.sym_numel() == 0,
+                "the last stride of ", written.name, " must be 1, but is ", written.strides[-1]);
+  for (int dim = 0; dim < written.rank(); ++dim) {
+    host::require(written.strides[dim] != 0 || written.shape[dim] == 1 || tensor.sym_numel() == 0,
+                  written.name, " is written, so it can't be broadcast, but has strides ", written.strides);
+  }
+}
+
 // In the public op. `out` must be like `tokens` but for its last size.
 template <class Arguments>
 void check_out(Arguments& inputs, const at::Tensor& out, const at::Tensor& tokens,
@@ -21,12 +31,7 @@ void check_out(Arguments& inputs, const at::Tensor& out, const at::Tensor& token
   c10::SymDimVector size(tokens.sym_sizes());
   size.back() = columns;
   given.require_shape("of the result", host::Shape(size.data(), size.size()));
-  host::require(given.strides[-1] == 1 || columns <= 1 || out.sym_numel() == 0,
-                "the last stride of out must be 1, but is ", given.strides[-1]);
-  for (int dim = 0; dim < given.rank(); ++dim) {
-    host::require(given.strides[dim] != 0 || size[dim] == 1 || out.sym_numel() == 0,
-                  "out is written, so it can't be broadcast, but has strides ", given.strides);
-  }
+  check_written_rows(given, out);
   if (!c10::GradMode::is_enabled()) return;
   const auto refuse_gradient = [](const char* name, const auto& value) {
     if constexpr (std::is_convertible_v<decltype(value), OptionalTensor>) {
@@ -47,17 +52,23 @@ inline host::Footprint footprint_of(const char* name, const at::Tensor& tensor) 
   return footprint;
 }
 
-// In the kernel, before any view of `out` is taken. No tensor has over 4 dimensions.
+using NamedTensors = std::initializer_list<std::pair<const char*, const at::Tensor&>>;
+
+// In the kernel, before any view of `outputs` is taken. No tensor has over 4 dimensions.
 template <class Arguments>
-void claim_out(Arguments& inputs, const at::Tensor& out) {
-  out.mutable_data_ptr();  // one that shares its memory until it is written gets its own here
-  std::vector<host::Footprint> read;
+void claim_written(Arguments& inputs, NamedTensors outputs, NamedTensors more_inputs = {}) {
+  std::vector<host::Footprint> written, read;
+  for (const auto& [name, tensor] : outputs) {
+    tensor.mutable_data_ptr();  // one that shares its memory until it is written gets its own here
+    written.push_back(footprint_of(name, tensor));
+  }
+  for (const auto& [name, tensor] : more_inputs) read.push_back(footprint_of(name, tensor));
   inputs.for_each_field([&](const char* name, const auto& value) {
     if constexpr (std::is_convertible_v<decltype(value), OptionalTensor>) {
       if (const OptionalTensor& tensor = value) read.push_back(footprint_of(name, *tensor));
     }
   });
-  host::require_own_memory({footprint_of("out", out)}, read);
+  host::require_own_memory(written, read);
 }
 
 // autograd must notice if it had saved the old values, and torch bumps no version for a C++ custom op.

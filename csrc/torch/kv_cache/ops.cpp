@@ -91,7 +91,7 @@ Outputs cache_kernel(const KvCacheArguments& inputs, const std::string& path) {
 
 std::tuple<Tensor> cache_kernel_out(KvCacheArguments&& inputs, const Tensor& out, const std::string& path) {
   const Call call(kPublicName, "q", inputs.q);
-  claim_out(inputs, out);
+  claim_written(inputs, {{"out", out}});
   return {run_on_cache(inputs, call, out, path)};
 }
 

@@ -7,6 +7,7 @@
 #include "hipattn/indexer_training.h"
 #include "hipattn/kv_cache.h"
 #include "hipattn/merge.h"
+#include "hipattn/rotary.h"
 #include "host/dry_run.h"
 
 namespace hipattn::test {
@@ -252,6 +253,21 @@ TEST_CASE("refusals: attention's backward") {
   op.holds_to_output("grad_sinks", &Params::grad_sinks, &Params::q);
 }
 
+TEST_CASE("refusals: attention's backward from lse") {
+  using Params = AttentionBackwardParams;
+  auto params = attention<Params>();
+  params.sinks.reset();
+  params.lse = lse();
+  params.grad_out = rows();
+  params.delta = lse();
+  const Op op(params, plan_attention_backward, launch_attention_backward);
+  op.holds_to_input("lse", &Params::lse);
+  op.holds_to_output("delta", &Params::delta, &Params::q);
+  op.plan_refuses("lse stands in place", [](Params& p) { p.softmax_state = state(); });
+  op.plan_refuses("lse stands in place", [](Params& p) { p.out_residual = rows(); });
+  op.plan_refuses("with sinks or grad_mask", [](Params& p) { p.grad_mask = scores(); });
+}
+
 TEST_CASE("refusals: a KV cache, before the append") {
   using Params = KvCacheParams;
   auto params = attention<Params>();
@@ -412,6 +428,25 @@ TEST_CASE("refusals: the merge") {
   op.accepts([](Params& params) { params.out = params.out_b; });
   op.launch_refuses("lse_a shares memory with lse", [](Params& params) { params.lse = params.lse_a; });
   op.launch_refuses("out and lse are written", [](Params& params) { params.lse.data = params.out.data; });
+}
+
+TEST_CASE("refusals: the rotary embedding") {
+  using Params = RotaryParams;
+  Params params;
+  params.x = rows();
+  params.cos = unbacked<2>(kF32, {16, 4});
+  params.sin = unbacked<2>(kF32, {16, 4});
+  params.first_positions = unbacked<1>(kI32, {params.x.size[0]});
+  params.out = rows();
+  const Op op(params, plan_rotary, launch_rotary);
+  op.holds_to_device();
+  op.holds_to_input("x", &Params::x);
+  op.holds_to_input("cos", &Params::cos);
+  op.holds_to_input("sin", &Params::sin);
+  op.holds_to_input("first_positions", &Params::first_positions);
+  op.holds_to_input("out", &Params::out);
+  op.accepts([](Params& p) { p.out = p.x; });
+  op.launch_refuses("cos shares memory with out", [](Params& p) { p.out.data = p.cos.data; });
 }
 
 IndexerInputs indexer() {

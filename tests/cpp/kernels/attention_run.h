@@ -106,6 +106,8 @@ class AttentionRun {
       std::fill(result->begin(), result->end(), NAN);
   }
 
+  void start_backward_from_lse() { starts_from_lse_ = true; }
+
   AttentionPlan check_forward(int key_splits = 1) {
     static_cast<AttentionInputs&>(forward_) = inputs_;
     forward_.key_splits = key_splits;
@@ -128,6 +130,11 @@ class AttentionRun {
     params.out = forward_.out;
     params.out_residual = forward_.out_residual;
     params.softmax_state = forward_.softmax_state.value_or(TensorView<4>{});
+    if (starts_from_lse_) {
+      params.out_residual.reset();
+      params.softmax_state = {};
+      params.lse = forward_.lse;
+    }
     params.grad_out = filled<4>(shape_.dtype, forward_.out.size, values_.grad_out);
     params.grad_lse = filled<3>(DType::f32, forward_.lse.size, values_.grad_lse);
     std::vector<std::pair<const void*, const Values*>> gradients;
@@ -197,6 +204,7 @@ class AttentionRun {
   std::vector<Buffer> buffers_;
   AttentionInputs inputs_;
   AttentionParams forward_;
+  bool starts_from_lse_ = false;
 };
 
 inline AttentionCase shaped(DType dtype, int batch, int heads, int key_heads, int queries, int keys,

@@ -155,6 +155,15 @@ TEST_CASE("attention: both passes drop the same weights") {
   run.check_backward();
 }
 
+TEST_CASE("attention: backward from out and lse, with rows that see no key") {
+  AttentionCase shape = shaped(DType::bf16, 1, 2, 1, 45, 37, 128, 128);
+  shape.window_right = 0;
+  AttentionRun run(shape);
+  run.start_backward_from_lse();
+  run.check_forward();
+  run.check_backward();
+}
+
 // A Buffer writes NaN with every bit of its fraction set, which rounding up would carry into a zero.
 TEST_CASE("attention: a float32 NaN reaches the bfloat16 gradients") {
   AttentionCase shape = shaped(DType::bf16, 1, 1, 1, 5, 7, 128, 128);

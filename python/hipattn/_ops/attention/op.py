@@ -12,7 +12,7 @@ from hipattn._compat.vmap_dropout import obey_randomness
 from hipattn._ops.attention.derivatives import gradients_in, wide_type
 from hipattn._ops.attention.fp8 import spoil_heads
 from hipattn._ops.attention.inputs import Inputs, dense_batches, split_arguments
-from hipattn._ops.attention.reference import Gradients, add_gradients, attend
+from hipattn._ops.attention.reference import Gradients, Whole, add_gradients, attend
 from hipattn._ops.attention.vmap import call_as_one_batch
 from hipattn._ops.common.emulation import on_target_of_forward
 from hipattn._ops.common.overlap import require_own_memory
@@ -143,6 +143,29 @@ def _compute_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
     )
 
 
+def _trace_gradients_into(q: Tensor, *arguments: Any) -> Tensor:
+    for gradient in arguments[-3:]:
+        keep_offset_of(gradient)
+    return _allocate_lse(q)
+
+
+def _compute_gradients_into(*arguments: Any) -> Tensor:
+    inputs, (out, lse, grad_out, *results) = split_arguments(arguments)
+    written = dict(zip(("dq", "dk", "dv"), results, strict=True))
+    require_own_memory(written, {**vars(inputs), "out": out, "softmax_lse": lse, "dout": grad_out})
+    products = (out.to(lse.dtype) * grad_out).sum(3).mT
+    delta = _allocate_lse(inputs.q).copy_(products).masked_fill_(lse.isinf(), 0)
+    grad_q, grad_k, grad_v = (each.new_zeros(each.shape, dtype=lse.dtype) for each in results)
+    sums, grad_lse = Gradients(grad_q, grad_k, grad_v, None, None), torch.zeros_like(lse)
+    for part in dense_batches(inputs):
+        incoming = grad_out[part.queries], grad_lse[part.rows]
+        whole = Whole(lse[part.rows], delta[part.rows])
+        add_gradients(*part.operands(inputs), *incoming, gradients_in(part, sums), whole)
+    for result, total in zip(results, (grad_q, grad_k, grad_v), strict=True):
+        result.copy_(total)
+    return delta
+
+
 for _name in ("flash_attn", "flash_attn_paged"):
     register_op(
         _name,
@@ -158,6 +181,13 @@ register_op(
     cpu=_compute_gradients,
     around_cpu=_emulate_backward,
     under_vmap=call_as_one_batch,
+)
+register_op(
+    "flash_attn_backward_out",
+    fake=_trace_gradients_into,
+    cpu=_compute_gradients_into,
+    known_as=lambda *_: "flash_attn_backward",
+    around_cpu=on_target_of_forward,
 )
 refuse_gradients(
     "flash_attn_paged",

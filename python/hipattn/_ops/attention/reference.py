@@ -68,6 +68,14 @@ class Gradients(NamedTuple):
     sinks: Tensor | None
 
 
+class Whole(NamedTuple):
+    """Of attention over more keys than the call has. Both are `[B, H, Sq]`."""
+
+    lse: Tensor
+    delta: Tensor
+    """Each row's sum of the output times its gradient."""
+
+
 class _Chunk(NamedTuple):
     batches: slice
     key_heads: slice
@@ -120,10 +128,26 @@ def attend(
             out[chunk.batches, chunk.rows, chunk.heads] = result.transpose(1, 2)
 
 
+def write_signed_weights(q: Tensor, k: Tensor, v: Tensor, options: Options, weights: Tensor) -> None:
+    """Into `[B, H, Sq, Sk]`: each over its row's largest, and negative where dropout drops it."""
+    with torch.autocast(q.device.type, enabled=False):
+        for step in _steps(q, k, v, options, torch.float32):
+            relative = step.weights / step.weights.amax(3, keepdim=True).clamp_min(torch.finfo().tiny)
+            signed = relative if step.dropout is None else torch.where(step.dropout == 0, -relative, relative)
+            weights[step.chunk.batches, step.chunk.heads, step.chunk.rows] = signed
+
+
 def add_gradients(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, grad_out: Tensor, grad_lse: Tensor, sums: Gradients
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    sums: Gradients,
+    whole: Whole | None = None,
 ) -> None:
-    """The backward pass of `attend`, in the type of `grad_lse`."""
+    """The backward pass of `attend`, or of the `whole` that it is a part of, in the type of `grad_lse`."""
     if options.is_invalid:
         for total in sums:
             if total is not None:
@@ -137,11 +161,15 @@ def add_gradients(
             of_keys = (chunk.batches, slice(None), chunk.key_heads)
             of_scores = (chunk.batches, chunk.heads, chunk.rows)
             weights = step.weights[..., :keys].to(dtype)
+            if whole is not None:
+                lse = whole.lse[of_scores]
+                weights = weights * (step.lse - lse).exp().masked_fill(lse.isinf(), 0)[..., None]
             # A row that sees no key passes nothing on, whatever it is given.
             empty_rows = (weights == 0).all(3, keepdim=True)
             incoming = _heads_first(grad_out[of_queries], dtype).masked_fill(empty_rows, 0)
             grad_weights = step.dropped(_grouped_product(incoming, step.values.mT))
-            mean, by_lse = (weights * grad_weights).sum(3, keepdim=True), grad_lse[of_scores][..., None]
+            mean = (weights * grad_weights).sum(3) if whole is None else whole.delta[of_scores]
+            mean, by_lse = mean[..., None], grad_lse[of_scores][..., None]
             # In a sharp softmax the first two cancel exactly, and must not take digits from the third.
             grads = (weights * (grad_weights - mean + by_lse)).masked_fill(empty_rows, 0)
             delta = mean - by_lse
