@@ -48,6 +48,7 @@ def sample_arguments():
         hipattn.flash_mla_with_kvcache: (latent, records, *from_records, records, lists, int32(3, 1)),
         hipattn.sparse_attention: (q, k, k[..., :6], lists),
         hipattn.append_kv_cache: (*randn(2, 3, 2, 8), k, randn(2, 7, 2, 8), int32(9, -1, 2)),
+        hipattn.apply_rotary: (q, randn(5, 3), randn(5, 3)),
         hipattn.conv1x1: (q, randn(3, 5), randn(3), 2),
         hipattn.scaled_dot_product_attention: (q[0], q[1], q[1], randn(4, 4)),
         hipattn.flash_attn_func: (q, k, k, 0.0, 0.3, True, (3, 0)),
@@ -64,6 +65,9 @@ def sample_arguments():
         hipattn.paged_indexer_topk: (q, *pages, 3),
         hipattn.sparse_indexer_scores: (q, k[:, :, 0], weights, int32(6, -1, 0).expand(2, 5, 3)),
         bert_padding.index_first_axis: (q[0], torch.tensor([3, 1])),
+        bert_padding.index_first_axis_residual: (q[0], torch.tensor([3, 1])),
+        bert_padding.index_put_first_axis: (q, torch.tensor([3, 1]), 4),
+        bert_padding.unpad_input_for_concatenated_sequences: (q, int32(2, 1, 0, 0, 0).expand(2, 5)),
         bert_padding.pad_input: (q[0], torch.tensor([0, 1, 4, 5, 6]), 2, 4),
         bert_padding.unpad_input: (q, mask, mask.flip(1)),
     }

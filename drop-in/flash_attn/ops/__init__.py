@@ -1,0 +1,1 @@
+"""Of flash-attn's ops, only the rotary embedding."""

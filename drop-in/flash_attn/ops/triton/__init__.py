@@ -1,0 +1,1 @@
+"""The name is flash-attn's. Nothing here needs Triton."""
