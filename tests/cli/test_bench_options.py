@@ -210,6 +210,7 @@ def test_peers_can_be_chosen(arguments, peers, times, run_bench):
 def test_every_peer_can_be_named():
     shapes = [BASE, workloads.Conv(1, 8, 2, 2, 8), workloads.Indexer(1, 1, 4)]
     shapes.append(replace(shapes[-1], dtype=torch.float8_e4m3fn))
+    shapes.append(replace(shapes[-2], topk=2))
     shapes.append(workloads.Paged((1,), (4,)))
     found = {name for shape in shapes for name in implementations.implementations_for(shape, CPU).peers}
     assert found | {"triton"} == set(implementations.PEERS)

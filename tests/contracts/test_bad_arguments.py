@@ -100,7 +100,7 @@ def sparse(backend):
 
 def mla_prefill(backend):
     _, call = sparse(backend)
-    tensors = {"q": call["q"][0], "kv": call["k"][0], "indices": call["indices"][0, :, None]}
+    tensors = {"q": call["q"][0], "kv": call["k"][0, :, :1], "indices": call["indices"][0, :, None]}
     tensors.update(attn_sink=call["sinks"], topk_length=int32([5, 30], backend))
     return hipattn.flash_mla_sparse_fwd, {**tensors, "sm_scale": 0.1, "d_v": 8}
 

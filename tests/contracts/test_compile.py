@@ -44,7 +44,15 @@ def sample_arguments():
     from_records = (None, None, 512, *hipattn.get_mla_metadata(), None, False, True, lists, randn(4))
     return {
         hipattn.append_mla_cache: (latent[0, 0], records, int32(9, -1, 2)),
-        hipattn.flash_mla_sparse_fwd: (q[0], k[0], lists[0, :, None], 0.3, 6, randn(4), int32(3, 2, 1, 0, 3)),
+        hipattn.flash_mla_sparse_fwd: (
+            q[0],
+            k[0, :, :1],
+            lists[0, :, None],
+            0.3,
+            6,
+            randn(4),
+            int32(3, 2, 1, 0, 3),
+        ),
         hipattn.flash_mla_with_kvcache: (latent, records, *from_records, records, lists, int32(3, 1)),
         hipattn.sparse_attention: (q, k, k[..., :6], lists),
         hipattn.append_kv_cache: (*randn(2, 3, 2, 8), k, randn(2, 7, 2, 8), int32(9, -1, 2)),

@@ -144,7 +144,7 @@ def test_a_missing_derivative_is_named(one_of_each):
         ),
         "kvcache has no backward": lambda q: hipattn.flash_attn_with_kvcache(q[None], pages, pages),
         "FlashMLA's functions have no backward": lambda q: hipattn.flash_mla_sparse_fwd(
-            q, pages[0], table.expand(3, 1, 1), 1.0, 8
+            q, pages[0, :, :1], table.expand(3, 1, 1), 1.0, 8
         )[0],
         "indexer has no gradient with paged": lambda q: hipattn.paged_indexer_scores(
             q[None], pages[:, :, 0], q[None, ..., 0], table, offsets[1:]

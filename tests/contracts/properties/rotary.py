@@ -18,6 +18,7 @@ class Rotary(Case):
     heads: int = 1
     size: int = 8
     pairs: int = 4
+    """Or as many as fit."""
     table_dtype: torch.dtype = torch.float32
     is_packed: bool = False
     first: int | torch.dtype = 0
@@ -44,7 +45,7 @@ class Rotary(Case):
         shape = (*tokens, self.heads, self.size)
         values.add_normal("x", shape, self.dtype, may_expand=not self.inplace)
         for name in ("cos", "sin"):
-            values.add_normal(name, (self.queries + latest, self.pairs), self.table_dtype)
+            values.add_normal(name, (self.queries + latest, min(self.pairs, self.size // 2)), self.table_dtype)
         if self.wanted:
             values.add_normal("grad_out", shape, self.dtype)
 

@@ -44,7 +44,8 @@ _IMAGES = {
 }
 _SLOTS = {"tokens": 19, "padding": 2, "key_heads": 2, "size": 64, "value_size": 40, "page_size": 5}
 _STEP = {"batch": 3, "keys": 301, "page_size": 3, "decode_share": 0.5, "has_out": True}
-_ROWS = {"queries": 19, "heads": 3, "size": 72, "spread": 3.0, "empty_share": 0.2}
+_ROWS = {"queries": 19, "heads": 3, "size": 72}
+_PARTS = {**_ROWS, "spread": 3.0, "empty_share": 0.2}
 _LISTS = {"batch": 2, "tokens": 2, "keys": 43, "group": 3, "topk": 37, "sinks": torch.float32}
 _NARROW = {"key_heads": 2, "size": 72, "value_size": 40}
 _LATENT = {"size": 576, "value_size": 512}
@@ -92,8 +93,8 @@ INDEXER = {
     "sparse-indexer": (TrainedIndexer, {**_SCORES, "heads": 35}),
 }
 MERGE = {
-    "merge": (Merge, {**_ROWS, "batch": 2, "wanted": PARTS}),
-    "merge-in-place": (Merge, {**_ROWS, "batch": None, "into": "out_a"}),
+    "merge": (Merge, {**_PARTS, "batch": 2, "wanted": PARTS}),
+    "merge-in-place": (Merge, {**_PARTS, "batch": None, "into": "out_a"}),
 }
 ROTARY = {
     "rotary": (Rotary, {**_ROWS, "batch": 2, "pairs": 8, "first": torch.int32, "wanted": ("x",)}),
@@ -116,7 +117,7 @@ SPARSE = {
     ),
     "mla-prefill": (
         MlaPrefill,
-        {"batch": 3, "keys": 43, "group": 3, "topk": 37, **_NARROW, "has_lengths": True},
+        {"batch": 3, "keys": 43, "group": 3, "topk": 37, **_NARROW, "key_heads": 1, "has_lengths": True},
     ),
     "mla-decode": (
         MlaDecode,

@@ -628,7 +628,7 @@ def sparse(draw, scope):
 def mla_prefill(draw, scope):
     fields = _listed(draw, scope, ("lengths",))
     fields.update(batch=fields["batch"] * fields["tokens"], tokens=1, scale=draw(_choice(0.04, -0.1, 0.0)))
-    return MlaPrefill(**fields, has_lengths=draw(st.booleans()))
+    return MlaPrefill(**{**fields, "key_heads": 1}, has_lengths=draw(st.booleans()))
 
 
 @st.composite
