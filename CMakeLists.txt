@@ -29,8 +29,10 @@ endif()
 set(HIPATTN_CSRC ${PROJECT_SOURCE_DIR}/csrc)
 set(HIPATTN_INCLUDE_DIRS ${HIPATTN_CSRC} ${HIPATTN_CSRC}/include ${PROJECT_BINARY_DIR}/generated)
 include(cmake/Backend.cmake)
+if(WIN32)
+  set(CMAKE_CXX_STANDARD 20) # MSVC needs it, and MinGW stands in for MSVC in the tests.
+endif()
 if(MSVC)
-  unset(CMAKE_CXX_STANDARD)
   add_compile_options(${HIPATTN_MSVC_FLAGS})
 else()
   # A row of a tile table may leave fields out.

@@ -30,7 +30,7 @@ configure = cmake -S . -B build/$(1) -G Ninja -DHIPATTN_BACKEND=$(1) '-DHIPATTN_
 
 .PHONY: demo install dev-install quick test full python-tests cpp-tests sanitizer-tests planted-faults install-tests \
         vllm-tests rocm-extension device-tests other-targets cuda-tests cuda-syntax oldest-torch isa-report lint lint-python \
-        lint-cpp lint-kernels format clean configure-cpu configure-rocm
+        lint-cpp lint-kernels format clean configure-cpu configure-rocm windows-tests
 .NOTPARALLEL:
 
 demo: install $(VENV)/has-example-packages
@@ -54,7 +54,7 @@ test: python-tests cpp-tests
 # Everything that needs no GPU. .ci/run takes a part of each.
 full:
 	$(MAKE) EXHAUSTIVE=1 test lint sanitizer-tests planted-faults install-tests rocm-extension isa-report \
-	  device-tests other-targets cuda-syntax oldest-torch vllm-tests
+	  device-tests other-targets cuda-syntax oldest-torch vllm-tests windows-tests
 
 python-tests: dev-install
 	$(PYTEST) $(if $(EXHAUSTIVE),,-m 'not exhaustive') $(PYTEST_ARGS)
@@ -77,6 +77,18 @@ sanitizer-tests: $(CMAKE_TOOLS)
 	  $(if $(SANITIZED_TARGETS),hipattn_emulator_tests hipattn_kernel_tests)
 	HIPATTN_EMULATOR_FLAGS='$(SANITIZE)' HIPATTN_EMULATOR_SEED=1 ctest --test-dir build/sanitized -j $(JOBS) \
 	  --output-on-failure --no-tests=error -R '^($(subst $() ,|,$(strip $(SANITIZED_TESTS))))$$'
+
+# doctest gets a folder of its own, as the one that holds it may hold Linux's C library too.
+windows-tests: $(CMAKE_TOOLS)
+	@for tool in x86_64-w64-mingw32-g++-posix wine; do command -v $$tool >/dev/null || \
+	  { echo "There is no $$tool. Run: apt-get install g++-mingw-w64-x86-64-posix wine wine64"; exit 1; }; done
+	mkdir -p build/windows/include
+	ln -sfn $(abspath $(DOCTEST_INCLUDE))/doctest build/windows/include/doctest
+	$(call configure,cpu,,-B build/windows --toolchain cmake/Mingw.cmake -DCMAKE_BUILD_TYPE=None \
+	  -DHIPATTN_DOCTEST_INCLUDE=$(CURDIR)/build/windows/include -DHIPATTN_WARNINGS_AS_ERRORS=ON)
+	cmake --build build/windows -j $(JOBS)
+	WINEPREFIX=$(CURDIR)/build/windows/wine WINEDEBUG=-all ctest --test-dir build/windows --output-on-failure \
+	  --no-tests=error
 
 planted-faults: dev-install
 	$(VENV_PYTHON) -m scripts.planted_faults --jobs $(JOBS) $(FAULTS)

@@ -51,6 +51,14 @@ if(HIPATTN_WITH_GPU)
   return()
 endif()
 
+# The example, built as on a system with no emulator.
+add_executable(hipattn_without_emulator ${PROJECT_SOURCE_DIR}/examples/cpp/attention.cpp
+                                        ${HIPATTN_CSRC}/emulator/absent/emulator_queue.cpp)
+target_compile_definitions(hipattn_without_emulator PRIVATE EMULATOR_SOURCES="")
+target_link_libraries(hipattn_without_emulator PRIVATE hipattn_host)
+add_test(NAME without_emulator COMMAND hipattn_without_emulator)
+set_tests_properties(without_emulator PROPERTIES PASS_REGULAR_EXPRESSION "no emulator: it needs Linux")
+
 if(NOT HIPATTN_WITH_EMULATOR)
   return()
 endif()
@@ -71,11 +79,3 @@ endforeach()
 add_test(NAME package
          COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
                  -DGENERATOR=${CMAKE_GENERATOR} -P ${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake)
-
-# The example, built as on a system with no emulator.
-add_executable(hipattn_without_emulator ${PROJECT_SOURCE_DIR}/examples/cpp/attention.cpp
-                                        ${HIPATTN_CSRC}/emulator/absent/emulator_queue.cpp)
-target_compile_definitions(hipattn_without_emulator PRIVATE EMULATOR_SOURCES="")
-target_link_libraries(hipattn_without_emulator PRIVATE hipattn_host)
-add_test(NAME without_emulator COMMAND hipattn_without_emulator)
-set_tests_properties(without_emulator PROPERTIES PASS_REGULAR_EXPRESSION "no emulator: it needs Linux")
