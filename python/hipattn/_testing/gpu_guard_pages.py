@@ -1,6 +1,7 @@
 """GPU tensors beside unmapped pages, through the virtual-memory API that HIP and CUDA share."""
 
 import ctypes
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -100,6 +101,8 @@ def _finish_work(device: int) -> None:
 @cache
 def _driver_function(name: str) -> Callable[..., int]:
     library, prefix = (internals.LIBRARY_PATH, "hip") if torch.version.hip else ("libcuda.so.1", "cu")
+    if sys.platform == "win32":  # A DLL does not lend out the functions of those that it needs.
+        library = f"amdhip64_{torch.version.hip.split('.')[0]}.dll" if torch.version.hip else "nvcuda.dll"
     function: Callable[..., int] | None = getattr(ctypes.CDLL(library), prefix + name, None)
     if function is None:
         raise OSError(f"the driver has no {prefix}{name}")
