@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from diffusers.models.attention_dispatch import SeqAllToAllDim, _templated_context_parallel_attention
 from torch import Tensor
-from torch.distributed._functional_collectives import all_gather_tensor_autograd as all_gather
 from torch.utils.checkpoint import checkpoint
+
+if torch.distributed.is_available():  # Some of AMD's builds for Windows lack it.
+    from torch.distributed._functional_collectives import all_gather_tensor_autograd as all_gather
 
 _Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 _TOKENS, _HEADS = 1, 2
