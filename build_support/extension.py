@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from setuptools import Extension
 
-from build_support import BuildError, offload_jobs, recipe
+from build_support import BuildError, offload_jobs, recipe, windows
 from build_support.selection import Backend, InstalledTorch, Selection, select
 from build_support.toolkits import Toolkit, find_cuda, find_rocm, keep_to_rocm
 
@@ -40,6 +40,7 @@ def prepare_extension(name: str, csrc: Path, build_temp: Path) -> tuple[Extensio
     build_dir = build_temp / f"{selection.backend}-torch{torch.__version__}"
     generated = build_temp.parent / "generated" / selection.backend
     _require_ninja()
+    windows.accept_developer_prompt(os.environ)
     launcher = _use_ccache(csrc, build_dir)
     compiler = []
     if toolkit:
@@ -73,6 +74,11 @@ def prepare_extension(name: str, csrc: Path, build_temp: Path) -> tuple[Extensio
     extension.sources = [str(path) for path in (*units, *host_sources(csrc, sys.platform))]
     # ninja runs in build_dir. A relative path keeps ccache's keys the same wherever pip unpacks the source.
     extension.include_dirs[:0] = [*map(str, source_dirs), os.path.relpath(generated, build_dir)]
+    if sys.platform == "win32" and selection.backend == "rocm" and toolkit:
+        windows.use_clang_cl(toolkit, os.environ)
+        includes = windows.take_include_flags(extension)
+        host_flags += [*includes, windows.sources_flag(csrc, generated)]
+        device_flags += includes
     extension.libraries += libraries
     extension.extra_compile_args = {"cxx": host_flags, "nvcc": device_flags}  # type: ignore[assignment]
     return extension, build_dir
@@ -118,8 +124,8 @@ def _find_toolkit(backend: Backend) -> Toolkit | None:
 
 
 def _name_device_compiler(toolkit: Toolkit, launcher: list[str]) -> None:
-    """torch would run bin/hipcc or bin/nvcc, and nothing before it."""
-    if launcher or toolkit.compiler.stem == "amdclang++":
+    """torch would run bin/hipcc or bin/nvcc, and nothing before it. Older torches don't quote that path."""
+    if launcher or toolkit.compiler.name not in ("hipcc", "nvcc"):
         join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
         os.environ.setdefault("PYTORCH_NVCC", join([*launcher, str(toolkit.compiler)]))
 
@@ -164,7 +170,7 @@ def _empty_extension(name: str, backend: Backend, toolkit: Toolkit | None) -> Ex
 
 def _summary(selection: Selection, rocwmma_targets: list[str]) -> str:
     if selection.backend == "cpu":
-        return f"building the CPU ops and the emulator, with no GPU code: {selection.cpu_reason}"
+        return f"building the CPU ops, with no GPU code: {selection.cpu_reason}"
     return (
         f"building for {selection.backend} on {', '.join(selection.targets)}; "
         f"the rocWMMA path on {', '.join(rocwmma_targets) or 'none'}"

@@ -15,8 +15,8 @@ from build_support.selection import Selection
 from build_support.targets import target_flags, without_features
 
 CONFIG_HEADER = "hipattn_build_config.h"
-# MSVC takes designated initialisers only in C++20.
-MSVC_FLAGS = ("/std:c++20", "/permissive-", "/utf-8", "/DNOMINMAX")
+# MSVC takes designated initialisers only in C++20. torch's headers are written for the other flags.
+MSVC_FLAGS = ("/std:c++20", "/permissive-", "/Zc:__cplusplus", "/bigobj", "/utf-8", "/DNOMINMAX")
 _ROCWMMA_PROBE = Path(__file__).absolute().with_name("rocwmma_probe.hip")
 
 
@@ -53,6 +53,7 @@ def configure(
 ) -> DeviceBuild:
     """Writes the configuration header, and describes the GPU code. `platform` is as sys.platform."""
     runtime = sorted(csrc.glob("hip/runtime/*.hip"))
+    # On Windows, the GPU compilers default to the static C runtime, and the host's objects use the DLL.
     is_windows = platform == "win32"
     if selection.backend == "cpu":
         write_if_changed(header_dir / CONFIG_HEADER, config_header(selection, []))
@@ -60,11 +61,12 @@ def configure(
     if selection.backend == "cuda":
         # In C++17, nvcc gives 0 to a field that a designated initialiser skips, whatever its default.
         flags = ["-O3", "-std=c++20", "--expt-relaxed-constexpr"]
-        flags.append("-DNOMINMAX" if is_windows else "-Xcompiler=-fPIC")
+        flags += ["-DNOMINMAX", "-Xcompiler=/MD"] if is_windows else ["-Xcompiler=-fPIC"]
         rocwmma_targets = list(selection.targets)  # nvcuda::wmma serves that path
         runtime += sorted([*csrc.glob("hopper/*/*.hip"), *csrc.glob("hopper/*/*.cpp")])
     else:
-        flags = ["-O3", "-std=c++17", "-DNOMINMAX" if is_windows else "-fPIC"]
+        flags = ["-O3", "-std=c++17"]
+        flags += ["-DNOMINMAX", "-fms-runtime-lib=dll"] if is_windows else ["-fPIC"]
         flags += _rocwmma_include_flags(rocwmma_include)
         rocwmma_targets = probe_rocwmma([*compiler, *flags], selection.targets, log_dir / "rocwmma_probe")
     write_if_changed(header_dir / CONFIG_HEADER, config_header(selection, rocwmma_targets))

@@ -3,6 +3,7 @@
 import importlib.util
 import re
 import shutil
+import sys
 import warnings
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ SYSTEM_CUDA = Path("/usr/local/cuda")
 _PIP_SDK_PACKAGES = ("_rocm_sdk_devel", "_rocm_sdk_core")
 # AMD is replacing hipcc with the compiler that it wraps.
 _HIP_COMPILERS = ("bin/hipcc", "bin/amdclang++", "lib/llvm/bin/amdclang++", "llvm/bin/amdclang++")
+# hipcc.exe drops the quotes around an option, and so splits a path that has a space.
+_WINDOWS_HIP_COMPILERS = ("lib/llvm/bin/clang++", "bin/clang++")
 # Variables with which hipcc and clang take a part from elsewhere, and where an SDK has its own.
 _OVERRIDES = {
     ("HIP_CLANG_PATH",): ("lib/llvm/bin/clang++", "llvm/bin/clang++", "bin/clang++"),
@@ -52,9 +55,9 @@ def find_rocm(environ: Mapping[str, str], torch_hip: str) -> Toolkit:
     compilers = {root: compiler for root in roots if (compiler := _hip_compiler(root))}
     if not compilers:
         raise BuildError(
-            "torch is a ROCm build, but there is no HIP compiler: include/hip and hipcc or amdclang++ are "
-            f"not in {_listed(roots)}. Install ROCm or AMD's pip SDK (rocm[devel], then `rocm-sdk init`), "
-            "or set ROCM_HOME to where it is."
+            "torch is a ROCm build, but there is no HIP compiler: include/hip and hipcc or AMD's clang++ "
+            f"are not in {_listed(roots)}. Install ROCm or AMD's pip SDK (rocm[devel], then "
+            "`rocm-sdk init`), or set ROCM_HOME to where it is."
         )
     root = _of_release(list(compilers), torch_hip)
     flags = [] if compilers[root].stem == "hipcc" else [f"--rocm-path={root}", f"--hip-path={root}"]
@@ -85,7 +88,8 @@ def hip_release(root: Path) -> tuple[int, ...]:
 def _hip_compiler(root: Path) -> Path | None:
     if not (root / "include/hip/hip_runtime.h").is_file():
         return None
-    return next((path for name in _HIP_COMPILERS if (path := _file(root, name)).is_file()), None)
+    names = _WINDOWS_HIP_COMPILERS if sys.platform == "win32" else _HIP_COMPILERS
+    return next((path for name in names if (path := _file(root, name)).is_file()), None)
 
 
 def _of_release(roots: list[Path], torch_hip: str) -> Path:
@@ -141,8 +145,8 @@ def _root_on_path(program: str, environ: Mapping[str, str]) -> list[Path]:
 
 def _file(root: Path, name: str) -> Path:
     """A program has a suffix on Windows."""
-    spellings = [root / f"{name}{suffix}" for suffix in (".exe", ".bat", "")]
-    return next((path for path in spellings if path.is_file()), root / name)
+    program = root / f"{name}.exe"
+    return program if program.is_file() else root / name
 
 
 def _first_complete(roots: list[Path], *files: str) -> Path | None:

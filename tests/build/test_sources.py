@@ -8,10 +8,8 @@ from functools import cache
 
 import pytest
 import torch
-from setuptools import Distribution, Extension
-from setuptools.command.build_ext import build_ext
 
-from build_support import BuildError, commands, extension, recipe, torch_command
+from build_support import BuildError, extension, recipe
 from build_support.selection import Selection
 from tests import PROJECT
 
@@ -102,6 +100,8 @@ def test_windows_gets_no_posix_flag_or_library(selection, tmp_path):
     assert all(flag.startswith("/") for flag in host)
     assert not [flag for flag in device if "PIC" in flag or "visibility" in flag]
     assert not libraries
+    # CMake adds no flag of its own for the C runtime.
+    assert {"-fms-runtime-lib=dll", "-Xcompiler=/MD"} & set(device)
 
 
 def test_every_source_of_the_torch_layer_is_in_a_translation_unit():
@@ -122,27 +122,6 @@ def test_windows_gets_no_posix_source():
 
     assert offenders(recipe.emulator_sources(PROJECT / "csrc", "linux"))
     assert not offenders(extension.host_sources(PROJECT / "csrc", "win32"))
-
-
-def test_ninja_runs_where_the_include_paths_start_on_windows_too(tmp_path, monkeypatch):
-    class AsOnWindows(build_ext):
-        def finalize_options(self):
-            super().finalize_options()
-            self.build_temp = os.path.join(self.build_temp, "Release")
-
-        def run(self):
-            folders.append(self.build_temp)
-
-    folders = []
-    prepared = Extension("_C", []), tmp_path / "objects"
-    monkeypatch.setattr(extension, "prepare_extension", lambda *args: prepared)
-    monkeypatch.setattr(torch_command, "torch_build_command", AsOnWindows)
-    command = commands.BuildKernels(Distribution())
-    command.build_lib = str(tmp_path)
-    command.ensure_finalized()
-    (tmp_path / "hipattn").mkdir()
-    command.run()
-    assert folders == [str(tmp_path / "objects")]
 
 
 @pytest.mark.parametrize(

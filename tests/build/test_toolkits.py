@@ -67,11 +67,6 @@ def test_the_pip_sdks_layout_is_passed_to_the_compiler_and_linker(tmp_path):
     assert toolkit.library("amdhip64") == ":libamdhip64.so.7"
 
 
-def test_the_windows_sdk_is_found_by_its_variable(tmp_path):
-    root = install(tmp_path / "sdk", "bin/hipcc", "bin/hipcc.exe", "include/hip/hip_runtime.h")
-    assert find_rocm({"HIP_PATH": str(root)}).compiler == root / "bin/hipcc.exe"
-
-
 def test_no_hip_compiler_is_an_error():
     with pytest.raises(BuildError, match=r"no HIP compiler.*ROCM_HOME"):
         find_rocm({})
