@@ -13,8 +13,7 @@ from diffusers.models.attention_dispatch import SeqAllToAllDim, _templated_conte
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-if torch.distributed.is_available():  # Some of AMD's builds for Windows lack it.
-    from torch.distributed._functional_collectives import all_gather_tensor_autograd as all_gather
+from hipattn._compat.distributed import all_gather
 
 _Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 _TOKENS, _HEADS = 1, 2
