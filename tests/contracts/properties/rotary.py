@@ -45,7 +45,9 @@ class Rotary(Case):
         shape = (*tokens, self.heads, self.size)
         values.add_normal("x", shape, self.dtype, may_expand=not self.inplace)
         for name in ("cos", "sin"):
-            values.add_normal(name, (self.queries + latest, min(self.pairs, self.size // 2)), self.table_dtype)
+            values.add_normal(
+                name, (self.queries + latest, min(self.pairs, self.size // 2)), self.table_dtype
+            )
         if self.wanted:
             values.add_normal("grad_out", shape, self.dtype)
 

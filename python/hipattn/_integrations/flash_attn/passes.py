@@ -69,7 +69,7 @@ def _signed_weights(inputs: Inputs, dtype: torch.dtype, longest: tuple[int, int]
     rounded = [-(-length // _S_DMASK_TILE) * _S_DMASK_TILE for length in longest]
     sequences = len(parts) if is_packed else len(inputs.q)
     weights = inputs.q.new_zeros((sequences, inputs.q.size(2), *rounded), dtype=dtype)
-    for part, own in zip(parts, weights.split(1) if is_packed else [weights], strict=False):
+    for part, own in zip(parts, torch.split(weights, 1) if is_packed else [weights], strict=False):
         q, k, v, options = part.operands(inputs)
         if k.size(1) > 0:
             write_signed_weights(q, k, v, options, own[:, :, : q.size(1), : k.size(1)])

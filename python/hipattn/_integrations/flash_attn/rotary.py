@@ -167,6 +167,6 @@ def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
 
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """The same rotation in torch's ops. The tables have a row for each token, and may have a batch too."""
-    rotated, rest = x.split([2 * cos.size(-1), x.size(-1) - 2 * cos.size(-1)], -1)
+    rotated, rest = torch.split(x, [2 * cos.size(-1), x.size(-1) - 2 * cos.size(-1)], -1)
     cos, sin = (torch.stack((t, t), -1 if interleaved else -2).flatten(-2).unsqueeze(-2) for t in (cos, sin))
     return torch.cat((rotated * cos + rotate_half(rotated, interleaved) * sin, rest), -1)

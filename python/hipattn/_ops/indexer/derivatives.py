@@ -13,8 +13,8 @@ from hipattn._ops.indexer.reference import Inputs
 
 
 def register_derivatives() -> None:
-    ops = torch.ops.hipattn
-    for op, save in ((ops._indexer_scores.default, _save_dense), (ops._listed_scores.default, _save_listed)):
+    dense, listed = torch.ops.hipattn._indexer_scores.default, torch.ops.hipattn._listed_scores.default
+    for op, save in ((dense, _save_dense), (listed, _save_listed)):
         register_derivative(op, partial(_backward, argument_names(op).index("k_scale")), save)
     refuse_gradients("indexer_backward", "hipattn's indexer has no second derivative")
 

@@ -23,7 +23,7 @@ def rotate_in_place(
     x = x if cu_seqlens is None else x[None]
     rotated = x[..., : 2 * pairs]
     members = (rotated[..., 0::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, 3)
-    for tokens in torch.arange(x.size(1)).split(max(_CHUNK * x.size(1) // x.numel(), 1)):
+    for tokens in torch.split(torch.arange(x.size(1)), max(_CHUNK * x.size(1) // x.numel(), 1)):
         positions, is_in_sequence = _positions(tokens, seqlen_offsets, cu_seqlens)
         cosines, sines = (_rows(table, positions, wide_type(x)) for table in (cos, sin))
         sines = -sines if conjugate else sines
