@@ -1,5 +1,6 @@
 """Attention."""
 
+from hipattn._integrations.flash_attn import binding as flash_attn_gpu
 from hipattn._integrations.flash_attn.functions import (
     flash_attn_func,
     flash_attn_kvpacked_func,

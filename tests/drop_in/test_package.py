@@ -46,7 +46,7 @@ def test_transformers_and_diffusers_give_torchs_results_through_our_ops(installe
     ("statement", "name"),
     [
         ("from flash_attn import flash_attn_unpadded_func", "flash_attn_unpadded_func"),
-        ("from flash_attn.flash_attn_interface import flash_attn_gpu", "flash_attn_interface.flash_attn_gpu"),
+        ("from flash_attn.flash_attn_interface import FlashAttnFunc", "flash_attn_interface.FlashAttnFunc"),
         ("from flash_attn.bert_padding import IndexFirstAxis", "bert_padding.IndexFirstAxis"),
         ("from flash_attn.modules.mha import MHA", "modules"),
         ("import flash_attn.ops.triton.layer_norm", "ops.triton.layer_norm"),

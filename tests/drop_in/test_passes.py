@@ -110,6 +110,30 @@ def test_packed_passes_give_autograds_results_in_a_packed_buffer(one_of_each, in
     assert (probabilities.numel(), rng_state.shape, rng_state.dtype) == (0, (2,), torch.int64)
 
 
+def test_the_compiled_modules_functions_give_autograds_results(interface):
+    q, k, v, dout = torch.randn(4, 1, 9, 2, 8)
+    slopes, offsets, scores = torch.rand(2), torch.tensor([0, 9]).int(), (False, 4, 2, 3.0)
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+    torch.manual_seed(1)
+    expected = hipattn.flash_attn_func(*leaves, 0.2, 0.3, False, (4, 2), 3.0, slopes)
+    expected = expected, *torch.autograd.grad(expected, leaves, dout)
+    binding, absent = interface.flash_attn_gpu, (None, None, None)
+
+    torch.manual_seed(1)
+    options = (slopes, 0.2, 0.3, *scores, False, None)
+    out, lse, _, rng_state = binding.fwd(q, k, v, None, *options)
+    *grads, _ = binding.bwd(dout, q, k, v, out, lse, *absent, *options, rng_state)
+    torch.testing.assert_close((out, *grads), expected)
+    with pytest.raises(ValueError, match="takes no out_"):
+        binding.fwd(q, k, v, out, *options)
+
+    torch.manual_seed(1)
+    options, packed = (slopes, 9, 9, 0.2, 0.3, False, *scores, False, None), (q[0], k[0], v[0])
+    out, lse, _, rng_state = binding.varlen_fwd(*packed, None, offsets, offsets, *absent, *options)
+    *grads, _ = binding.varlen_bwd(dout[0], *packed, out, lse, *absent, offsets, offsets, *options, rng_state)
+    torch.testing.assert_close((out, *grads), [x[0] for x in expected])
+
+
 def test_the_paged_forward_takes_used_lengths(interface):
     q, (k, v) = torch.randn(3, 2, 8), torch.randn(2, 4, 4, 2, 8)
     offsets, table, used = (torch.tensor(x).int() for x in ([0, 1, 3], [[2, 0], [1, 3]], [5, 7]))
