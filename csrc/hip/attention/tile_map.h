@@ -196,7 +196,7 @@ class TileMap {
         (mask.workgroup & blocks.workgroup & kShowsKeys) | ((mask.workgroup | blocks.workgroup) & kHidesKeys);
     if constexpr (!Owned::kOwnsKeys) {
       // A mask may hide from the other rows what the window hides from these.
-      flags |= flag_if(args.has_masks()
+      flags |= flag_if(reread(args).has_masks()
                            ? !owned.visible_to_any(0, Owned::kRows).covers(first, region.streamed.size())
                            : precedes_all_windows(args, sequence, first),
                        kHides);
