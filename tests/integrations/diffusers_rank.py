@@ -72,6 +72,13 @@ if __name__ == "__main__":
             uneven = torch.randn(3, 2, 13, 6, 16)
             expected = dispatch_attention_fn(*uneven, backend="native").tensor_split(ranks, 1)[rank]
             assert_near(attend(*uneven.tensor_split(ranks, 2)[rank]), expected)
+            if kind == "ulysses":
+                mask = (torch.arange(13) % 3 > 0).expand(2, 13)
+                expected = dispatch_attention_fn(*uneven, mask, backend="native").tensor_split(ranks, 1)[rank]
+                for given in (mask, mask.tensor_split(ranks, 1)[rank]):
+                    assert_near(attend(*uneven.tensor_split(ranks, 2)[rank], given), expected)
+                with pytest.raises(ValueError, match="must divide the 2 key heads"):
+                    attend(uneven[0], *uneven[1:, :, :, :2])
         with pytest.raises(ValueError, match="attn_mask must be None"):
             attend(x, x, x, torch.ones(2, 4))
     dist.destroy_process_group()

@@ -85,6 +85,22 @@ def test_options_mean_what_they_do_in_the_native_backend(key_heads, options):
         assert_near(dispatch.dispatch_attention_fn(q, k, v, **options), expected)
 
 
+@pytest.mark.parametrize(("query_batch", "key_batch"), [(2, 1), (1, 2)])
+def test_a_batch_of_one_broadcasts(query_batch, key_batch):
+    q, (k, v) = torch.randn(query_batch, 5, 4, 16), torch.randn(2, key_batch, 9, 4, 16)
+    mask = torch.arange(9) < 4 + torch.arange(query_batch)[:, None]
+    expected = dispatch.dispatch_attention_fn(q, k, v, mask)
+    assert_near(dispatch.dispatch_attention_fn(q, k, v, mask, backend="hipattn"), expected)
+
+
+def test_diffusers_checks_find_no_argument_to_drop(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(dispatch._AttentionBackendRegistry, "_checks_enabled", True)
+    monkeypatch.setattr(dispatch.logger, "warning", warnings.append)
+    dispatch.dispatch_attention_fn(*torch.ones(3, 1, 2, 1, 16), backend="hipattn")
+    assert not warnings
+
+
 def test_lse_is_in_the_layout_of_the_queries():
     q, k, v = torch.randn(3, 2, 5, 4, 16)
     _, lse = dispatch.dispatch_attention_fn(q, k, v, attention_kwargs={"return_lse": True}, backend="hipattn")

@@ -16,11 +16,17 @@ def attend(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
+    enable_gqa: bool = False,  # The heads tell, but diffusers' checks warn if a backend lacks it.
     return_lse: bool = False,
     _parallel_config: Any = None,
 ) -> Any:
+    query_batch, key_batch = query.size(0), key.size(0)
+    attn_mask = _with_rows(attn_mask, query, key)
+    if query_batch != key_batch and 1 in (query_batch, key_batch):  # as torch's attention broadcasts
+        query, key, value = (each.expand(query_batch * key_batch, -1, -1, -1) for each in (query, key, value))
+
     def attend_here(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        mask = _with_rows(mask, k)
+        mask = _with_rows(mask, q, k)
         out, lse = flash_attn(q, k, v, mask, scale, is_causal, causal_top_left=is_causal, dropout_p=dropout_p)
         return out, lse.mT
 
@@ -29,10 +35,9 @@ def attend(
         return (out, lse) if return_lse else out
     if is_causal:
         raise ValueError("is_causal must be False with context parallelism, whose shards may be in any order")
-    inputs = query, key, value, _with_rows(attn_mask, key)
-    return attend_across_ranks(attend_here, *inputs, return_lse, _parallel_config)
+    return attend_across_ranks(attend_here, query, key, value, attn_mask, return_lse, _parallel_config)
 
 
-def _with_rows(mask: Tensor | None, key: Tensor) -> Tensor | None:
+def _with_rows(mask: Tensor | None, query: Tensor, key: Tensor) -> Tensor | None:
     """As in diffusers' own backend, a mask of `[B, Sk]` is one of keys."""
-    return mask[:, None, None] if mask is not None and mask.shape == key.shape[:2] else mask
+    return mask[:, None, None] if mask is not None and mask.shape == (query.size(0), key.size(1)) else mask

@@ -9,6 +9,8 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from diffusers.models._modeling_parallel import gather_size_by_comm
 from diffusers.models.attention_dispatch import SeqAllToAllDim, _templated_context_parallel_attention
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -56,8 +58,16 @@ def _attend_to_ring(
 def _attend_to_uneven_shards(
     attend: _Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, return_lse: bool, parallel: Any
 ) -> Any:
-    if mask is not None and parallel.context_parallel_config.ring_anything:
+    config = parallel.context_parallel_config
+    if mask is not None and config.ring_anything:
         raise ValueError("attn_mask must be None with ring_anything: use ulysses_anything")
+    # diffusers pads the heads to a multiple of the ranks, which would part queries from their keys.
+    if k.size(_HEADS) != q.size(_HEADS) and k.size(_HEADS) % config.ulysses_degree != 0:
+        raise ValueError(
+            f"ulysses_degree must divide the {k.size(_HEADS)} key heads, but is {config.ulysses_degree}"
+        )
+    if mask is not None and mask.size(-1) == k.size(_TOKENS):
+        mask = _gather_uneven_mask(mask, config._ulysses_mesh.get_group())
 
     def forward_op(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any, **_: Any
@@ -76,3 +86,10 @@ def _attend_to_uneven_shards(
         backward_op=None,
         _parallel_config=parallel,
     )
+
+
+def _gather_uneven_mask(mask: Tensor, group: Any) -> Tensor:
+    """diffusers would leave the padding of each short shard between the keys."""
+    sizes = gather_size_by_comm(mask.size(-1), group)
+    shards = all_gather(F.pad(mask, (0, max(sizes) - mask.size(-1)))[None], 0, group)
+    return torch.cat([shards[rank, ..., :size] for rank, size in enumerate(sizes)], -1)
