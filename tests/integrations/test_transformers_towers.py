@@ -83,6 +83,15 @@ def test_a_packed_batch_of_text_keeps_its_offsets_from_the_tower():
     assert_near(packed[:, :44], first)
 
 
+@torch.no_grad()
+def test_images_stay_apart_in_a_tower_that_drops_its_mask_for_offsets():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.PixtralVisionConfig(**sizes, image_size=8, patch_size=2, initializer_range=0.3)
+    ours, eager = ours_and_eager(transformers.PixtralVisionModel(config))
+    images = torch.randn(2, 3, 8, 8), torch.tensor([[8, 8], [4, 6]])
+    assert_near(ours(*images).last_hidden_state, eager(*images).last_hidden_state)
+
+
 def test_other_questions_about_flash_attention_keep_their_answer():
     hipattn.register_transformers()
     original = transformers.utils.generic.is_flash_attention_requested
