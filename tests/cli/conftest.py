@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hipattn._cli import bench, ceilings, implementations, machine, main, timing, workloads
+from hipattn._cli import bench, ceilings, implementations, machine, main, packages, timing, workloads
 from hipattn._cli.masks import Mask
 from hipattn._cli.workloads import Attention, Conv, Indexer
 
@@ -23,7 +23,13 @@ SMALL = {
 
 
 @pytest.fixture
-def run_bench(monkeypatch, tmp_path, capsys):
+def no_packages(monkeypatch):
+    """So that the peers are the same on every machine."""
+    monkeypatch.setattr(packages, "is_installed", lambda peer: False)
+
+
+@pytest.fixture
+def run_bench(monkeypatch, tmp_path, capsys, no_packages):
     monkeypatch.setattr(workloads, "GROUPS", SMALL)
 
     def run(*names):

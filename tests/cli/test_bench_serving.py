@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hipattn
-from hipattn._cli import calls, implementations, machine, paged_step, workloads
+from hipattn._cli import calls, implementations, machine, packages, paged_step, workloads
 from hipattn._cli.workloads import Paged
 
 CPU = torch.device("cpu")
@@ -39,7 +39,7 @@ def test_peers_compute_what_we_do(name):
     ends = (shape.queries[0], min(shape.queries[-1], 9))
     ours, peers = implementations.implementations_for(replace(shape, queries=ends, keys=(37, 18)), CPU)
     assert not ours.accuracy(ours.run()).complaint
-    for peer in peers.keys() - {"varlen"}:  # torch has that kernel only for GPUs
+    for peer in peers.keys() - {"varlen", *packages.MODULES}:  # These have kernels only for GPUs.
         found = ours.accuracy(peers[peer](), lambda expected: 0.03 * calls.largest_finite(expected.value))
         assert not found.complaint, peer
 

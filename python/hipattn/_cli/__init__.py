@@ -97,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
         "with none, an emulated target of each kind)",
     )
 
-    timing = command("bench", "Time the ops beside torch's on the GPU.")
+    timing = command("bench", "Time the ops on the GPU, beside torch's, flash-attn's and aiter's.")
     _add_names(timing, "workloads", "WORKLOAD", workloads.names(), default="all but options")
     for each in (checking, timing):
         each.add_argument(
@@ -120,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_peers,
         metavar="PEER,...",
         help=f"time only these of {', '.join(PEERS)}; or none (default: all, but flex only for options and a "
-        "shape of your own, and math only where no other runs)",
+        "shape of your own, math only where no other of torch's runs, and a package only if it is installed)",
     )
     own_shape.add_flags(timing)
 

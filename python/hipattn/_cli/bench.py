@@ -14,6 +14,7 @@ from hipattn._cli import (
     ceilings,
     chart,
     machine,
+    packages,
     reference,
     report,
     report_file,
@@ -30,6 +31,7 @@ from hipattn._cli.implementations import LAST_RESORT, SLOW_TO_COMPILE, implement
 
 # A peer need only compute the same thing: its limit is this share of the largest element.
 _PEER_ERROR = 0.05
+_TELLING_SOFTCAP = 0.5
 
 
 def run(
@@ -125,6 +127,8 @@ def _measure(
 def _is_wanted(peer: str, chosen: Sequence[str] | None, result: report.Result) -> bool:
     if chosen is not None:
         return peer in chosen
+    if peer in packages.MODULES:
+        return packages.is_installed(peer)
     if peer == SLOW_TO_COMPILE:
         return result.group in workloads.ON_REQUEST
     return peer != LAST_RESORT or not result.peers
@@ -170,7 +174,16 @@ def _time_peer(
             # Nothing predicts which weights a peer drops, so it is judged on the same call with none dropped.
             ours, peers = implementations_for(replace(workload, dropout=0.0), torch.device("cuda"))
             outputs = peers[name]()
+        _require_near(ours, outputs)
+        if isinstance(workload, workloads.Attention) and workload.softcap and name in packages.MODULES:
+            # Some builds take a softcap and ignore it, which only a small one shows.
+            capped = replace(workload, softcap=_TELLING_SOFTCAP, dropout=0.0)
+            ours, peers = implementations_for(capped, torch.device("cuda"))
+            _require_near(ours, peers[name](), f"with a softcap of {_TELLING_SOFTCAP}, ")
+    return replay.median_microseconds(flush)
+
+
+def _require_near(ours: calls.Call, outputs: calls.Outputs, context: str = "") -> None:
     accuracy = ours.accuracy(outputs, lambda expected: _PEER_ERROR * calls.largest_finite(expected.value))
     if accuracy.complaint:
-        raise ArithmeticError(accuracy.complaint)
-    return replay.median_microseconds(flush)
+        raise ArithmeticError(context + accuracy.complaint)

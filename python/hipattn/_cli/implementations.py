@@ -1,4 +1,4 @@
-"""For each workload: random data, hipattn's call, and torch's ways to compute the same."""
+"""For each workload: random data, hipattn's call, and its peers' ways to compute the same."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hipattn
-from hipattn._cli import calls, flex_peer, sdpa_peer, sparse_step
+from hipattn._cli import aiter_peer, calls, flash_attn_peer, flex_peer, packages, sdpa_peer, sparse_step
 from hipattn._cli.masks import Mask
 from hipattn._cli.paged_step import PagedStep
 from hipattn._cli.scoring import Scoring
@@ -37,6 +37,7 @@ PEERS = [
     "eager",
     "bf16",
     "topk",
+    *packages.MODULES,
 ]
 _MOST_UNFUSED_SCORES = 1 << 30
 _EAGER_INDEXER_PRODUCTS = 1 << 29  # held at once
@@ -55,8 +56,7 @@ def implementations_for(workload: Workload, device: torch.device) -> Implementat
     if isinstance(workload, Paged):
         return _paged(workload, randn)
     if isinstance(workload, Sparse):
-        ours, eager = sparse_step.ours_and_peer(workload, randn)
-        return Implementations(ours, {"eager": eager})
+        return _sparse(workload, randn)
     return _conv(workload, randn) if isinstance(workload, Conv) else _indexer(workload, randn)
 
 
@@ -87,13 +87,15 @@ def _attention(shape: Attention, randn: calls.Random) -> Implementations:
         """A peer makes its mask in its first call, which is not timed."""
         return prepare(q.transpose(1, 2), k.transpose(1, 2), scoring)
 
+    def passes(attend: Callable[..., Tensor]) -> calls.Outputs:
+        return [attend(q, k, v)] if grad is None else calls.with_gradients(attend, [q, k, v], grad)
+
     def peer(prepare: Callable[..., Callable[..., Tensor]]) -> calls.Outputs:
         def attend(*operands: Tensor) -> Tensor:
-            # torch's fused kernels need the head's elements innermost.
-            dense = (x if x.stride(3) == 1 else x.contiguous() for x in (x.transpose(1, 2) for x in operands))
+            dense = (_head_innermost(x.transpose(1, 2)) for x in operands)
             return prepared(prepare)(*dense).transpose(1, 2)
 
-        return [attend(q, k, v)] if grad is None else calls.with_gradients(attend, [q, k, v], grad)
+        return passes(attend)
 
     def sdpa(back_end: SDPBackend) -> calls.Outputs:
         with sdpa_kernel(back_end):
@@ -109,7 +111,25 @@ def _attention(shape: Attention, randn: calls.Random) -> Implementations:
     peers[SLOW_TO_COMPILE] = partial(peer, flex_peer.prepare)
     if shape.batch * shape.heads * shape.queries * shape.keys <= _MOST_UNFUSED_SCORES:
         peers[LAST_RESORT] = partial(sdpa, SDPBackend.MATH)
+    for name, dense in {"flash-attn": flash_attn_peer.dense, "aiter": aiter_peer.dense}.items():
+        peers[name] = _set_up_once(
+            partial(dense, shape, scoring, q.device),
+            lambda attend: passes(lambda *operands: attend(*map(_head_innermost, operands))),
+        )
     return Implementations(ours, peers)
+
+
+def _head_innermost(x: Tensor) -> Tensor:
+    """As every fused peer needs it."""
+    return x if x.stride(3) == 1 else x.contiguous()
+
+
+def _set_up_once(
+    set_up: Callable[[], Callable[..., Tensor]], use: Callable[[Callable[..., Tensor]], calls.Outputs]
+) -> Callable[[], calls.Outputs]:
+    """A package is imported and set up in its first call, which is not timed."""
+    once = cache(set_up)
+    return lambda: use(once())
 
 
 def _scoring(shape: Attention, randn: calls.Random, device: torch.device) -> Scoring:
@@ -146,7 +166,19 @@ def _paged(shape: Paged, randn: calls.Random) -> Implementations:
     }
     if shape.cache_dtype != torch.bfloat16:
         peers["bf16"] = step.ours_on_wide_cache()
+    for name, paged in {
+        "flash-attn": flash_attn_peer.paged,
+        "aiter": aiter_peer.paged_decode,
+        "aiter-triton": aiter_peer.paged_in_triton,
+    }.items():
+        peers[name] = _set_up_once(partial(paged, step), lambda attend: step.split(attend()))
     return Implementations(step.ours(), peers)
+
+
+def _sparse(shape: Sparse, randn: calls.Random) -> Implementations:
+    inputs, ours, grad = sparse_step.inputs_and_ours(shape, randn)
+    mla = _set_up_once(partial(aiter_peer.mla, shape, inputs), lambda attend: [attend()])
+    return Implementations(ours, {"eager": partial(sparse_step.eager, inputs, grad), "aiter": mla})
 
 
 def _image(shape: Conv, randn: calls.Random) -> Tensor:

@@ -22,17 +22,17 @@ class PagedStep:
     """Each call returns an output for each sequence, so that a long one is held to its own, tighter limit."""
 
     def __init__(self, shape: Paged, randn: calls.Random) -> None:
-        self._shape = shape
-        self._q = randn(sum(shape.queries), shape.heads, shape.size)
-        self._query_starts, self._key_starts = (
+        self.shape = shape
+        self.q = randn(sum(shape.queries), shape.heads, shape.size)
+        self.query_starts, self.key_starts = (
             self._int32([0, *accumulate(lengths)]) for lengths in (shape.queries, shape.keys)
         )
-        self._lengths = self._int32(list(shape.keys))
+        self.lengths = self._int32(list(shape.keys))
 
         page_counts = [-(-keys // shape.page_size) for keys in shape.keys]
         pages = torch.split(randn.chances(sum(page_counts)).argsort(), page_counts)
-        self._table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).int()
-        offsets = torch.arange(shape.page_size, device=self._q.device)
+        self.table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).int()
+        offsets = torch.arange(shape.page_size, device=self.q.device)
         self._slots = torch.cat(
             [
                 (own[:, None] * shape.page_size + offsets).flatten()[:keys]
@@ -40,25 +40,25 @@ class PagedStep:
             ]
         )
 
-        self._caches = [randn(sum(page_counts), shape.page_size, shape.key_heads, shape.size) for _ in "kv"]
-        self._descales: dict[str, Tensor] = {}
-        if shape.cache_dtype != self._q.dtype:
+        self.caches = [randn(sum(page_counts), shape.page_size, shape.key_heads, shape.size) for _ in "kv"]
+        self.descales: dict[str, Tensor] = {}
+        if shape.cache_dtype != self.q.dtype:
             for index, (name, descale) in enumerate(_DESCALES.items()):
-                self._caches[index] = (self._caches[index] / descale).to(shape.cache_dtype)
-                scalar = self._q.new_full((1, 1), descale, dtype=torch.float32)
-                self._descales[name] = scalar.expand(len(shape.keys), shape.key_heads)
+                self.caches[index] = (self.caches[index] / descale).to(shape.cache_dtype)
+                scalar = self.q.new_full((1, 1), descale, dtype=torch.float32)
+                self.descales[name] = scalar.expand(len(shape.keys), shape.key_heads)
 
     def ours(self) -> calls.Call:
         def expected() -> list[calls.Expected]:
             return [calls.attention(*operands, _CAUSAL).expected[0] for operands in self._sequences()]
 
         return calls.Call(
-            lambda: self._attend(*self._caches, **self._descales), expected, calls.lse_bytes(self._q)
+            lambda: self._attend(*self.caches, **self.descales), expected, calls.lse_bytes(self.q)
         )
 
     def ours_on_wide_cache(self) -> Callable[[], calls.Outputs]:
         """The cache is widened in the first call, which is not timed."""
-        wide = cache(lambda: self._widened(self._caches))
+        wide = cache(lambda: self._widened(self.caches))
         return lambda: self._attend(*wide())
 
     def sdpa_for_each_sequence(self) -> calls.Outputs:
@@ -69,47 +69,47 @@ class PagedStep:
         return outputs
 
     def packed_flash(self) -> calls.Outputs:
-        longest = max(self._shape.queries), max(self._shape.keys)
-        starts = self._query_starts, self._key_starts
+        longest = max(self.shape.queries), max(self.shape.keys)
+        starts = self.query_starts, self.key_starts
         k, v = self._gathered()
-        return self._split(packed_flash_attention(self._q, k, v, starts, longest, causal=longest[0] > 1))
+        return self.split(packed_flash_attention(self.q, k, v, starts, longest, causal=longest[0] > 1))
 
     def _attend(self, k: Tensor, v: Tensor, **descales: Tensor) -> calls.Outputs:
         out = hipattn.flash_attn_varlen_func(
-            self._q,
+            self.q,
             k,
             v,
-            self._query_starts,
-            max_seqlen_q=max(self._shape.queries),
-            max_seqlen_k=max(self._shape.keys),
+            self.query_starts,
+            max_seqlen_q=max(self.shape.queries),
+            max_seqlen_k=max(self.shape.keys),
             causal=True,
-            block_table=self._table,
-            seqused_k=self._lengths,
+            block_table=self.table,
+            seqused_k=self.lengths,
             k_descale=descales.get("k_descale"),
             v_descale=descales.get("v_descale"),
         )
-        return self._split(out)
+        return self.split(out)
 
     def _sequences(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """The q, k and v of each, as a batch of one."""
-        k, v = (torch.split(packed[None], list(self._shape.keys), 1) for packed in self._gathered())
-        return list(zip(self._split(self._q), k, v, strict=True))
+        k, v = (torch.split(packed[None], list(self.shape.keys), 1) for packed in self._gathered())
+        return list(zip(self.split(self.q), k, v, strict=True))
 
     def _gathered(self) -> list[Tensor]:
         """Keys and values, packed, in q's type. torch copies 8-byte elements fastest, and not always fp8."""
-        words = (each.flatten(0, 1).view(torch.int64) for each in self._caches)
-        return self._widened([x.index_select(0, self._slots).view(self._shape.cache_dtype) for x in words])
+        words = (each.flatten(0, 1).view(torch.int64) for each in self.caches)
+        return self._widened([x.index_select(0, self._slots).view(self.shape.cache_dtype) for x in words])
 
     def _widened(self, keys_and_values: list[Tensor]) -> list[Tensor]:
-        if not self._descales:
+        if not self.descales:
             return keys_and_values
         return [
-            codes.to(self._q.dtype).mul_(descale)
+            codes.to(self.q.dtype).mul_(descale)
             for codes, descale in zip(keys_and_values, _DESCALES.values(), strict=True)
         ]
 
-    def _split(self, packed: Tensor) -> calls.Outputs:
-        return torch.split(packed[None], list(self._shape.queries), 1)
+    def split(self, packed: Tensor) -> calls.Outputs:
+        return torch.split(packed[None], list(self.shape.queries), 1)
 
     def _int32(self, numbers: list[int]) -> Tensor:
-        return self._q.new_tensor(numbers, dtype=torch.int32)
+        return self.q.new_tensor(numbers, dtype=torch.int32)

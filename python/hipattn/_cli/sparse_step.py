@@ -1,7 +1,5 @@
 """One call of a DeepSeek layer's attention: its data, hipattn's call, and torch's way to the same result."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -12,7 +10,8 @@ from hipattn._cli.workloads import Sparse
 _PAGE_SIZE = 64
 
 
-def ours_and_peer(shape: Sparse, randn: calls.Random) -> tuple[calls.Call, Callable[[], calls.Outputs]]:
+def inputs_and_ours(shape: Sparse, randn: calls.Random) -> tuple[Gathering, calls.Call, Tensor | None]:
+    """Also the output's gradient, if the row has one."""
     q = randn(shape.batch, shape.queries, shape.heads, shape.size)
     if shape.topk:
         listed = randn.chances(shape.batch, shape.queries, shape.keys).topk(shape.topk).indices
@@ -20,18 +19,21 @@ def ours_and_peer(shape: Sparse, randn: calls.Random) -> tuple[calls.Call, Calla
         listed = torch.arange(shape.keys, device=q.device).expand(shape.batch, shape.queries, -1)
 
     if shape.function == "flash_mla_with_kvcache":
-        inputs, ours = _decode(shape, randn, q, listed)
-        return ours, lambda: inputs.forward(_products, q.dtype)
+        return *_decode(shape, randn, q, listed), None
 
     inputs = sparse_calls.in_sequences(
         q, randn(shape.batch, shape.keys, 1, shape.size), listed, shape.value_size
     )
     if shape.backward:
         grad = randn(*q.shape[:3], shape.value_size)
-        ours = sparse_calls.attention_gradients(inputs, listed.int(), grad)
-        return ours, lambda: inputs.with_gradients(_products, q.dtype, grad)
+        return inputs, sparse_calls.attention_gradients(inputs, listed.int(), grad), grad
     call = sparse_calls.prefill if shape.function == "flash_mla_sparse_fwd" else sparse_calls.attention
-    return call(inputs, listed.int()), lambda: inputs.forward(_products, q.dtype)
+    return inputs, call(inputs, listed.int()), None
+
+
+def eager(inputs: Gathering, grad: Tensor | None) -> calls.Outputs:
+    dtype = inputs.q.dtype
+    return inputs.forward(_products, dtype) if grad is None else inputs.with_gradients(_products, dtype, grad)
 
 
 def _decode(shape: Sparse, randn: calls.Random, q: Tensor, listed: Tensor) -> tuple[Gathering, calls.Call]:

@@ -258,6 +258,7 @@ GROUPS: dict[str, dict[str, Workload]] = {
         "paged-speculative": replace(_PAGED_DECODE, queries=(4,) * 64),
         "paged-d256-64k": Paged((1, 1), (65536, 65536), 16, 4, 256, page_size=784),
         "paged-size-1": replace(_PAGED_DECODE, page_size=1),
+        "paged-size-256": replace(_PAGED_DECODE, page_size=256),
         "paged-fp8": replace(_PAGED_DECODE, cache_dtype=float8_e4m3fn),
     },
     "sparse": {
