@@ -67,6 +67,7 @@ def defined_names(tree):
 NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 TRANSFORMERS = {"_attn_implementation", "_is_stateful", "_supports_attention_backend"}
 ENUMS = {"_member_map_", "_member_names_", "_value2member_map_"}
+INTERPRETER = {"_args_from_interpreter_flags", "_run_module_as_main"}
 DIFFUSERS = {"_AttentionBackendRegistry", "_flattened_mesh", "_ring_mesh", "_ulysses_mesh"}
 VLLM = {"_k_scale", "_v_scale"}
 
@@ -87,7 +88,7 @@ def private_uses_of_torch(tree, own_names):
 
 def test_private_apis_of_torch_stay_in_compat():
     own_names = {name for tree in TREES.values() for name in defined_names(tree)}
-    own_names |= NAMED_TUPLES | ENUMS | TRANSFORMERS | DIFFUSERS | VLLM
+    own_names |= NAMED_TUPLES | ENUMS | INTERPRETER | TRANSFORMERS | DIFFUSERS | VLLM
     uses = {name: list(private_uses_of_torch(tree, own_names)) for name, tree in TREES.items()}
     assert {"op._schema", "torch._assert_async", "torch.utils._pytree.tree_map_only"} <= {
         *uses["hipattn._compat.internals"]

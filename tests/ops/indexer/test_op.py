@@ -1,5 +1,6 @@
 """The indexer as a torch op: errors, fake tensors, compilation, autocast and gradients."""
 
+import itertools
 import re
 
 import pytest
@@ -205,8 +206,9 @@ def test_autocast_lowers_q_and_k_but_not_the_weights_or_fp8(one_of_each):
     assert plan == hipattn.explain(hipattn.indexer_scores, *fp8)
 
 
-def test_the_examples_in_the_manual_run():
-    manual = (PROJECT / "docs/guide/deepseek.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    assert len(examples) == 4
+@pytest.mark.parametrize(("page", "count"), [("guide/deepseek.md", 3), ("reference/indexer.md", 1)])
+def test_the_examples_in_the_manual_run(page, count):
+    blocks = re.findall(r"```python\n(.*?)```", (PROJECT / "docs" / page).read_text(), re.DOTALL)
+    examples = list(itertools.dropwhile(lambda block: not block.startswith("import"), blocks))
+    assert len(examples) == count
     exec("\n".join(examples), {})

@@ -5,8 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import hipattn.flash_attn_interface as own
 from hipattn._integrations.flash_attn import passes
+from hipattn._ops.attention import flash_api
+from hipattn._ops.kv_cache import op as kv_cache
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -62,10 +63,10 @@ def _attention(function: _Function) -> _Function:
     return _on_flag("return_attn_probs", function, _with_probabilities)
 
 
-flash_attn_func = _attention(own.flash_attn_func)
-flash_attn_kvpacked_func = _attention(own.flash_attn_kvpacked_func)
-flash_attn_qkvpacked_func = _attention(own.flash_attn_qkvpacked_func)
-flash_attn_varlen_func = _attention(own.flash_attn_varlen_func)
-flash_attn_varlen_kvpacked_func = _attention(own.flash_attn_varlen_kvpacked_func)
-flash_attn_varlen_qkvpacked_func = _attention(own.flash_attn_varlen_qkvpacked_func)
-flash_attn_with_kvcache = _on_flag("return_softmax_lse", own.flash_attn_with_kvcache, _with_lse)
+flash_attn_func = _attention(flash_api.flash_attn_func)
+flash_attn_kvpacked_func = _attention(flash_api.flash_attn_kvpacked_func)
+flash_attn_qkvpacked_func = _attention(flash_api.flash_attn_qkvpacked_func)
+flash_attn_varlen_func = _attention(flash_api.flash_attn_varlen_func)
+flash_attn_varlen_kvpacked_func = _attention(flash_api.flash_attn_varlen_kvpacked_func)
+flash_attn_varlen_qkvpacked_func = _attention(flash_api.flash_attn_varlen_qkvpacked_func)
+flash_attn_with_kvcache = _on_flag("return_softmax_lse", kv_cache.flash_attn_with_kvcache, _with_lse)
