@@ -57,7 +57,7 @@ def test_chunks_and_samples_give_the_same_results(name, monkeypatch):
     assert not found.complaint
 
 
-@pytest.mark.parametrize(("name", "count"), [("sparse-decode-h128", 2), ("sparse-prefill-v4", 2), (TRAIN, 4)])
+@pytest.mark.parametrize(("name", "count"), [("sparse-decode-h128", 2), ("sparse-prefill-v4", 2), (TRAIN, 3)])
 def test_each_output_is_judged(name, count):
     ours = implementations.implementations_for(SMALL[name], CPU).ours
     outputs = ours.run()

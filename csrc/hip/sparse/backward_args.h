@@ -4,9 +4,9 @@
 // takes a chunk of tokens at a time, and for each:
 //
 //   query_gradients.h   recomputes the scores, sums dQ, and leaves dS and P
-//   key_terms.h         multiplies those by Q and dO: each token's terms of dK and dV, for each key of its
-//   list key_uses.h          notes where each key stands in each token's list key_gradients.h     adds up
-//   each key's terms, in the order of the tokens
+//   key_terms.h         multiplies those by Q and dO, for each token's terms of dK and dV
+//   key_uses.h          notes where each key stands in each token's list
+//   key_gradients.h     adds up each key's terms, in the order of the tokens
 #pragma once
 
 #include "hip/sparse/args.h"
@@ -42,6 +42,8 @@ struct SparseBackwardArgs {
   float* key_sums;    // [key, key head, terms_pitch], between the chunks of one sequence
   int weights_pitch, terms_pitch, first_value_term;
 
+  // Whether dV's terms are added to dK's, and have no place of their own.
+  constexpr bool joins_gradients() const { return terms_pitch == first_value_term; }
   constexpr int first_list() const { return chunk.first_batch * inputs.tokens + chunk.first_token; }
   constexpr int64_t weights_row(int piece, int key_head, bool of_values) const {
     return ((int64_t{piece} * inputs.key_heads.value + key_head) * 2 + (of_values ? 1 : 0)) *

@@ -21,7 +21,7 @@ int64_t topk_of(const Params& params) { return params.indices ? params.indices->
 int64_t weights_pitch(const Params& params) { return round_up(topk_of(params), 32); }
 int64_t first_value_term(const Params& params) { return round_up(params.q.size[3], 8); }
 int64_t terms_pitch(const Params& params) {
-  return first_value_term(params) + round_up(params.out.size[3], 8);
+  return first_value_term(params) + (params.grad_v ? round_up(params.out.size[3], 8) : 0);
 }
 
 bool sums_keys(const Params& params) {
@@ -39,9 +39,10 @@ void check_params(const Params& params) {
   host::check_saved_results(params.out, params.out_residual, params.softmax_state);
   if (params.grad_lse) host::require_tensor("grad_lse", *params.grad_lse, DType::f32, {batch, heads, tokens});
   if (params.grad_q) host::require_tensor("grad_q", *params.grad_q, params.q.dtype, params.q.size);
-  host::require(params.grad_k.has_value() == params.grad_v.has_value(), "grad_k and grad_v come together");
-  if (params.grad_k && params.grad_v) {
-    host::require_tensor("grad_k", *params.grad_k, params.q.dtype, params.k.size);
+  host::require(params.grad_v ? params.grad_k.has_value() : !(params.grad_k && params.v),
+                "grad_k and grad_v come together, unless grad_k alone serves keys that hold the values");
+  if (params.grad_k) host::require_tensor("grad_k", *params.grad_k, params.q.dtype, params.k.size);
+  if (params.grad_v) {
     host::require_tensor("grad_v", *params.grad_v, params.q.dtype,
                          {batch, params.k.size[1], params.k.size[2], value_size});
   }
@@ -130,7 +131,8 @@ std::array<Launch, 5> chunk_launches(const Params& params, const Plan& plan, int
 
   const kernels::KeyTermTiles term_tiles{tiles.kind};
   const int64_t columns = term_tiles.columns();
-  const int64_t column_tiles = ceil_div(params.q.size[3], columns) + ceil_div(params.out.size[3], columns);
+  const int64_t column_tiles =
+      ceil_div(params.q.size[3], columns) + (params.grad_v ? ceil_div(params.out.size[3], columns) : 0);
   const Launch terms{
       {"hip/sparse/key_terms.h", "SparseKeyTerms", dtype, plan.path},
       product_of({lists, key_heads, ceil_div<int64_t>(topk_of(params), term_tiles.keys()), column_tiles}),

@@ -85,8 +85,8 @@ struct SparseAttentionBackwardParams : SparseAttentionInputs {
   TensorView<4> grad_out;
   std::optional<TensorView<3>> grad_lse;
 
-  // Each has its input's type and shape, and a last stride of 1. Those of k and v come together, also where
-  // the values are the keys' first columns.
+  // Each has its input's type and shape, and a last stride of 1. Those of k and v come together, but where
+  // the values are the keys' first columns, grad_v may be left out. grad_k then includes it, which is faster.
   std::optional<TensorView<4>> grad_q, grad_k, grad_v;
   std::optional<TensorView<1>> grad_sinks;
 

@@ -40,13 +40,13 @@ FourTensors sparse_forward_kernel(const Tensor& q, const Tensor& k, const Tensor
   return {std::move(out), std::move(lse), std::move(residual), std::move(state)};
 }
 
-// A gradient that is not needed is empty. Those of k and v come together. Without `out`, the forward pass
-// runs again.
+// A gradient that is not needed is empty. Those of k and v come together, or with `joins_keys` as their sum,
+// for a v that is k's first columns. Without `out`, the forward pass runs again.
 FourTensors sparse_backward_kernel(const Tensor& grad_out, const OptionalTensor& grad_lse, const Tensor& q,
                                    const Tensor& k, const Tensor& v, const Tensor& indices,
                                    const OptionalTensor& sinks, std::optional<double> scale,
                                    const OptionalTensor& out, const Tensor& residual, const Tensor& state,
-                                   std::array<bool, 3> needed, std::string_view path) {
+                                   bool joins_keys, std::array<bool, 3> needed, std::string_view path) {
   const auto [kept_out, lse, kept_residual, kept_state] =
       out ? FourTensors{*out, {}, residual, state}
           : sparse_forward_kernel(q, k, v, indices, sinks, scale, true, path);
@@ -54,6 +54,7 @@ FourTensors sparse_backward_kernel(const Tensor& grad_out, const OptionalTensor&
   const auto [needs_q, needs_keys, needs_sinks] = needed;
   SparseAttentionBackwardParams params;
   view_sparse_inputs(call, listed_inputs(q, k, v, indices, sinks, scale), params);
+  if (joins_keys) params.v.reset();  // a saved-tensor hook may have made it a copy
   params.out = call.view<4>("out", kept_out);
   params.softmax_state = call.view<4>("state", kept_state);
   if (q.element_size() == 2) params.out_residual = call.view<4>("residual", kept_residual);
@@ -63,11 +64,11 @@ FourTensors sparse_backward_kernel(const Tensor& grad_out, const OptionalTensor&
     return call.output(is_needed ? input.sizes() : at::IntArrayRef{0}, input.scalar_type());
   };
   Tensor grad_q = gradient_of(q, needs_q), grad_k = gradient_of(k, needs_keys),
-         grad_v = gradient_of(v, needs_keys);
+         grad_v = gradient_of(v, needs_keys && !joins_keys);
   Tensor grad_sinks = gradient_of(sinks.value_or(q), needs_sinks);
   if (needs_q) params.grad_q = call.view<4>("grad_q", grad_q);
   if (needs_keys) params.grad_k = call.view<4>("grad_k", grad_k);
-  if (needs_keys) params.grad_v = call.view<4>("grad_v", grad_v);
+  if (needs_keys && !joins_keys) params.grad_v = call.view<4>("grad_v", grad_v);
   if (needs_sinks) params.grad_sinks = call.view<1>("grad_sinks", grad_sinks);
   call.run(params, path_named(path), plan_sparse_attention_backward, explain_sparse_attention_backward,
            launch_sparse_attention_backward);
@@ -108,8 +109,8 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   library.impl("_sparse_forward", c10::DispatchKey::CUDA, TORCH_FN(sparse_forward_kernel));
   register_autograd(library, "_sparse_forward", differentiate_sparse_attention);
   define_op(library, "_sparse_backward(Tensor grad_out, Tensor? grad_lse, " + inputs +
-                         "Tensor? out, Tensor residual, Tensor state, bool[3] needed, str path) -> (Tensor, "
-                         "Tensor, Tensor, Tensor)");
+                         "Tensor? out, Tensor residual, Tensor state, bool joins_keys, bool[3] needed, "
+                         "str path) -> (Tensor, Tensor, Tensor, Tensor)");
   library.impl("_sparse_backward", c10::DispatchKey::CUDA, TORCH_FN(sparse_backward_kernel));
   register_autograd_shortcut(library, "_sparse_backward");
 }

@@ -33,23 +33,19 @@ class Gathering:
         return [torch.unflatten(torch.cat(each), 0, self.q.shape[:2]) for each in zip(*parts, strict=True)]
 
     def with_gradients(self, attend: Attend, dtype: torch.dtype, grad: Tensor) -> calls.Outputs:
-        """out, and the gradients of q, k and v."""
+        """out, and the gradients of q and of the cache."""
         of_tokens = [x.new_empty(x.shape, dtype=dtype) for x in (grad, self.q)]
-        of_keys = [
-            x.new_zeros((*self.cache.shape[:3], x.size(3)), dtype=torch.promote_types(dtype, torch.float32))
-            for x in (self.q, grad)
-        ]
+        total = self.q.new_zeros(self.cache.shape, dtype=torch.promote_types(dtype, torch.float32))
         for chunk, operands, slots in self._chunks(dtype):
-            out, dq, *terms = calls.with_gradients(
-                lambda q, k, v, slots=slots: attend(q, k, v, slots)[0],
-                operands,
+            out, dq, terms = calls.with_gradients(
+                lambda q, k, slots=slots: attend(q, k, k[..., : self.value_size], slots)[0],
+                operands[:2],
                 grad.flatten(0, 1)[chunk].to(dtype),
             )
             for whole, part in zip(of_tokens, (out, dq), strict=True):
                 whole.flatten(0, 1)[chunk] = part
-            for total, term in zip(of_keys, terms, strict=True):
-                total.flatten(0, 2).index_add_(0, _rows(slots), term.flatten(0, 1).to(total.dtype))
-        return [*of_tokens, *(total.to(dtype) for total in of_keys)]
+            total.flatten(0, 2).index_add_(0, _rows(slots), terms.flatten(0, 1).to(total.dtype))
+        return [*of_tokens, total.to(dtype)]
 
     def _chunks(self, dtype: torch.dtype) -> Iterator[tuple[slice, list[Tensor], Tensor]]:
         q, slots = self.q.flatten(0, 1), self.slots.flatten(0, 1)

@@ -24,17 +24,21 @@ def attention(inputs: Gathering, indices: Tensor) -> Call:
     """`sparse_attention`, whose `indices` are the slots `in_sequences`."""
 
     def run() -> Outputs:
-        out, lse = hipattn.sparse_attention(*operands(inputs), indices, return_lse=True)
+        out, lse = hipattn.sparse_attention(
+            inputs.q, inputs.cache, inputs.cache[..., : inputs.value_size], indices, return_lse=True
+        )
         return out, lse.mT
 
     return Call(run, partial(_expected, inputs))
 
 
 def attention_gradients(inputs: Gathering, indices: Tensor, grad: Tensor) -> Call:
-    """`sparse_attention`, and the gradients of q, k and v."""
+    """`sparse_attention`, and the gradients of q and of the keys, whose first columns are the values."""
     return Call(
         lambda: calls.with_gradients(
-            lambda q, k, v: hipattn.sparse_attention(q, k, v, indices), operands(inputs), grad
+            lambda q, k: hipattn.sparse_attention(q, k, k[..., : inputs.value_size], indices),
+            (inputs.q, inputs.cache),
+            grad,
         ),
         partial(expected_gradients, inputs, grad),
         calls.lse_bytes(inputs.q),
@@ -70,20 +74,16 @@ def decode(
     return Call(run, partial(_expected, inputs))
 
 
-def operands(inputs: Gathering) -> tuple[Tensor, Tensor, Tensor]:
-    return inputs.q, inputs.cache, inputs.cache[..., : inputs.value_size]
-
-
 def expected_gradients(inputs: Gathering, grad: Tensor) -> list[Expected]:
-    """out and dq on a sample of tokens. dk and dv are whole, since any token may add to a key's."""
+    """out and dq on a sample of tokens. The keys' gradient is whole, since any token may add to it."""
     tokens = _sample_tokens(inputs.q)
-    parts: list[Any] = [tokens, tokens, ..., ...]
+    parts: list[Any] = [tokens, tokens, ...]
 
     def reference(dtype: torch.dtype) -> Outputs:
         results = inputs.with_gradients(_reference, dtype, grad)
         return [result[part] for result, part in zip(results, parts, strict=True)]
 
-    return _with_limits(reference, inputs.q.dtype, [0, *[calls.GRADIENT_SLACK] * 3], parts)
+    return _with_limits(reference, inputs.q.dtype, [0, *[calls.GRADIENT_SLACK] * 2], parts)
 
 
 def _expected(inputs: Gathering) -> list[Expected]:

@@ -31,13 +31,13 @@ def forward(trial: Trial, dtype: torch.dtype, relocate: Relocate) -> calls.Call:
     return sparse_calls.attention(*_inputs(trial, dtype, relocate))
 
 
-def backward(trial: Trial, dtype: torch.dtype, relocate: Relocate, gradients: int = 3) -> calls.Call:
-    """Runs the forward pass. The call is its backward pass, for the first `gradients` of q, k and v."""
+def backward(trial: Trial, dtype: torch.dtype, relocate: Relocate, gradients: int = 2) -> calls.Call:
+    """Runs the forward pass. The call is its backward pass, for the first `gradients` of q and k."""
     inputs, indices = _inputs(trial, dtype, relocate)
-    q, k, v = (operand.detach() for operand in sparse_calls.operands(inputs))
-    leaves = [operand.requires_grad_() for operand in (q, k, v)[:gradients]]
+    q, k = inputs.q.detach(), inputs.cache.detach()
+    leaves = [operand.requires_grad_() for operand in (q, k)[:gradients]]
     with trial.kernels():
-        out = hipattn.sparse_attention(q, k, v, indices)
+        out = hipattn.sparse_attention(q, k, k[..., : inputs.value_size], indices)
     grad = relocate(trial.randn(*out.shape, dtype=dtype))
     return calls.Call(
         lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True),

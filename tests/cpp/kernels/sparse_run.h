@@ -65,7 +65,7 @@ class SparseRun {
   }
 
   // After check_forward.
-  SparseAttentionBackwardPlan check_backward(int64_t chunk_bytes, KernelPath path = KernelPath::automatic) {
+  SparseAttentionBackwardPlan check_backward(int64_t chunk_bytes, bool joins_gradients) {
     SparseAttentionBackwardParams backward;
     static_cast<SparseAttentionInputs&>(backward) = params;
     backward.out = params.out;
@@ -79,13 +79,18 @@ class SparseRun {
     const auto grad_sinks = unwritten<1>(DType::f32, {shape_.heads});
     std::tie(backward.grad_q, backward.grad_k, backward.grad_v, backward.grad_sinks) =
         std::tuple(grad_q, grad_k, grad_v, grad_sinks);
-    const SparseAttentionBackwardPlan plan = plan_sparse_attention_backward(backward, device, path);
+    if (joins_gradients) backward.grad_v.reset();
+    const SparseAttentionBackwardPlan plan = plan_sparse_attention_backward(backward, device);
     launch_sparse_attention_backward(backward, plan, Buffer::workspace(plan.workspace_bytes).data(),
                                      test_queue());
-    const Results expected = reference();
+    Results expected = reference();
+    for (size_t index = 0; joins_gradients && index < expected.grad_v.size(); ++index) {
+      const size_t row = index / shape_.value_size, column = index % shape_.value_size;
+      expected.grad_k[row * shape_.head_size + column] += expected.grad_v[index];
+    }
     check(grad_q, expected.grad_q);
     check(grad_k, expected.grad_k);
-    check(grad_v, expected.grad_v);
+    if (!joins_gradients) check(grad_v, expected.grad_v);
     CHECK_CLOSE(download(grad_sinks.data), expected.grad_sinks,
                 tolerance_for(shape_.dtype, expected.grad_sinks));
     return plan;

@@ -46,7 +46,9 @@ TEST_CASE(
 TEST_CASE("sparse attention: backward") {
   SparseCase shape{kBf16, 2, 5, 1, 576, 512, 12, 40};
   int64_t chunk_bytes = kOneChunk;
+  bool joins_gradients = false;
   SUBCASE("in one chunk") {}
+  SUBCASE("with dV added to dK") { joins_gradients = true; }
   SUBCASE("a token at a time, with values apart and two key heads") {
     shape = {DType::f16, 3, 4, 2, 72, 40, 9, 20, true};
     chunk_bytes = kOneToken;
@@ -55,7 +57,8 @@ TEST_CASE("sparse attention: backward") {
   SparseRun run(shape);
   run.upload();
   run.check_forward();
-  CHECK(run.check_backward(chunk_bytes).chunk_tokens == (chunk_bytes == kOneToken ? 1 : shape.tokens));
+  CHECK(run.check_backward(chunk_bytes, joins_gradients).chunk_tokens ==
+        (chunk_bytes == kOneToken ? 1 : shape.tokens));
 }
 
 TEST_CASE("sparse attention: dense decode deals its work by the lengths") {

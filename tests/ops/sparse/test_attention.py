@@ -215,3 +215,86 @@ def test_a_models_sizes_are_accurate_and_rerun_bit_for_bit(gpu, dtype):
     sparse_case(
         gpu, dtype=dtype, **sizes, **TRAINED, shares_values=True, sinks=F32, repeats_dense=True
     ).check()
+
+
+def backward_workspace(attend, k):
+    plan = hipattn.explain(lambda: torch.autograd.grad(attend(k).sum(), k))
+    return plan.later_calls[0].workspace_bytes
+
+
+@pytest.mark.parametrize("values_of", [lambda k: k, lambda k: k[..., :24]], ids=["k itself", "a slice"])
+def test_values_within_the_keys_share_their_terms(kernel_backend, values_of):
+    q, k, indices = (tensors_of(sparse_case(kernel_backend))[name] for name in ("q", "k", "indices"))
+    joint, apart = (
+        backward_workspace(
+            lambda k, keep=keep: hipattn.sparse_attention(q, k, keep(values_of(k)), indices),
+            k.requires_grad_(),
+        )
+        for keep in (lambda v: v, lambda v: v.view(v.shape))
+    )
+    assert joint < apart
+
+
+def by_hook(register):
+    def watch(out, k, v):
+        seen = []
+        register(v, seen.append)
+        return *torch.autograd.grad(out, k), seen[0]
+
+    return watch
+
+
+def by_retaining(out, k, v):
+    v.retain_grad()
+    out.backward()
+    return k.grad, v.grad
+
+
+def by_inputs(out, k, v):
+    out.backward(inputs=[k, v])
+    return k.grad, v.grad
+
+
+WATCHERS = {
+    "grad": lambda out, k, v: torch.autograd.grad(out, [k, v]),
+    "inputs": by_inputs,
+    "retain_grad": by_retaining,
+    "hook": by_hook(lambda v, note: v.register_hook(note)),
+    "node's prehook": by_hook(lambda v, note: v.grad_fn.register_prehook(lambda grads: note(grads[0]))),
+    "node's hook": by_hook(lambda v, note: v.grad_fn.register_hook(lambda _, grads: note(grads[0]))),
+}
+
+
+@pytest.mark.parametrize("watch", WATCHERS)
+def test_a_slice_of_the_keys_has_its_own_gradient_for_whoever_looks(one_of_each, watch):
+    q, k, indices = (tensors_of(sparse_case(one_of_each))[name] for name in ("q", "k", "indices"))
+
+    def gradients(values_of):
+        keys = k.clone().requires_grad_()
+        v = values_of(keys)
+        return WATCHERS[watch](hipattn.sparse_attention(q, keys, v, indices).sum(), keys, v)
+
+    assert_same(gradients(lambda keys: keys[..., :24]), gradients(lambda keys: keys[..., :24].clone()))
+
+
+@pytest.mark.parametrize(
+    "operands_of",
+    [
+        lambda x: (x, x[..., 2:]),
+        lambda x: (x, x[..., ::2]),
+        lambda x: (x.detach(), x[..., :3]),
+        lambda x: (x, x.detach()[..., :3]),
+        lambda x: (x[..., :6], x[..., :3]),
+        lambda x: (x[..., :1].expand_as(x),) * 2,
+        lambda x: (x, x[..., :3]),
+    ],
+)
+def test_any_view_of_the_keys_gives_the_gradient_of_a_copy(operands_of):
+    q, x = torch.randn(1, 3, 2, 6).double(), torch.randn(1, 5, 1, 6).double().requires_grad_()
+    indices = torch.randint(5, (1, 3, 4), dtype=torch.int32)
+
+    def gradient(keep):
+        k, v = operands_of(x)
+        return torch.autograd.grad(hipattn.sparse_attention(q, k, keep(v), indices).square().sum(), x)
+
+    torch.testing.assert_close(gradient(lambda v: v), gradient(torch.clone))

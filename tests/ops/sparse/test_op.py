@@ -299,7 +299,9 @@ def test_opcheck(one_of_each, fresh_compiler):
     inputs = [given[name] for name in ("q", "k", "v", "indices", "sinks")]
     out, _, *saved = ops._sparse_forward(*inputs, 0.2, True, "auto")
     incoming = given["grad_out"], given["grad_lse"]
-    torch.library.opcheck(ops._sparse_backward, (*incoming, *inputs, 0.2, out, *saved, [True] * 3, "auto"))
+    torch.library.opcheck(
+        ops._sparse_backward, (*incoming, *inputs, 0.2, out, *saved, False, [True] * 3, "auto")
+    )
     for is_paged in (False, True):
         arguments = given["q"], given["k"], given["indices"], *[None] * 5, given["sinks"], None, 8, is_paged
         torch.library.opcheck(ops._mla_forward, (*arguments, False, "auto"))

@@ -80,8 +80,9 @@ def _allocate_gradients(
     sinks: Tensor | None,
     *others: Any,
 ) -> tuple[Tensor, ...]:
-    needs_q, needs_keys, needs_sinks = others[-1]
-    inputs = (q, needs_q), (k, needs_keys), (v, needs_keys), (q if sinks is None else sinks, needs_sinks)
+    joins_keys, (needs_q, needs_keys, needs_sinks) = others[-2:]
+    needs_v = needs_keys and not joins_keys
+    inputs = (q, needs_q), (k, needs_keys), (v, needs_v), (q if sinks is None else sinks, needs_sinks)
     return tuple(x.new_empty(x.shape if is_needed else (0,)) for x, is_needed in inputs)
 
 
@@ -89,6 +90,8 @@ def _compute_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     results = _allocate_gradients(*arguments)
     with torch.autocast("cpu", enabled=False):
         sums = gradients(*arguments[:8])
+    if arguments[-2]:  # joins_keys
+        sums[1][..., : sums[2].size(3)] += sums[2]
     for result, gradient in zip(results, sums, strict=True):
         if result.numel() > 0:
             result.copy_(gradient)
