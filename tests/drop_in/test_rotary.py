@@ -92,6 +92,19 @@ def test_the_module_grows_its_tables_and_keeps_their_precision(rotary):
     assert module.state_dict() == {}
 
 
+@pytest.mark.parametrize("validates_compiled", [False, True])
+def test_a_compiled_module_trains_after_inference_mode(rotary, fresh_compiler, validates_compiled):
+    module, qkv = rotary.RotaryEmbedding(12), torch.randn(2, 5, 3, 2, 16, requires_grad=True)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    with torch.inference_mode():
+        (compiled if validates_compiled else module)(qkv.clone(), max_seqlen=9)
+    actual, expected = (
+        torch.autograd.grad(each(qkv.clone()), qkv, qkv) for each in (compiled, rotary.RotaryEmbedding(12))
+    )
+    torch.testing.assert_close(actual, expected)
+    assert len(module._cos_cached) == 9  # later calls with offsets in a tensor rely on it
+
+
 def test_with_xpos_scores_depend_on_distance_alone_and_decay(rotary):
     module = rotary.RotaryEmbedding(2, base=1, scale_base=4)
     q, kv = module(torch.ones(1, 6, 1, 2), torch.ones(1, 6, 2, 1, 2))

@@ -20,6 +20,7 @@ class RotaryEmbedding(torch.nn.Module):
 
     inv_freq: Tensor
     scale: Tensor | None
+    _has_inference_tables = False
 
     def __init__(
         self,
@@ -54,9 +55,9 @@ class RotaryEmbedding(torch.nn.Module):
         cos = self._cos_cached
         if cos is not None and (cos.device, cos.dtype) == (device, dtype) and seqlen <= self._seq_len_cached:
             # Backward can't save a table that was made in inference mode.
-            may_be_saved = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-            if not (may_be_saved and cos.is_inference()):
+            if not (self._has_inference_tables and torch.is_grad_enabled()):
                 return
+            seqlen = self._seq_len_cached
         # `model.half()` rounds the buffers, and an angle needs every bit.
         is_exact = self.inv_freq.dtype == torch.float32
         frequencies = self.inv_freq.to(device) if is_exact else self._compute_inv_freq(device)
@@ -69,6 +70,9 @@ class RotaryEmbedding(torch.nn.Module):
             tables = tables * decay
         self._cos_cached, self._sin_cached = tables.to(dtype=dtype)
         self._seq_len_cached = seqlen
+        # A trace can't tell inference mode from no_grad.
+        is_traced = torch.compiler.is_compiling()
+        self._has_inference_tables = not torch.is_grad_enabled() if is_traced else tables.is_inference()
 
     def forward(
         self,
