@@ -5,6 +5,7 @@ the finder here sees every missing name, and `hasattr` still works.
 """
 
 import sys
+import traceback
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,8 +15,8 @@ _WHICH = "this flash_attn is not flash-attn itself, but its interface on hipattn
 class _LastFinder:
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> None:
-        # flash_attn.cute is a distribution of its own, which programs probe for.
-        if name.startswith("flash_attn.") and name != "flash_attn.cute":
+        # A probe by importlib.util.find_spec expects None. It reaches this through one more function.
+        if name.startswith("flash_attn.") and traceback.extract_stack(limit=3)[0].name != "find_spec":
             raise ModuleNotFoundError(
                 f"{name} is missing: {_WHICH}, and has only attention, bert_padding and the rotary embedding"
             )

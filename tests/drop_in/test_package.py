@@ -59,7 +59,8 @@ def test_a_missing_name_says_which_package_this_is(flash_attn, statement, name):
 
 def test_probes_for_missing_names_get_an_answer(flash_attn):
     assert not hasattr(flash_attn.flash_attn_interface, "flash_attn_cuda")
-    assert importlib.util.find_spec("flash_attn.cute") is None
+    for name in ("cute", "losses", "ops.triton.layer_norm"):
+        assert importlib.util.find_spec(f"flash_attn.{name}") is None
 
 
 def test_rows_of_several_samples_are_unpadded_as_sequences(flash_attn):
