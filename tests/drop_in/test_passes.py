@@ -110,6 +110,19 @@ def test_packed_passes_give_autograds_results_in_a_packed_buffer(one_of_each, in
     assert (probabilities.numel(), rng_state.shape, rng_state.dtype) == (0, (2,), torch.int64)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_both_passes_ignore_autocast(interface, dtype):
+    q = torch.randn(1, 5, 2, 8, dtype=dtype, requires_grad=True)
+
+    def passes():
+        out, _ = joined(interface)(q, q, q)
+        return out, *torch.autograd.grad(out.sum(), q)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = passes()
+    assert_same_bits(actual, passes())
+
+
 def test_the_compiled_modules_functions_give_autograds_results(interface):
     q, k, v, dout = torch.randn(4, 1, 9, 2, 8)
     slopes, offsets, scores = torch.rand(2), torch.tensor([0, 9]).int(), (False, 4, 2, 3.0)

@@ -1,9 +1,13 @@
-"""hipattn's `flash_attn_*` functions, with flash-attn's form of `lse` and of the probabilities."""
+"""hipattn's `flash_attn_*` functions, with flash-attn's result types and form of `lse` and probabilities."""
 
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
 
 from hipattn._integrations.flash_attn import passes
 from hipattn._ops.attention import flash_api
@@ -12,20 +16,34 @@ from hipattn._ops.kv_cache import op as kv_cache
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _on_flag(
-    flag: str, function: _Function, instead: Callable[[_Function, dict[str, Any]], Any]
+def _adapted(
+    function: _Function, flag: str, instead: Callable[[_Function, dict[str, Any]], Any]
 ) -> _Function:
     """Calls with `flag` set go to `instead`, with each argument that was given under its name."""
-    names = list(inspect.signature(function).parameters)
+    signature = inspect.signature(function)
+    names = [name for name, parameter in signature.parameters.items() if not _is_hipattns_own(parameter)]
     place = names.index(flag)
 
-    @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if args[place] if len(args) > place else kwargs.get(flag):
-            return instead(function, dict(**dict(zip(names, args, strict=False)), **kwargs))
-        return function(*args, **kwargs)
+        with _keeping_type_of(args[0] if args else kwargs.get(names[0])):
+            if len(args) <= len(names) and (args[place] if len(args) > place else kwargs.get(flag)):
+                return instead(function, dict(**dict(zip(names, args, strict=False)), **kwargs))
+            return function(*args, **kwargs)
 
+    functools.update_wrapper(wrapper, function)
+    wrapper.__module__ = __name__  # where pickle looks
+    vars(wrapper)["__signature__"] = signature  # getfullargspec does not follow `__wrapped__`
+    # torch.compile limits the recompilations of each code object, so the wrappers may not share one.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
     return cast(_Function, wrapper)
+
+
+def _keeping_type_of(q: Any) -> AbstractContextManager[Any]:
+    """flash-attn ignores autocast, so programs pass bfloat16 under float16's to avoid overflow."""
+    is_half = isinstance(q, Tensor) and q.dtype in (torch.float16, torch.bfloat16)
+    if is_half and passes.autocast_type(q) not in (None, q.dtype):
+        return torch.autocast(q.device.type, q.dtype)
+    return nullcontext()
 
 
 def _with_lse(function: Callable[..., Any], given: dict[str, Any]) -> Any:
@@ -47,6 +65,8 @@ def _with_probabilities(function: Callable[..., Any], given: dict[str, Any]) -> 
     given = dict(bound.arguments)
     for packed in {"qkv", "kv"} & given.keys():
         given |= zip(packed, given[packed].unbind(-3), strict=True)
+    if dtype := passes.autocast_type(given["q"]):
+        given |= {name: given[name].to(dtype) for name in "qkv"}
     for shared in {"cu_seqlens", "max_seqlen"} & given.keys():
         given |= dict.fromkeys((f"{shared}_q", f"{shared}_k"), given[shared])
     given["window_size_left"], given["window_size_right"] = given["window_size"]
@@ -60,7 +80,7 @@ def _is_hipattns_own(parameter: inspect.Parameter) -> bool:
 
 
 def _attention(function: _Function) -> _Function:
-    return _on_flag("return_attn_probs", function, _with_probabilities)
+    return _adapted(function, "return_attn_probs", _with_probabilities)
 
 
 flash_attn_func = _attention(flash_api.flash_attn_func)
@@ -69,4 +89,4 @@ flash_attn_qkvpacked_func = _attention(flash_api.flash_attn_qkvpacked_func)
 flash_attn_varlen_func = _attention(flash_api.flash_attn_varlen_func)
 flash_attn_varlen_kvpacked_func = _attention(flash_api.flash_attn_varlen_kvpacked_func)
 flash_attn_varlen_qkvpacked_func = _attention(flash_api.flash_attn_varlen_qkvpacked_func)
-flash_attn_with_kvcache = _on_flag("return_softmax_lse", kv_cache.flash_attn_with_kvcache, _with_lse)
+flash_attn_with_kvcache = _adapted(kv_cache.flash_attn_with_kvcache, "return_softmax_lse", _with_lse)
