@@ -216,9 +216,9 @@ TORCH_LIBRARY_FRAGMENT(hipattn, library) {
   register_kernel(library, "_flash_attn_varlen_out", kComposite, flash_attn_varlen_out);
   register_autocast(library, "_flash_attn_varlen_out", cast_packed);
 
+  // No autocast, as backward needs `out` in the type of the caller's q, k and v.
   define_op(library, "_forward_pass" + packed + ") -> (Tensor out, Tensor lse, Tensor? seed)");
   register_kernel(library, "_forward_pass", kComposite, forward_pass);
-  register_autocast(library, "_forward_pass", cast_packed);
 
   define_op(library, "_backward_pass" + packed +
                          ", Tensor? seed, Tensor out, Tensor lse, Tensor dout, Tensor(dq!) dq, "

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hipattn import _C
-from tests.ops.attention.helpers import assert_same_bits
+from tests.ops.attention.helpers import assert_same_bits, int32
 from tests.ops.kv_cache.helpers import copy_of, make_call, results_of, with_kvcache
 
 
@@ -48,6 +48,24 @@ def test_views_that_only_interleave_are_taken(one_of_each, dim):
     for name, half in zip("kv", torch.stack(halves, dim).unbind(dim), strict=True):
         call[f"{name}_cache"], call[name] = half.split([96, 3], 1)
     assert_same_bits(results_of(call), expected)
+
+
+def test_paged_caches_may_be_one_pool_whole_pages_apart(one_of_each):
+    pool = one_of_each.randn(7, 8, 2, 64, dtype=torch.float16)
+    q, k, v = one_of_each.randn(3, 2, 3, 2, 64, dtype=torch.float16)
+    table, lengths = int32([[4], [0]], one_of_each), int32([5, 2], one_of_each)
+    call = {"q": q, "k": k, "v": v, "k_cache": pool[:-1], "v_cache": pool[1:], "cache_seqlens": lengths}
+    assert_refused(call, "k_cache and v_cache are written")
+    call["block_table"] = table
+    assert_refused({**call, "v_cache": pool[:-1]}, "k_cache and v_cache are written")
+    assert_refused(
+        {**call, "v_cache": pool.flatten(0, 1)[1:49].view(6, 8, 2, 64)}, "k_cache and v_cache are written"
+    )
+    assert_refused({**call, "k": pool[-1:, :3].expand_as(k)}, "k shares memory with v_cache")
+    apart = copy_of(call)
+    assert_same_bits(with_kvcache(**call), with_kvcache(**apart))
+    for name in ("k_cache", "v_cache"):
+        assert_same_bits(call[name][table], apart[name][table])
 
 
 def test_overlap_is_found_exactly_for_any_strides():

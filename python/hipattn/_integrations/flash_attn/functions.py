@@ -38,10 +38,15 @@ def _adapted(
     return cast(_Function, wrapper)
 
 
+def _autocast_type(x: Tensor) -> torch.dtype | None:
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def _keeping_type_of(q: Any) -> AbstractContextManager[Any]:
     """flash-attn ignores autocast, so programs pass bfloat16 under float16's to avoid overflow."""
     is_half = isinstance(q, Tensor) and q.dtype in (torch.float16, torch.bfloat16)
-    if is_half and passes.autocast_type(q) not in (None, q.dtype):
+    if is_half and _autocast_type(q) not in (None, q.dtype):
         return torch.autocast(q.device.type, q.dtype)
     return nullcontext()
 
@@ -65,7 +70,7 @@ def _with_probabilities(function: Callable[..., Any], given: dict[str, Any]) -> 
     given = dict(bound.arguments)
     for packed in {"qkv", "kv"} & given.keys():
         given |= zip(packed, given[packed].unbind(-3), strict=True)
-    if dtype := passes.autocast_type(given["q"]):
+    if dtype := _autocast_type(given["q"]):
         given |= {name: given[name].to(dtype) for name in "qkv"}
     for shared in {"cu_seqlens", "max_seqlen"} & given.keys():
         given |= dict.fromkeys((f"{shared}_q", f"{shared}_k"), given[shared])

@@ -1,6 +1,5 @@
 """flash-attn 2.8's private functions: the two passes of attention, for callers that join them themselves."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from hipattn._ops.attention.reference import write_signed_weights
 Forward = tuple[Tensor, Tensor, Tensor, Tensor]
 """`out`, `softmax_lse`, `S_dmask` and `rng_state`."""
 
-_forward_op = torch.ops.hipattn._forward_pass.default
+_forward_pass = torch.ops.hipattn._forward_pass.default
 _backward_pass = torch.ops.hipattn._backward_pass.default
 
 _LEAST_DROPOUT = 2.0**-33  # the masks' 32-bit words drop nothing under it
@@ -28,17 +27,6 @@ def drops_anything(dropout_p: float) -> bool:
 def as_flash_attn_lse(lse: Tensor) -> Tensor:
     """There, a row that saw no key has +inf."""
     return lse.nan_to_num(torch.nan, torch.inf, torch.inf)
-
-
-def autocast_type(x: Tensor) -> torch.dtype | None:
-    device = "cuda" if x.is_cuda else "cpu"
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-
-
-def _forward_pass(q: Tensor, *arguments: Any, **options: Any) -> Any:
-    """Without autocast, as backward needs `out` in the type of the caller's q, k and v."""
-    with nullcontext() if autocast_type(q) is None else torch.autocast(q.device.type, enabled=False):
-        return _forward_op(q, *arguments, **options)
 
 
 def _get_block_size_n(device: torch.device, head_dim: int, is_dropout: bool, is_causal: bool) -> int:

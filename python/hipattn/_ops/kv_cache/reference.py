@@ -96,7 +96,18 @@ def _require_separate_caches(call: CacheCall) -> None:
     rows = call.q.size(0) if call.cache_batch_idx is None and call.block_table is None else None
     tensors = dict(vars(call))
     tensors["cache_seqlens"] = tensors.pop("seqlens_k")
-    require_own_memory({"k_cache": call.k_cache[:rows], "v_cache": call.v_cache[:rows]}, tensors)
+    caches = {name: tensors.pop(name)[:rows] for name in ("k_cache", "v_cache")}
+    if call.block_table is None or not _are_pages_apart(call.k_cache, call.v_cache):
+        require_own_memory(caches, tensors)
+    else:
+        for name, cache in caches.items():
+            require_own_memory({name: cache}, tensors)
+
+
+def _are_pages_apart(keys: Tensor, values: Tensor) -> bool:
+    page_bytes, distance = keys.stride(0) * keys.element_size(), values.data_ptr() - keys.data_ptr()
+    is_alike = keys.stride() == values.stride() and keys.shape == values.shape
+    return is_alike and page_bytes > 0 and distance != 0 and distance % page_bytes == 0
 
 
 def _append(call: CacheCall, sequence: int, undo: ExitStack) -> None:
