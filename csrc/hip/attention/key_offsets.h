@@ -43,8 +43,8 @@ class KeyOffsets {
     const int slot = is_paged() ? page_size_.remainder(position(first)) : position(first);
     const int page = clamp_to(page_, 0, pages_ - 1);
     const int shift = is_fp8(k_.dtype) ? 0 : 1;
-    in_tile(of(false), first)[own_] = k_.offset(page, slot, 0) << shift;
-    in_tile(of(true), first)[own_] = v_.offset(page, slot, 0) << shift;
+    in_tile(of(false), first)[own_] = offset_in(k_, page, slot) << shift;
+    in_tile(of(true), first)[own_] = offset_in(v_, page, slot) << shift;
     return page == page_;
   }
 
@@ -55,6 +55,17 @@ class KeyOffsets {
   }
 
  private:
+  // gfx11's compiler adds a product's upper word by a 64-bit instruction with half of an operand unset. If a
+  // load is on its way to that VGPR, the step waits for all its loads.
+  static HIPATTN_DEVICE int64_t offset_in(const HeadsView& view, unsigned page, unsigned slot) {
+    if constexpr (kFamily != Family::rdna3) return view.offset(page, slot, 0);
+    const auto times = [](unsigned index, uint64_t stride) HIPATTN_LAMBDA {
+      const uint32_t upper = recomputed(static_cast<int>(index * static_cast<uint32_t>(stride >> 32)));
+      return uint64_t{index} * static_cast<uint32_t>(stride) + (uint64_t{upper} << 32);
+    };
+    return static_cast<int64_t>(times(page, view.batch_stride) + times(slot, view.position_stride));
+  }
+
   HIPATTN_DEVICE bool is_paged() const { return table_.data != nullptr; }
   HIPATTN_DEVICE int position(int first) const {
     return tokens_.first + min_of(first + own_, tokens_.length - 1);
