@@ -11,7 +11,7 @@ from hipattn.testing import emulate
 from tests.ops.attention.helpers import assert_accurate, assert_same_bits, int32, make_qkv, run_and_check
 from tests.ops.kv_cache.helpers import copy_of, make_call, results_of, with_kvcache
 
-F16, F32, I32 = torch.float16, torch.float32, torch.int32
+F16, I32 = torch.float16, torch.int32
 MOST = 2**31 - 2**16
 
 

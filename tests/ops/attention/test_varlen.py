@@ -15,7 +15,6 @@ from tests.ops.attention.gradient_helpers import check_gradients, differentiate,
 from tests.ops.attention.helpers import assert_same_bits, int32
 
 F16 = torch.float16
-LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 
 
 def starts(lengths, backend):

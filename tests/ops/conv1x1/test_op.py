@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import hipattn
 from tests.ops.conv1x1.helpers import LAYOUTS, gradients, make_image, make_inputs, run_and_check
 
-F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+F16, F32 = torch.float16, torch.float32
 ops = torch.ops.hipattn
 
 
