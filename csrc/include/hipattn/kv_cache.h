@@ -10,8 +10,9 @@ namespace hipattn {
 struct KvCacheParams : AttentionParams {
   // [B, new keys, Hk, D or Dv]. Token i goes to position seqlens_k[b] + i. It is dropped if the length is
   // negative, or if its position, cache index or page is out of range: attention then gives NaN. The caches
-  // may not overlap themselves, each other or any other tensor of the call. An fp8 cache gets the values over
-  // their descales, rounded to nearest and saturated.
+  // may not overlap themselves, each other or any other tensor of the call, but that paged ones may be like
+  // views that lie whole pages apart. An fp8 cache gets the values over their descales, rounded to nearest
+  // and saturated.
   std::optional<TensorView<4>> new_k, new_v;
 
   // [positions, rotated columns / 2], in q's type or f32, with a row for each position of the cache. They
