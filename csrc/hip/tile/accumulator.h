@@ -17,7 +17,7 @@ struct Accumulator {
 
   float at[kRowSlots][kColumnSlots];
 
-  static HIPATTN_DEVICE int row(int slot) { return Product::row(slot); }
+  static HIPATTN_DEVICE int row(int slot, int lane = lane_index()) { return Product::row(slot, lane); }
   static HIPATTN_DEVICE int column(int slot) { return Product::column(slot); }
 
   // The same in every lane.
