@@ -47,6 +47,12 @@ class Dropout {
     if constexpr (kOwnsKeys) of_head_ = head_salt(first_head + head);
   }
 
+  HIPATTN_DEVICE Dropout with_threshold(uint32_t threshold) const {
+    Dropout copy = *this;
+    copy.threshold_ = threshold;
+    return copy;
+  }
+
   // Calls `visit(whether it is kept, row slot, column slot)` for the columns from `first`. The whole
   // wavefront must call it.
   template <class Visit>

@@ -4,12 +4,15 @@
 #include "hip/attention/backward_args.h"
 #include "hip/attention/half_scaling.h"
 #include "hip/attention/softmax.h"
+#include "hip/tile/placed_afresh.h"
 #include "hip/tile/store_rows.h"
 
 namespace hipattn::kernels {
 
-template <DType Type, class Scores, class Sums, bool OwnsKeys, bool GradOutIsScaled>
+template <DType Type, class Scores, class Tile, bool OwnsKeys, bool GradOutIsScaled>
 struct GradientSums {
+  using Sums = PlacedAfresh<Tile>;
+
   Sums first{};   // dQ or dK
   Sums second{};  // dV
   RowScales<Scores, Type == DType::f16> first_scales;
@@ -20,12 +23,11 @@ struct GradientSums {
   template <bool First = true, bool Second = true, class Owned, class Use>
   HIPATTN_DEVICE void for_each_result(const BackwardArgs& args, const Owned& owned, int first_row,
                                       const Use& use) {
-    const int lane = own_lane();
     const auto finish = [&](Sums& sums, const auto& scales, float factor, const HeadsView& view, int columns)
                             HIPATTN_LAMBDA {
                               HIPATTN_UNROLL
                               for (int r = 0; r < Sums::kRowSlots; ++r) {
-                                const bool is_real = first_row + Sums::row(r, lane) < owned.real_rows();
+                                const bool is_real = first_row + Sums::row(r) < owned.real_rows();
                                 const float row_factor = scales.undo(r) * kInverseWeightScale<Type> * factor;
                                 HIPATTN_UNROLL
                                 for (float& sum : sums.at[r]) sum = is_real ? sum * row_factor : 0;
@@ -44,17 +46,11 @@ struct GradientSums {
   HIPATTN_DEVICE void store(const BackwardArgs& args, const Owned& owned, int first_row, int column) {
     for_each_result<First, Second>(
         args, owned, first_row, [&](const Sums& sums, const HeadsView& view, int columns) HIPATTN_LAMBDA {
-          store_rows<Type>(
-              sums, view.data, owned.written_rows() - first_row, columns - column,
-              view.access == Access::chunks,
-              [&](int row) HIPATTN_LAMBDA { return owned.offset_in(view, first_row + row) + column; },
-              own_lane());
+          store_rows<Type>(sums, view.data, owned.written_rows() - first_row, columns - column,
+                           view.access == Access::chunks, [&](int row) HIPATTN_LAMBDA {
+                             return owned.offset_in(view, first_row + row) + column;
+                           });
         });
-  }
-
-  // gfx11's widest kernels have no VGPR in which to keep a lane's row until the end.
-  static HIPATTN_DEVICE int own_lane() {
-    return kFamily == Family::rdna3 ? recomputed(lane_index()) : lane_index();
   }
 };
 

@@ -114,6 +114,9 @@ class ResidentScoreMods {
   }
 
   HIPATTN_DEVICE Dropout<Scores, Owned> dropout() const {
+    // gfx11's compiler would keep the threshold in a VGPR through every other loop.
+    if constexpr (KeepsRows && kFamily == Family::rdna3)
+      return dropout_.with_threshold(reread(args_.dropout).threshold);
     if constexpr (KeepsRows) return dropout_;
     return {reread(args_).dropout, owned_, first_row_, head_};
   }

@@ -22,6 +22,7 @@
 #include "hip/attention/hidden_keys.h"
 #include "hip/attention/key_rows.h"
 #include "hip/attention/tile_range.h"
+#include "hip/tile/placed_afresh.h"
 #include "hip/tile/resident_operand.h"
 
 namespace hipattn::kernels {
@@ -256,8 +257,8 @@ class TiledForward {
   // What the score-mod variant loads in a run's last step: the next run's first tile, or else its own again.
   int after_run_ = -1;
   int stage_ = 0;  // the offset of the stage that a step reads
-  ForwardRows<Product, Queries, Scores, Accumulator<Product, kWaveRows, kValues>, Variant, Rows::kMayBeFp8,
-              kLazy>
+  ForwardRows<Product, Queries, Scores, PlacedAfresh<Accumulator<Product, kWaveRows, kValues>, kIsResident>,
+              Variant, Rows::kMayBeFp8, kLazy>
       rows_;
   Choose<takes_masks(Variant), TileMap<kKeys, kIsResident>, NoTileMap<kKeys>> map_;
 };

@@ -17,8 +17,10 @@ struct Accumulator {
 
   float at[kRowSlots][kColumnSlots];
 
-  static HIPATTN_DEVICE int row(int slot, int lane = lane_index()) { return Product::row(slot, lane); }
+  static HIPATTN_DEVICE int row(int slot) { return Product::row(slot); }
   static HIPATTN_DEVICE int column(int slot) { return Product::column(slot); }
+  static HIPATTN_DEVICE int row_in_lane(int slot, int lane) { return Product::row(slot, lane); }
+  static HIPATTN_DEVICE int column_in_lane(int slot, int lane) { return Product::column(slot, lane); }
 
   // The same in every lane.
   static HIPATTN_DEVICE int past_first_row(int slot) { return Product::row(slot, 0); }
