@@ -76,6 +76,10 @@ struct Operand {
     require(!is_given || type == other.type, name, " must have ", other.name, "'s type, ", other.type,
             ", but is ", type);
   }
+  void require_index_type() const {
+    require(!is_given || has_type(DType::i32) || has_type(DType::i64), name, " must be ", Type(DType::i32),
+            " or ", Type(DType::i64), ", but is ", type);
+  }
   void require_float() const {
     require(!is_given || is_float(type), name, " must be ", Api::kFloatTypes, ", but is ", type);
   }

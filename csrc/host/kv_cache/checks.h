@@ -89,8 +89,7 @@ void check_kv_cache_inputs(const Api& api, const Inputs& inputs,
 
 template <class Api>
 void check_slots(const Operand<Api>& slots, const Operand<Api>& k) {
-  require(slots.has_type(DType::i32) || slots.has_type(DType::i64), slots.name, " must be ",
-          typename Api::Type(DType::i32), " or ", typename Api::Type(DType::i64), ", but is ", slots.type);
+  slots.require_index_type();
   require(slots.rank() == 1 && slots.shape[0] <= k.shape[0], slots.name, " must list slots for at most ",
           k.name, "'s ", k.shape[0], " tokens, but has shape ", slots.shape);
 }

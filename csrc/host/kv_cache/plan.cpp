@@ -1,12 +1,11 @@
 // Plans and launches an append to a key cache, and attention over that cache.
 #include "hipattn/kv_cache.h"
 
-#include <algorithm>
-
 #include "host/attention/inputs.h"
 #include "host/attention/launch.h"
 #include "host/kv_cache/checks.h"
 #include "host/kv_cache/row_copies.h"
+#include "host/rotary/tables.h"
 
 namespace hipattn {
 namespace {
@@ -54,17 +53,6 @@ int64_t set_copies(kernels::AppendArgs& args, const KvCacheParams& params, void*
   return host::number_workgroups(args);
 }
 
-kernels::RotaryArgs rotary_args(const KvCacheParams& params) {
-  if (!params.rotary_cos || !params.rotary_sin) return {};
-  const TensorView<2>&cos = *params.rotary_cos, &sin = *params.rotary_sin;
-  return {{cos.data, cos.stride[0], cos.stride[1]},
-          {sin.data, sin.stride[0], sin.stride[1]},
-          cos.dtype,
-          static_cast<int>(std::min(cos.size[0], host::kMaxCount)),
-          params.rotary_interleaved,
-          host::has_aligned_runs(cos, 1) && host::has_aligned_runs(sin, 1)};
-}
-
 }  // namespace
 
 KvCachePlan plan_kv_cache(const KvCacheParams& params, const Device& device, KernelPath path) {
@@ -95,7 +83,8 @@ void launch_kv_cache(const KvCacheParams& params, const KvCachePlan& plan, void*
     kernels::AppendArgs args{};
     set_copies(args, params, workspace);
     args.batch = host::batch_args(attention);
-    args.rotary = rotary_args(params);
+    if (params.rotary_cos && params.rotary_sin)
+      args.rotary = host::rotary_tables(*params.rotary_cos, *params.rotary_sin, params.rotary_interleaved);
     // A call that throws must not have written to the cache.
     queue.prepare(plan.attention.work_list);
     queue.prepare(plan.attention.forward);

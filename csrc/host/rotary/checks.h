@@ -40,8 +40,7 @@ void check_rotary_inputs(const Api& api, const Inputs& inputs) {
   require(!offsets || (offsets.rank() == 1 && offsets.shape[0] >= 1), offsets.name,
           " must be [sequences + 1], but has shape ", offsets.shape);
   if (offsets) require_count("the number of sequences", known(offsets.shape[0]));
-  require(!firsts || firsts.has_type(DType::i32) || firsts.has_type(DType::i64), firsts.name, " must be ",
-          typename Api::Type(DType::i32), " or ", typename Api::Type(DType::i64), ", but is ", firsts.type);
+  firsts.require_index_type();
   firsts.require_shape("[sequences]", {offsets ? offsets.shape[0] - 1 : x.shape[0]});
 }
 

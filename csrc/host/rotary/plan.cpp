@@ -7,6 +7,7 @@
 #include "host/common/path_choice.h"
 #include "host/common/plan_basis.h"
 #include "host/rotary/checks.h"
+#include "host/rotary/tables.h"
 
 namespace hipattn {
 namespace {
@@ -36,17 +37,11 @@ void check_launch(const RotaryParams& params, const RotaryPlan& plan, const Devi
 // x must have an element. In place, the columns that are not rotated get no threads.
 kernels::RotationArgs rotation_args(const RotaryParams& params, bool is_in_place) {
   const auto& [batch, tokens, heads, columns] = params.x.size;
-  const TensorView<2>&cos = params.cos, &sin = params.sin;
-  const int64_t pairs = cos.size[1], chunk = kernels::kChunkBytes / element_bytes(params.x.dtype);
+  const int64_t pairs = params.cos.size[1], chunk = kernels::kChunkBytes / element_bytes(params.x.dtype);
   kernels::RotationArgs args{};
   args.x = host::heads_view(params.x);
   args.out = host::heads_view(params.out);
-  args.tables = {{cos.data, cos.stride[0], cos.stride[1]},
-                 {sin.data, sin.stride[0], sin.stride[1]},
-                 cos.dtype,
-                 static_cast<int>(cos.size[0]),
-                 params.interleaved,
-                 host::has_aligned_runs(cos, 1) && host::has_aligned_runs(sin, 1)};
+  args.tables = host::rotary_tables(params.cos, params.sin, params.interleaved);
   if (const auto& firsts = params.first_positions)
     args.first_positions = {firsts->data, firsts->stride[0], firsts->dtype};
   args.offsets = host::table_view<int32_t>(params.offsets);

@@ -530,9 +530,8 @@ def trained_indexer(draw, scope):
     )
 
 
-@st.composite
-def merge(draw, scope):
-    fields = _common(draw, scope, (*PARTS, "out", "grad_out", "grad_lse"))
+def _row_sizes(draw, scope):
+    """For an op that takes each row alone."""
     size = draw(_head_size(scope, 512) | _count(4200))
     rows = (2**24 if scope.is_gpu else 2**16) / max(size, 32)
     heads = draw(_count(min(rows, 70)))
@@ -540,6 +539,13 @@ def merge(draw, scope):
     sizes = {"batch": draw(_count(rows / heads / queries)), "queries": queries, "heads": heads, "size": size}
     if empty := draw(_mostly(None, *sizes, odds=20)):
         sizes[empty] = 0
+    return sizes
+
+
+@st.composite
+def merge(draw, scope):
+    fields = _common(draw, scope, (*PARTS, "out", "grad_out", "grad_lse"))
+    sizes = _row_sizes(draw, scope)
     if draw(st.booleans()):
         sizes["batch"] = None
     types = {"out_a": fields["dtype"], "out_b": draw(_mostly(fields["dtype"], *FLOATS, odds=2))}
@@ -560,13 +566,7 @@ def merge(draw, scope):
 @st.composite
 def rotary(draw, scope):
     fields = _common(draw, scope, ("x", "cos", "sin", "seqlen_offsets", "cu_seqlens", "grad_out"))
-    size = draw(_head_size(scope, 512) | _count(4200))
-    rows = (2**24 if scope.is_gpu else 2**16) / max(size, 32)
-    heads = draw(_count(min(rows, 70)))
-    queries = draw(_count(rows / heads))
-    sizes = {"batch": draw(_count(rows / heads / queries)), "queries": queries, "heads": heads, "size": size}
-    if empty := draw(_mostly(None, *sizes, odds=20)):
-        sizes[empty] = 0
+    sizes = _row_sizes(draw, scope)
     most = sizes["size"] // 2
     inplace = draw(st.booleans())
     return Rotary(

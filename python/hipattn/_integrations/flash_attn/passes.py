@@ -50,25 +50,21 @@ def _options(
     }
 
 
-def _forward_results(inputs: Inputs, out: Tensor, lse: Tensor, longest: tuple[int, int] | None) -> Forward:
-    """`longest` gives the most queries and keys of a sequence, if `S_dmask` is wanted."""
-    seed = inputs.dropout_seed
-    if seed is None:
-        return out, as_flash_attn_lse(lse), out.new_empty(0), out.new_empty(2, dtype=torch.int64)
-    weights = out.new_empty(0) if longest is None else _signed_weights(inputs, out.dtype, longest)
-    return out, as_flash_attn_lse(lse), weights, seed
+def _forward_results(out: Tensor, lse: Tensor, seed: Tensor | None, weights: Tensor | None = None) -> Forward:
+    rng_state = out.new_empty(2, dtype=torch.int64) if seed is None else seed
+    return out, as_flash_attn_lse(lse), out.new_empty(0) if weights is None else weights, rng_state
 
 
 @torch.no_grad()
-def _signed_weights(inputs: Inputs, dtype: torch.dtype, longest: tuple[int, int]) -> Tensor:
-    """The kernels never store probabilities, so torch's ops compute them again."""
+def _signed_weights(inputs: Inputs, longest: tuple[int, int]) -> Tensor:
+    """`longest` counts queries and keys. The kernels store no probabilities, so torch's ops compute them."""
     parts = list(dense_batches(inputs))
     is_packed = inputs.offsets_q is not None
     if is_packed:
         parts = parts[1:-1]  # the others hold the queries of no sequence
     rounded = [-(-length // _S_DMASK_TILE) * _S_DMASK_TILE for length in longest]
     sequences = len(parts) if is_packed else len(inputs.q)
-    weights = inputs.q.new_zeros((sequences, inputs.q.size(2), *rounded), dtype=dtype)
+    weights = inputs.q.new_zeros((sequences, inputs.q.size(2), *rounded))
     for part, own in zip(parts, torch.split(weights, 1) if is_packed else [weights], strict=False):
         q, k, v, options = part.operands(inputs)
         if k.size(1) > 0:
@@ -92,8 +88,10 @@ def _flash_attn_forward(
     window = (window_size_left, window_size_right)
     options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
     out, lse, seed = _forward_pass(q, k, v, None, None, **options)
+    if seed is None or not return_softmax:
+        return _forward_results(out, lse, seed)
     inputs = Inputs(q=q, k=k, v=v, dropout_seed=seed, **options)
-    return _forward_results(inputs, out, lse, (q.size(1), k.size(1)) if return_softmax else None)
+    return _forward_results(out, lse, seed, _signed_weights(inputs, (q.size(1), k.size(1))))
 
 
 def _flash_attn_varlen_forward(
@@ -128,12 +126,14 @@ def _flash_attn_varlen_forward(
     offsets_k = None if block_table is not None and seqused_k is not None else cu_seqlens_k
     options |= {"block_table": block_table, "seqlens_k": seqused_k}
     out, lse, seed = _forward_pass(q, k, v, cu_seqlens_q, offsets_k, **options)
+    if seed is None or not return_softmax:
+        return _forward_results(out, lse, seed)
     if block_table is None:
         k, v = k[None], v[None]
     inputs = Inputs(
         q=q[None], k=k, v=v, offsets_q=cu_seqlens_q, offsets_k=offsets_k, dropout_seed=seed, **options
     )
-    return _forward_results(inputs, out, lse, (max_seqlen_q, max_seqlen_k) if return_softmax else None)
+    return _forward_results(out, lse, seed, _signed_weights(inputs, (max_seqlen_q, max_seqlen_k)))
 
 
 def _backward(

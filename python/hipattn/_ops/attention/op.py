@@ -125,22 +125,28 @@ def _allocate_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
     )
 
 
+def _write_gradients(
+    inputs: Inputs, results: Gradients, grad_out: Tensor, grad_lse: Tensor | None, whole: Whole | None = None
+) -> None:
+    dtype = wide_type(inputs.q)
+    if grad_lse is None:
+        grad_lse = inputs.q.new_zeros(inputs.q.shape[:-1], dtype=dtype).mT
+    sums = Gradients(*(None if each is None else each.new_zeros(each.shape, dtype=dtype) for each in results))
+    for part in dense_batches(inputs):
+        incoming = grad_out[part.queries], grad_lse[part.rows]
+        own = None if whole is None else Whole(whole.lse[part.rows], whole.delta[part.rows])
+        add_gradients(*part.operands(inputs), *incoming, gradients_in(part, sums), own)
+    for result, total in zip(results, sums, strict=True):
+        if result is not None and total is not None:
+            result.copy_(total)
+
+
 def _compute_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
     inputs, rest = split_arguments(arguments)
     given = _BackwardArguments(*rest)
-    dtype = wide_type(inputs.q)
-    grad_lse = given.grad_lse
-    if grad_lse is None:
-        grad_lse = inputs.q.new_zeros(inputs.q.shape[:-1], dtype=dtype).mT
     results = _allocate_gradients(*arguments)
-    sums = Gradients(*(None if each is None else each.new_zeros(each.shape, dtype=dtype) for each in results))
-    for part in dense_batches(inputs):
-        incoming = given.grad_out[part.queries], grad_lse[part.rows]
-        add_gradients(*part.operands(inputs), *incoming, gradients_in(part, sums))
-    return tuple(
-        None if result is None or total is None else result.copy_(total)
-        for result, total in zip(results, sums, strict=True)
-    )
+    _write_gradients(inputs, Gradients(*results), given.grad_out, given.grad_lse)
+    return results
 
 
 def _trace_gradients_into(q: Tensor, *arguments: Any) -> Tensor:
@@ -150,19 +156,12 @@ def _trace_gradients_into(q: Tensor, *arguments: Any) -> Tensor:
 
 
 def _compute_gradients_into(*arguments: Any) -> Tensor:
-    inputs, (out, lse, grad_out, *results) = split_arguments(arguments)
-    written = dict(zip(("dq", "dk", "dv"), results, strict=True))
+    inputs, (out, lse, grad_out, dq, dk, dv) = split_arguments(arguments)
+    written = {"dq": dq, "dk": dk, "dv": dv}
     require_own_memory(written, {**vars(inputs), "out": out, "softmax_lse": lse, "dout": grad_out})
     products = (out.to(lse.dtype) * grad_out).sum(3).mT
     delta = _allocate_lse(inputs.q).copy_(products).masked_fill_(lse.isinf(), 0)
-    grad_q, grad_k, grad_v = (each.new_zeros(each.shape, dtype=lse.dtype) for each in results)
-    sums, grad_lse = Gradients(grad_q, grad_k, grad_v, None, None), torch.zeros_like(lse)
-    for part in dense_batches(inputs):
-        incoming = grad_out[part.queries], grad_lse[part.rows]
-        whole = Whole(lse[part.rows], delta[part.rows])
-        add_gradients(*part.operands(inputs), *incoming, gradients_in(part, sums), whole)
-    for result, total in zip(results, (grad_q, grad_k, grad_v), strict=True):
-        result.copy_(total)
+    _write_gradients(inputs, Gradients(dq, dk, dv, None, None), grad_out, None, Whole(lse, delta))
     return delta
 
 
