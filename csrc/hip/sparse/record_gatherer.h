@@ -89,9 +89,10 @@ class RecordGatherer {
         Values values;
         HIPATTN_UNROLL
         for (int w = 0; w < Values::kWords; ++w) {
-          const uint32_t pair = widen_pair<DType::bf16, Format>(codes.word[2 * half + w / 2], w % 2 == 1);
-          values.word[w] = pack_operand<DType::bf16>(bit_cast<float>(pair << 16) * scale,
-                                                     bit_cast<float>(pair & 0xffff0000) * scale);
+          const Run<DType::f16, 2> pair{
+              widen_pair<DType::f16, Format>(codes.word[2 * half + w / 2], w % 2 == 1)};
+          values.word[w] =
+              pack_operand<DType::bf16>(half_to_float(pair[0]) * scale, half_to_float(pair[1]) * scale);
         }
         if (pass + 1 < kPasses || column(pass) < layout_.codes)
           values.store(tile.row_major(Grid::key(), column(pass) + half * Values::kLength));
