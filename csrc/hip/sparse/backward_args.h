@@ -41,6 +41,7 @@ struct SparseBackwardArgs {
   KeyUse* uses;       // [sequence of the chunk, key, token of the chunk]
   float* key_sums;    // [key, key head, terms_pitch], between the chunks of one sequence
   int weights_pitch, terms_pitch, first_value_term;
+  bool has_whole_steps;  // every step of key_terms.h suits TileLoader::begin_whole
 
   // Whether dV's terms are added to dK's, and have no place of their own.
   constexpr bool joins_gradients() const { return terms_pitch == first_value_term; }
@@ -62,12 +63,18 @@ inline constexpr int kSparseSinkLdsBytes = kSparseSinkThreads / 32 * sizeof(floa
 struct KeyTermTiles {
   ProductKind kind;
 
-  static constexpr int kWaves = 4, kHeads = 32;
-  constexpr int threads() const { return kWaves * wave_size(kind.family); }
+  static constexpr int kHeads = 32;
+  constexpr int waves() const { return kind.is_matrix() && is_rdna(kind.family) ? 8 : 4; }
+  constexpr int threads() const { return waves() * wave_size(kind.family); }
   constexpr int keys() const { return kind.is_matrix() ? 128 : 64; }
   constexpr int columns() const { return kind.is_matrix() ? 128 : 64; }
   constexpr int rows_tile() const { return kind.tile_bytes(kHeads, keys(), Sum::over_rows); }
-  constexpr int lds_bytes() const { return rows_tile() + kind.tile_bytes(kHeads, columns(), Sum::over_rows); }
+  constexpr int stage_bytes() const {
+    return rows_tile() + kind.tile_bytes(kHeads, columns(), Sum::over_rows);
+  }
+  // A tile that must be transposed waits in VGPRs.
+  constexpr int stages() const { return kind.reads_across_rows() ? 2 : 1; }
+  constexpr int lds_bytes() const { return stages() * stage_bytes(); }
 };
 
 }  // namespace hipattn::kernels

@@ -130,14 +130,10 @@ std::array<Launch, 5> chunk_launches(const Params& params, const Plan& plan, int
   if (!sums_keys(params)) return {queries};
 
   const kernels::KeyTermTiles term_tiles{tiles.kind};
-  const int64_t columns = term_tiles.columns();
-  const int64_t column_tiles =
-      ceil_div(params.q.size[3], columns) + (params.grad_v ? ceil_div(params.out.size[3], columns) : 0);
-  const Launch terms{
-      {"hip/sparse/key_terms.h", "SparseKeyTerms", dtype, plan.path},
-      product_of({lists, key_heads, ceil_div<int64_t>(topk_of(params), term_tiles.keys()), column_tiles}),
-      term_tiles.threads(),
-      term_tiles.lds_bytes()};
+  const Launch terms{{"hip/sparse/key_terms.h", "SparseKeyTerms", dtype, plan.path},
+                     product_of({lists, key_heads, ceil_div<int64_t>(topk_of(params), term_tiles.keys())}),
+                     term_tiles.threads(),
+                     term_tiles.lds_bytes()};
 
   constexpr int64_t kThreads = kernels::kKeyUsesThreads;
   const auto uses = [](int variant, int64_t workgroups) {
@@ -165,6 +161,14 @@ Launch sink_launch(const Params& params) {
           kernels::kSparseSinkLdsBytes};
 }
 
+bool has_whole_steps(const Params& params, int group) {
+  const auto has_whole_heads = [](const TensorView<4>& view) {
+    return host::has_whole_chunks(view) && view.stride[2] <= kernels::kMaxWholeRowStride;
+  };
+  return group % kernels::KeyTermTiles::kHeads == 0 && has_whole_heads(params.q) &&
+         has_whole_heads(params.grad_out) && weights_pitch(params) <= kernels::kMaxWholeRowStride;
+}
+
 SparseBackwardArgs backward_args(const Params& params, const Plan& plan, void* workspace) {
   const auto view_of = [](const auto& view) { return view ? host::heads_view(*view) : kernels::HeadsView{}; };
   SparseBackwardArgs args{};
@@ -182,6 +186,7 @@ SparseBackwardArgs backward_args(const Params& params, const Plan& plan, void* w
   args.weights_pitch = static_cast<int>(weights_pitch(params));
   args.terms_pitch = static_cast<int>(terms_pitch(params));
   args.first_value_term = static_cast<int>(first_value_term(params));
+  args.has_whole_steps = has_whole_steps(params, args.inputs.group.value);
   place_workspace(params, plan, workspace, args);
   return args;
 }

@@ -49,6 +49,10 @@ TEST_CASE("sparse attention: backward") {
   bool joins_gradients = false;
   SUBCASE("in one chunk") {}
   SUBCASE("with dV added to dK") { joins_gradients = true; }
+  SUBCASE("with whole steps of heads, and dV added to dK") {
+    shape = {kBf16, 1, 64, 1, 264, 136, 12, 20};
+    joins_gradients = true;
+  }
   SUBCASE("a token at a time, with values apart and two key heads") {
     shape = {DType::f16, 3, 4, 2, 72, 40, 9, 20, true};
     chunk_bytes = kOneToken;

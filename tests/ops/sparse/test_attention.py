@@ -53,6 +53,17 @@ def test_any_number_of_heads(one_of_each, group):
     sparse_case(one_of_each, group=group, size=200, batch=1, tokens=2, topk=20, **TRAINED, sinks=F32).check()
 
 
+@pytest.mark.parametrize("group", [32, 40, 64])
+@pytest.mark.parametrize(
+    ("size", "value_size", "shares_values"), [(392, 136, True), (392, 136, False), (72, 264, False)]
+)
+def test_keys_and_values_end_in_different_tiles_of_columns(
+    kernel_backend, group, size, value_size, shares_values
+):
+    sizes = {"batch": 1, "tokens": 1, "key_heads": 2, "topk": 140, "size": size, "value_size": value_size}
+    sparse_case(kernel_backend, group=group, **sizes, shares_values=shares_values, **TRAINED).check()
+
+
 @pytest.mark.parametrize("topk", [0, 1, 31, 32, 33, 257, 600])
 def test_any_length_of_the_lists(one_of_each, topk):
     sparse_case(one_of_each, topk=topk, keys=300, batch=1, compute_units=1, **TRAINED, sinks=F32).check()
