@@ -77,7 +77,7 @@ class SparseKeyTerms {
 
   HIPATTN_DEVICE void multiply(Sums& sums, char* lds) {
     int stage = 0;
-    Step next{0, false, 0};
+    Step next{0, args_.inputs.head_size == 0, 0};
     fetch(next, lds);
     HIPATTN_NO_UNROLL
     while (columns_left(next) > 0) {

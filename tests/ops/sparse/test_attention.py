@@ -55,7 +55,8 @@ def test_any_number_of_heads(one_of_each, group):
 
 @pytest.mark.parametrize("group", [32, 40, 64])
 @pytest.mark.parametrize(
-    ("size", "value_size", "shares_values"), [(392, 136, True), (392, 136, False), (72, 264, False)]
+    ("size", "value_size", "shares_values"),
+    [(392, 136, True), (392, 136, False), (72, 264, False), (0, 136, False)],
 )
 def test_keys_and_values_end_in_different_tiles_of_columns(
     kernel_backend, group, size, value_size, shares_values
