@@ -92,6 +92,13 @@ class Sparse(Listed):
     incoming: tuple = ("out",)
     """The results that have a gradient."""
 
+    @property
+    def summed_in_any_order(self):
+        """With a stride of 0, nothing tells which of k's columns v is, so their gradients stay apart."""
+        return (
+            ("dk",) if self.shares_values and "k" in self.layouts and -1 in self.layouts["k"].expanded else ()
+        )
+
     def fill(self, values):
         self.add_queries(values, self.size, self.dtype)
         indices = self.add_lists(values, "indices", self.keys, self.topk)
