@@ -114,7 +114,8 @@ class KeyEntries {
     if (!is_listed || !exists) return {0, 0, kSkipped};
     const int index = has_block_table_ ? position : entry;
     const int page = list_.page_size.quotient(index), slot = list_.page_size.remainder(index);
-    return {first_offset_ + list_.k.offset(has_block_table_ ? entry : page, slot, 0), slot, index};
+    return {first_offset_ + list_.k.offset(has_block_table_ ? entry : page, slot, 0),
+            reads_records(Shape::kVariant) ? slot : 0, index};
   }
 
   HotArgument<KeyListArgs> list_;

@@ -55,11 +55,11 @@ class RowGatherer {
     HIPATTN_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       const int column = first + pass * kStep;
-      const Element<kType>* chunk = add_bytes(row, column < head_size_ ? column * element_bytes(kType) : 0);
       if constexpr (!kIsDirect) {
-        chunks_[pass] = *reinterpret_cast<const WordsInFlight*>(chunk);
+        chunks_[pass] = *reinterpret_cast<const WordsInFlight*>(
+            add_bytes(row, column < head_size_ ? column * element_bytes(kType) : 0));
       } else if (fits(pass, column)) {
-        copy_async<kChunkBytes>(tile.row_major(Grid::key(), column), chunk,
+        copy_async<kChunkBytes>(tile.row_major(Grid::key(), column), row + column,
                                 entry.index != kSkipped && column < head_size_);
       }
     }

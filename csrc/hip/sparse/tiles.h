@@ -20,7 +20,7 @@ constexpr int value_columns(int size) { return size == kSmallSparseSize ? 128 : 
 // A key of a tile: see key_entries.h.
 struct alignas(16) KeyEntry {
   int64_t offset;  // of its row, in elements
-  int slot;        // in its page
+  int slot;        // in its page, for a record
   int index;
 };
 
