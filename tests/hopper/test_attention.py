@@ -1,12 +1,16 @@
 """Each of Hopper's attention kernels, with each way of loading its tiles."""
 
+import random
+
 import pytest
 import torch
 
 import hipattn
+from tests.cli.tuning_helpers import compute_units, kernels_of
 from tests.ops.attention.gradient_helpers import check_gradients, differentiate, incoming_for, make_call
 from tests.ops.attention.helpers import assert_same_bits, flash_attn, int32, make_qkv, run_and_check
 from tests.ops.attention.layout_helpers import LAYOUTS, placed
+from tests.ops.attention.mask_helpers import structured
 
 pytestmark = pytest.mark.parametrize("gpu", ["gpu"], indirect=True)
 
@@ -25,17 +29,22 @@ KERNELS = {
 }
 
 
-@pytest.fixture(params=KERNELS)
-def call_with(request, gpu):
-    kernel, size, rows, share = KERNELS[request.param]
+@pytest.fixture
+def hopper(gpu):
     if "sm_90" not in hipattn._C.TARGETS or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper, and a build for it")
+    return gpu
+
+
+@pytest.fixture(params=KERNELS)
+def call_with(request, hopper):
+    kernel, size, rows, share = KERNELS[request.param]
     key_heads = int(share * torch.cuda.get_device_properties(0).multi_processor_count) // 2
 
     def make(keys=531, *, group=1, narrower=0, fewer_queries=0, options=None, **sizes):
         sizes = {"size": size - narrower, "value_size": size - narrower} | sizes
         queries = rows // group - fewer_queries
-        call = make_call(gpu, queries, keys, heads=group * key_heads, key_heads=key_heads, **sizes)
+        call = make_call(hopper, queries, keys, heads=group * key_heads, key_heads=key_heads, **sizes)
         call |= options or {}
         assert hipattn.explain(flash_attn, **call).kernel == kernel
         return call
@@ -121,6 +130,26 @@ def test_windows_and_padding(gpu, call_with, narrower, options):
     for x in (call["k"], call["v"]):
         x[0, 37:] = x[1, 300:] = torch.nan
     assert_same_bits(differentiate(flash_attn, call, incoming), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("option", ["softcap", "dropout_p", "alibi_slopes", "mask", "bias"])
+def test_score_mods_where_the_waves_of_a_group_see_different_tiles(hopper, option, size, dtype):
+    """The window's edges lie between those of the tiles, and the last group has waves without rows."""
+    heads, queries, keys = compute_units(hopper) // 2, 530, 600
+    options = {
+        "softcap": {"softcap": 20.0},
+        "dropout_p": {"dropout_p": 0.2},
+        "alibi_slopes": {"alibi_slopes": hopper.randn(heads).abs() / 10},
+        "mask": {"mask": structured("documents", (1, heads, queries, keys), random.Random(0)).cuda()},
+        "bias": {"mask": hopper.randn(1, 1, queries, keys, dtype=dtype)},
+    }[option] | {"window_left": 203, "window_right": 37}
+    call = make_call(hopper, queries, keys, batch=1, heads=heads, size=size, dtype=dtype) | options
+    incoming = incoming_for(call)
+    kernels = kernels_of(differentiate, flash_attn, call, incoming)
+    assert sum(kernel.startswith("HopperAttentionBackward") for kernel in kernels) == 2
+    check_gradients(call, incoming)
 
 
 @pytest.mark.parametrize("narrow", ["size", "value_size"])

@@ -157,6 +157,8 @@ class HopperBackward {
     const auto first_owned = OwnedTile(operands).rows_from(first_row);
     const auto second_owned = OwnedTile(operands + OwnedTile::kBytes).rows_from(first_row);
     const float unit = (kModifies ? args_.inputs.logit_unit() : args_.inputs.scale) * kLog2OfE;
+    // The flags choose among copies of the step, and a group's waves must all run the same wgmma instruction.
+    const Range group_rows{first_row & -64, (first_row & -64) + 64};
     Map map;
     HIPATTN_NO_UNROLL
     for (int member = 0; member < streamed_heads(); ++member) {
@@ -202,16 +204,15 @@ class HopperBackward {
         }
         first_.release();
       };
-      map.for_each_run(
-          args_.inputs, owned, {first_row, first_row + 16}, head, walk, [&](const Walk& run) HIPATTN_LAMBDA {
-            mods.fetch(run.first(), map.at(run.first()));
-            if constexpr (kModifies) {
-              map.for_each_tile(run, Side::streamed_tokens(owned.sequence()).length, step,
-                                [&](int first, TileFlags flags) HIPATTN_LAMBDA { mods.fetch(first, flags); });
-            } else {
-              for_each_plain_or_edge(run, step);
-            }
-          });
+      map.for_each_run(args_.inputs, owned, group_rows, head, walk, [&](const Walk& run) HIPATTN_LAMBDA {
+        mods.fetch(run.first(), map.at(run.first()));
+        if constexpr (kModifies) {
+          map.for_each_tile(run, Side::streamed_tokens(owned.sequence()).length, step,
+                            [&](int first, TileFlags flags) HIPATTN_LAMBDA { mods.fetch(first, flags); });
+        } else {
+          for_each_plain_or_edge(run, step);
+        }
+      });
     }
     owned_.release();
   }

@@ -1,5 +1,5 @@
-// The tile product of tile/product.h on wgmma. A warpgroup makes each call, and may go on before it
-// ends:
+// The tile product of tile/product.h on wgmma. A warpgroup makes each call, at the same place in the code,
+// and may go on before it ends:
 //
 //   Product::start<Adds>(sums, left, right);   // overwrites the sums unless it `Adds`
 //   Product::wait<Pending>(sums);              // until no more than the latest `Pending` are in flight
