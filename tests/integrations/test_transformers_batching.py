@@ -121,6 +121,29 @@ def test_matches_generate_without_graphs(backend, name):
     check(*models(backend, name), use_cuda_graph=False)
 
 
+@pytest.mark.parametrize("backend", ["gpu"], indirect=True)
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_inputs_that_a_busy_gpu_writes_late(backend, overlaps, monkeypatch):
+    inputs_class = batching.input_outputs.ContinuousBatchingIOs
+    name = "_reset_static_tensors" if overlaps else "get_model_kwargs"
+    original = getattr(inputs_class, name)
+
+    def write_late(inputs, **kwargs):
+        result, offsets = original(inputs, **kwargs), inputs.cumulative_seqlens_q
+        if offsets.is_cuda:
+            written = offsets.clone()
+            offsets.zero_()
+            torch.cuda._sleep(10**9 if overlaps else 10**8)
+            offsets.copy_(written)
+        return result
+
+    monkeypatch.setattr(inputs_class, name, write_late)
+    (ours, eager), are_written = models(backend, "llama"), []
+    ours.register_forward_pre_hook(lambda *_: are_written.append(torch.cuda.default_stream().query()))
+    check(ours, eager, use_cuda_graph=False, use_async_batching=overlaps)
+    assert set(are_written) == {True}
+
+
 @emulated
 def test_matches_generate_on_the_kernels(backend, while_generating):
     while_generating(lambda: hipattn.testing.emulate(backend.name))

@@ -30,6 +30,8 @@ def adapt_continuous_batching() -> None:
         _wrap(getattr(continuous_batching, name), "is_flash_attention_requested", _is_like_flash)
     _wrap(continuous_batching.initialization, releases.BLOCK_TABLE_CHECK, _keep_block_tables)
     _wrap(continuous_batching.PagedAttentionCache, "__init__", _make_cache)
+    _wrap(continuous_batching.model_runner.ModelRunner, "__init__", _make_runner)
+    _wrap(continuous_batching.model_runner.ModelRunner, "compute_batch", _compute_batch)
     releases.budget_staging(_is_ours)
 
 
@@ -122,3 +124,20 @@ def _make_cache(original: Callable[..., None], cache: Any, *args: Any, **kwargs:
             "name: lower num_blocks or max_memory_percent"
         )
     cache.hipattn_layout, cache.update = layout, leave_to_attention
+
+
+def _make_runner(original: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
+    original(runner, *args, **kwargs)
+    _await_inputs(runner.cache)
+
+
+def _compute_batch(original: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
+    if not runner.cb_config.use_async_batching:  # whose inputs have a stream and events of their own
+        _await_inputs(runner.cache)
+    original(runner, *args, **kwargs)
+
+
+def _await_inputs(cache: Any) -> None:
+    """transformers writes them on the current stream, for which its others don't wait."""
+    if hasattr(cache, "hipattn_layout") and cache.device.type == "cuda":
+        torch.cuda.current_stream(cache.device).synchronize()
