@@ -47,7 +47,9 @@ class Merge(Case):
             values.add_normal(name, shape, dtype, may_expand=name != self.into)
             is_empty = torch.special.ndtr(values.normal(*lse_shape)) < self.empty_share
             lse = values.normal(*lse_shape) * self.spread
-            lse = values.add(f"lse_{part}", torch.where(is_empty, lse * torch.inf, lse))
+            lse = values.add(
+                f"lse_{part}", torch.where(is_empty, torch.where(lse < 0, -torch.inf, torch.inf), lse)
+            )
             values.mark_unused(name, lse.isinf().mT[..., None])
         result_type = torch.promote_types(*types.values())
         if self.into == "out":
