@@ -211,23 +211,29 @@ class ValueSlice : FragmentShape<Type> {
     return index / kLines * kSpan + Atom::right_index(peer, index % kLines);
   }
 
-  // Calls `visit(column of V, 4 sums)` for each run that the lane has in one of its rows of the output.
-  template <class Out, class Visit>
+  // Calls `visit(column of V, sums)` for each run of 4 to `Longest` that the lane has in one of its rows of
+  // the output.
+  template <int Longest, class Out, class Visit>
   static HIPATTN_DEVICE void for_each_run(const Out& out, int r, const Visit& visit) {
     constexpr int kHolders = kDepths / kLines;  // the lanes across whose columns this one has summed
     constexpr int kLength = Pieces::kLength;
-    static_assert(kLength % 4 == 0);
+    constexpr bool kAreNeighbours = kFamily != Family::rdna3;
+    constexpr int kRun = kAreNeighbours ? Longest : min_of(Longest, kLength);
+    static_assert(kLength % 4 == 0 && kHolders * kLength % kRun == 0);
     HIPATTN_UNROLL
-    for (int first = 0; first < Pieces::kColumns; first += 4) {
+    for (int piece = 0; piece < Pieces::kPiecesInRow; ++piece) {
       HIPATTN_UNROLL
-      for (int holder = 0; holder < kHolders; ++holder) {
-        float run[4];
+      for (int first = 0; first < kHolders * kLength; first += kRun) {
+        float run[kRun];
         HIPATTN_UNROLL
-        for (int e = 0; e < 4; ++e)
-          run[e] = out.at[r][(first + e) / kLines * kDepths + e % kLines * kHolders + holder];
-        const int peer = kFamily == Family::rdna3 ? 2 * holder + Out::lane_in_row()
-                                                  : Out::lane_in_row() * kHolders + holder;
-        visit((first / kLength * Shape::kAcross + peer) * kLength + first % kLength, run);
+        for (int e = 0; e < kRun; ++e) {
+          const int own = piece * kLength + (first + e) % kLength;
+          run[e] = out.at[r][own / kLines * kDepths + own % kLines * kHolders + (first + e) / kLength];
+        }
+        const int holder = first / kLength;
+        const int peer =
+            kAreNeighbours ? Out::lane_in_row() * kHolders + holder : 2 * holder + Out::lane_in_row();
+        visit((piece * Shape::kAcross + peer) * kLength + first % kLength, run);
       }
     }
   }

@@ -73,7 +73,7 @@ struct KeyTermTiles {
     return rows_tile() + kind.tile_bytes(kHeads, columns(), Sum::over_rows);
   }
   // A tile that must be transposed waits in VGPRs.
-  constexpr int stages() const { return kind.reads_across_rows() ? 2 : 1; }
+  constexpr int stages() const { return kind.reads_across_rows() ? 3 : 1; }
   constexpr int lds_bytes() const { return stages() * stage_bytes(); }
 };
 

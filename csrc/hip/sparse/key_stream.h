@@ -6,6 +6,8 @@
 //   barrier
 //   add_columns(step)     the weights times the keys' columns
 //
+// Where stages can spare the time, copies start after `add_columns`: reads from LDS would queue behind them.
+//
 // With one stage, the tile is gone before `add_columns`, so `multiply_rows` must keep its columns in VGPRs.
 // Where its sums are also deferred, `add_columns` only prepares their operands. The next step then calls
 // `fill(slot)` for a few of their matrix instructions at a time, while it lands and weighs.
@@ -36,6 +38,8 @@ class KeyStream {
   static constexpr int kLoadsAhead = kIsDirect ? Shape::kAhead : 2;
 
  public:
+  static constexpr bool kRefillsLast = kLoadsAhead > 2;
+
   // `positions` is not empty. Every row sees the keys whose KeyEntry::index is under `common_limit`. The
   // first tile has then landed.
   HIPATTN_DEVICE KeyStream(const SparseArgs& args, const KeyListArgs& list, const Unit& unit, Range positions,
@@ -61,7 +65,8 @@ class KeyStream {
     return KeyTile<Shape>(lds_ + tile % kStages * kStageBytes);
   }
 
-  // A step calls `begin_step`, `look_at_next`, `refill` and `await_next_tile`, in that order.
+  // A step calls `begin_step`, `look_at_next` and `await_next_tile`, in that order. `refill` comes before the
+  // last of those, unless kRefillsLast.
   HIPATTN_DEVICE KeyStep<Shape> begin_step(int tile) {
     entries_.advance(tile);
     return {tile, entries(tile), is_full_, stage(tile), stage(tile + kStages - 1)};
@@ -73,7 +78,7 @@ class KeyStream {
     begin_load(tile + kLoadsAhead);
   }
   static HIPATTN_DEVICE void await_next_tile() {
-    if constexpr (kIsDirect) wait_for_copy_groups<kLoadsAhead - 1>();
+    if constexpr (kIsDirect) wait_for_copy_groups<kLoadsAhead - (kRefillsLast ? 2 : 1)>();
     lds_sync();
   }
 
@@ -103,10 +108,12 @@ HIPATTN_DEVICE void stream_keys(KeyStream<Shape>& stream, Pass& pass) {
     pass.multiply_rows(step);
     stream.look_at_next(tile);
     lds_sync();
-    stream.refill(tile, [&](int slot) HIPATTN_LAMBDA { pass.fill(slot); });
+    const auto fill = [&](int slot) HIPATTN_LAMBDA { pass.fill(slot); };
+    if constexpr (!KeyStream<Shape>::kRefillsLast) stream.refill(tile, fill);
     pass.weigh(step);
     stream.await_next_tile();
     pass.add_columns(step);
+    if constexpr (KeyStream<Shape>::kRefillsLast) stream.refill(tile, fill);
   }
 }
 

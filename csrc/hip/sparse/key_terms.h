@@ -2,10 +2,10 @@
 // to it.
 //
 // A workgroup takes up to 128 places of the list, and goes through the columns 128 at a time. Its wavefronts
-// stand two abreast. A step multiplies 32 heads while the next step's load, be that of another product or of
+// stand two abreast. A step multiplies 32 heads while later ones load, be they of another product or of
 // other columns.
 //
-//   LDS    dS or P [32 heads, places]    } in two stages, where tiles are copied directly
+//   LDS    dS or P [32 heads, places]    } in several stages, where tiles are copied directly
 //          Q or dO [32 heads, columns]   }
 #pragma once
 
@@ -26,7 +26,8 @@ class SparseKeyTerms {
   static constexpr int kKeys = kTiles.keys(), kColumns = kTiles.columns();
   static constexpr int kWaveKeys = 2 * kKeys / kTiles.waves(), kWaveColumns = kColumns / 2;
   static constexpr int kRowsInStage = kTiles.rows_tile(), kStageBytes = kTiles.stage_bytes();
-  static constexpr bool kIsDirect = kTiles.stages() == 2;
+  static constexpr bool kIsDirect = kTiles.stages() > 1;
+  static constexpr int kStages = kTiles.stages(), kAhead = max_of(1, kStages - 1);
   using WeightsTile = LdsTile<Product, kHeads, kKeys, Sum::over_rows>;
   using RowsTile = LdsTile<Product, kHeads, kColumns, Sum::over_rows>;
   using Sums = Accumulator<Product, kWaveKeys, kWaveColumns>;
@@ -34,7 +35,7 @@ class SparseKeyTerms {
  public:
   using Args = SparseBackwardArgs;
   static constexpr int kThreads = kTiles.threads();
-  static constexpr int kWorkgroupsPerCu = 2;
+  static constexpr int kWorkgroupsPerCu = kIsDirect ? 3 : 2;
   static constexpr int kLdsBytes = kTiles.lds_bytes();
 
   static HIPATTN_DEVICE void run(const Args& args, unsigned workgroup, char* lds) {
@@ -76,17 +77,22 @@ class SparseKeyTerms {
   }
 
   HIPATTN_DEVICE void multiply(Sums& sums, char* lds) {
-    int stage = 0;
-    Step next{0, args_.inputs.head_size == 0, 0};
-    fetch(next, lds);
+    Step next{0, args_.inputs.head_size == 0, 0}, fetched = next;
     HIPATTN_NO_UNROLL
-    while (columns_left(next) > 0) {
+    for (int stage = 0; stage < kAhead; ++stage) {
+      if (stage > 0) fetched = after(fetched);
+      fetch(fetched, lds + stage * kStageBytes);
+      close_copy_group();
+    }
+    HIPATTN_NO_UNROLL
+    for (unsigned index = 0; columns_left(next) > 0; ++index) {
       const Step step = next;
-      char* tiles = lds + stage * kStageBytes;
-      stage ^= kIsDirect ? 1 : 0;
+      char* tiles = lds + index % kStages * kStageBytes;
       deliver(step, tiles);
       next = after(step);
-      fetch(next, lds + stage * kStageBytes);
+      fetched = kAhead == 1 ? next : after(fetched);
+      fetch(fetched, lds + (index + kAhead) % kStages * kStageBytes);
+      close_copy_group();
       if (own_column() < columns_left(step)) {
         Product::multiply(sums, WeightsTile(tiles).columns_from(own_place()),
                           RowsTile(tiles + kRowsInStage).columns_from(own_column()));
@@ -102,7 +108,7 @@ class SparseKeyTerms {
     return (step.of_values ? args_.inputs.value_size : args_.inputs.head_size) - step.first_column;
   }
 
-  // After the last step comes one that has no columns left.
+  // The steps after the last have no columns left.
   HIPATTN_DEVICE Step after(const Step& step) const {
     if (step.first_head + kHeads < args_.inputs.group.value)
       return {step.first_column, step.of_values, step.first_head + kHeads};
@@ -158,7 +164,8 @@ class SparseKeyTerms {
       rows_loader_.copy_unfetched(rows_tile, rows_of(step));
     }
     weights_loader_.store(WeightsTile(tiles));
-    rows_loader_.finish(rows_tile);
+    rows_loader_.store(rows_tile);
+    wait_for_copy_groups<kAhead - 1>();
     lds_sync();
   }
 

@@ -125,14 +125,15 @@ class MatrixColumnSums {
     sums_.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA { visit(sum, first_row() + Sums::row(r)); });
   }
 
-  // Calls `visit(row)`, and then what that returns with (column, 4 sums) for each of the lane's runs.
-  template <class Visit>
+  // Calls `visit(row)`, and then what that returns with (column, sums) for each of the lane's runs, which
+  // have from 4 to `Longest`.
+  template <int Longest = 4, class Visit>
   HIPATTN_DEVICE void emit(const Visit& visit) const {
     if (!takes_part()) return;
     HIPATTN_UNROLL
     for (int r = 0; r < Sums::kRowSlots; ++r) {
       const auto store = visit(first_row() + Sums::row(r));
-      Columns::for_each_run(
+      Columns::template for_each_run<Longest>(
           sums_, r, [&](int column, auto& run) HIPATTN_LAMBDA { store(first_column() + column, run); });
     }
   }

@@ -47,13 +47,14 @@ class TransposedColumnSums {
     sums_.for_each([&](float& sum, int r, int) HIPATTN_LAMBDA { visit(sum, Sums::row(r)); });
   }
 
-  template <class Visit>
+  template <int Longest = 4, class Visit>
   HIPATTN_DEVICE void emit(const Visit& visit) const {
     for_each_slot<0, Sums::kRowSlots>([&](int r) HIPATTN_LAMBDA {
       const auto store = visit(Sums::row(r));
       for_each_slot<0, Sums::kColumnSlots / 4>([&](int run) HIPATTN_LAMBDA {
         const float* at = &sums_.at[r][4 * run];
-        store(first_column_ + Sums::column(4 * run), {at[0], at[1], at[2], at[3]});
+        const float sums[4] = {at[0], at[1], at[2], at[3]};
+        store(first_column_ + Sums::column(4 * run), sums);
       });
     });
   }

@@ -64,6 +64,7 @@ class SparseQueryGradients {
 
   HIPATTN_DEVICE void weigh(const KeyStep<Shape>& step) {
     Scores weights = Scores::sum_of_parts(lds_), gradients = Scores::sum_of_parts(lds_, kHeads);
+    if constexpr (!kKeepsColumns) grad_q_.read_columns(step.tile);
     scale_scores(weights, scale_);
     weights.for_each([&](float& weight, int, int c) HIPATTN_LAMBDA {
       weight =
@@ -82,8 +83,7 @@ class SparseQueryGradients {
     weights.template as_operand<Type>().store(own_weights_ + first_position + to_probabilities_);
   }
 
-  HIPATTN_DEVICE void add_columns(const KeyStep<Shape>& step) {
-    if constexpr (!kKeepsColumns) grad_q_.read_columns(step.tile);
+  HIPATTN_DEVICE void add_columns(const KeyStep<Shape>& /*step*/) {
     grad_q_.template add<true>(WeightsTile<Shape>(lds_));
   }
 
@@ -131,14 +131,16 @@ class SparseQueryGradients {
     } else {
       residual.data = static_cast<const Element<Type>*>(args_.out_residual) + unit_.offset_in(args_.out, own);
     }
+    constexpr int kLength = kChunkLength<Type>;
     float sum = 0;
     HIPATTN_NO_UNROLL
-    for (int column = 4 * Scores::lane_in_row(); column < columns; column += 4 * Scores::kLanesPerRow) {
-      const auto of_gradient = gradient.template read<Whole, 4>(column),
-                 of_out = out.template read<Whole, 4>(column),
-                 of_residual = residual.template read<Whole, 4>(column);
+    for (int column = kLength * Scores::lane_in_row(); column < columns;
+         column += kLength * Scores::kLanesPerRow) {
+      const auto of_gradient = gradient.template read<Whole>(column),
+                 of_out = out.template read<Whole>(column),
+                 of_residual = residual.template read<Whole>(column);
       HIPATTN_UNROLL
-      for (int e = 0; e < 4; ++e)
+      for (int e = 0; e < kLength; ++e)
         sum = fused_multiply_add(to_float<Type>(of_gradient[e]),
                                  to_float<Type>(of_out[e]) + to_float<Type>(of_residual[e]), sum);
     }

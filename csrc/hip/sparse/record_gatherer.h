@@ -85,12 +85,15 @@ class RecordGatherer {
       const auto codes = bit_cast<Fp8Run<kCodes>>(codes_[pass]);
       const float scale = scale_of(pass);
       HIPATTN_UNROLL
-      for (int half = 0; half < 2; ++half) {
+      for (int turn = 0; turn < 2; ++turn) {
+        // Eight lanes store together, and lie two chunks apart. So four take their other half, in other
+        // banks.
+        const int half = turn ^ Grid::lane() / 4 % 2;
         Values values;
         HIPATTN_UNROLL
         for (int w = 0; w < Values::kWords; ++w) {
-          const Run<DType::f16, 2> pair{
-              widen_pair<DType::f16, Format>(codes.word[2 * half + w / 2], w % 2 == 1)};
+          const Run<DType::f16, 2> pair{widen_pair<DType::f16, Format>(
+              half == 0 ? codes.word[w / 2] : codes.word[2 + w / 2], w % 2 == 1)};
           values.word[w] =
               pack_operand<DType::bf16>(half_to_float(pair[0]) * scale, half_to_float(pair[1]) * scale);
         }

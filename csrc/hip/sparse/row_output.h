@@ -24,17 +24,22 @@ HIPATTN_DEVICE float finish_sparse_row(const SparseForwardArgs& args, const Unit
   return result.factor;
 }
 
-// `offset` leads to the row in `out`.
-template <DType Type>
+// `offset` leads to the row in `out`. A `Whole` run is aligned, and lies within the row.
+template <DType Type, bool Whole = false, int Length>
 HIPATTN_DEVICE void store_sparse_columns(const SparseForwardArgs& args, int64_t offset, int column,
-                                         float factor, const float (&sums)[4]) {
-  float values[4];
+                                         float factor, const float (&sums)[Length]) {
+  float values[Length];
   const auto store = [&](void* data) HIPATTN_LAMBDA {
-    round_run<Type, 4>(values).store_in_row(static_cast<Element<Type>*>(data) + offset, column,
-                                            args.inputs.value_size, args.out.access == Access::chunks);
+    const auto run = round_run<Type, Length>(values);
+    Element<Type>* row = static_cast<Element<Type>*>(data) + offset;
+    if constexpr (Whole) {
+      run.store(row + column);
+    } else {
+      run.store_in_row(row, column, args.inputs.value_size, args.out.access == Access::chunks);
+    }
   };
   HIPATTN_UNROLL
-  for (int e = 0; e < 4; ++e) values[e] = factor == 0 ? 0 : sums[e] * factor;
+  for (int e = 0; e < Length; ++e) values[e] = factor == 0 ? 0 : sums[e] * factor;
   store(args.out.data);
   if (args.out_residual == nullptr) return;
   for (float& value : values) value = rounding_residual<Type>(value);

@@ -98,7 +98,7 @@ class ScalarColumnSums {
       visit(sums_[index / 4][index % 4], first_row() + index / 4);
   }
 
-  template <class Visit>
+  template <int Longest = 4, class Visit>
   HIPATTN_DEVICE void emit(const Visit& visit) {
     if (thread_index() >= kAcross * kDown) return;
     HIPATTN_UNROLL
