@@ -124,6 +124,7 @@ def test_matches_generate_without_graphs(backend, name):
 @pytest.mark.parametrize("backend", ["gpu"], indirect=True)
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_inputs_that_a_busy_gpu_writes_late(backend, overlaps, monkeypatch):
+    """Where batches overlap, the latest releases wait by themselves."""
     inputs_class = batching.input_outputs.ContinuousBatchingIOs
     name = "_reset_static_tensors" if overlaps else "get_model_kwargs"
     original = getattr(inputs_class, name)

@@ -14,7 +14,7 @@ enum TileFlag : uint32_t {
   // The same in all of a workgroup's wavefronts.
   kShows = kShowsKeys,
   kHides = kHidesKeys,  // a mask may hide some score, or the window some key from all rows
-  // For one wavefront.
+  // For one wavefront, or for several that must take the same StepForm.
   kShowsWave = 4,
   kCutsWindow = 8,
   kCutsBlocks = 16,

@@ -30,7 +30,8 @@ def adapt_continuous_batching() -> None:
         _wrap(getattr(continuous_batching, name), "is_flash_attention_requested", _is_like_flash)
     _wrap(continuous_batching.initialization, releases.BLOCK_TABLE_CHECK, _keep_block_tables)
     _wrap(continuous_batching.PagedAttentionCache, "__init__", _make_cache)
-    _wrap(continuous_batching.model_runner.ModelRunner, "__init__", _make_runner)
+    for name in ("__init__", "reset"):
+        _wrap(continuous_batching.continuous_api.ContinuousBatchProcessor, name, _clear_inputs)
     _wrap(continuous_batching.model_runner.ModelRunner, "compute_batch", _compute_batch)
     releases.budget_staging(_is_ours)
 
@@ -126,9 +127,9 @@ def _make_cache(original: Callable[..., None], cache: Any, *args: Any, **kwargs:
     cache.hipattn_layout, cache.update = layout, leave_to_attention
 
 
-def _make_runner(original: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
-    original(runner, *args, **kwargs)
-    _await_inputs(runner.cache)
+def _clear_inputs(original: Callable[..., None], processor: Any, *args: Any, **kwargs: Any) -> None:
+    original(processor, *args, **kwargs)
+    _await_inputs(processor.cache)
 
 
 def _compute_batch(original: Callable[..., None], runner: Any, *args: Any, **kwargs: Any) -> None:
