@@ -49,15 +49,15 @@ class JointForward {
   HIPATTN_DEVICE void weigh(const KeyStep<Shape>& step) {
     fill(kLandingSlots);
     Scores scores = Scores::sum_of_parts(work_.lds());
-    if constexpr (!kKeepsColumns) out_.read_columns(step.tile);
     work_.row_factors()[Scores::row()] = softmax_.weigh(
         work_, step, Scores::row(), scores, [&](int slot) HIPATTN_LAMBDA { fill(kLandingSlots + 1 + slot); });
     scores.publish(WeightsTile<Shape>(work_.lds()));
     fill(kLandingSlots + 3);
   }
 
-  HIPATTN_DEVICE void add_columns(const KeyStep<Shape>& /*step*/) {
+  HIPATTN_DEVICE void add_columns(const KeyStep<Shape>& step) {
     work_.rescale(out_);
+    if constexpr (!kKeepsColumns) out_.read_columns(step.tile);
     out_.template add<false>(WeightsTile<Shape>(work_.lds()));
   }
 

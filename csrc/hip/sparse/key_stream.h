@@ -105,8 +105,8 @@ HIPATTN_DEVICE void stream_keys(KeyStream<Shape>& stream, Pass& pass) {
   HIPATTN_NO_UNROLL
   for (int tile = 0; tile < stream.tiles(); ++tile) {
     const KeyStep<Shape> step = stream.begin_step(tile);
-    pass.multiply_rows(step);
     stream.look_at_next(tile);
+    pass.multiply_rows(step);
     lds_sync();
     const auto fill = [&](int slot) HIPATTN_LAMBDA { pass.fill(slot); };
     if constexpr (!KeyStream<Shape>::kRefillsLast) stream.refill(tile, fill);

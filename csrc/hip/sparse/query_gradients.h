@@ -64,7 +64,6 @@ class SparseQueryGradients {
 
   HIPATTN_DEVICE void weigh(const KeyStep<Shape>& step) {
     Scores weights = Scores::sum_of_parts(lds_), gradients = Scores::sum_of_parts(lds_, kHeads);
-    if constexpr (!kKeepsColumns) grad_q_.read_columns(step.tile);
     scale_scores(weights, scale_);
     weights.for_each([&](float& weight, int, int c) HIPATTN_LAMBDA {
       weight =
@@ -83,7 +82,8 @@ class SparseQueryGradients {
     weights.template as_operand<Type>().store(own_weights_ + first_position + to_probabilities_);
   }
 
-  HIPATTN_DEVICE void add_columns(const KeyStep<Shape>& /*step*/) {
+  HIPATTN_DEVICE void add_columns(const KeyStep<Shape>& step) {
+    if constexpr (!kKeepsColumns) grad_q_.read_columns(step.tile);
     grad_q_.template add<true>(WeightsTile<Shape>(lds_));
   }
 
