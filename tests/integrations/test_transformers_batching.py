@@ -140,7 +140,12 @@ def test_inputs_that_a_busy_gpu_writes_late(backend, overlaps, monkeypatch):
 
     monkeypatch.setattr(inputs_class, name, write_late)
     (ours, eager), are_written = models(backend, "llama"), []
-    ours.register_forward_pre_hook(lambda *_: are_written.append(torch.cuda.default_stream().query()))
+
+    def note_step(model, args, kwargs):
+        if "read_index" in kwargs:  # 5.27 first runs the model once on the default stream.
+            are_written.append(torch.cuda.default_stream().query())
+
+    ours.register_forward_pre_hook(note_step, with_kwargs=True)
     check(ours, eager, use_cuda_graph=False, use_async_batching=overlaps)
     assert set(are_written) == {True}
 
