@@ -128,7 +128,7 @@ class ForwardWork {
   }
 
  private:
-  // With no branch between the stores, which is a tenth of the time for a list of a few hundred keys.
+  // Tests of bounds and alignment between the stores would cost a short list much of its time.
   template <class Sums>
   HIPATTN_DEVICE void store_whole_rows(const SparseForwardArgs& args, Sums& out) const {
     out.template emit<kChunkLength<kType>>([&](int row) HIPATTN_LAMBDA {
