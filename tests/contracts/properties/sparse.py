@@ -95,9 +95,7 @@ class Sparse(Listed):
     @property
     def summed_in_any_order(self):
         """With a stride of 0, nothing tells which of k's columns v is, so their gradients stay apart."""
-        return (
-            ("dk",) if self.shares_values and "k" in self.layouts and -1 in self.layouts["k"].expanded else ()
-        )
+        return ("dk",) if self.shares_values and -1 in self.layout_of("k").expanded else ()
 
     def fill(self, values):
         self.add_queries(values, self.size, self.dtype)

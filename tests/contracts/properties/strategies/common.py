@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from hypothesis import strategies as st
 from torch import bfloat16, float8_e4m3fn, float8_e4m3fnuz, float16, float32
 
-from tests.contracts.properties import (
-    Layout,
-)
+from tests.contracts.properties import Layout
 from tests.contracts.properties.memory import SIDES
 
 FLOATS = (float16, bfloat16, float32)

@@ -2,9 +2,7 @@
 
 from hypothesis import strategies as st
 
-from tests.contracts.properties import (
-    Conv1x1,
-)
+from tests.contracts.properties import Conv1x1
 from tests.contracts.properties.strategies.common import case_fields, choice, counts, gradient_fields, mostly
 
 

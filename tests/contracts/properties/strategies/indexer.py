@@ -7,10 +7,7 @@ from hypothesis import strategies as st
 from torch import bfloat16, float16, float32
 
 from hipattn import _C
-from tests.contracts.properties import (
-    Indexer,
-    PagedIndexer,
-)
+from tests.contracts.properties import Indexer, PagedIndexer
 from tests.contracts.properties.indexer_training import OPERANDS, TrainedIndexer
 from tests.contracts.properties.strategies.common import (
     FLOATS,

@@ -3,10 +3,7 @@
 import torch
 from hypothesis import strategies as st
 
-from tests.contracts.properties import (
-    Merge,
-    Rotary,
-)
+from tests.contracts.properties import Merge, Rotary
 from tests.contracts.properties.merge import PARTS
 from tests.contracts.properties.strategies.common import (
     FLOATS,

@@ -7,13 +7,7 @@ import torch
 from hypothesis import strategies as st
 from torch import bfloat16
 
-from tests.contracts.properties import (
-    Extra,
-    MlaAppend,
-    MlaDecode,
-    MlaPrefill,
-    Sparse,
-)
+from tests.contracts.properties import Extra, MlaAppend, MlaDecode, MlaPrefill, Sparse
 from tests.contracts.properties.strategies.common import (
     FLOATS,
     FP8,
